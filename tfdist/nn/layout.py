@@ -1,0 +1,37 @@
+"""Named tensors laid end to end in one vector, which crosses the network and meets an optimiser in one piece."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+
+Arrays = Mapping[str, np.ndarray]
+Params = Mapping[str, tf.Tensor]
+
+
+class Layout:
+    """Where each named float32 tensor lies in a flat vector."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.shapes = {name: np.shape(array) for name, array in arrays.items()}
+        self.sizes = [math.prod(shape) for shape in self.shapes.values()]
+        self.size = sum(self.sizes)
+
+    def pack(self, tensors: Params) -> tf.Tensor:
+        """Joins the tensors of this layout; any others in `tensors` are ignored."""
+        return tf.concat([tf.reshape(tensors[name], [-1]) for name in self.shapes], axis=0)
+
+    def unpack(self, vector: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Inverts `pack`."""
+        pieces = tf.split(vector, self.sizes)
+        return {name: tf.reshape(piece, shape) for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)}
+
+    def pack_arrays(self, arrays: Arrays) -> np.ndarray:
+        """`pack` in NumPy."""
+        return np.concatenate([np.ravel(arrays[name]) for name in self.shapes], dtype=np.float32)
+
+    def unpack_arrays(self, vector: np.ndarray) -> dict[str, np.ndarray]:
+        """`unpack` in NumPy. The results are views of `vector`."""
+        pieces = np.split(vector, np.cumsum(self.sizes)[:-1])
+        return {name: piece.reshape(shape) for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)}
