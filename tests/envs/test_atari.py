@@ -1,0 +1,116 @@
+"""Frames and the rules of a game."""
+
+import gymnasium
+import numpy as np
+import pytest
+
+from tests.legacy import legacy
+from tfdist.envs import atari
+from tfdist.envs.making import make_env
+
+
+class Scripted(gymnasium.Env):
+    """Observes its step count, pays 2 a step, and loses a life every 10 steps."""
+
+    observation_space = gymnasium.spaces.Discrete(1000)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, lives=2):
+        self.lives = lives
+        self.resets = 0
+        self.actions = []
+
+    def reset(self, *, seed=None, options=None):
+        self.resets += 1
+        self.time = 0
+        return 0, self.info()
+
+    def step(self, action):
+        self.actions.append(action)
+        self.time += 1
+        return self.time, 2.0, self.time >= 10 * max(1, self.lives), False, self.info()
+
+    def info(self):
+        return {"lives": self.lives - self.time // 10} if self.lives else {}
+
+
+def rules(env, action_repeat=1, random_start=0, episodic_lives=True):
+    return atari.GameRules(env, action_repeat=action_repeat, random_start=random_start, episodic_lives=episodic_lives)
+
+
+def finish_episode(game):
+    while True:
+        time, reward, terminated, truncated, info = game.step(1)
+        if terminated or truncated:
+            return time, reward, terminated, info["score"], info["game_over"]
+
+
+@pytest.mark.parametrize("folder", ["breakout_plain_v1", "breakout_dueling_v2"])
+def test_frames_equal_the_originals(folder):
+    golden = np.load(legacy(f"async_q/{folder}/golden.npz"))
+    greys = atari.to_grey(golden["atari_raw"])
+    np.testing.assert_array_equal(greys, golden["atari_gray"])
+    for resize_filter, key in [("opencv", "atari_screen_cv2"), ("pillow", "atari_screen_scipy")]:
+        np.testing.assert_array_equal([atari.resize(grey, 84, 84, resize_filter) for grey in greys], golden[key])
+
+
+def test_grey_is_truncated():
+    pixels = np.array([[200, 72, 72], [0, 1, 0], [0, 0, 255]], np.uint8)  # 99.2, 0.7 and 18.4.
+    assert atari.to_grey(pixels).tolist() == [99, 0, 18]
+
+
+def test_only_pillow_sees_a_line_between_the_samples():
+    picture = np.zeros((8, 16), np.uint8)
+    picture[:, 7] = 240
+    assert atari.resize(picture, 2, 4, "opencv").tolist() == [[0, 0, 0, 0]] * 2
+    assert atari.resize(picture, 2, 4, "pillow").tolist() == [[0, 38, 23, 0]] * 2  # Weights 5/32 and 3/32.
+
+
+@pytest.mark.parametrize("env_id", ["Breakout-v0", "Seaquest-v0"])
+def test_the_palette_table_equals_the_arithmetic(env_id):
+    env = atari.GreyScreen(make_env(env_id, obs_type="ram"))
+    env.reset(seed=0)
+    for action in np.random.default_rng(0).integers(env.action_space.n, size=200):
+        grey, *_ = env.step(action)
+        np.testing.assert_array_equal(grey, atari.to_grey(env.unwrapped.ale.getScreenRGB()))
+
+
+def test_a_lost_life_costs_one_and_the_game_goes_on():
+    game = rules(env := Scripted())
+    game.reset()
+    assert finish_episode(game) == (10, 1.0, True, 2.0, False)
+    assert (game.reset()[0], env.resets) == (10, 1)
+    assert finish_episode(game) == (20, 1.0, True, 2.0, True)
+    assert (game.reset()[0], env.resets) == (0, 2)
+
+
+@pytest.mark.parametrize(("lives", "episodic_lives", "length"), [(2, False, 20), (0, True, 10)])
+def test_without_the_life_rule_an_episode_is_a_game(lives, episodic_lives, length):
+    game = rules(Scripted(lives), episodic_lives=episodic_lives)
+    for _ in range(2):
+        assert game.reset()[0] == 0
+        assert finish_episode(game) == (length, 2.0, True, 2.0, True)
+
+
+def test_repeats_are_summed_and_stop_at_a_lost_life():
+    game = rules(Scripted(), action_repeat=4)
+    game.reset()
+    assert [game.step(1)[:3] for _ in range(3)] == [(4, 8.0, False), (8, 8.0, False), (10, 3.0, True)]
+
+
+def test_a_time_limit_starts_a_new_game_with_lives_left():
+    game = rules(gymnasium.wrappers.TimeLimit(Scripted(), 3))
+    for _ in range(2):
+        assert game.reset()[0] == 0
+        assert finish_episode(game) == (3, 2.0, False, 2.0, True)
+
+
+def test_random_starts_idle_for_one_to_the_limit():
+    game = rules(env := Scripted(), random_start=5)
+    assert {game.reset(seed=seed)[0] for seed in range(60)} == {1, 2, 3, 4, 5}
+    assert set(env.actions) == {0}
+
+
+def test_a_random_start_never_leaves_a_finished_game():
+    game = rules(Scripted(lives=0), random_start=30)
+    assert max(game.reset(seed=seed)[0] for seed in range(60)) == 9
