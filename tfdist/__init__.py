@@ -1,3 +1,41 @@
-"""Four TensorFlow 1 distributed reinforcement-learning systems on one TensorFlow 2 parameter-server runtime."""
+"""Four TensorFlow 1 distributed reinforcement-learning systems on one parameter-server runtime.
+
+The names in `__all__` and the Gymnasium ids `tfdist/...` are the public interface; the modules are internal. A name is
+imported on first use, so `import tfdist` does not import TensorFlow.
+"""
+
+import pkgutil
+from typing import Any
+
+import tfdist.envs  # noqa: F401  Registers the environments.
 
 __version__ = "0.1.0"
+
+_PUBLIC = {
+    "tfdist.checkpoint": ["load_checkpoint"],
+    "tfdist.cli": ["main"],
+    "tfdist.cluster.groups": ["Group"],
+    "tfdist.cluster.worker": ["Worker", "WorkerContext"],
+    "tfdist.errors": ["TfdistError", "UserError"],
+    "tfdist.nn.optimizers": ["Adam", "RMSProp"],
+    "tfdist.settings": ["flag"],
+    "tfdist.tools.loading": ["load_model"],
+    "tfdist.training.config": ["TrainingConfig"],
+    "tfdist.training.hooks": ["Hook", "LoggingHook", "StopAfterTimeHook", "StopAtStepHook"],
+    "tfdist.training.launch": ["train"],
+    "tfdist.training.saving": ["CheckpointSaverHook"],
+    "tfdist.training.session": ["Session"],
+    "tfdist.training.system": ["Report", "System"],
+}
+_HOMES = {name: module for module, names in _PUBLIC.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tfdist' has no attribute {name!r}")
+    return pkgutil.resolve_name(f"{_HOMES[name]}:{name}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

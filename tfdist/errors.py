@@ -11,3 +11,11 @@ class UserError(TfdistError):
     """The user's flags, files or machine cannot work as given."""
 
     exit_status = 2
+
+
+class ReportedError(TfdistError):
+    """A child process failed, and has already said why."""
+
+    def __init__(self, exit_status: int) -> None:
+        super().__init__("training stopped with the error above")
+        self.exit_status = exit_status

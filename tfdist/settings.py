@@ -96,10 +96,19 @@ class Settings:
     @classmethod
     def of(cls, **values: Any) -> Self:
         """Builds settings from Python as if `values` had been given as flags."""
-        for name in values:
+        cls._require_known(values)
+        return cls(given=frozenset(values), **values)
+
+    def overridden(self, **values: Any) -> Self:
+        """A copy with `values` changed as if they had been given as flags."""
+        self._require_known(values)
+        return self.replace(given=self.given.union(values), **values)
+
+    @classmethod
+    def _require_known(cls, names: Iterable[str]) -> None:
+        for name in names:
             if name not in cls._names():
                 raise UserError(f"unknown setting {name!r}.{suggest(name, cls._names())}")
-        return cls(given=frozenset(values), **values)
 
     def as_dict(self) -> dict[str, Any]:
         """Every value by name, ready for JSON."""

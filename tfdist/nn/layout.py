@@ -25,7 +25,9 @@ class Layout:
     def unpack(self, vector: tf.Tensor) -> dict[str, tf.Tensor]:
         """Inverts `pack`."""
         pieces = tf.split(vector, self.sizes)
-        return {name: tf.reshape(piece, shape) for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)}
+        return {
+            name: tf.reshape(piece, shape) for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)
+        }
 
     def pack_arrays(self, arrays: Arrays) -> np.ndarray:
         """`pack` in NumPy."""

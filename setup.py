@@ -1,0 +1,46 @@
+"""Packaging. The flagfiles of flags/ are installed as tfdist/presets/."""
+
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+(VERSION,) = re.findall(r'^__version__ = "(.+)"$', (ROOT / "tfdist" / "__init__.py").read_text(), re.MULTILINE)
+PRESETS = [f"tfdist.presets.{path.name}" for path in sorted((ROOT / "flags").iterdir()) if path.is_dir()]
+EXTRAS = {
+    "video": ["imageio>=2.31", "imageio-ffmpeg>=0.4.9"],
+    "plot": ["matplotlib>=3.8"],
+    "display": ["matplotlib>=3.8", "pygame-ce>=2.4"],
+    "vizdoom": ["vizdoom>=1.3"],
+    "sc2": ["pysc2>=4.0"],
+}
+TEST = ["hypothesis>=6.100", "pytest>=8", "pytest-xdist>=3.5", *EXTRAS["video"], *EXTRAS["plot"]]
+
+setup(
+    name="tfdist",
+    version=VERSION,
+    description="Async Q-learning, UNREAL, Thought-SC2's PPO and DL2 on one TensorFlow 2 parameter-server runtime",
+    long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["tfdist", "tfdist.*"]), "tfdist.presets", *PRESETS],
+    package_dir={"tfdist.presets": "flags"},
+    package_data={name: ["*.txt"] for name in PRESETS},
+    install_requires=[
+        "absl-py>=2.1",
+        "ale-py>=0.12",
+        "gymnasium>=1.2",
+        "numba>=0.61",
+        "numpy>=2.0",
+        "opencv-python-headless>=4.10",
+        "pillow>=10",
+        "psutil>=6",
+        "tensorboard>=2.21",
+        "tensorflow>=2.21",
+        "tqdm>=4.66",
+    ],
+    extras_require={**EXTRAS, "test": TEST, "dev": [*TEST, "mypy", "ruff", "types-psutil", "types-tqdm"]},
+    entry_points={"console_scripts": ["tfdist = tfdist.cli:run"]},
+)

@@ -1,0 +1,106 @@
+"""Writing checkpoints and small files so that a kill or a full disk leaves the previous version whole."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.checkpoint.finding import STATE_FILE
+from tfdist.checkpoint.format import HEADER_KEY, VERSION, VERSION_KEY, Checkpoint
+from tfdist.errors import TfdistError
+
+_STAGING = ".saving"
+_DATA, _INDEX = ".data-00000-of-00001", ".index"
+
+
+def write(checkpoint: Checkpoint) -> None:
+    """Writes a V2 bundle at `checkpoint.path`.
+
+    Both files are completed in a staging folder, then moved: the data, and last the index, by which a checkpoint is
+    found. If an older checkpoint of the same name loses its data in between, `finish_interrupted` moves the index.
+    """
+    prefix = checkpoint.path
+    header = json.dumps(checkpoint.header(), default=lambda value: np.asarray(value).tolist())
+    arrays = {**checkpoint.arrays, VERSION_KEY: np.int32(VERSION), HEADER_KEY: header}
+    staging = prefix.parent / _STAGING
+    try:
+        finish_interrupted(prefix.parent)
+        shutil.rmtree(staging, ignore_errors=True)
+        (staging / "partial").mkdir(parents=True)
+        with tf.device("CPU:0"), plain_path(staging / "partial") as partial:
+            tensors = [tf.constant(array) for array in arrays.values()]
+            tf.raw_ops.SaveV2(
+                prefix=str(partial / prefix.name),
+                tensor_names=list(arrays),
+                shape_and_slices=[""] * len(arrays),
+                tensors=tensors,
+            )
+        for suffix in (_DATA, _INDEX):
+            _sync(staging / "partial" / f"{prefix.name}{suffix}")
+        whole = (staging / "partial").rename(staging / "whole")
+        (whole / f"{prefix.name}{_DATA}").replace(f"{prefix}{_DATA}")
+        finish_interrupted(prefix.parent)
+        _sync(prefix.parent)
+    except (OSError, tf.errors.OpError) as error:
+        shutil.rmtree(staging / "partial", ignore_errors=True)
+        raise disk_error(prefix, error) from None
+    shutil.rmtree(staging, ignore_errors=True)
+
+
+def finish_interrupted(directory: Path) -> None:
+    """Moves a staged index after its data."""
+    for index in (directory / _STAGING / "whole").glob(f"*{_INDEX}"):
+        if not index.with_suffix(_DATA).exists():
+            with contextlib.suppress(FileNotFoundError):  # A reader was quicker.
+                index.replace(directory / index.name)
+
+
+def write_state_file(directory: Path, names: Sequence[str]) -> None:
+    """Writes TF1's `checkpoint` file, oldest name first. The paths are relative, so that the folder can move."""
+    lines = [f'model_checkpoint_path: "{names[-1]}"', *(f'all_model_checkpoint_paths: "{name}"' for name in names)]
+    write_text(directory / STATE_FILE, "\n".join(lines) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replaces a small file in one step."""
+    temporary = path.with_name(f".{path.name}.new")
+    try:
+        temporary.write_text(text, encoding="utf-8")
+        _sync(temporary)
+        temporary.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+        raise disk_error(path, error) from None
+
+
+def disk_error(path: Path, error: Exception) -> TfdistError:
+    """The error for a file that could not be written."""
+    cause = getattr(error, "strerror", None) or str(getattr(error, "message", error)).split("; ")[-1].split(" [Op:")[0]
+    return TfdistError(f"cannot write {path}: {cause}. What was saved before is whole; run again to resume from it.")
+
+
+@contextlib.contextmanager
+def plain_path(directory: Path) -> Iterator[Path]:
+    """A path to `directory` without wildcard characters, which TensorFlow's checkpoint code would expand."""
+    if not re.search(r"[*?\[\\]", str(directory)):
+        yield directory
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (link := Path(scratch, "checkpoints")).symlink_to(directory.resolve())
+        yield link
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

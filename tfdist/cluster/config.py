@@ -1,0 +1,78 @@
+"""The flags that say where a run's tasks are, and how long they wait for each other."""
+
+import dataclasses
+import os
+from typing import NamedTuple
+
+from tfdist.settings import Settings, flag
+
+RESTART_WINDOW_SECONDS = 600
+_MAX_LOCAL_TASKS = 1024
+
+
+class LocalShape(NamedTuple):
+    """The size of a cluster on this machine. Without a first port, its tasks take free ones."""
+
+    ps: int
+    workers: int
+    first_port: int | None = None
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ClusterConfig(Settings):
+    """What every trainer takes to find or start its cluster."""
+
+    num_ps: int = flag(1, "Parameter servers of a local cluster.", minimum=1, maximum=_MAX_LOCAL_TASKS, per_task=True)
+    num_workers: int | None = flag(
+        None,
+        "Workers of a local cluster; by default one for each core, up to 8. With 0, train in this one process.",
+        minimum=0,
+        maximum=_MAX_LOCAL_TASKS,
+        per_task=True,
+    )
+    num_threads: int | None = flag(
+        None,
+        "With --num_workers=0, the threads that stand in for workers; by default as many as there would be workers.",
+        minimum=1,
+        maximum=_MAX_LOCAL_TASKS,
+        per_task=True,
+    )
+    ps_hosts: str = flag("", "host:port of each parameter server, comma-separated.", per_task=True)
+    worker_hosts: str = flag("", "host:port of each worker, comma-separated. Worker 0 is the chief.", per_task=True)
+    job_name: str = flag("", "Be one task of that cluster: ps or worker. Without it, all start here.", per_task=True)
+    task_index: int = flag(0, "This task's place in its list of hosts, from 0.", minimum=0, per_task=True)
+    chief_port: int | None = flag(
+        None,
+        "The coordinator's port on worker 0's host; by default a free one.",
+        minimum=1,
+        maximum=65535,
+        per_task=True,
+    )
+    startup_timeout: float = flag(
+        120.0, "Seconds to wait at the start for the chief, every ps and one worker.", above=0, per_task=True
+    )
+    peer_timeout: float = flag(
+        30.0,
+        "Seconds to wait for the other workers at the start, and for an absent or silent task after it.",
+        above=0,
+        per_task=True,
+    )
+    max_restarts: int = flag(
+        10, "Times in ten minutes that the chief restarts any one of its own processes.", minimum=0, per_task=True
+    )
+    max_env_restarts: int = flag(
+        3, "Times in ten minutes that a worker rebuilds its environments after an exception.", minimum=0
+    )
+
+    def default_workers(self) -> int:
+        """How many workers, or threads, there are when no flag says so."""
+        return min(usable_cores(), 8)
+
+    def local_shape(self) -> LocalShape:
+        """The cluster to start when no hosts are given. A system overrides this to honour its original's flags."""
+        return LocalShape(self.num_ps, self.default_workers() if self.num_workers is None else self.num_workers)

@@ -1,0 +1,91 @@
+"""Calls into a task's Python, through TensorFlow's own channel.
+
+`tf.numpy_function` only runs in the process that traced it, because the op holds a token for a Python function. A task
+that traces one dispatcher before anything else owns the first token, so the chief can name it in a `PyFunc` op placed
+on that task. A message is JSON followed by the raw bytes of its arrays; nothing is unpickled.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.errors import TfdistError, UserError
+
+Dispatcher = Callable[..., list[np.ndarray]]
+
+_TOKEN = "pyfunc_0"
+_ARRAY = "__array__"
+_ALIGNMENT = 16
+
+
+def listen(dispatcher: Dispatcher) -> object:
+    """Makes `dispatcher(message, *vectors)` this process's receiver for as long as the result is kept."""
+    function = tf.function(lambda message: tf.numpy_function(dispatcher, [message], tf.uint8), autograph=False)
+    traced = function.get_concrete_function(tf.TensorSpec([None], tf.uint8))
+    (token,) = (op.get_attr("token").decode() for op in traced.graph.get_operations() if op.type == "PyFunc")
+    if token != _TOKEN:
+        raise TfdistError("a tf.numpy_function was traced before this task started; trace it in a Worker instead")
+    return traced
+
+
+def call(message: tf.Tensor, vectors: Sequence[tf.Tensor] = (), results: int = 0) -> list[tf.Tensor]:
+    """The op that reaches the dispatcher of the task it is placed on. Gives the reply, then `results` vectors."""
+    return tf.raw_ops.PyFunc(input=[message, *vectors], token=_TOKEN, Tout=[tf.uint8] + [tf.float32] * results)
+
+
+def encode(value: Any) -> np.ndarray:
+    """Packs dictionaries, lists, numbers, text and NumPy arrays as bytes. Tuples come back as lists."""
+    chunks: list[np.ndarray] = []
+    size = 0
+
+    def add(data: np.ndarray) -> None:
+        nonlocal size
+        chunks.extend([data, np.zeros(-len(data) % _ALIGNMENT, np.uint8)])
+        size += len(data) + len(chunks[-1])
+
+    def describe(item: Any) -> Any:
+        array = np.asarray(item)
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"a {type(item).__name__} of {array.dtype} cannot be sent between tasks")
+        if array.ndim == 0:
+            return array.item()
+        offset = size
+        add(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        return {_ARRAY: [array.dtype.str, array.shape, offset]}
+
+    header = json.dumps(value, default=describe).encode()
+    return np.concatenate([*chunks, np.frombuffer(header + len(header).to_bytes(8, "little"), np.uint8)])
+
+
+def decode(message: np.ndarray) -> Any:
+    """Inverts `encode`. The arrays are copies, since TensorFlow reuses a message's memory."""
+
+    def restore(item: dict[str, Any]) -> Any:
+        if _ARRAY not in item:
+            return item
+        dtype, shape, offset = item[_ARRAY]
+        return np.frombuffer(message, dtype, int(np.prod(shape)), offset).reshape(shape).copy()
+
+    length = int.from_bytes(message[-8:].tobytes(), "little")
+    return json.loads(message[-8 - length : -8].tobytes(), object_hook=restore)
+
+
+def success(result: Any) -> np.ndarray:
+    """The reply that carries a result."""
+    return encode({"result": result})
+
+
+def failure(error: TfdistError) -> np.ndarray:
+    """The reply that carries an error. Raising it in the op would bury its text and cancel other units."""
+    return encode({"error": str(error), "user": isinstance(error, UserError)})
+
+
+def result_of(reply: np.ndarray) -> Any:
+    """A reply's result; raises its error."""
+    content = decode(reply)
+    if "error" in content:
+        raise (UserError if content["user"] else TfdistError)(content["error"])
+    return content["result"]

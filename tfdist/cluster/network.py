@@ -1,0 +1,157 @@
+"""Ports: finding free ones, asking whether a task answers on one, and keeping one private."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import os
+import socket
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
+import psutil
+
+from tfdist.console import say
+from tfdist.errors import UserError
+
+if TYPE_CHECKING:
+    from tfdist.cluster.spec import Task
+
+# HTTP/2's opening and an empty SETTINGS frame. The kernel accepts connections for a frozen process too, so a task only
+# counts as present once it has sent something back.
+_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+_PROBE_SECONDS = 1.0
+
+
+class Answer(enum.Enum):
+    """What a probe found."""
+
+    PRESENT = enum.auto()
+    REFUSED = enum.auto()
+    SILENT = enum.auto()
+
+
+def probe(task: Task) -> Answer:
+    """Asks whether a task's server is there."""
+    try:
+        with socket.create_connection((task.host, task.port), _PROBE_SECONDS) as connection:
+            connection.sendall(_GREETING)
+            return Answer.PRESENT if connection.recv(4096) else Answer.SILENT
+    except ConnectionRefusedError:
+        return Answer.REFUSED
+    except OSError:
+        return Answer.SILENT
+
+
+def probe_all(tasks: Iterable[Task]) -> dict[Task, Answer]:
+    """Probes side by side. No thread outlives the call, so the caller may fork afterwards."""
+    tasks = list(tasks)
+    with ThreadPoolExecutor(max_workers=64) as pool:
+        return dict(zip(tasks, pool.map(probe, tasks), strict=True))
+
+
+def free_ports(count: int) -> list[int]:
+    """Distinct ports that are free at this moment."""
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for candidate in sockets:
+            candidate.bind(("", 0))
+        return [candidate.getsockname()[1] for candidate in sockets]
+
+
+def is_this_machine(host: str) -> bool:
+    """Whether one of this machine's interfaces has the address."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, kind) as candidate:
+            candidate.bind(address)
+    except OSError:
+        return False
+    return True
+
+
+def _bind(task: Task, host: str) -> socket.socket:
+    bound = socket.socket(socket.AF_INET6 if ":" in task.host else socket.AF_INET)
+    bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        bound.bind((host, task.port))
+    except OSError as error:
+        bound.close()
+        raise UserError(f"{task.name} cannot listen on port {task.port}: {error.strerror}") from None
+    return bound
+
+
+def require_free(task: Task) -> None:
+    """Raises `UserError` if the task's port is taken. TensorFlow would only say that its server did not start."""
+    _bind(task, "").close()
+
+
+@contextlib.contextmanager
+def standing_in(task: Task) -> Iterator[None]:
+    """Answers probes on a task's port while its server is not running."""
+    done = threading.Event()
+
+    def answer() -> None:
+        while not done.is_set():
+            with contextlib.suppress(OSError), listener.accept()[0] as connection:
+                connection.settimeout(_PROBE_SECONDS)
+                connection.sendall(connection.recv(len(_GREETING))[:1])
+
+    with _bind(task, task.host if task.is_loopback else "") as listener:
+        listener.listen()
+        listener.settimeout(0.05)
+        thread = threading.Thread(target=answer)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+@contextlib.contextmanager
+def guarding(task: Task, *, warn: bool = True) -> Iterator[None]:
+    """Confines the server that starts inside the block to the loopback device, if its address is a loopback one.
+
+    TensorFlow's server has no authentication and listens on every interface, whatever address it is given.
+    """
+    started, confined = threading.Event(), threading.Event()
+
+    def confine() -> None:
+        with contextlib.suppress(OSError, AttributeError, psutil.Error):  # SO_BINDTODEVICE is Linux's alone.
+            while True:
+                last_try = started.wait(0.005)
+                if _bind_to_loopback(task.port):
+                    confined.set()
+                if last_try or confined.is_set():
+                    return
+
+    thread = threading.Thread(target=confine)
+    if task.is_loopback:
+        thread.start()
+    try:
+        yield
+    finally:
+        started.set()
+    if task.is_loopback:
+        thread.join()
+    if warn and not confined.is_set():
+        say(f"Warning: whoever can reach port {task.port} ({task.name}) can run code as you. Fence it with a firewall.")
+
+
+def _bind_to_loopback(port: int) -> bool:
+    connections = psutil.Process().net_connections("tcp")
+    listeners = [item.fd for item in connections if item.status == psutil.CONN_LISTEN and item.laddr[1] == port]
+    for descriptor in listeners:
+        with socket.socket(fileno=os.dup(descriptor)) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+    return bool(listeners)
+
+
+def bypass_proxies(tasks: Iterable[Task]) -> None:
+    """Makes gRPC, and nothing else, reach these tasks directly."""
+    before = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", ""))  # noqa: SIM112  gRPC's spelling.
+    hosts = dict.fromkeys([*filter(None, before.split(",")), *(task.host for task in tasks)])
+    os.environ["no_grpc_proxy"] = ",".join(hosts)  # noqa: SIM112

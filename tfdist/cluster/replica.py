@@ -1,0 +1,95 @@
+"""A worker's copy of a group."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.cluster.groups import Group
+from tfdist.nn.layout import Layout, Params
+
+
+class Replica:
+    """A group's weights in one local variable, refreshed before each unit of work that reads or trains the group.
+
+    `params`, `apply` and `assign` work eagerly, in a `tf.function` and under XLA.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self.layout = Layout(group.weights)
+        self.weights = tf.Variable(self.layout.pack_arrays(group.weights), trainable=False)
+        self._group = group
+        self._updates = tf.Variable(0.0, trainable=False)
+        # What a unit pushes beside the weights' change, or in its place.
+        self._state: list[tf.Variable] = []
+        if group.steps_locally:
+            initial = [np.full(self.layout.size, value) for value in group.slots.values()]
+            self._state = [_variable(value) for value in [*initial, list(group.powers.values())]]
+        elif group.optimizer:
+            self._state = [_variable(np.zeros(self.layout.size)), _variable([0])]
+
+    def params(self) -> dict[str, tf.Tensor]:
+        """The current weights, by name. To differentiate with respect to them, `tape.watch` the result."""
+        return self.layout.unpack(self.weights.read_value())
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The current weights in NumPy."""
+        return self.layout.unpack_arrays(self.weights.numpy())
+
+    def apply(self, gradients: Params | tf.Tensor, learning_rate: float | tf.Tensor) -> None:
+        """Takes an optimiser step: here, or if the group says so, on the ps when the unit ends.
+
+        Args:
+            gradients: By name, or already packed by `layout`.
+            learning_rate: A scalar.
+        """
+        optimizer = self._group.optimizer
+        if optimizer is None:
+            raise ValueError(f"the group {self._group.name!r} has no optimizer")
+        gradient = gradients if tf.is_tensor(gradients) else self.layout.pack(gradients)
+        rate = tf.cast(learning_rate, tf.float32)
+        if self._group.apply_on_ps:
+            self._state[0].assign(gradient, read_value=False)
+            self._state[1].assign([rate], read_value=False)
+        else:
+            *slots, powers = self._state
+            optimizer.apply(self.weights, slots, tf.unstack(powers) if optimizer.powers else [], gradient, rate)
+            if optimizer.powers:
+                powers.assign(powers * list(optimizer.powers.values()), read_value=False)
+        self._updates.assign_add(1.0, read_value=False)
+
+    def assign(self, params: Params) -> None:
+        """Replaces the weights of a group that has no optimiser."""
+        if self._group.optimizer is not None:
+            raise ValueError(f"the group {self._group.name!r} has an optimizer: change it with apply")
+        self.weights.assign(self.layout.pack(params), read_value=False)
+        self._updates.assign_add(1.0, read_value=False)
+
+    def load(self, vectors: Sequence[np.ndarray]) -> None:
+        """Takes what `SharedGroup.pull` gave."""
+        for variable, vector in zip([self.weights, *self._state], vectors, strict=False):
+            variable.assign(vector, read_value=False)
+        self._updates.assign(0.0, read_value=False)
+
+    def changes(self, pulled: np.ndarray) -> list[np.ndarray]:
+        """What `SharedGroup.push` takes, given the weights that the unit began with."""
+        updates = self._updates.numpy()
+        if not updates:
+            return no_changes(self._group)
+        if self._group.optimizer is None:
+            return [self.weights.numpy()]
+        state = [variable.numpy() for variable in self._state]
+        if self._group.steps_locally:
+            return [self.weights.numpy() - pulled, *state]
+        if updates > 1:
+            raise ValueError(f"the group {self._group.name!r} is updated on the ps: a unit may apply one gradient")
+        return state
+
+
+def no_changes(group: Group) -> list[np.ndarray]:
+    """The push that leaves a group as it is."""
+    return [np.zeros(0, np.float32) for _ in range(group.pushed)]
+
+
+def _variable(value: object) -> tf.Variable:
+    return tf.Variable(np.asarray(value, np.float32), trainable=False)

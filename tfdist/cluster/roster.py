@@ -1,0 +1,97 @@
+"""Which tasks answer, and restarting those that this process owns."""
+
+import functools
+import time
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+
+from tfdist.cluster import network, processes
+from tfdist.cluster.config import ClusterConfig
+from tfdist.cluster.spec import Cluster, Task
+from tfdist.console import say
+from tfdist.errors import ReportedError, TfdistError, UserError
+
+
+class Roster:
+    """The ps and worker tasks as the supervisor last saw them.
+
+    Attributes:
+        answering: The tasks that answered the latest probe.
+    """
+
+    def __init__(self, cluster: Cluster, config: ClusterConfig, serve: Callable[[Task], int]) -> None:
+        self.answering: set[Task] = set()
+        self._cluster = cluster
+        self._config = config
+        self._serve = serve
+        self._children: dict[Task, BaseProcess] = {}
+        self._budgets = {task: processes.RestartBudget(config.max_restarts) for task in cluster.owned}
+        # When each task that is thought to be alive counts as lost if it stays silent.
+        self._answer_by: dict[Task, float] = {}
+        self._starting: set[Task] = set()
+
+    def start(self) -> None:
+        """Starts the tasks that this process owns."""
+        for task in self._cluster.owned:
+            self._start(task)
+
+    def close(self) -> None:
+        """Ends them."""
+        for child in self._children.values():
+            processes.send(child, processes.LEAVE_SIGNAL)
+        for child in self._children.values():
+            processes.end(child, patience=3)
+
+    def is_foreign(self, task: Task) -> bool:
+        """Whether someone else starts the task."""
+        return task not in self._budgets
+
+    def is_starting(self, task: Task) -> bool:
+        """Whether this process has just started the task and not heard from it yet."""
+        return task in self._starting
+
+    def update(self) -> set[Task]:
+        """Probes every task, and returns those that have just been lost. Owned ones are started again."""
+        answers = network.probe_all(self._cluster.servers)
+        self.answering = {task for task, answer in answers.items() if answer is network.Answer.PRESENT}
+        self._starting -= self.answering
+        self._answer_by.update(dict.fromkeys(self.answering, time.monotonic() + self._config.peer_timeout))
+        lost = {task: fate for task in self._answer_by if (fate := self._fate(task, answers[task]))}
+        for task, fate in lost.items():
+            self._lose(task, fate)
+        return set(lost)
+
+    def _fate(self, task: Task, answer: network.Answer) -> str | None:
+        if task in self._children and not self._children[task].is_alive():
+            return processes.describe_exit(self._children[task].exitcode)
+        if answer is network.Answer.REFUSED and self.is_foreign(task):
+            return "is gone"
+        if answer is not network.Answer.PRESENT and time.monotonic() > self._answer_by[task]:
+            return "did not start" if self.is_starting(task) else f"has been silent for {self._config.peer_timeout:g} s"
+        return None
+
+    def _lose(self, task: Task, fate: str) -> None:
+        del self._answer_by[task]
+        self.answering.discard(task)
+        self._starting.discard(task)
+        if self.is_foreign(task):
+            say(f"{task} {fate}.")
+            return
+        child = self._children.pop(task)
+        processes.end(child)
+        if child.exitcode == UserError.exit_status:
+            raise ReportedError(child.exitcode)
+        if self._budgets[task].take():
+            say(f"{task} {fate}; starting it again.")
+            self._start(task)
+            return
+        spent = f"{task} {fate}, and --max_restarts={self._config.max_restarts} is used up"
+        others = [other for other in self._cluster.workers if other in self._children]
+        if task.job == "ps" or not others:
+            raise TfdistError(f"{spent}. Run again to resume from the newest checkpoint.")
+        say(f"{spent}; leaving it out.")
+
+    def _start(self, task: Task) -> None:
+        self._children[task] = processes.start(f"tfdist-{task.job}{task.index}", functools.partial(self._serve, task))
+        self._answer_by[task] = time.monotonic() + self._config.startup_timeout
+        self._starting.add(task)

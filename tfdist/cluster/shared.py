@@ -1,0 +1,129 @@
+"""A group's variables on the parameter servers, and the ops that pull them and push to them."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.cluster.groups import Group
+from tfdist.nn.layout import Arrays, Layout
+
+Variables = Mapping[str, tf.Variable]
+
+
+class SharedGroup:
+    """One variable per weight, placed by the strategy, each with its slots beside it.
+
+    What crosses the network is one flat vector for each ps: a transfer costs more than the bytes of a small variable.
+    """
+
+    def __init__(self, group: Group, values: Arrays, strategy: tf.distribute.Strategy) -> None:
+        self.group = group
+        self.layout = Layout(group.weights)
+        self.weights: dict[str, tf.Variable] = {}
+        self.slots: dict[str, dict[str, tf.Variable]] = {slot: {} for slot in group.slots}
+
+        def create(name: str) -> tf.Variable:
+            return tf.Variable(np.asarray(values[name], np.float32), trainable=False)
+
+        with strategy.scope():
+            for name in group.weights:
+                self.weights[name] = variable = create(name)
+                with strategy.extended.colocate_vars_with(variable):
+                    for slot, variables in self.slots.items():
+                        variables[name] = create(group.name_of_slot(name, slot))
+            with strategy.extended.colocate_vars_with(next(iter(self.weights.values()))):
+                powers = [values[group.name_of_power(power)] for power in group.powers]
+                self.powers = tf.Variable(np.array(powers, np.float32), trainable=False)
+        by_device: dict[str, dict[str, np.ndarray]] = {}
+        for name, variable in self.weights.items():
+            by_device.setdefault(variable.device, {})[name] = group.weights[name]
+        self._shards = {device: Layout(arrays) for device, arrays in by_device.items()}
+        vector = tf.TensorSpec([self.layout.size])
+        self._read_weights = tf.function(functools.partial(self._gather, self.weights), autograph=False)
+        self._read_all = tf.function(self._gather_all, autograph=False)
+        self._assign = tf.function(functools.partial(self._overwrite, self.weights), [vector], autograph=False)
+        self._apply = tf.function(self._apply_gradient, [vector, tf.TensorSpec([])], autograph=False)
+
+    def pull(self, training: bool) -> list[tf.Tensor]:
+        """The vectors that `Replica.load` takes."""
+        return self._gather_all() if training and self.group.steps_locally else [self._gather(self.weights)]
+
+    def push(self, vectors: Sequence[tf.Tensor]) -> None:
+        """Applies the vectors of `Replica.changes`. They are empty if the unit changed nothing."""
+        tf.cond(tf.size(vectors[0]) > 0, lambda: self._push(vectors), lambda: None)
+
+    def read(self) -> dict[str, np.ndarray]:
+        """The weights, by name."""
+        return self.layout.unpack_arrays(self._read_weights().numpy())
+
+    def read_all(self) -> dict[str, np.ndarray]:
+        """The weights and the optimiser's state, under their checkpoint names."""
+        weights, *slots, powers = (vector.numpy() for vector in self._read_all())
+        arrays = self.layout.unpack_arrays(weights)
+        for slot, vector in zip(self.slots, slots, strict=True):
+            pieces = self.layout.unpack_arrays(vector)
+            arrays.update({self.group.name_of_slot(name, slot): piece for name, piece in pieces.items()})
+        return arrays | dict(zip(map(self.group.name_of_power, self.group.powers), powers, strict=True))
+
+    def assign(self, arrays: Arrays) -> None:
+        """Replaces the weights."""
+        self._assign(self.layout.pack_arrays(arrays))
+
+    def apply(self, gradients: Arrays, learning_rate: float) -> None:
+        """Takes one optimiser step on the ps."""
+        self._apply(self.layout.pack_arrays(gradients), np.float32(learning_rate))
+
+    def _gather(self, variables: Variables) -> tf.Tensor:
+        pieces = {}
+        for device, shard in self._shards.items():
+            with tf.device(device):
+                vector = shard.pack(variables)
+            if len(self._shards) == 1:
+                return vector
+            pieces.update(shard.unpack(vector))
+        return self.layout.pack(pieces)
+
+    def _gather_all(self) -> list[tf.Tensor]:
+        return [*map(self._gather, [self.weights, *self.slots.values()]), tf.identity(self.powers)]
+
+    def _scatter(self, vector: tf.Tensor, update: Callable[[str, tf.Tensor], object]) -> None:
+        pieces = self.layout.unpack(vector) if len(self._shards) > 1 else None
+        for device, shard in self._shards.items():
+            part = shard.pack(pieces) if pieces else vector
+            with tf.device(device):
+                for name, piece in shard.unpack(part).items():
+                    update(name, piece)
+
+    def _overwrite(self, variables: Variables, vector: tf.Tensor) -> None:
+        self._scatter(vector, lambda name, piece: variables[name].assign(piece, read_value=False))
+
+    def _push(self, vectors: Sequence[tf.Tensor]) -> None:
+        if self.group.optimizer is None:
+            self._overwrite(self.weights, vectors[0])
+        elif self.group.apply_on_ps:
+            self._apply_gradient(vectors[0], tf.reshape(vectors[1], []))
+        else:
+            change, *slots, powers = vectors
+            self._scatter(change, lambda name, piece: self.weights[name].assign_add(piece, read_value=False))
+            for variables, vector in zip(self.slots.values(), slots, strict=True):
+                self._overwrite(variables, vector)
+            if self.group.powers:
+                self.powers.assign(powers, read_value=False)
+
+    def _apply_gradient(self, gradient: tf.Tensor, learning_rate: tf.Tensor) -> None:
+        optimizer = self.group.optimizer
+        if optimizer is None:
+            raise ValueError(f"the group {self.group.name!r} has no optimizer")
+        powers = []
+        if self.group.powers:
+            with tf.device(self.powers.device):
+                powers = tf.unstack(self.powers)
+                self.powers.assign(tf.stack(powers) * list(self.group.powers.values()), read_value=False)
+
+        def update(name: str, piece: tf.Tensor) -> None:
+            slots = [variables[name] for variables in self.slots.values()]
+            optimizer.apply(self.weights[name], slots, powers, piece, learning_rate)
+
+        self._scatter(gradient, update)

@@ -1,0 +1,194 @@
+"""Which tasks a cluster has and which of them this process is, from flags or `TF_CONFIG`."""
+
+from __future__ import annotations
+
+import dataclasses
+import ipaddress
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tfdist.cluster import network
+from tfdist.cluster.config import ClusterConfig
+from tfdist.errors import UserError
+
+LOOPBACK = "127.0.0.1"
+_JOBS = {"ps": "ps", "worker": "worker", "chief": "chief", "master": "chief"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """One process of a cluster."""
+
+    job: str
+    index: int
+    host: str
+    port: int
+
+    @property
+    def name(self) -> str:
+        return "chief" if self.job == "chief" else f"{self.job} {self.index}"
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.address}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Cluster:
+    """The tasks of a run.
+
+    Attributes:
+        chief: A task that only coordinates. Without one, worker 0's process starts the coordinator beside its worker.
+        me: The task that this process was started as; None if it starts them all.
+    """
+
+    ps: tuple[Task, ...]
+    workers: tuple[Task, ...]
+    chief: Task | None = None
+    me: Task | None = None
+
+    @property
+    def servers(self) -> tuple[Task, ...]:
+        return self.ps + self.workers
+
+    @property
+    def leader(self) -> Task:
+        """The task whose process supervises the run."""
+        return self.chief or self.workers[0]
+
+    @property
+    def leads(self) -> bool:
+        return self.me in (None, self.leader)
+
+    @property
+    def owned(self) -> tuple[Task, ...]:
+        """The servers that the leading process starts, and restarts, itself."""
+        return tuple(task for task in self.servers if self.me in (None, task))
+
+
+def addresses(tasks: Iterable[Task]) -> dict[str, list[str]]:
+    """The argument of `tf.train.ClusterSpec`. Tasks are numbered by their place in it."""
+    jobs: dict[str, list[str]] = {}
+    for task in tasks:
+        jobs.setdefault(task.job, []).append(task.address)
+    return jobs
+
+
+def resolve(config: ClusterConfig) -> Cluster | None:
+    """The cluster that the flags, or else `TF_CONFIG`, describe. None means one process with no ports."""
+    job = _job(config.job_name, "--job_name") if config.job_name else None
+    if config.num_workers == 0:
+        if job:
+            raise UserError(f"--num_workers=0 trains in one process, so it cannot go with --job_name={job}")
+        return None
+    hosts_given = any(getattr(config, name) and name in config.given for name in ("ps_hosts", "worker_hosts"))
+    if not hosts_given and (described := _read_tf_config()):
+        return _from_tf_config(described, job, config)
+    shape = config.local_shape()
+    if hosts_given or (job and shape.first_port is None):
+        ps, workers = (
+            _tasks("ps", config.ps_hosts, "--ps_hosts"),
+            _tasks("worker", config.worker_hosts, "--worker_hosts"),
+        )
+    else:
+        count, first = shape.ps + shape.workers, shape.first_port
+        ports = network.free_ports(count) if first is None else range(first, first + count)
+        hosts = [f"{LOOPBACK}:{port}" for port in ports]
+        ps, workers = _tasks("ps", hosts[: shape.ps], "the ports"), _tasks("worker", hosts[shape.ps :], "the ports")
+    if job:
+        return _cluster(ps, workers, None, (job, config.task_index), "--task_index")
+    if remote := [task for task in ps + workers if not network.is_this_machine(task.host)]:
+        raise UserError(f"{remote[0]} is not on this machine, so say which task this is: --job_name and --task_index")
+    return _cluster(ps, workers, None, None, "")
+
+
+def _cluster(
+    ps: tuple[Task, ...], workers: tuple[Task, ...], chief: Task | None, me: tuple[str, int] | None, where: str
+) -> Cluster:
+    tasks = [*ps, *workers, *([chief] if chief else [])]
+    seen: dict[str, Task] = {}
+    for task in tasks:
+        if (other := seen.setdefault(task.address, task)) is not task:
+            raise UserError(f"{other.name} and {task.name} have the same address, {task.address}")
+    if me is None:
+        return Cluster(ps, workers)
+    job, index = me
+    if job == "chief" and chief is None:
+        job = "worker"
+    peers = [task for task in tasks if task.job == job]
+    if not 0 <= index < len(peers):
+        raise UserError(f"{where} is {index}, but the cluster has {len(peers)} {job} task(s), numbered from 0")
+    return Cluster(ps, workers, chief, peers[index])
+
+
+def _job(name: object, where: str) -> str:
+    if (job := _JOBS.get(str(name).strip().lower().removesuffix("s")) or _JOBS.get(str(name).strip().lower())) is None:
+        raise UserError(f"{where} is {name!r}: the jobs are ps, worker and chief")
+    return job
+
+
+def _tasks(job: str, hosts: object, where: str) -> tuple[Task, ...]:
+    if isinstance(hosts, str):
+        hosts = [host for host in hosts.split(",") if host.strip()]
+    if not hosts or not isinstance(hosts, Sequence):
+        raise UserError(f"{where} must list host:port for at least one {job} task")
+    tasks = []
+    for index, text in enumerate(hosts):
+        match = re.fullmatch(r"(?:grpc://)?(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", str(text).strip())
+        if not match or not 0 < int(match[3]) < 65536:
+            raise UserError(f"{where}: {text!r} is not host:port with a port from 1 to 65535")
+        host = match[1] or match[2]
+        tasks.append(Task(job, index, LOOPBACK if host in ("0.0.0.0", "::") else host, int(match[3])))
+    return tuple(tasks)
+
+
+def _read_tf_config() -> dict[str, Any]:
+    text = os.environ.get("TF_CONFIG", "").lstrip("\ufeff").strip() or "{}"
+    try:
+        return _object(json.loads(text), "TF_CONFIG")
+    except json.JSONDecodeError as error:
+        raise UserError(f"TF_CONFIG is not JSON: {error.msg} at line {error.lineno}, column {error.colno}") from None
+
+
+def _object(value: object, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UserError(f"{where} must be a JSON object, not {json.dumps(value)[:60]}")
+    return {key.strip().lower(): item for key, item in value.items()}
+
+
+def _from_tf_config(described: dict[str, Any], flag_job: str | None, config: ClusterConfig) -> Cluster:
+    jobs: dict[str, tuple[Task, ...]] = {}
+    for name, hosts in _object(described.get("cluster"), 'TF_CONFIG\'s "cluster"').items():
+        if name != "evaluator" and hosts:
+            job = _job(name, "a job in TF_CONFIG's cluster")
+            if job in jobs:
+                raise UserError(f"TF_CONFIG's cluster names the {job} job twice")
+            jobs[job] = _tasks(job, hosts, f"TF_CONFIG's cluster.{name}")
+    if missing := [job for job in ("ps", "worker") if job not in jobs]:
+        raise UserError(f"TF_CONFIG's cluster.{missing[0]} must list host:port for at least one task")
+    if len(jobs.get("chief", ())) > 1:
+        raise UserError("TF_CONFIG's cluster.chief must list one task")
+    task = _object(described.get("task", {}), 'TF_CONFIG\'s "task"')
+    job = _job(task.get("type", flag_job), "TF_CONFIG's task.type")
+    if flag_job and (flag_job == "ps") != (job == "ps"):
+        raise UserError(f"--job_name is {flag_job}, but TF_CONFIG's task.type is {job}")
+    index = str(task.get("index", config.task_index)).strip()
+    if not re.fullmatch(r"-?\d+(\.0*)?", index):
+        raise UserError(f"TF_CONFIG's task.index is {index!r}: it must be a whole number")
+    if "task_index" in config.given and config.task_index != float(index):
+        raise UserError(f"--task_index is {config.task_index}, but TF_CONFIG's task.index is {index}")
+    chief = jobs["chief"][0] if "chief" in jobs else None
+    return _cluster(jobs["ps"], jobs["worker"], chief, (job, int(float(index))), "TF_CONFIG's task.index")

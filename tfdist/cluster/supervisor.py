@@ -1,0 +1,174 @@
+"""Keeps a run going while its tasks come and go.
+
+TensorFlow's coordinator cannot outlive a ps, readmits a worker only when all are back, and waits for ever on a frozen
+one. A new coordinator process attaches to running tasks in about a second, though. So the supervisor, which runs no
+TensorFlow op itself, probes every task and replaces the coordinator whenever the set that answers changes.
+"""
+
+import contextlib
+import enum
+import functools
+import signal
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.process import BaseProcess
+
+from tfdist.cluster import network, processes
+from tfdist.cluster.config import ClusterConfig
+from tfdist.cluster.executors import dismiss
+from tfdist.cluster.roster import Roster
+from tfdist.cluster.spec import Cluster, Task
+from tfdist.console import say
+from tfdist.errors import ReportedError, TfdistError
+
+_POLL_SECONDS = 0.5
+_SAVE_SECONDS = 10.0
+
+
+class Outcome(enum.IntEnum):
+    """A coordinator's exit status, when it is not that of an error."""
+
+    FINISHED = 0
+    STOPPED = 74
+    DISCONNECTED = 75
+
+
+# Runs in the coordinator's process, given its own address and the tasks to use.
+Coordinate = Callable[[Task, Sequence[Task]], int]
+
+
+class Supervisor:
+    """Starts this process's share of the tasks, and one coordinator after another until the run ends."""
+
+    def __init__(
+        self, cluster: Cluster, config: ClusterConfig, serve: Callable[[Task], int], coordinate: Coordinate
+    ) -> None:
+        self._cluster = cluster
+        self._config = config
+        self._coordinate = coordinate
+        self._roster = Roster(cluster, config, serve)
+        self._budget = processes.RestartBudget(config.max_restarts)
+        self._signals = 0
+
+    def run(self) -> Outcome:
+        """Returns FINISHED or STOPPED once no process is left, or raises why the run cannot go on."""
+        for task in [*self._cluster.owned, self._chief()]:
+            network.require_free(task)
+        complaint: str | None = "the chief stopped with an error; its output has the cause"
+        with processes.handling(self._on_signal, *processes.STOP_SIGNALS):
+            try:
+                self._roster.start()
+                outcome = self._coordinate_to_the_end()
+                complaint = None
+                return outcome
+            finally:
+                self._dismiss(complaint)
+                self._roster.close()
+
+    def _on_signal(self, _: int) -> None:
+        self._signals += 1
+
+    def _chief(self) -> Task:
+        port = self._config.chief_port or network.free_ports(1)[0]
+        return self._cluster.chief or Task("chief", 0, self._cluster.leader.host, port)
+
+    def _coordinate_to_the_end(self) -> Outcome:
+        first = True
+        while members := self._gather(first):
+            chief = self._chief()
+            coordinator = processes.start("tfdist-chief", functools.partial(self._coordinate, chief, members))
+            try:
+                changed = self._watch(coordinator, chief, members)
+            finally:
+                processes.end(coordinator)
+            status = coordinator.exitcode
+            if status in (Outcome.FINISHED, Outcome.STOPPED):
+                return Outcome(status)
+            if status in (1, 2):
+                raise ReportedError(status)
+            if self._signals:
+                say("Stopped before a last save. Running again resumes from the newest checkpoint.")
+                break
+            if not changed:
+                what = "lost the cluster" if status == Outcome.DISCONNECTED else processes.describe_exit(status)
+                if not self._budget.take():
+                    raise TfdistError(f"the coordinator {what}, and --max_restarts is used up. Run again to resume.")
+                say(f"The coordinator {what}; starting another.")
+            first = False
+        return Outcome.STOPPED
+
+    def _gather(self, first: bool) -> list[Task]:
+        """Waits for every ps and a worker, and at the start a while for the other workers. Empty if interrupted."""
+        cluster, roster = self._cluster, self._roster
+        name = "startup_timeout" if first else "peer_timeout"
+        patience = getattr(self._config, name)
+        began = announced = time.monotonic()
+        viable_since = float("inf")
+        # While no coordinator runs, the other tasks must still hear a separate chief, or they would leave.
+        with network.standing_in(cluster.chief) if cluster.chief else contextlib.nullcontext():
+            while not self._signals:
+                roster.update()
+                now = time.monotonic()
+                members = [task for task in cluster.servers if task in roster.answering]
+                missing = [task for task in cluster.servers if task not in members]
+                viable = set(cluster.ps) < set(members)
+                viable_since = min(viable_since, now) if viable else float("inf")
+                expected = [task for task in missing if roster.is_starting(task) or (first and roster.is_foreign(task))]
+                if viable and (not expected or now - viable_since > self._config.peer_timeout):
+                    if missing:
+                        say(f"Training without {_list(missing)}. A worker rejoins as soon as it answers.")
+                    return members
+                needed = [task for task in missing if task.job == "ps"] or missing
+                if not viable and now - began > patience and not any(map(roster.is_starting, needed)):
+                    advice = "Start it, or correct its address." if first else "Start all tasks again to resume."
+                    raise TfdistError(f"{_list(needed)} did not answer within {patience:g} s (--{name}). {advice}")
+                if now - announced > (3 if announced == began else 15):
+                    limit = viable_since + self._config.peer_timeout if viable else began + patience
+                    say(f"Waiting up to {max(0, limit - now):.0f} s more for {_list(missing)}.")
+                    announced = now
+                time.sleep(0.1)
+        return []
+
+    def _watch(self, coordinator: BaseProcess, chief: Task, members: Sequence[Task]) -> bool:
+        """Returns when the coordinator has ended or must be killed: True if that is because the tasks changed."""
+        answer_by = time.monotonic() + self._config.startup_timeout
+        stop_by = float("inf")
+        while True:
+            coordinator.join(_POLL_SECONDS)
+            if coordinator.exitcode in (Outcome.FINISHED, Outcome.STOPPED, 1, 2):
+                return False
+            if self._signals:
+                if stop_by == float("inf"):
+                    processes.send(coordinator, signal.SIGTERM)
+                    stop_by = time.monotonic() + max(_SAVE_SECONDS, self._config.peer_timeout)
+                if self._signals > 2 or time.monotonic() > stop_by or not coordinator.is_alive():
+                    return False
+                continue
+            lost = self._roster.update().intersection(members)
+            joined = [task for task in self._cluster.workers if task in self._roster.answering and task not in members]
+            if any(task.job == "ps" for task in lost):
+                say("The variables went with it. Training goes on from the newest checkpoint once it is back.")
+                return True
+            if lost or joined:
+                if joined:
+                    say(f"Taking in {_list(joined)}.")
+                processes.end(coordinator, _SAVE_SECONDS)
+                return True
+            if not coordinator.is_alive():
+                return False
+            if network.probe(chief) is network.Answer.PRESENT:
+                answer_by = time.monotonic() + self._config.peer_timeout
+            elif time.monotonic() > answer_by:
+                say("The coordinator is silent.")
+                return False
+
+    def _dismiss(self, complaint: str | None) -> None:
+        answers = network.probe_all(filter(self._roster.is_foreign, self._cluster.servers))
+        if present := [task for task, answer in answers.items() if answer is network.Answer.PRESENT]:
+            messenger = processes.start("tfdist-chief", functools.partial(dismiss, self._chief(), present, complaint))
+            messenger.join(self._config.peer_timeout)
+            processes.end(messenger)
+
+
+def _list(tasks: Sequence[Task]) -> str:
+    return ", ".join(map(str, tasks))

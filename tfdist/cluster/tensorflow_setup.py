@@ -1,0 +1,59 @@
+"""What a process tells TensorFlow before its first op: logging, thread pools and GPUs."""
+
+import contextlib
+import logging
+import os
+import sys
+
+_LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
+
+
+def quiet_tensorflow() -> None:
+    """Imports TensorFlow without its log noise. Setting TF_CPP_MIN_LOG_LEVEL to 0 brings the logs back."""
+    quiet = os.environ.setdefault(_LOG_LEVEL, "3") != "0"
+    if quiet:
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # TensorFlow imports Keras if it can and does without otherwise. Keras takes a quarter of the time and is not used.
+    hide_keras = "keras" not in sys.modules
+    if hide_keras:
+        sys.modules["keras"] = None  # type: ignore[assignment]
+    try:
+        import tensorflow as tf
+    finally:
+        if hide_keras:
+            del sys.modules["keras"]
+    if quiet:
+        tf.get_logger().setLevel(logging.CRITICAL)
+
+
+def has_started() -> bool:
+    """Whether TensorFlow has run an op in this process, after which forking is unsafe."""
+    import tensorflow as tf
+
+    threads = tf.config.threading.get_inter_op_parallelism_threads()
+    try:
+        tf.config.threading.set_inter_op_parallelism_threads(threads + 1)
+    except RuntimeError:
+        return True
+    tf.config.threading.set_inter_op_parallelism_threads(threads)
+    return False
+
+
+def claim_devices(cores: int, gpu: int | None, callers: int = 1) -> None:
+    """Sizes the thread pools, and takes one GPU (counted round the machine's) with growing memory, or none.
+
+    `cores` serve one op, and `callers` threads call ops at once.
+    A program that has already used TensorFlow keeps its own choices.
+    """
+    import tensorflow as tf
+
+    if has_started():
+        return
+    tf.config.threading.set_intra_op_parallelism_threads(cores)
+    tf.config.threading.set_inter_op_parallelism_threads(max(2, callers))
+    gpus = tf.config.list_physical_devices("GPU")
+    chosen = [gpus[gpu % len(gpus)]] if gpus and gpu is not None else []
+    with contextlib.suppress(ValueError):  # The program has divided its GPU into logical devices.
+        tf.config.set_visible_devices(chosen, "GPU")
+        for device in chosen:
+            tf.config.experimental.set_memory_growth(device, True)

@@ -1,0 +1,1 @@
+"""What users do with a checkpoint of any system: load, evaluate, inspect, export."""

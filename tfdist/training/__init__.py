@@ -1,0 +1,1 @@
+"""The monitored training loop: sessions, hooks, summaries, saving and the run directory."""

@@ -1,0 +1,42 @@
+"""The flags that every trainer takes."""
+
+import dataclasses
+from typing import NamedTuple
+
+from tfdist.cluster.config import ClusterConfig
+from tfdist.settings import flag
+
+STAMP = "{stamp}"
+
+
+class Places(NamedTuple):
+    """Where a run's checkpoints and its TensorBoard events go. `STAMP` in a name stands for the launch time."""
+
+    checkpoints: str
+    events: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingConfig(ClusterConfig):
+    """Base of a system's settings. Subclass it as a frozen, keyword-only dataclass, with fields made by `flag`."""
+
+    run_dir: str = flag(
+        "",
+        "Folder for checkpoints, events, flags.txt and metrics.jsonl. Running again in it resumes.",
+        per_task=True,
+    )
+    seed: int = flag(0, "Seeds the weights, the environments and all sampling.", minimum=0, maximum=2**32 - 1)
+    max_seconds: float | None = flag(
+        None, "Save and stop after training for this long, counted from this launch.", minimum=0, per_task=True
+    )
+    corrected: bool = flag(False, "Repair the defects in the original's learning maths.", sticky=True)
+    recovery_secs: float = flag(
+        20.0, "Seconds between the checkpoints that a lost ps or chief goes back to.", above=0, per_task=True
+    )
+    profile_step: int | None = flag(
+        None, "From this step, record a second of every task for TensorBoard's profiler.", minimum=0, per_task=True
+    )
+
+    def default_places(self, command: str) -> Places:
+        """Where a run goes without `--run_dir`."""
+        return Places(f"runs/{command}", f"runs/{command}")

@@ -1,0 +1,123 @@
+"""Hooks in the style of `MonitoredTrainingSession`, and the standard ones that stop, guard and log."""
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tfdist.console import say, show
+from tfdist.training.session import NotFiniteError, Session
+from tfdist.training.system import Report
+
+
+class Hook:
+    """Runs on the chief, around every step. Override any of the methods.
+
+    A hook starts again, from its state at launch, whenever the coordinator is replaced. Keep what must last in
+    `session.state`.
+    """
+
+    def begin(self) -> None:
+        """Before the variables exist."""
+
+    def after_create_session(self, session: Session) -> None:
+        """Once the variables are initialised or restored and the workers are ready."""
+
+    def before_run(self, session: Session) -> None:
+        """Before each step."""
+
+    def after_run(self, session: Session, report: Report) -> None:
+        """After each step. The session's counters already include it."""
+
+    def end(self, session: Session) -> None:
+        """After this coordinator's last step, and before the last save. See `session.finished`."""
+
+
+class StopAtStepHook(Hook):
+    """Stops when the global step reaches a total, so that running a finished job again does nothing."""
+
+    def __init__(self, last_step: int) -> None:
+        self._last_step = last_step
+
+    def after_create_session(self, session: Session) -> None:
+        if session.step >= self._last_step:
+            say(f"The run is at step {session.step:,} and its budget is {self._last_step:,}: nothing is left to do.")
+            session.request_stop()
+
+    def after_run(self, session: Session, report: Report) -> None:
+        if session.step >= self._last_step:
+            session.request_stop()
+
+
+class StopAfterTimeHook(Hook):
+    """Stops when `session.seconds`, the training time over all launches, reaches a total."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+
+    def after_create_session(self, session: Session) -> None:
+        self.after_run(session, Report())
+
+    def after_run(self, session: Session, report: Report) -> None:
+        if session.seconds >= self._seconds:
+            session.request_stop()
+
+
+class NanGuardHook(Hook):
+    """Stops the run at the first reported scalar that is not finite. Every save checks the weights as well."""
+
+    def after_run(self, session: Session, report: Report) -> None:
+        for tag, value in report.scalars.items():
+            if not math.isfinite(value):
+                raise NotFiniteError(tag, session.step)
+
+
+class LoggingHook(Hook):
+    """Prints the latest reported values, those named or all, every so many global steps."""
+
+    def __init__(self, tags: Sequence[str] | None = None, every_steps: int = 1) -> None:
+        self._tags = tags
+        self._every_steps = every_steps
+        self._latest: dict[str, Any] = {}
+
+    def after_run(self, session: Session, report: Report) -> None:
+        self._latest.update({**report.scalars, **report.extras})
+        if session.step // self._every_steps > (session.step - report.steps) // self._every_steps:
+            values = [f"{tag}={value}" for tag, value in self._latest.items() if not self._tags or tag in self._tags]
+            show(", ".join([f"step {session.step}", *values]))
+
+
+class ProfilerHook(Hook):
+    """Records one second of every task's ops, from a step on, into the folder of the events."""
+
+    _SECONDS = 1.0
+
+    def __init__(self, first_step: int) -> None:
+        self._first_step = first_step
+        self._thread: threading.Thread | None = None
+
+    def before_run(self, session: Session) -> None:
+        if session.step >= self._first_step and self._thread is None:
+            self._thread = threading.Thread(target=self._record, args=(session,), daemon=True)
+            self._thread.start()
+
+    def end(self, session: Session) -> None:
+        if self._thread:
+            self._thread.join(timeout=10 * self._SECONDS)
+
+    def _record(self, session: Session) -> None:
+        directory = str(session.summaries.directory.resolve())
+        try:
+            if session.tasks:
+                targets = ",".join(f"grpc://{task.address}" for task in session.tasks)
+                tf.profiler.experimental.client.trace(targets, directory, int(1000 * self._SECONDS))
+            else:
+                with tf.profiler.experimental.Profile(directory):
+                    time.sleep(self._SECONDS)
+        except tf.errors.OpError as error:
+            say(f"Warning: no profile was recorded: {error.message}")
+        else:
+            say(f"Wrote a profile to {directory}/plugins/profile.")

@@ -1,0 +1,107 @@
+"""The folder that a run lives in, and the lock that keeps a second trainer out of it."""
+
+import contextlib
+import dataclasses
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from tfdist.checkpoint.writing import write_text
+from tfdist.errors import UserError
+from tfdist.flagfiles import flag_line
+from tfdist.training.config import STAMP, Places, TrainingConfig
+
+_LOCK = ".lock"
+_UNFINISHED = ".unfinished"
+_EVENTS_LINK = "events"
+_LOCK_PATIENCE_SECONDS = 2.0  # The children of a killed trainer hold its lock for a moment longer.
+
+
+@dataclasses.dataclass(frozen=True)
+class RunDirectory:
+    """Where checkpoints, `flags.txt` and `metrics.jsonl` go, and where the events go."""
+
+    path: Path
+    events: Path
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def write_flags(self, command: str, config: TrainingConfig) -> None:
+        """Writes the flagfile that reruns the job. Defaults are comments: giving a flag can mean more than its value."""
+        values = {name: getattr(config, name) for name in config.flags() if name not in ("job_name", "task_index")}
+        given = config.given | {"run_dir"}
+        values["run_dir"] = str(self.path.resolve())
+        lines = [f"# tfdist {command} --flagfile=flags.txt"]
+        lines += [flag_line(name, value) for name, value in values.items() if name in given]
+        lines += ["", "# Not given: defaults, or taken from the checkpoint."]
+        lines += [f"# {flag_line(name, value)}" for name, value in values.items() if name not in given]
+        write_text(self.path / "flags.txt", "\n".join(lines) + "\n")
+
+    def mark_finished(self) -> None:
+        """After this, the same command line starts a new time-stamped run."""
+        (self.path / _UNFINISHED).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def claim(command: str, config: TrainingConfig) -> Iterator[RunDirectory]:
+    """Finds or makes the run's folder, and locks it."""
+    places = Places(config.run_dir, config.run_dir) if config.run_dir else config.default_places(command)
+    stamped = STAMP in places.checkpoints and not config.run_dir
+    shared = sorted(name for name, info in config.flags().items() if name in config.given and not info.per_task)
+    job = "\n".join([command, *(flag_line(name, getattr(config, name)) for name in shared)])
+    if stamped:
+        stamp = _unfinished_stamp(places.checkpoints, job) or _new_stamp(places.checkpoints)
+        places = Places(*(place.replace(STAMP, stamp) for place in places))
+    path, events = (Path(place).expanduser() for place in places)
+    link = path / _EVENTS_LINK
+    if config.run_dir and link.is_symlink() and link.is_dir():
+        events = link.resolve()
+    with contextlib.ExitStack() as stack:
+        try:
+            for directory in (path, events):
+                directory.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context((path / _LOCK).open("a+"))
+        except OSError as error:
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise UserError(f"cannot use {error.filename} for the run: {cause}") from None
+        if not _acquire(lock, _LOCK_PATIENCE_SECONDS):
+            raise UserError(f"another trainer is running in {path}. Stop it, or choose another --run_dir.")
+        if stamped:
+            write_text(path / _UNFINISHED, job)
+            with contextlib.suppress(OSError):  # So that `--run_dir` continues the same curves.
+                link.symlink_to(os.path.relpath(events, path))
+        yield RunDirectory(path, events)
+
+
+def _acquire(lock: IO[str], patience: float) -> bool:
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.05)
+        else:
+            return True
+
+
+def _unfinished_stamp(pattern: str, job: str) -> str | None:
+    """The newest run that the same flags began, that did not reach its end, and that nobody is training."""
+    before, after = Path(pattern).name.split(STAMP)
+    for marker in sorted(Path(pattern).parent.glob(f"{before}*{after}/{_UNFINISHED}"), reverse=True):
+        with contextlib.suppress(OSError), marker.with_name(_LOCK).open() as lock:
+            if marker.read_text(encoding="utf-8") == job and _acquire(lock, patience=0):
+                return marker.parent.name.removeprefix(before).removesuffix(after)
+    return None
+
+
+def _new_stamp(pattern: str) -> str:
+    while Path(pattern.replace(STAMP, stamp := time.strftime("%Y%m%d-%H%M%S"))).exists():
+        time.sleep(0.2)
+    return stamp

@@ -1,0 +1,218 @@
+"""The monitored session: what a system and its hooks see of a run."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import copy
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tfdist import checkpoint
+from tfdist.cluster.executors import Executor
+from tfdist.console import say
+from tfdist.errors import TfdistError
+from tfdist.nn.layout import Arrays
+from tfdist.training.run_directory import RunDirectory
+from tfdist.training.summaries import Summaries
+
+if TYPE_CHECKING:
+    from tfdist.training.system import System
+
+_STALL_SECONDS = 30.0
+
+
+class Abandoned(BaseException):
+    """The step in progress is given up, because the coordinator must leave. Not for a system to catch."""
+
+
+class NotFiniteError(TfdistError):
+    """Training has produced a NaN or an infinity."""
+
+    def __init__(self, what: str, step: int) -> None:
+        super().__init__(
+            f"{what} is NaN or infinite at step {step}. It was not saved, so the newest checkpoint is sound. "
+            "Check the environment's observations and rewards, or lower the learning rate."
+        )
+
+
+class Interruption:
+    """A signal's request to save and leave.
+
+    Attributes:
+        restart: A new coordinator will go on with the run.
+    """
+
+    _GRACE_SECONDS = 2.0
+
+    def __init__(self) -> None:
+        self.restart = False
+        self._deadline: float | None = None
+
+    def request(self, restart: bool) -> None:
+        self.restart = restart and (self.restart or not self.requested)
+        self._deadline = self._deadline or time.monotonic() + self._GRACE_SECONDS
+
+    @property
+    def requested(self) -> bool:
+        return self._deadline is not None
+
+    def wait(self, futures: Iterable[Future[Any]], every: bool) -> set[Future[Any]]:
+        """Waits for all futures, or the first. Gives up soon after a request, and says when the wait grows long."""
+        futures, began, reported = set(futures), time.monotonic(), 0
+        until = concurrent.futures.FIRST_EXCEPTION if every else concurrent.futures.FIRST_COMPLETED
+        while True:
+            done, pending = concurrent.futures.wait(futures, 0.1, until)
+            for future in done:
+                future.result()
+            if not pending or (done and not every):
+                return done
+            if self._deadline is not None and time.monotonic() > self._deadline:
+                raise Abandoned
+            if (stalls := int((time.monotonic() - began) // _STALL_SECONDS)) > reported:
+                reported = stalls
+                say(f"Still waiting for the workers, after {stalls * _STALL_SECONDS:.0f} s.")
+
+
+class Session:
+    """A run in progress, on the chief.
+
+    Attributes:
+        config: The run's settings.
+        run_dir: The folder of its checkpoints.
+        step: The global step, counted from the reports of finished steps.
+        env_steps: Agent decisions so far.
+        state: Small JSON values that are saved with every checkpoint and restored from it.
+        summaries: Writes to TensorBoard, at the current step.
+        workers: How many workers are taking units now.
+    """
+
+    def __init__(
+        self,
+        system: System[Any],
+        executor: Executor,
+        directory: RunDirectory,
+        start: checkpoint.Checkpoint,
+        resumed: bool,
+        interruption: Interruption,
+    ) -> None:
+        self.system = system
+        self.config = system.config
+        self.run_dir = directory.path
+        self.step = start.step
+        self.env_steps = start.env_steps
+        self.state: dict[str, Any] = copy.deepcopy(dict(start.state))
+        self.workers = executor.workers
+        self.tasks = executor.tasks
+        self.resumed = resumed
+        self.summaries = Summaries(directory, lambda: self.step - int(system.iterations))
+        self._executor = executor
+        self._interruption = interruption
+        self._stop_requested = False
+        self._in_flight: list[Future[Any]] = []
+        self._earlier_seconds = start.seconds
+        self._began: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        """Training time over all launches of the run, without their start-up."""
+        return self._earlier_seconds + (0.0 if self._began is None else time.monotonic() - self._began)
+
+    def request_stop(self) -> None:
+        """Ends the run after the current step."""
+        self._stop_requested = True
+
+    @property
+    def should_stop(self) -> bool:
+        return self._stop_requested or self._interruption.requested
+
+    @property
+    def finished(self) -> bool:
+        """In a hook's `end`: True if the run stopped by request, False for a signal, an error or a new coordinator."""
+        return self._stop_requested
+
+    @property
+    def restarting(self) -> bool:
+        """In a hook's `end`: whether a new coordinator is about to go on with the run."""
+        return self._interruption.restart and not self._stop_requested
+
+    def submit(
+        self, method: str, /, *, reads: Sequence[str] = (), trains: Sequence[str] = (), **arguments: Any
+    ) -> Future[Any]:
+        """Has the next free worker call `method(**arguments)`. Get the result with `wait` or `stream`.
+
+        Args:
+            method: A method of the system's `Worker`.
+            reads: Groups that the worker pulls first.
+            trains: Groups that it pulls first and pushes its changes to afterwards.
+            **arguments: Dictionaries, lists, numbers, text and NumPy arrays.
+        """
+        if unknown := [name for name in (*reads, *trains) if name not in self._executor.groups]:
+            raise ValueError(f"there is no group {unknown[0]!r}; the system has {list(self._executor.groups)}")
+        return self._executor.submit(method, arguments, tuple(reads), tuple(trains))
+
+    def wait(self, units: Iterable[Future[Any]]) -> list[Any]:
+        """The barrier of a synchronous round: the results of all units, in their order."""
+        units = list(units)
+        self._interruption.wait(units, every=True)
+        return [unit.result() for unit in units]
+
+    def stream(self, submit: Callable[[], Future[Any] | None]) -> Any:
+        """For asynchronous training: keeps every worker busy with units from `submit`, and returns the next result.
+
+        `submit` may return None while `in_flight` units are enough to finish the run. After a stop is requested, the
+        loop keeps stepping until the units in flight are counted.
+        """
+        # A spare unit hides the chief's latency. With one worker, going without makes a seed fix the run.
+        depth = self.workers + (self.workers > 1)
+        while len(self._in_flight) < depth and not (self.should_stop and self._in_flight):
+            if (unit := submit()) is None:
+                break
+            self._in_flight.append(unit)
+        done = self._interruption.wait(self._in_flight, every=False)
+        oldest = next(unit for unit in self._in_flight if unit in done)
+        self._in_flight.remove(oldest)
+        return oldest.result()
+
+    @property
+    def in_flight(self) -> int:
+        """Units that `stream` has submitted and not yet returned."""
+        return len(self._in_flight)
+
+    def read(self, group: str) -> dict[str, np.ndarray]:
+        """A group's weights, by name."""
+        return self._executor.groups[group].read()
+
+    def assign(self, group: str, arrays: Arrays) -> None:
+        """Replaces a group's weights."""
+        self._executor.groups[group].assign(arrays)
+
+    def apply_gradients(self, group: str, gradients: Arrays, learning_rate: float) -> None:
+        """Takes one optimiser step on the ps, as for gradients averaged over a synchronous round."""
+        self._executor.groups[group].apply(gradients, learning_rate)
+
+    def save(self, name: str, select: Callable[[Arrays], Arrays] | None = None) -> None:
+        """Writes a checkpoint at `run_dir / name`, with all arrays or those that `select` makes of them."""
+        shared = {key: array for group in self._executor.groups.values() for key, array in group.read_all().items()}
+        for key, array in shared.items():
+            if not np.isfinite(array).all():
+                raise NotFiniteError(key, self.step)
+        arrays = self.system.checkpoint_arrays(self, shared)
+        checkpoint.write(
+            checkpoint.Checkpoint(
+                self.run_dir / name,
+                select(arrays) if select else arrays,
+                command=self.system.name,
+                settings=self.config.as_dict(),
+                step=self.step,
+                env_steps=self.env_steps,
+                seconds=self.seconds,
+                state=self.state,
+            )
+        )
+
+    def _start_clock(self) -> None:
+        self._began = time.monotonic()

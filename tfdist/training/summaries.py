@@ -1,0 +1,126 @@
+"""TensorBoard events and `metrics.jsonl`, each one curve however often the run resumes."""
+
+import collections
+import json
+import math
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+from tfdist.checkpoint.writing import disk_error, write_text
+from tfdist.training.run_directory import RunDirectory
+
+_Summary = tf.compat.v1.Summary
+_HISTOGRAM_BUCKETS = 30
+
+
+class Summaries:
+    """Writes summaries in TF1's forms, which old log readers understand.
+
+    Attributes:
+        directory: The folder to point TensorBoard at.
+    """
+
+    def __init__(self, run: RunDirectory, current_step: Callable[[], int]) -> None:
+        self.directory = run.events
+        self._metrics_path = run.metrics
+        self._current_step = current_step
+        self._restored_step = current_step()
+        self._last_line = self._drop_later_lines()
+        self._last_steps: dict[str, int] = {}
+        self._since_line: dict[str, list[float]] = collections.defaultdict(list)
+        self._events: list[bytes] = []
+        # TensorBoard reads files in the order of their names, and a run can restart within a second.
+        self._events_path = run.events / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
+        self._writer: tf.io.TFRecordWriter | None = None
+        self._add(file_version="brain.Event:2")
+        # START hides what earlier launches wrote from this step on. TensorBoard ignores a run's first one.
+        start = tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START)
+        self._add(step=self._restored_step + 1, session_log=start)
+
+    def scalar(self, tag: str, value: float, step: int | None = None) -> None:
+        """Adds a point, unless the tag has one at that step. The mean also goes into the next line of metrics."""
+        self._since_line[tag].append(float(value))
+        self._add_value(step, tag=tag, simple_value=float(value))
+
+    def histogram(self, tag: str, values: npt.ArrayLike, step: int | None = None) -> None:
+        """Adds a histogram of the values."""
+        numbers = np.asarray(values, np.float64).ravel()
+        if not (numbers := numbers[np.isfinite(numbers)]).size:
+            return
+        counts, edges = np.histogram(numbers, _HISTOGRAM_BUCKETS)
+        histogram = tf.compat.v1.HistogramProto(
+            min=numbers.min(),
+            max=numbers.max(),
+            num=numbers.size,
+            sum=numbers.sum(),
+            sum_squares=np.square(numbers).sum(),
+            bucket_limit=edges[1:],
+            bucket=counts,
+        )
+        self._add_value(step, tag=tag, histo=histogram)
+
+    def text(self, tag: str, text: str, step: int | None = None) -> None:
+        """Adds Markdown to the Text tab."""
+        metadata = tf.compat.v1.SummaryMetadata(plugin_data={"plugin_name": "text"})
+        self._add_value(step, tag=tag, metadata=metadata, tensor=tf.make_tensor_proto(text))
+
+    def write_line(self, values: Mapping[str, Any]) -> None:
+        """Appends a line to `metrics.jsonl`, unless this step has one."""
+        step = self._current_step()
+        if step <= self._last_line:
+            return
+        means = {tag: sum(points) / len(points) for tag, points in self._since_line.items()}
+        plain = {key: np.asarray(value).tolist() for key, value in {"step": step, **values, **means}.items()}
+        line = {
+            key: None if isinstance(item, float) and not math.isfinite(item) else item for key, item in plain.items()
+        }
+        self._last_line = step
+        self._since_line.clear()
+        try:
+            with self._metrics_path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps(line) + "\n")
+        except OSError as error:
+            raise disk_error(self._metrics_path, error) from None
+
+    def flush(self) -> None:
+        """Makes the events so far visible to TensorBoard."""
+        events, self._events = self._events, []
+        try:
+            self._writer = self._writer or tf.io.TFRecordWriter(str(self._events_path))
+            for event in events:
+                self._writer.write(event)
+            self._writer.flush()
+        except tf.errors.OpError as error:
+            raise disk_error(self._events_path, error) from None
+
+    def _add_value(self, step: int | None, tag: str, **content: Any) -> None:
+        step = max(self._current_step() if step is None else int(step), self._restored_step + 1)
+        if step > self._last_steps.get(tag, -1):
+            self._last_steps[tag] = step
+            self._add(step=step, summary=_Summary(value=[_Summary.Value(tag=tag, **content)]))
+
+    def _add(self, **content: Any) -> None:
+        self._events.append(tf.compat.v1.Event(wall_time=time.time(), **content).SerializeToString())
+
+    def _drop_later_lines(self) -> int:
+        """Cuts `metrics.jsonl` back to the restored step, whose work is done again. Returns the last step left."""
+        text = self._metrics_path.read_text("utf-8", errors="replace") if self._metrics_path.exists() else ""
+        kept, last = [], -1
+        for line in text.splitlines():
+            try:
+                step = int(json.loads(line)["step"])
+            except (ValueError, KeyError, TypeError):  # Half a line, from a kill.
+                continue
+            if step <= self._restored_step:
+                kept.append(line + "\n")
+                last = step
+        if "".join(kept) != text:
+            write_text(self._metrics_path, "".join(kept))
+        return last
