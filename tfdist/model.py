@@ -35,7 +35,7 @@ class Trial:
 
 @dataclasses.dataclass(frozen=True)
 class Serving:
-    """A policy as `tfdist export` writes it: `function(weights, **inputs)` gives named outputs, in TensorFlow ops only."""
+    """A policy for `tfdist export`: `function(weights, **inputs)` gives named outputs, in TensorFlow ops only."""
 
     function: Callable[..., Params]
     inputs: Mapping[str, tf.TensorSpec]

@@ -32,7 +32,7 @@ class RunDirectory:
         return self.path / "metrics.jsonl"
 
     def write_flags(self, command: str, config: TrainingConfig) -> None:
-        """Writes the flagfile that reruns the job. Defaults are comments: giving a flag can mean more than its value."""
+        """Writes the flagfile that reruns the job. Defaults are comments: to give a flag can change its meaning."""
         values = {name: getattr(config, name) for name in config.flags() if name not in ("job_name", "task_index")}
         given = config.given | {"run_dir"}
         values["run_dir"] = str(self.path.resolve())

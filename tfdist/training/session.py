@@ -108,7 +108,7 @@ class Session:
         self.workers = executor.workers
         self.tasks = executor.tasks
         self.resumed = resumed
-        self.summaries = Summaries(directory, lambda: self.step - int(system.iterations))
+        self.summaries = Summaries(directory, lambda: self.step - int(system.iterations), resumed)
         self._executor = executor
         self._interruption = interruption
         self._stop_requested = False

@@ -27,11 +27,11 @@ class Summaries:
         directory: The folder to point TensorBoard at.
     """
 
-    def __init__(self, run: RunDirectory, current_step: Callable[[], int]) -> None:
+    def __init__(self, run: RunDirectory, current_step: Callable[[], int], resumed: bool) -> None:
         self.directory = run.events
         self._metrics_path = run.metrics
         self._current_step = current_step
-        self._restored_step = current_step()
+        self._restored_step = current_step() if resumed else -1
         self._last_line = self._drop_later_lines()
         self._last_steps: dict[str, int] = {}
         self._since_line: dict[str, list[float]] = collections.defaultdict(list)
@@ -48,6 +48,11 @@ class Summaries:
         """Adds a point, unless the tag has one at that step. The mean also goes into the next line of metrics."""
         self._since_line[tag].append(float(value))
         self._add_value(step, tag=tag, simple_value=float(value))
+
+    def series(self, tag: str, values: npt.ArrayLike) -> None:
+        """Adds a whole curve with its own x axis, from 0, such as the course of one episode."""
+        for x, value in enumerate(np.asarray(values, np.float64)):
+            self._add(step=x, summary=_Summary(value=[_Summary.Value(tag=tag, simple_value=value)]))
 
     def histogram(self, tag: str, values: npt.ArrayLike, step: int | None = None) -> None:
         """Adds a histogram of the values."""

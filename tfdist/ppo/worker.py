@@ -1,0 +1,89 @@
+"""What a Thought-SC2 worker does in both games: run the policy, and update it on shares of the samples."""
+
+from typing import Any, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.cluster.worker import Worker, WorkerContext
+from tfdist.nn.layout import Arrays, Params
+from tfdist.ppo import architecture, losses, network, scaling
+from tfdist.ppo.config import AgentConfig
+from tfdist.ppo.minibatches import MinibatchLoop
+
+C = TypeVar("C", bound=AgentConfig)
+
+TRAINED, FIXED, OLD = "policy", "fixed", "old_policy"
+
+
+def loss_terms(outputs: network.Outputs, batch: Params, config: AgentConfig) -> dict[str, tf.Tensor]:
+    """Thought-SC2's loss, as `total`, and its parts."""
+    log_probs = losses.log_prob(outputs.probs, batch["actions"])
+    clip = losses.clip_loss(log_probs, batch["old_log_probs"], batch["advantages"], config.clip_range)
+    value = losses.value_loss(outputs.values, batch["returns"], config.corrected)
+    entropy = losses.entropy(outputs.probs)
+    total = clip + config.value_weight * value - config.entropy_weight * entropy
+    return {"clip": clip, "value": value, "entropy": entropy, "total": total}
+
+
+def minibatch_steps(samples: int, config: AgentConfig) -> int:
+    """How many steps an update takes on a share of this size."""
+    return config.epochs * (samples // min(samples, config.batch_size) + 1)
+
+
+class AgentWorker(Worker[C]):
+    """A subclass adds `collect(shares, ...)`, which plays games and returns `samples.Share`s."""
+
+    def __init__(self, config: C, context: WorkerContext) -> None:
+        super().__init__(config, context)
+        self._replicas = context.replicas
+        specs = network.input_specs(config)
+        self._act = tf.function(self._forward, autograph=False).get_concrete_function(specs)
+        heavy = config.add_image  # XLA's convolutions are slower on a CPU, and a chunk of images is large.
+        self._loop = MinibatchLoop(self._step, config.batch_size, chunk=1 if heavy else 64, jit_compile=not heavy)
+        blank = {name: np.zeros([1, *spec.shape[1:]], np.float32) for name, spec in specs.items()}
+        blank |= {name: np.zeros(1, np.float32) for name in ("old_log_probs", "advantages", "returns")}
+        if not heavy:  # Compiles. The replicas are loaded afresh before every unit.
+            self._loop.run(
+                {**blank, "actions": np.zeros(1, np.int32)}, np.zeros((1, config.batch_size), int), np.zeros(1)
+            )
+
+    def predict(self, inputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
+        """Probabilities and values for raw float32 inputs, with the moving statistics."""
+        probs, values = self._act({name: tf.constant(x) for name, x in scaling.scaled(inputs, self.config).items()})
+        return probs.numpy(), values.numpy()
+
+    def update(self, jobs: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+        """Does each job in turn: `len(rates)` steps on `samples`, drawn with replacement. Returns the last losses."""
+        for job in jobs:
+            samples, rates = scaling.scaled(job["samples"], self.config), job["rates"]
+            count = len(samples["actions"])
+            shape = (len(rates), min(count, self.config.batch_size))
+            report = self._loop.run(samples, np.random.default_rng(job["seed"]).integers(count, size=shape), rates)
+        return report
+
+    def _fixed(self) -> Params:
+        return self._replicas[FIXED].params() if FIXED in self._replicas else {}
+
+    def _forward(self, inputs: Params) -> tuple[tf.Tensor, tf.Tensor]:
+        outputs = network.forward({**self._replicas[TRAINED].params(), **self._fixed()}, inputs, self.config)
+        return outputs.probs, outputs.values
+
+    def _step(self, batch: Params, rate: tf.Tensor) -> Params:
+        config, policy = self.config, self._replicas[TRAINED]
+        trained, fixed = policy.params(), self._fixed()
+        if config.use_bn or config.add_image:
+            # The old policy normalises by this minibatch too, so what it said while playing no longer holds.
+            twins = self._replicas[OLD].params()
+            old = {name: twins[architecture.old_name(name)] for name in (*trained, *fixed)}
+            old_probs = network.forward(old, batch, config, training=True).probs
+            batch = {**batch, "old_log_probs": losses.log_prob(old_probs, batch["actions"])}
+        with tf.GradientTape() as tape:
+            tape.watch(trained)
+            outputs = network.forward({**trained, **fixed}, batch, config, training=True)
+            terms = loss_terms(outputs, batch, config)
+        gradient = policy.layout.pack(tape.gradient(terms["total"], trained))
+        policy.apply(gradient, rate)
+        if outputs.moved:
+            self._replicas[FIXED].assign({**fixed, **outputs.moved})
+        return {**terms, "gradient": gradient} if config.gradient_histograms else terms
