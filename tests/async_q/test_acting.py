@@ -1,0 +1,125 @@
+"""What an actor sees, does and reports."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from tests.async_q import tasks
+from tests.envs.test_atari import Scripted
+from tfdist.async_q import environment, schedules
+from tfdist.async_q.actor import Actor, epsilon_greedy
+from tfdist.async_q.config import AsyncQConfig
+from tfdist.envs.atari import GameRules
+from tfdist.errors import UserError
+
+RGB = np.full((30, 40, 3), (200, 72, 72), np.uint8)  # Its grey is 99.
+SCREEN = spaces.Box(0, 255, RGB.shape, np.uint8)
+
+
+def game_of(**kwargs):
+    name = tasks.register("Seen-v0", tasks.Constant, **kwargs)
+    return environment.make_game(AsyncQConfig(env_name=name, screen_height=24, screen_width=20), training=True)
+
+
+@pytest.mark.parametrize(
+    ("space", "observation"),
+    [
+        (SCREEN, RGB),
+        (spaces.Box(0, 255, (3, 30, 40), np.uint8), RGB.transpose(2, 0, 1)),
+        (spaces.Box(0, 255, (30, 40), np.uint8), np.full((30, 40), 99, np.uint8)),
+        (spaces.Box(0, 1, RGB.shape), RGB / 255),
+        (spaces.Dict(automap=SCREEN, health=spaces.Discrete(2), screen=SCREEN), {"automap": 0 * RGB, "screen": RGB}),
+    ],
+)
+def test_pictures_become_small_grey_frames(space, observation):
+    frame, _ = game_of(space=space, observation=observation).reset()
+    np.testing.assert_array_equal(frame, np.full((24, 20), 99, np.uint8), strict=True)
+
+
+@pytest.mark.parametrize(
+    ("space", "observation", "expected"),
+    [
+        (spaces.Box(-9, 9, (2,), np.float64), [1.5, -2], [1.5, -2]),
+        (spaces.Box(0, 255, (2,), np.uint8), [255, 51], [1, 0.2]),
+        (spaces.Box(0, 1, (2, 2), np.uint8), [[1, 0], [0, 1]], [1, 0, 0, 1]),
+        (spaces.Tuple([spaces.Discrete(3), spaces.Discrete(2)]), (2, 0), [0, 0, 1, 1, 0]),
+    ],
+)
+def test_everything_else_becomes_a_vector(space, observation, expected):
+    frame, _ = game_of(space=space, observation=observation).reset()
+    np.testing.assert_array_equal(frame, np.array(expected, np.float32), strict=True)
+
+
+def test_actions_need_not_be_numbered_from_zero():
+    game = game_of(actions=spaces.Discrete(2, start=5))
+    game.reset()
+    assert [game.step(action)[1] for action in range(game.action_space.n)] == [1, 1]
+
+
+def test_spaces_that_cannot_work_are_named():
+    with pytest.raises(UserError, match=r"discrete actions.*Box.*tfdist ppo"):
+        game_of(actions=spaces.Box(-1, 1))
+    with pytest.raises(UserError, match="no fixed size"):
+        game_of(space=spaces.Sequence(spaces.Discrete(2)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "frame_shape", "history_length", "random_start", "corrected"),
+    [
+        ({"env_name": "Pong-v0"}, (84, 84), 4, 30, False),
+        ({"env_name": "Pong-ram-v0"}, (128,), 1, 30, False),
+        ({"env_name": "CartPole-v1"}, (4,), 1, 0, True),
+        ({"env_name": "CartPole-v1", "history_length": 4}, (4,), 4, 0, True),
+    ],
+)
+def test_defaults_suit_the_environment(flags, frame_shape, history_length, random_start, corrected):
+    config = environment.with_suitable_defaults(environment.fit_to_environment(AsyncQConfig.of(**flags)))
+    assert config.state_shape == (*frame_shape, history_length)
+    assert (config.random_start, config.corrected) == (random_start, corrected)
+
+
+def play_scripted(corrected):
+    """Two lives of ten steps, each worth 2, and a first step of the next game."""
+    game = GameRules(Scripted(), action_repeat=1, random_start=0, episodic_lives=True)
+    game = gymnasium.wrappers.TransformObservation(game, lambda time: np.array([time]), None)
+    actor = Actor(game, AsyncQConfig(history_length=3, corrected=corrected, max_reward=1.5), seed=0)
+    assert actor.state.tolist() == [[0, 0, 0]]
+    return [actor.act(1) for _ in range(21)]
+
+
+def test_the_originals_stack_slides_across_episodes_and_its_report_counts_lives():
+    steps = play_scripted(corrected=False)
+    assert [step.state.tolist() for step in steps[19:]] == [[[18, 19, 20]], [[19, 20, 1]]]
+    assert [(step.reward, step.terminal) for step in steps[8:10]] == [(1.5, False), (1, True)]
+    assert [(step.logged_action, step.logged_reward) for step in steps[8:10]] == [(1, 2), (0, 0)]
+    assert [step.episode_return for step in steps if step.episode_return is not None] == [18, 18]
+
+
+def test_the_corrected_stack_is_refilled_and_its_report_counts_games():
+    steps = play_scripted(corrected=True)
+    assert [step.state.tolist() for step in steps[19:]] == [[[18, 19, 20]], [[0, 0, 1]]]
+    assert {(step.logged_action, step.logged_reward) for step in steps} == {(1, 2)}
+    assert [step.episode_return for step in steps if step.episode_return is not None] == [40]
+
+
+def test_each_row_explores_at_its_own_rate():
+    q = np.tile([0, 5, 5, 1], (4000, 1))
+    actions = epsilon_greedy(q, np.tile([0, 0.4], 2000), np.random.default_rng(0))
+    assert set(actions[::2]) == {1}
+    assert np.bincount(actions[1::2]) / 2000 == pytest.approx([0.1, 0.7, 0.1, 0.1], abs=0.03)
+
+
+def test_floors_are_drawn_per_actor_unless_pinned():
+    rng = np.random.default_rng(0)
+    assert set(schedules.draw_floors(AsyncQConfig(num_actors=32), rng)) == {0.1, 0.01, 0.5}
+    assert schedules.draw_floors(AsyncQConfig(ep_end=0.0), rng).tolist() == [0] * 8
+
+
+def test_schedules_by_hand():
+    config, floors = AsyncQConfig(), np.array([0.1, 0.5])
+    for step, expected in [(0, [1, 1]), (32, [1, 1]), (2_000_032, [0.55, 0.75]), (9_000_000, [0.1, 0.5])]:
+        assert schedules.exploration(config, floors, step) == pytest.approx(expected, abs=1e-12)
+    assert schedules.learning_rate(config, 1) == pytest.approx(0.0007, rel=1e-12)
+    assert schedules.learning_rate(config, 60_000_001) == pytest.approx(0.000175, rel=1e-12)
+    assert schedules.learning_rate(config, 80_000_100) == 0

@@ -1,0 +1,27 @@
+"""What a checkpoint, the original's or ours, says about the settings."""
+
+from tfdist.async_q import directories
+from tfdist.async_q.architecture import SCOPE, STEP, output_layer
+from tfdist.async_q.config import AsyncQConfig
+from tfdist.checkpoint import Checkpoint
+from tfdist.errors import UserError
+
+
+def fit_to_checkpoint(config: AsyncQConfig, checkpoint: Checkpoint) -> AsyncQConfig:
+    """Takes the architecture from the names and shapes, and an old run's game from the names of its folders."""
+    arrays = checkpoint.arrays
+    if (output := output_layer(arrays)) is None:
+        raise UserError(f"{checkpoint.path} is not a checkpoint of async_q: it holds {', '.join(sorted(arrays)[:4])}")
+    if checkpoint.command is None:
+        config = config.with_defaults(**directories.settings_in_name(checkpoint.path.parent))
+    hidden_size, num_actions = arrays[output].shape
+    config = config.with_defaults(dueling="adv_out" in output, hidden_size=hidden_size)
+    if (kernel := arrays.get(f"{SCOPE}/l1/w")) is not None:
+        config = config.with_defaults(history_length=kernel.shape[2])
+        config = config.replace(frame_shape=(config.screen_height, config.screen_width))
+    return config.replace(num_actions=num_actions)
+
+
+def global_step(checkpoint: Checkpoint) -> int:
+    """The step that the checkpoint was saved at."""
+    return checkpoint.step if checkpoint.command else int(checkpoint.arrays.get(STEP, 0))

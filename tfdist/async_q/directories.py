@@ -1,0 +1,81 @@
+"""The original's run directory: logs/<env_name>/, then one nested folder `<key>-<value>` for each of 31 settings."""
+
+import contextlib
+import os
+from pathlib import Path
+from typing import Any
+
+from tfdist.async_q.config import AsyncQConfig
+from tfdist.errors import UserError
+
+_KEYS = (
+    *("action_repeat", "backend", "batch_size", "beta", "cnn_format", "decay", "discount", "double_q", "dueling"),
+    *("env_name", "env_type", "ep_end", "ep_end_t", "ep_start", "epsilon", "history_length", "learn_start"),
+    *("learning_rate", "max_delta", "max_reward", "max_step", "min_delta", "min_reward", "model", "momentum"),
+    *("random_start", "scale", "screen_height", "screen_width", "target_q_update_step", "train_frequency"),
+)
+_TRAINED_ON = ("env_name", "action_repeat", "random_start", "screen_height", "screen_width")
+
+
+def locate(config: AsyncQConfig) -> Path:
+    """The folder to train in or to play from.
+
+    That is the nested run with these very settings, below `--run_dir` or else logs/<env_name>. Failing that, training
+    without `--run_dir` starts such a run; anything else takes the only run there is.
+    """
+    top = Path(config.run_dir).expanduser() if config.run_dir else Path("logs", config.env_name)
+    if config.run_dir and (top / "checkpoint").exists():
+        return top
+    names = _folder_names(config)
+    runs = _runs_below(top)
+    for run in runs:
+        if set(_nesting(run)) == set(names):  # Python 2 nested them in hash order.
+            return run
+    if config.is_train and not config.run_dir:
+        return top.joinpath(*names)
+    if len(runs) > 1:
+        listing = "".join(f"\n  {', '.join(sorted(set(_nesting(run)) - set(names)))}" for run in runs[:10])
+        raise UserError(
+            f"{top} holds {len(runs)} runs, and none has these settings. Give the flags of one of them, or its "
+            f"innermost folder as --run_dir. They differ from yours in:{listing}"
+        )
+    return runs[0] if runs else top
+
+
+def settings_in_name(directory: Path) -> dict[str, Any]:
+    """How an old run saw its game, which only the names of its folders record."""
+    defaults = AsyncQConfig()
+    settings = {}
+    for name in _nesting(directory):
+        key, _, value = name.partition("-")
+        if key in _TRAINED_ON and value:
+            with contextlib.suppress(ValueError):
+                settings[key] = type(getattr(defaults, key))(value)
+    return settings
+
+
+def _folder_names(config: AsyncQConfig) -> list[str]:
+    values = {key: getattr(config, key) for key in _KEYS}
+    # As the original wrote them: its draw of a floor came too late for the name, and it overwrote the format.
+    values |= {"ep_end": 0.1 if config.ep_end is None else config.ep_end, "cnn_format": "NHWC"}
+    values |= {key: f"{values[key]:g}" for key in ("min_delta", "max_delta")}
+    return [f"{key}-{value}".replace("/", "_") for key, value in values.items()]
+
+
+def _nesting(directory: Path) -> tuple[str, ...]:
+    return directory.resolve().parts[-len(_KEYS) :]
+
+
+def _key(name: str) -> str:
+    return name.partition("-")[0]
+
+
+def _runs_below(top: Path) -> list[Path]:
+    runs = []
+    for folder, children, files in os.walk(top):
+        path = Path(folder)
+        if files and set(map(_key, _nesting(path))) == set(_KEYS):
+            runs.append(path)
+        # From logs/ itself, one folder that is named after a game comes before the settings.
+        children[:] = sorted(child for child in children if path == top or _key(child) in _KEYS)
+    return runs

@@ -1,0 +1,85 @@
+"""The target copy, the original's report, and its step rate."""
+
+import collections
+import math
+import statistics
+
+from tfdist.async_q import schedules
+from tfdist.async_q.architecture import as_target
+from tfdist.async_q.statistics import Statistics
+from tfdist.async_q.worker import ONLINE, TARGET
+from tfdist.console import show
+from tfdist.training.hooks import Hook
+from tfdist.training.session import NotFiniteError, Session
+from tfdist.training.system import Report
+
+_RATE_EVERY_STEPS = 100
+
+
+class TargetCopyHook(Hook):
+    """Copies the online network to the target network. Only the chief does, so a joining worker changes nothing."""
+
+    def after_run(self, session: Session, report: Report) -> None:
+        if _passed(session, report, session.config.target_q_update_step):
+            session.assign(TARGET, as_target(session.read(ONLINE)))
+
+
+class ReportHook(Hook):
+    """Sums up all workers' steps since the last report, for TensorBoard and the console."""
+
+    def begin(self) -> None:
+        self._window = Statistics()
+
+    def after_run(self, session: Session, report: Report) -> None:
+        if not math.isfinite(report.data.loss):
+            raise NotFiniteError("the loss", session.step)
+        self._window.add(report.data)
+        if _passed(session, report, session.config.test_step):
+            self._report(session)
+
+    def end(self, session: Session) -> None:
+        if self._window.steps:
+            self._report(session)
+
+    def _report(self, session: Session) -> None:
+        config, window, self._window = session.config, self._window, Statistics()
+        reward, loss, q = window.reward / window.steps, window.loss / window.updates, window.q / window.updates
+        returns = window.returns or [0.0]
+        mean, best, worst, games = statistics.fmean(returns), max(returns), min(returns), len(window.returns)
+        scalars = {
+            "average.reward": reward,
+            "average.loss": loss,
+            "average.q": q,
+            "episode.max reward": best,
+            "episode.min reward": worst,
+            "episode.avg reward": mean,
+            "episode.num of game": games,
+            "training.learning_rate": schedules.learning_rate(config, session.step),
+        }
+        for tag, value in scalars.items():
+            session.summaries.scalar(f"{config.env_name}-{config.env_type}/{tag}", value)
+        session.summaries.histogram("episode.rewards", window.returns)
+        session.summaries.histogram("episode.actions", window.actions)
+        show(
+            f"\navg_r: {reward:.4f}, avg_l: {loss:.6f}, avg_q: {q:3.6f}, "
+            f"avg_ep_r: {mean:.4f}, max_ep_r: {best:.4f}, min_ep_r: {worst:.4f}, # game: {games:d}"
+        )
+
+
+class StepRateHook(Hook):
+    """Writes the step rate every 100 steps, or with each result if those are further apart."""
+
+    def after_create_session(self, session: Session) -> None:
+        # Workers' results arrive in bunches, so the rate is taken over a few of each.
+        self._marks = collections.deque([(session.step, session.seconds)], maxlen=4 * session.workers)
+
+    def after_run(self, session: Session, report: Report) -> None:
+        if _passed(session, report, _RATE_EVERY_STEPS):
+            step, seconds = self._marks[0]
+            session.summaries.scalar(session.system.step_rate_tag, (session.step - step) / (session.seconds - seconds))
+            self._marks.append((session.step, session.seconds))
+
+
+def _passed(session: Session, report: Report, period: int) -> bool:
+    """Whether the reported steps took the global step past a multiple of `period`."""
+    return session.step // period > (session.step - report.steps) // period

@@ -1,0 +1,102 @@
+"""`tfdist async_q`."""
+
+import collections
+import math
+import statistics
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from tfdist.async_q import architecture, checkpoints, directories, environment, hooks
+from tfdist.async_q.config import AsyncQConfig
+from tfdist.async_q.network import initial_weights
+from tfdist.async_q.play import play_mode
+from tfdist.async_q.statistics import Statistics
+from tfdist.async_q.worker import ONLINE, TARGET, AsyncQWorker
+from tfdist.checkpoint import Checkpoint
+from tfdist.cluster.groups import Group
+from tfdist.nn.layout import Arrays
+from tfdist.nn.optimizers import RMSProp
+from tfdist.training.hooks import Hook
+from tfdist.training.launch import train
+from tfdist.training.saving import CheckpointSaverHook
+from tfdist.training.session import Session
+from tfdist.training.system import Report, System
+
+
+def main(config: AsyncQConfig) -> None:
+    """Trains, or with `--is_train=False` plays."""
+    if not config.is_train:
+        play_mode(config)
+        return
+    if config.job_name != "ps":
+        environment.fit_to_environment(config)  # One that cannot work is refused before it has a folder and a cluster.
+        config = config.replace(run_dir=str(directories.locate(config)))
+    train(AsyncQ, config)
+
+
+class AsyncQ(System[AsyncQConfig]):
+    """Each worker pulls both networks, learns from its own actors and pushes its change, with no lock or barrier."""
+
+    name = "async_q"
+    config_class = AsyncQConfig
+    worker_class = AsyncQWorker
+    step_rate_tag = "step/sec"
+
+    def __init__(self, config: AsyncQConfig) -> None:
+        super().__init__(config)
+        self._handed_out = 0  # The global step once the units in flight are counted.
+        self._returns: collections.deque[float] = collections.deque(maxlen=100)
+
+    @classmethod
+    def configure(cls, config: AsyncQConfig, checkpoint: Checkpoint | None) -> AsyncQConfig:
+        if checkpoint is None:
+            return environment.with_suitable_defaults(environment.fit_to_environment(config))
+        return environment.fit_to_environment(checkpoints.fit_to_checkpoint(config, checkpoint))
+
+    @classmethod
+    def groups(cls, config: AsyncQConfig) -> Sequence[Group]:
+        online = initial_weights(architecture.weight_shapes(config), np.random.default_rng(config.seed))
+        optimizer = RMSProp(config.decay, config.momentum, config.epsilon)
+        slot_name = "tfdist/optimizer/{variable}/{slot}"
+        return [
+            Group(ONLINE, online, optimizer, apply_on_ps=config.exchange_period == 1, slot_name=slot_name),
+            Group(TARGET, architecture.as_target(online)),
+        ]
+
+    def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
+        if checkpoint.command is not None:
+            return checkpoint
+        step = checkpoints.global_step(checkpoint)
+        arrays = {**checkpoint.arrays, **architecture.as_target(checkpoint.arrays)}
+        return checkpoint.replace(arrays=arrays, step=step, env_steps=step)
+
+    def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
+        return {**arrays, architecture.STEP: np.array(min(session.step, np.iinfo(np.int32).max), np.int32)}
+
+    @property
+    def last_step(self) -> int:
+        return self.config.max_step
+
+    def hooks(self) -> Sequence[Hook]:
+        saver = CheckpointSaverHook(save_secs=self.config.save_secs, max_to_keep=self.config.max_to_keep)
+        return [hooks.ReportHook(), hooks.TargetCopyHook(), hooks.StepRateHook(), saver]
+
+    def step(self, session: Session) -> Report:
+        unit = Statistics(**session.stream(lambda: self._submit(session)))
+        self._returns.extend(unit.returns)
+        extras = {"recent_return": statistics.fmean(self._returns)} if self._returns else {}
+        return Report(steps=unit.steps, env_steps=unit.steps, extras=extras, data=unit)
+
+    def _submit(self, session: Session) -> Future[Any] | None:
+        config, step = self.config, max(self._handed_out, session.step)
+        updates = min(config.exchange_period, math.ceil((config.max_step - step) / config.train_frequency))
+        if updates <= 0:
+            return None
+        self._handed_out = step + updates * config.train_frequency
+        return session.submit("learn", reads=[TARGET], trains=[ONLINE], step=step, updates=updates)
+
+    def evaluation_command(self, run_dir: str) -> str:
+        return f"tfdist evaluate {run_dir}"
