@@ -1,0 +1,139 @@
+"""One of the original's threads, less its network: an environment, an LSTM state and a replay buffer."""
+
+import numpy as np
+
+from tfdist.errors import UserError
+from tfdist.unreal import frames, weights
+from tfdist.unreal.batch import Batch, Sequence
+from tfdist.unreal.config import UnrealConfig
+from tfdist.unreal.environment import Environment, Observation, clipped
+from tfdist.unreal.replay import Replay
+
+_HOPELESS_DROPS = 1000
+
+
+class Actor:
+    """Takes the steps that it is told to, and turns them into batches.
+
+    Attributes:
+        state: The LSTM's c and h before the current observation.
+        steps: How many steps it has taken for learning.
+        dropped: How many records the replay buffer has refused.
+    """
+
+    def __init__(self, config: UnrealConfig, rng: np.random.Generator) -> None:
+        self._config = config
+        self._rng = rng
+        self._env = Environment(config, seed=int(rng.integers(2**31)))
+        self._num_actions = self._env.num_actions
+        self._replay = Replay(config.experience_history_size, self._num_actions, config.use_pixel_change)
+        self.steps = self.dropped = 0
+        self._reset()
+        self.begin_rollout()
+
+    @property
+    def ready(self) -> bool:
+        """Whether the replay buffer is full, or not needed."""
+        return len(self._replay) == self._config.experience_history_size or not self._config.replays
+
+    @property
+    def rolling(self) -> bool:
+        """Whether the rollout wants another step."""
+        return self.score is None and len(self._seen) <= self._config.local_t_max
+
+    def inputs(self) -> tuple[np.ndarray, ...]:
+        """What the network needs to choose an action: the frame, the previous action and reward, c and h."""
+        observation = self._env.observation
+        return observation.frame, observation.action_reward(self._num_actions, self._config.corrected), *self.state
+
+    def fill(self, probabilities: np.ndarray, state: tuple[np.ndarray, np.ndarray]) -> None:
+        """Takes a step that only goes into the replay buffer."""
+        if self._step(probabilities, state) or self.ready:
+            self._reset()
+        if len(self._replay) == 1 and self.dropped >= _HOPELESS_DROPS:
+            raise UserError(
+                f"every episode of {self._config.env_name} ends at its first step, so nothing can be replayed"
+            )
+
+    def begin_rollout(self) -> None:
+        """Starts a rollout here. If it ends an episode, `score` becomes that episode's."""
+        self._seen = [self._env.observation]
+        self._first_state = self.state
+        self.score: float | None = None
+
+    def act(self, probabilities: np.ndarray, state: tuple[np.ndarray, np.ndarray]) -> None:
+        """Takes a step of the rollout, given the network's outputs for `inputs`."""
+        terminal = self._step(probabilities, state)
+        self._seen.append(self._env.observation)
+        self.steps += 1
+        if terminal:
+            self.score = self._env.score
+            self._reset()
+
+    def batch(self) -> Batch:
+        """The finished rollout, and a draw from the replay buffer for each auxiliary task."""
+        config, replay, rng = self._config, self._replay, self._rng
+
+        def sequence(pixel_changes: bool) -> Sequence:
+            return replay.sequence(rng, config.local_t_max, pixel_changes=pixel_changes, corrected=config.corrected)
+
+        return Batch(
+            rollout_sequence(
+                self._seen, self.score is not None, config.local_t_max, self._num_actions, config.corrected
+            ),
+            self._first_state,
+            sequence(pixel_changes=True) if config.use_pixel_change else None,
+            sequence(pixel_changes=False) if config.use_value_replay else None,
+            replay.reward_sample(rng, corrected=config.corrected) if config.use_reward_prediction else None,
+        )
+
+    def close(self) -> None:
+        """Stops the environment."""
+        self._env.close()
+
+    def _step(self, probabilities: np.ndarray, state: tuple[np.ndarray, np.ndarray]) -> bool:
+        before, self.state = self._env.observation, state
+        terminal = self._env.step(sample(probabilities, self._rng))
+        if self._config.replays:
+            self.dropped += not self._replay.add(before, self._env.observation, terminal)
+        return terminal
+
+    def _reset(self) -> None:
+        self._env.reset()
+        self.state = zero_state()
+
+
+def zero_state() -> tuple[np.ndarray, np.ndarray]:
+    """The LSTM's c and h at the start of an episode."""
+    return np.zeros(weights.UNITS, np.float32), np.zeros(weights.UNITS, np.float32)
+
+
+def sample(probabilities: np.ndarray, rng: np.random.Generator) -> int:
+    """Draws an action. NaNs give a valid one too, since it is the trainer's job to report them."""
+    cumulative = np.cumsum(probabilities)
+    return int(np.argmax(cumulative > rng.random() * cumulative[-1]))
+
+
+def rollout_sequence(
+    seen: list[Observation], terminal: bool, steps: int, num_actions: int, corrected: bool
+) -> Sequence:
+    """Consecutive observations as a sequence padded to `steps`.
+
+    The original learns from raw rewards here, and feeds them to the LSTM at every step but the bootstrap, although
+    value replay trains the same head on clipped ones. Corrected, all are clipped.
+    """
+    length = len(seen) - 1
+    sequence = Sequence(
+        np.zeros((steps + 1, *frames.SHAPE), np.float32),
+        np.zeros((steps + 1, num_actions + 1), np.float32),
+        np.zeros(steps, np.int32),
+        np.zeros(steps, np.float32),
+        np.array(length, np.int32),
+        np.array(terminal),
+    )
+    for t, observation in enumerate(seen):
+        sequence.frames[t] = observation.frame
+        sequence.action_reward[t] = observation.action_reward(num_actions, clip=corrected or t == length)
+    sequence.actions[:length] = [observation.action for observation in seen[1:]]
+    sequence.rewards[:length] = [clipped(after.reward) if corrected else after.reward for after in seen[1:]]
+    return sequence

@@ -1,0 +1,135 @@
+"""The flags of `tfdist unreal`, `tfdist display` and `tfdist visualize`."""
+
+import dataclasses
+import math
+from typing import Self
+
+from tfdist.errors import UserError
+from tfdist.settings import Settings, flag
+from tfdist.training.config import Places, TrainingConfig
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AgentSettings(Settings):
+    """What all three commands take.
+
+    Attributes:
+        num_actions: From the checkpoint, or else from the environment.
+        action_input: Whether the LSTM reads the previous action and reward; from the checkpoint.
+    """
+
+    env_type: str = flag(
+        "maze",
+        "maze, lab, or any other word for gymnasium. It is lab when only --env_name is given, as in the original.",
+        sticky=True,
+    )
+    env_name: str = flag("nav_maze_static_01", "A Lab level or a gymnasium id. The maze ignores it.", sticky=True)
+    action_repeat: int | None = flag(
+        None, "Environment steps for which an action is held; by default 4, and 1 in the maze.", minimum=1, sticky=True
+    )
+    lab_actions: str | None = flag(
+        None,
+        "The Lab action set of an older revision; by default six, or as many as the checkpoint has.",
+        choices=("six", "eight", "nine", "hashed"),
+        sticky=True,
+    )
+    health_reward: bool = flag(
+        False,
+        "In ViZDoom, reward the agent with +1 for gaining health and -1 for dying. The score stays the game's own.",
+        sticky=True,
+    )
+    use_pixel_change: bool = flag(True, "Pixel control: its head and its loss.", sticky=True)
+    use_value_replay: bool = flag(True, "Value replay's loss.", sticky=True)
+    use_reward_prediction: bool = flag(True, "Reward prediction: its head and its loss.", sticky=True)
+    checkpoint_dir: str = flag(
+        "/tmp/unreal_checkpoints", "Where checkpoints are kept, without --run_dir.", per_task=True
+    )
+
+    num_actions: int | None = None
+    action_input: bool = True
+
+    def with_env_type(self) -> Self:
+        """A copy in which a name without a type means a Lab level, unless a checkpoint has said otherwise."""
+        return self.with_defaults(env_type="lab") if self.env_type == "maze" and "env_name" in self.given else self
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UnrealConfig(AgentSettings, TrainingConfig):
+    """The trainer's settings. Steps are agent steps, counted over all actors."""
+
+    parallel_size: int = flag(8, "Actors in all, shared among the workers. Each worker has at least one.", minimum=1)
+    exchange_period: int = flag(
+        16, "Updates that a worker makes between exchanges with the ps. 1 is the original's protocol.", minimum=1
+    )
+    local_t_max: int = flag(20, "The longest rollout, and the length of replayed sequences.", minimum=1)
+    rmsp_alpha: float = flag(0.99, "RMSProp's decay.", minimum=0, maximum=1)
+    rmsp_epsilon: float = flag(0.1, "RMSProp's epsilon, inside the root.", above=0)
+    log_file: str = flag("/tmp/unreal_log/unreal_log", "TensorBoard's directory, without --run_dir.", per_task=True)
+    initial_alpha_low: float = flag(1e-4, "The low end of the range of learning rates.", above=0)
+    initial_alpha_high: float = flag(5e-3, "The high end of that range.", above=0)
+    initial_alpha_log_rate: float = flag(0.5, "Where in that range the learning rate starts, on a log scale.")
+    gamma: float = flag(0.99, "The discount of A3C and value replay.", minimum=0, maximum=1)
+    gamma_pc: float = flag(0.9, "The discount of pixel control.", minimum=0, maximum=1)
+    entropy_beta: float = flag(0.001, "The weight of the policy's entropy.", minimum=0)
+    pixel_change_lambda: float = flag(
+        0.05, "The weight of pixel control. Try 0.01 to 0.1 for Lab, and 0.0001 to 0.01 for Atari.", minimum=0
+    )
+    experience_history_size: int = flag(2000, "Steps in each actor's replay buffer, at 23 kB each.", minimum=1)
+    max_time_step: int = flag(100_000_000, "The step at which training ends and the learning rate is 0.", minimum=1)
+    save_interval_step: int = flag(100_000, "Steps between checkpoints.", minimum=1)
+    grad_norm_clip: float = flag(40.0, "The limit on the gradient's global norm.", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.replays and self.experience_history_size < self.local_t_max + 3:
+            raise UserError(
+                f"--experience_history_size={self.experience_history_size}: must be at least --local_t_max + 3, "
+                f"which is {self.local_t_max + 3}"
+            )
+
+    @property
+    def replays(self) -> bool:
+        """Whether any auxiliary task is on."""
+        return self.use_pixel_change or self.use_value_replay or self.use_reward_prediction
+
+    def default_places(self, command: str) -> Places:
+        return Places(self.checkpoint_dir, self.log_file)
+
+    def default_workers(self) -> int:
+        return min(super().default_workers(), self.parallel_size)
+
+    def learning_rate(self, step: int) -> float:
+        """It falls in a straight line to 0 at `max_time_step`."""
+        low, high = math.log(self.initial_alpha_low), math.log(self.initial_alpha_high)
+        return math.exp(low + self.initial_alpha_log_rate * (high - low)) * max(0.0, 1 - step / self.max_time_step)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ViewerSettings(AgentSettings):
+    """What `display` and `visualize` share."""
+
+    checkpoint_dir: str = flag(
+        "/tmp/unreal_checkpoints", "A run's folder, or one checkpoint in it.", aliases=("run_dir",)
+    )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DisplayConfig(ViewerSettings):
+    """`tfdist display`."""
+
+    recording: bool = flag(False, "Also write the video out.mov in the working directory.")
+    video: str = flag("", "Also write this video, such as play.mp4. Needs the video extra.")
+    frame_saving: bool = flag(False, "Also write 000000.png, 000001.png and so on.")
+    frame_save_dir: str = flag("/tmp/unreal_frames", "The folder for those.")
+    headless: bool = flag(False, "Open no window, and record at full speed. It is implied where there is no screen.")
+    steps: int | None = flag(
+        None, "Stop after this many steps; by default when the window closes, or after 450 without one.", minimum=1
+    )
+    seed: int = flag(0, "Seeds the environment and the sampled actions.", minimum=0, maximum=2**32 - 1)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VisualizeConfig(ViewerSettings):
+    """`tfdist visualize`."""
+
+    output: str = flag("", "Write the figure to this file, such as filters.png, in place of opening a window.")

@@ -1,0 +1,107 @@
+"""`tfdist unreal`: UNREAL as a system of the runtime."""
+
+import collections
+import contextlib
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from tfdist.checkpoint import Checkpoint
+from tfdist.cluster.groups import Group
+from tfdist.console import show
+from tfdist.nn.optimizers import RMSProp
+from tfdist.training.hooks import Hook
+from tfdist.training.launch import train
+from tfdist.training.saving import CheckpointSaverHook
+from tfdist.training.session import Session
+from tfdist.training.system import Report, System
+from tfdist.unreal import loading
+from tfdist.unreal.config import UnrealConfig
+from tfdist.unreal.console import ConsoleHook
+from tfdist.unreal.environment import Environment
+from tfdist.unreal.worker import GROUP, UnrealWorker
+
+_TAGS = {
+    "policy": "loss/policy",
+    "value": "loss/value",
+    "pc": "loss/pixel_control",
+    "vr": "loss/value_replay",
+    "rp": "loss/reward_prediction",
+    "gradient_norm": "gradient_norm",
+}
+_RECENT_EPISODES = 20
+
+
+class Unreal(System[UnrealConfig]):
+    """Asynchronous actor-learners that share one network and one RMSProp."""
+
+    name = "unreal"
+    config_class = UnrealConfig
+    worker_class = UnrealWorker
+    checkpoint_name = "checkpoint"
+
+    def __init__(self, config: UnrealConfig) -> None:
+        super().__init__(config)
+        self._recent_scores: collections.deque[float] = collections.deque(maxlen=_RECENT_EPISODES)
+
+    @classmethod
+    def configure(cls, config: UnrealConfig, checkpoint: Checkpoint | None) -> UnrealConfig:
+        config = config.with_env_type()
+        if checkpoint is not None:
+            config = loading.fitted(config, checkpoint)
+        with contextlib.closing(Environment(config)) as environment:
+            config = config.replace(num_actions=environment.num_actions)
+        show(f"checkpoint loaded: {checkpoint.path}" if checkpoint else "Could not find old checkpoint")
+        return config
+
+    @classmethod
+    def groups(cls, config: UnrealConfig) -> Sequence[Group]:
+        weights = loading.architecture(config).initial_weights(np.random.default_rng(config.seed))
+        optimizer = RMSProp(config.rmsp_alpha, epsilon=config.rmsp_epsilon)
+        # The original's optimiser class was RMSPropApplier, and named its slots after itself.
+        return [Group(GROUP, weights, optimizer, config.exchange_period == 1, slot_name="{variable}/{slot}Applier")]
+
+    def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
+        checkpoint = loading.modernised(checkpoint)
+        show(f">>> global step set:  {checkpoint.step}")
+        return checkpoint if checkpoint.command else checkpoint.replace(seconds=loading.wall_time(checkpoint))
+
+    @property
+    def last_step(self) -> int:
+        return self.config.max_time_step
+
+    def hooks(self) -> Sequence[Hook]:
+        saver = CheckpointSaverHook(
+            save_secs=None,
+            save_steps=self.config.save_interval_step,
+            sidecars=lambda session: {loading.wall_time_name(session.step): str(session.seconds)},
+        )
+        return [ConsoleHook(), saver]
+
+    def step(self, session: Session) -> Report:
+        def submit() -> Future[Any] | None:
+            expected = session.step + session.in_flight * self.config.exchange_period * self.config.local_t_max
+            if session.in_flight and expected >= self.last_step:
+                return None
+            return session.submit("train", trains=[GROUP], step=session.step)
+
+        result = session.stream(submit)
+        for steps, score in result["episodes"]:
+            session.summaries.scalar("score", score, session.step + steps)
+            self._recent_scores.append(score)
+        updates = result["updates"]
+        scalars = (
+            {_TAGS[key]: float(np.mean([update[key] for update in updates])) for key in updates[0]} if updates else {}
+        )
+        extras = {"recent_score": float(np.mean(self._recent_scores))} if self._recent_scores else {}
+        return Report(result["steps"], result["steps"], scalars, extras, result)
+
+    def evaluation_command(self, run_dir: str) -> str:
+        return f"tfdist evaluate {run_dir}"
+
+
+def main(config: UnrealConfig) -> None:
+    """Trains, or serves as one task of a cluster."""
+    train(Unreal, config)
