@@ -37,9 +37,10 @@ class AgentWorker(Worker[C]):
     def __init__(self, config: C, context: WorkerContext) -> None:
         super().__init__(config, context)
         self._replicas = context.replicas
-        specs = network.input_specs(config)
-        self._act = tf.function(self._forward, autograph=False).get_concrete_function(specs)
+        self._specs = specs = network.input_specs(config)
         heavy = config.add_image  # XLA's convolutions are slower on a CPU, and a chunk of images is large.
+        act = tf.function(self._forward, autograph=False, jit_compile=not heavy)
+        self._act = act.get_concrete_function(*specs.values())
         self._loop = MinibatchLoop(self._step, config.batch_size, chunk=1 if heavy else 64, jit_compile=not heavy)
         blank = {name: np.zeros([1, *spec.shape[1:]], np.float32) for name, spec in specs.items()}
         blank |= {name: np.zeros(1, np.float32) for name in ("old_log_probs", "advantages", "returns")}
@@ -49,8 +50,9 @@ class AgentWorker(Worker[C]):
             )
 
     def predict(self, inputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        """Probabilities and values for raw float32 inputs, with the moving statistics."""
-        probs, values = self._act({name: tf.constant(x) for name, x in scaling.scaled(inputs, self.config).items()})
+        """Probabilities and values for raw float32 inputs, with the moving statistics. Each batch size compiles."""
+        inputs = scaling.scaled(inputs, self.config)
+        probs, values = self._act(*(tf.constant(inputs[name]) for name in self._specs))
         return probs.numpy(), values.numpy()
 
     def update(self, jobs: list[dict[str, Any]]) -> dict[str, np.ndarray]:
@@ -65,8 +67,9 @@ class AgentWorker(Worker[C]):
     def _fixed(self) -> Params:
         return self._replicas[FIXED].params() if FIXED in self._replicas else {}
 
-    def _forward(self, inputs: Params) -> tuple[tf.Tensor, tf.Tensor]:
-        outputs = network.forward({**self._replicas[TRAINED].params(), **self._fixed()}, inputs, self.config)
+    def _forward(self, *inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        params = {**self._replicas[TRAINED].params(), **self._fixed()}
+        outputs = network.forward(params, dict(zip(self._specs, inputs, strict=True)), self.config)
         return outputs.probs, outputs.values
 
     def _step(self, batch: Params, rate: tf.Tensor) -> Params:
