@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import statistics
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -91,11 +92,15 @@ class Unreal(System[UnrealConfig]):
         for steps, score in result["episodes"]:
             session.summaries.scalar("score", score, session.step + steps)
             self._recent_scores.append(score)
-        updates = result["updates"]
-        scalars = (
-            {_TAGS[key]: float(np.mean([update[key] for update in updates])) for key in updates[0]} if updates else {}
-        )
-        extras = {"recent_score": float(np.mean(self._recent_scores))} if self._recent_scores else {}
+        session.state["episodes"] = session.state.get("episodes", 0) + len(result["episodes"])
+        extras = {"episodes": session.state["episodes"]}
+        if self._recent_scores:
+            extras["recent_score"] = statistics.fmean(self._recent_scores)
+        scalars = {
+            tag: statistics.fmean(numbers)
+            for key, tag in _TAGS.items()
+            if (numbers := [update[key] for update in result["updates"] if key in update])
+        }
         return Report(result["steps"], result["steps"], scalars, extras, result)
 
     def evaluation_command(self, run_dir: str) -> str:

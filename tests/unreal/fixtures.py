@@ -1,0 +1,80 @@
+"""Small environments, checkpoints and batches for the UNREAL tests."""
+
+import gymnasium
+import numpy as np
+
+from tfdist.cluster.replica import Replica
+from tfdist.unreal import weights
+from tfdist.unreal.actor import zero_state
+from tfdist.unreal.config import UnrealConfig
+from tfdist.unreal.learner import Learner
+from tfdist.unreal.trainer import Unreal
+
+BEACON = "tests.unreal.fixtures:unreal-test/Beacon-v0"
+SOLUTION = [1, 1, 1, 1, 3, 3, 3, 0, 3, 3, 0, 0, 0, 2, 2, 0, 0, 3, 3, 3]
+LSTM_NAMES = {
+    "0.12": ("BasicLSTMCell/Linear/Matrix", "BasicLSTMCell/Linear/Bias"),
+    "1.0": ("basic_lstm_cell/weights", "basic_lstm_cell/biases"),
+    "1.2": ("basic_lstm_cell/kernel", "basic_lstm_cell/bias"),
+}
+
+
+class Beacon(gymnasium.Env):
+    """One of four quarters is lit, and naming it pays `prize`. An episode is `length` steps, so chance scores a quarter."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (16, 16, 3), np.uint8)
+    action_space = gymnasium.spaces.Discrete(4)
+
+    def __init__(self, length=20, prize=1.0):
+        self.length, self.prize = length, prize
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self._light(), {}
+
+    def step(self, action):
+        reward = self.prize * (action == self.lit)
+        self.steps += 1
+        return self._light(), reward, self.steps == self.length, False, {}
+
+    def _light(self):
+        self.lit = int(self.np_random.integers(4))
+        return np.eye(4, dtype=np.uint8)[self.lit].reshape(2, 2, 1).repeat(8, 0).repeat(8, 1).repeat(3, 2) * 255
+
+
+gymnasium.register("unreal-test/Beacon-v0", Beacon)
+gymnasium.register("unreal-test/Jackpot-v0", Beacon, kwargs={"length": 7, "prize": 5.0})
+gymnasium.register("unreal-test/Instant-v0", Beacon, kwargs={"length": 1})
+
+
+def gym_config(name, **flags):
+    return UnrealConfig.of(env_type="gym", env_name=f"unreal-test/{name}-v0", **{"action_repeat": 1, **flags})
+
+
+def random_weights(seed=0, num_actions=4, **architecture):
+    return weights.Architecture(num_actions, **architecture).initial_weights(np.random.default_rng(seed))
+
+
+def as_the_original_saved(arrays, tensorflow="1.2", everything=False):
+    """The shared weights under one era's names. With `everything`, also the slots and two threads' copies."""
+    names = dict(zip(weights.LSTM, (f"net_-1/base_lstm/{name}" for name in LSTM_NAMES[tensorflow]), strict=True))
+    saved = {names.get(name, name): array for name, array in arrays.items()}
+    if everything:
+        for name, array in list(saved.items()):
+            saved[f"{name}/RMSPropApplier"] = np.full_like(array, 0.25)
+            saved[f"{name}/RMSPropApplier_1"] = np.zeros_like(array)
+            saved.update({name.replace("net_-1", f"net_{thread}"): -array for thread in range(2)})
+    return saved
+
+
+def make_learner(config, arrays):
+    """A learner, and its replica, that start from `arrays`: the weights and any slots."""
+    (group,) = Unreal.groups(config)
+    replica = Replica(group)
+    slots = {
+        name: arrays.get(group.name_of_slot(name, "RMSProp"), np.ones_like(arrays[name])) for name in group.weights
+    }
+    replica.load([replica.layout.pack_arrays(arrays), replica.layout.pack_arrays(slots)])
+    inputs = (np.zeros((84, 84, 3), np.float32), np.zeros(config.num_actions + 1, np.float32), *zero_state())
+    return Learner(config, replica, [inputs] * 2), replica

@@ -1,0 +1,131 @@
+"""Against what the original computed with its own checkpoints."""
+
+import types
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfdist
+from tests.legacy import legacy
+from tests.unreal.fixtures import make_learner
+from tfdist.unreal import frames, losses, network
+from tfdist.unreal.batch import Batch, RewardSample, Sequence
+from tfdist.unreal.config import UnrealConfig
+from tfdist.unreal.environment import Environment
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * max(1.0, np.abs(expected).max()))
+
+
+def sequence(frames, action_reward, actions, rewards):
+    return Sequence(frames, action_reward, actions.astype(np.int32), rewards, np.array(20, np.int32), np.array(False))
+
+
+@pytest.fixture(scope="module", params=["maze", "maze_early"])
+def run(request):
+    folder = legacy(f"unreal/{request.param}")
+    golden, model = dict(np.load(folder / "golden.npz")), tfdist.load_model(folder)
+    batch = Batch(
+        sequence(
+            np.concatenate([golden["base_frames"], golden["base_boot_frame"][None]], dtype=np.float32),
+            np.concatenate([golden["base_action_reward"], golden["base_boot_action_reward"][None]]),
+            golden["base_actions"],
+            golden["base_rewards"],
+        ),
+        (golden["base_c0"][0], golden["base_h0"][0]),
+        sequence(*(golden[f"pc_{key}"] for key in ("frames", "action_reward", "actions", "pixel_change")))
+        if "pc_q" in golden
+        else None,
+        sequence(golden["vr_frames"], golden["vr_action_reward"], np.zeros(20), golden["vr_rewards"]),
+        RewardSample(golden["rp_frames"], np.array(golden["rp_target"].argmax(), np.int32)),
+    )
+    learner, replica = make_learner(model.config, model.checkpoint.arrays)
+    params = {name: tf.constant(array) for name, array in model.weights.items()}
+    return types.SimpleNamespace(
+        golden=golden, model=model, batch=batch, learner=learner, replica=replica, params=params
+    )
+
+
+def test_predict(run):
+    golden = run.golden
+    out = run.model.predict(golden["base_frames"], golden["base_action_reward"], (golden["base_c0"], golden["base_h0"]))
+    assert run.model.system == "unreal"
+    assert_close(out["probs"], golden["base_pi"])
+    assert_close(out["values"], golden["base_v"])
+    assert_close(out["state"], (golden["base_c"], golden["base_h"]))
+
+
+def test_acting_a_step_at_a_time(run):
+    golden, rollout, (c, h) = run.golden, run.batch.rollout, run.batch.state
+    for t in range(20):
+        ((probabilities, value, c, h),) = run.learner.act([(rollout.frames[t], rollout.action_reward[t], c, h)])
+        assert_close(probabilities, golden["base_pi"][t])
+        assert_close(value, golden["base_v"][t])
+        assert_close(h, golden["base_lstm_out"][t])
+
+
+def test_auxiliary_outputs_and_targets(run):
+    golden, params, batch = run.golden, run.params, run.batch
+    assert_close(run.model.predict(golden["vr_frames"][:20], golden["vr_action_reward"][:20])["values"], golden["vr_v"])
+    rp = network.reward_probabilities(params, network.features(params, golden["rp_frames"]))
+    assert_close(rp, golden["rp_probs"][0])
+    assert_close(losses.n_step_returns(batch.rollout, golden["base_boot_value"], 0.99), golden["base_returns"])
+    assert_close(losses.n_step_returns(batch.value_replay, golden["vr_boot_value"], 0.99), golden["vr_returns"])
+    if batch.pixel_control:
+        projected = network.project(params, network.features(params, golden["pc_frames"]), golden["pc_action_reward"])
+        _, h = network.unroll(params, projected[:20, None], (tf.zeros([1, 256]),) * 2)
+        assert_close(network.pixel_q(params, h[:, 0]), golden["pc_q"])
+        assert_close(losses.n_step_returns(batch.pixel_control, golden["pc_boot_q_max"], 0.9), golden["pc_returns"])
+
+
+def test_losses_gradients_and_update(run):
+    golden, replica = run.golden, run.replica
+    gradient, numbers = run.learner.gradient(run.batch)
+    norm = numbers.pop("gradient_norm")
+    for term, value in numbers.items():
+        assert_close(value, golden[f"loss_{term}"])
+    assert_close(sum(numbers.values()), golden["loss_total"])
+    assert_close(norm, golden["grad_global_norm"])
+    assert_close(np.linalg.norm(gradient), 40.0)
+    unclipped = replica.layout.unpack_arrays(gradient.numpy() * norm / 40)
+    np.testing.assert_allclose([np.linalg.norm(part) for part in unclipped.values()], golden["grad_norms"], rtol=1e-3)
+
+    before = replica.weights.numpy()
+    run.learner.apply(gradient, float(golden["learning_rate"]))
+    change, mean_square, _ = replica.changes(before)
+    checked = [name for name in unclipped if f"after_{name.split('/')[-1]}" in golden]
+    assert len(checked) >= 5
+    for name in checked:
+        short = name.split("/")[-1]
+        expected = golden[f"after_{short}"] - golden[f"before_{short}"]
+        assert_close(unclipped[name], golden[f"grad_{short}"])
+        assert_close(replica.layout.unpack_arrays(mean_square)[name], golden[f"rms_after_{short}"])
+        actual = replica.layout.unpack_arrays(change)[name]
+        np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
+
+
+def test_default_learning_rate():
+    golden = np.load(legacy("unreal/maze/golden.npz"))
+    assert UnrealConfig().learning_rate(2058) == pytest.approx(golden["learning_rate"], rel=1e-4)
+
+
+def test_maze_episode():
+    golden = np.load(legacy("unreal/maze/golden.npz"))
+    maze = Environment(UnrealConfig())
+    maze.reset()
+    np.testing.assert_array_equal(maze.observation.frame, golden["maze_frames"][0])
+    for t, action in enumerate(golden["maze_actions"]):
+        before = maze.observation.frame
+        assert maze.step(action) == golden["maze_terminals"][t]
+        assert maze.observation.reward == golden["maze_rewards"][t]
+        np.testing.assert_array_equal(maze.observation.frame, golden["maze_frames"][t + 1])
+        assert_close(frames.pixel_change(before, maze.observation.frame), golden["maze_pixel_change"][t])
+
+
+def test_atari_frames():
+    golden = np.load(legacy("unreal/maze/golden.npz"))
+    states = [frames.preprocess(picture) for picture in golden["atari_raw"]]
+    assert_close(np.array(states) / 255, golden["atari_state"])
+    assert_close(list(map(frames.pixel_change, states, states[1:])), golden["atari_pixel_change"])
