@@ -1,0 +1,1 @@
+"""`tfdist ppo`: PPO on any Gymnasium environment."""

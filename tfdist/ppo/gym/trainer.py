@@ -1,0 +1,97 @@
+"""An iteration of `tfdist ppo`: every worker collects a rollout, and then one of them updates on all."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfdist.checkpoint import Checkpoint
+from tfdist.cluster.groups import Group
+from tfdist.envs.making import find_spec
+from tfdist.errors import UserError
+from tfdist.nn.optimizers import Adam
+from tfdist.ppo.gym import environments, moments, network
+from tfdist.ppo.gym.config import GymConfig
+from tfdist.ppo.gym.worker import MOMENTS, WEIGHTS, GymWorker
+from tfdist.training.launch import train
+from tfdist.training.session import Session
+from tfdist.training.system import Report, System
+
+_RECENT_EPISODES = 100
+_NO_ENVIRONMENT = "name an environment with --env_name, such as --env_name=CartPole-v1, or choose a --preset"
+
+
+class GymPPO(System[GymConfig]):
+    """The global step counts environment steps. `session.state` has `episodes` and the `recent_returns`."""
+
+    name = "ppo"
+    config_class = GymConfig
+    worker_class = GymWorker
+    summary_secs = 0.0
+
+    def __init__(self, config: GymConfig) -> None:
+        super().__init__(config)
+        self._groups = [WEIGHTS, MOMENTS] if moments.initial(config) else [WEIGHTS]
+
+    @classmethod
+    def configure(cls, config: GymConfig, checkpoint: Checkpoint | None) -> GymConfig:
+        if checkpoint is None:
+            if not config.env_name:
+                raise UserError(_NO_ENVIRONMENT)
+            return environments.with_spaces(config)
+        if checkpoint.command != cls.name:
+            raise UserError(f"{checkpoint.path} was not written by tfdist ppo: choose another --run_dir")
+        config = environments.with_spaces(config.continuing(checkpoint.settings))
+        environments.require_fit(config, GymConfig.from_dict(checkpoint.settings))
+        return config
+
+    @classmethod
+    def groups(cls, config: GymConfig) -> Sequence[Group]:
+        weights = Group(WEIGHTS, network.initial_weights(config), Adam(epsilon=config.adam_epsilon))
+        return [weights, Group(MOMENTS, initial)] if (initial := moments.initial(config)) else [weights]
+
+    @property
+    def last_step(self) -> int:
+        return self.config.total_steps
+
+    def step(self, session: Session) -> Report:
+        config, left = self.config, self.config.total_steps - session.step
+        steps = min(config.rollout_steps, math.ceil(left / config.num_envs))
+        shares = np.array_split(range(config.num_envs), min(session.workers, config.num_envs))
+        rollouts = session.wait(
+            session.submit("collect", reads=self._groups, envs=len(share), steps=steps) for share in shares
+        )
+        samples = {name: np.concatenate([r["samples"][name] for r in rollouts]) for name in rollouts[0]["samples"]}
+        rate = config.learning_rate * (left / config.total_steps if config.anneal else 1)
+        update = session.submit(
+            "update", trains=self._groups, samples=samples, steps_before=session.step, learning_rate=rate
+        )
+        scalars = {**session.wait([update])[0], "train/learning_rate": rate}
+        if (spread := samples["returns"].var()) > 0:
+            scalars["train/explained_variance"] = 1 - samples["advantages"].var() / spread
+
+        state, episodes = session.state, [episode for rollout in rollouts for episode in rollout["episodes"]]
+        state["episodes"] = state.get("episodes", 0) + len(episodes)
+        if episodes:
+            scalars["episode/return"], scalars["episode/length"] = np.mean(episodes, axis=0)
+            returns = [*state.get("recent_returns", []), *(score for score, _ in episodes)]
+            state["recent_returns"] = returns[-_RECENT_EPISODES:]
+        extras = {"episodes": state["episodes"]}
+        if recent := state.get("recent_returns"):
+            extras["recent_return"] = sum(recent) / len(recent)
+        return Report(steps * config.num_envs, steps * config.num_envs, scalars, extras)
+
+    def evaluation_command(self, run_dir: str) -> str:
+        return f"tfdist evaluate {run_dir}"
+
+
+def main(config: GymConfig) -> None:
+    """Runs the command."""
+    # A mistake here should leave no folder behind. A task started by hand may be a ps, which needs no environment.
+    if not config.job_name and "TF_CONFIG" not in os.environ:
+        if config.env_name:
+            find_spec(config.env_name)
+        elif not config.run_dir:
+            raise UserError(_NO_ENVIRONMENT)
+    train(GymPPO, config)

@@ -1,0 +1,109 @@
+"""PPO's two units of work: collect a rollout, and learn from all the rollouts of an iteration."""
+
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.cluster.worker import Worker, WorkerContext
+from tfdist.nn.layout import Arrays, Params
+from tfdist.ppo import losses
+from tfdist.ppo.advantages import standardise
+from tfdist.ppo.gym import moments, network
+from tfdist.ppo.gym.config import GymConfig
+from tfdist.ppo.gym.distributions import distribution_of
+from tfdist.ppo.gym.rollouts import Rollouts
+from tfdist.ppo.minibatches import MinibatchLoop
+
+WEIGHTS, MOMENTS = "weights", "moments"
+_LARGEST_CHUNK = 64
+
+
+def shuffled_batches(rng: np.random.Generator, samples: int, batch_size: int, epochs: int) -> np.ndarray:
+    """The rows [minibatches, batch_size] of `epochs` shuffled passes.
+
+    Where the sizes do not divide, a minibatch runs on into the next pass. So all are full, and fit one XLA program.
+    """
+    passes = rng.permuted(np.tile(np.arange(samples), (epochs, 1)), axis=1)
+    return np.resize(passes, (math.ceil(passes.size / batch_size), batch_size))
+
+
+class GymWorker(Worker[GymConfig]):
+    """Holds its share of the environments, and can do an iteration's update."""
+
+    def __init__(self, config: GymConfig, context: WorkerContext) -> None:
+        super().__init__(config, context)
+        self._replicas = context.replicas
+        self._distribution = distribution = distribution_of(config)
+        self._actor = network.Actor(config, self._arrays())
+        specs = {
+            "observations": network.observation_spec(config),
+            "actions": tf.TensorSpec([None, len(config.action_bounds)], distribution.dtype),
+            **dict.fromkeys(("old_log_probs", "advantages", "returns"), tf.TensorSpec([None])),
+        }
+        self._log_prob = tf.function(
+            lambda heads, actions: distribution.log_prob(heads, self._replicas[WEIGHTS].params(), actions),
+            autograph=False,
+        ).get_concrete_function(tf.TensorSpec([None, distribution.width]), specs["actions"])
+
+        samples = config.num_envs * config.rollout_steps
+        self._batch_size = min(config.batch_size, samples)
+        chunk = 1 if config.images else min(_LARGEST_CHUNK, math.ceil(config.epochs * samples / self._batch_size))
+        self._loop = MinibatchLoop(self._step, self._batch_size, chunk=chunk, jit_compile=not config.images)
+        blank = {name: np.zeros([1, *spec.shape[1:]], spec.dtype.as_numpy_dtype) for name, spec in specs.items()}
+        self._loop.run(blank, np.zeros((1, self._batch_size), int), np.zeros(1))  # Compiles.
+
+        self._rollouts = Rollouts(config, context.rng)
+        self._rollouts.reserve(math.ceil(config.num_envs / context.count))
+
+    def collect(self, envs: int, steps: int) -> dict[str, Any]:
+        """Steps that many of this worker's environments."""
+        self._actor.load(self._arrays())
+        samples, episodes = self._rollouts.collect(self._actor, envs, steps)
+        log_probs = self._log_prob(tf.constant(samples.pop("heads")), tf.constant(samples["actions"]))
+        return {"samples": {**samples, "old_log_probs": log_probs.numpy()}, "episodes": episodes}
+
+    def update(self, samples: Arrays, steps_before: int, learning_rate: float) -> dict[str, np.ndarray]:
+        """Runs every epoch. Returns the measures of the last minibatch."""
+        config = self.config
+        if replica := self._replicas.get(MOMENTS):
+            # The moments move first, so that saved weights have been trained with the moments saved beside them.
+            replica.assign(moments.merged(replica.arrays(), steps_before, samples))
+        samples = {**samples, "advantages": standardise(samples["advantages"])}
+        rng = np.random.default_rng([config.seed, steps_before])
+        batches = shuffled_batches(rng, len(samples["actions"]), self._batch_size, config.epochs)
+        return self._loop.run(samples, batches, np.full(len(batches), learning_rate))
+
+    def close(self) -> None:
+        self._rollouts.close()
+
+    def _arrays(self) -> Arrays:
+        return {name: array for replica in self._replicas.values() for name, array in replica.arrays().items()}
+
+    def _step(self, batch: Params, rate: tf.Tensor) -> Params:
+        config, replica = self.config, self._replicas[WEIGHTS]
+        trained = replica.params()
+        params = {**trained, **(self._replicas[MOMENTS].params() if MOMENTS in self._replicas else {})}
+        _, deviation = moments.mean_and_deviation(params, moments.RETURNS)
+        with tf.GradientTape() as tape:
+            tape.watch(trained)
+            head, values = network.forward(params, batch["observations"], config)
+            log_probs = self._distribution.log_prob(head, params, batch["actions"])
+            clip = losses.clip_loss(log_probs, batch["old_log_probs"], batch["advantages"], config.clip_range)
+            value = losses.value_loss(values / deviation, batch["returns"] / deviation)
+            entropy = self._distribution.entropy(head, params)
+            total = clip + config.value_weight * value - config.entropy_weight * entropy
+        gradient = replica.layout.pack(tape.gradient(total, trained))
+        norm = tf.norm(gradient)
+        replica.apply(gradient * (config.max_grad_norm / tf.maximum(norm, config.max_grad_norm)), rate)
+        log_ratio = log_probs - batch["old_log_probs"]
+        change = tf.exp(log_ratio) - 1
+        return {
+            "loss/clip": clip,
+            "loss/value": value,
+            "policy/entropy": entropy,
+            "policy/approx_kl": tf.reduce_mean(change - log_ratio),
+            "policy/clip_fraction": tf.reduce_mean(tf.cast(tf.abs(change) > config.clip_range, tf.float32)),
+            "train/gradient_norm": norm,
+        }
