@@ -9,6 +9,7 @@ import numpy as np
 from tfdist.checkpoint import Checkpoint
 from tfdist.errors import UserError
 from tfdist.nn import initializers
+from tfdist.ppo import tower
 from tfdist.ppo.config import AgentConfig
 
 C = TypeVar("C", bound=AgentConfig)
@@ -17,6 +18,7 @@ POLICY = "MiniPolicyNN/policy"
 OLD_POLICY = "MiniPolicyNN/old_policy"
 CONTROLLER = f"{POLICY}/policy_net/controller"
 VALUE_NET = f"{POLICY}/value_net"
+RESNET = f"{CONTROLLER}/Resnet"
 OBSERVATIONS, HIDDEN, ACTIONS = 20, 64, 10
 _BATCH_NORM = {"beta": 0.0, "gamma": 1.0, "moving_mean": 0.0, "moving_variance": 1.0}
 
@@ -61,12 +63,21 @@ def initial_weights(config: AgentConfig) -> dict[str, np.ndarray]:
         weights[f"{layer.name}/weights"] = _draw(config, layer, (layer.inputs, layer.outputs), rng)
         weights[f"{layer.name}/bias"] = _draw(config, layer, (layer.outputs,), rng)
         if layer.batch_norm:
-            weights |= batch_norm_weights(f"{layer.name}/batch_norm", layer.outputs)
+            weights |= _batch_norm_weights(f"{layer.name}/batch_norm", layer.outputs)
+    return weights | _tower_weights(rng) if config.add_image else weights
+
+
+def _tower_weights(rng: np.random.Generator) -> dict[str, np.ndarray]:
+    weights = {}
+    for name, shape in tower.kernels(RESNET, HIDDEN).items():
+        weights[f"{name}/kernel"] = initializers.normal(rng, shape, 0.02)
+        weights[f"{name}/bias"] = np.zeros(shape[-1], np.float32)
+    for name, channels in tower.batch_norms(RESNET).items():
+        weights |= _batch_norm_weights(name, channels)
     return weights
 
 
-def batch_norm_weights(name: str, channels: int) -> dict[str, np.ndarray]:
-    """A fresh batch norm."""
+def _batch_norm_weights(name: str, channels: int) -> dict[str, np.ndarray]:
     return {f"{name}/{leaf}": np.full(channels, value, np.float32) for leaf, value in _BATCH_NORM.items()}
 
 
@@ -130,7 +141,7 @@ def match(config: C, checkpoint: Checkpoint, *, additions: bool = True) -> C:
     if additions:
         found["ob_space_add"] = len(arrays.get(f"{CONTROLLER}/DenseLayer3/weights", ()))
         found["act_space_add"] = len(arrays.get(f"{CONTROLLER}/output/add_output_layer/bias", ()))
-        found["add_image"] = any(name.startswith(f"{CONTROLLER}/Resnet/") for name in arrays)
+        found["add_image"] = any(name.startswith(f"{RESNET}/") for name in arrays)
     if clashes := [name for name in found if name in config.given and getattr(config, name) != found[name]]:
         has = ", ".join(f"--{name}={found[name]}" for name in clashes)
         raise UserError(f"the checkpoint {checkpoint.path} was built with {has}. Say the same, or leave it out.")

@@ -92,10 +92,3 @@ class ThoughtGameConfig(AgentConfig):
 
     def default_places(self, command: str) -> Places:
         return Places(f"model/{STAMP}_mini", f"logs/{STAMP}_mini")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelConfig(ThoughtGameConfig):
-    """What a loaded checkpoint of either trainer can be told."""
-
-    weighted_sum_type: str = flag("AddWeight", "How added inputs join the trunk.", choices=("AddWeight", "Add"))

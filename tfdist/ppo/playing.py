@@ -1,6 +1,6 @@
 """Plays a batch of thought games with a policy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -29,14 +29,15 @@ def play(games: Games, policy: Policy, draw: Callable[[], np.ndarray]) -> Played
     return Played({"obs": obs}, actions, taken, values, rewards, games.lengths, games.results, final_values)
 
 
-def describe_decisions(played: Played) -> str:
+def describe_decisions(played: Played, names: Sequence[str] = rules.ACTION_NAMES) -> str:
     """Every decision of the first game, for `--debug_mode`."""
     lines = []
     for t in range(played.lengths[0]):
         obs, probability = played.inputs["obs"][t, 0].astype(int), played.probs[t, 0]
+        name = dict(enumerate(names)).get(played.actions[t, 0], played.actions[t, 0])
         lines.append(
             f"{t:3d}  minerals {obs[3]:4d}  gas {obs[4]:4d}  supply {obs[6]:3d}/{obs[5]:<3d}  army {obs[7]:2d}  "
-            f"value {played.values[t, 0]:+.3f}  {rules.ACTION_NAMES[played.actions[t, 0]]:<11} "
+            f"value {played.values[t, 0]:+.3f}  {name:<12} "
             f"{probability:.2f} {'#' * round(20 * probability)}"
         )
     return "\n".join([*lines, f"Result: {('loss', 'draw', 'win')[played.results[0] + 1]}"])

@@ -164,15 +164,17 @@ class AgentTrainer(System[C]):
                         {"samples": samples, "rates": rates, "seed": [config.seed, session.step, i, offset + 1]}
                     )
                     done += count
-            # Shares in turn need no trip to the ps between them, so they are one unit.
-            bundles = [[job] for job in jobs] if config.exchange_period else [jobs]
-            units = [
-                session.submit("update", reads=[OLD], trains=self._policy_groups, jobs=bundle) for bundle in bundles
-            ]
-            losses = session.wait(units)[-1]
+            losses = self.run_jobs(session, jobs)
         if not np.isfinite(losses["total"]):
             raise NotFiniteError("the loss", session.step)
         return losses, done - first
+
+    def run_jobs(self, session: Session, jobs: list[dict[str, Any]]) -> dict[str, Any]:
+        """Has the workers do one exchange period of every share. Returns the losses of the last."""
+        # Shares in turn need no trip to the ps between them, so they are one unit.
+        bundles = [[job] for job in jobs] if self.config.exchange_period else [jobs]
+        units = [session.submit("update", reads=[OLD], trains=self._policy_groups, jobs=bundle) for bundle in bundles]
+        return session.wait(units)[-1]
 
     def _write_histograms(self, session: Session, gradient: np.ndarray) -> None:
         for name, values in self._layout.unpack_arrays(gradient).items():

@@ -1,0 +1,75 @@
+"""The process that holds pysc2 and one StarCraft II, and answers a `StarCraftEnv` over an inherited socket.
+
+pysc2 4.0 needs protobuf's pure-Python implementation, which would cripple TensorFlow, and cannot be imported on Python
+3.11 without a patch to `random`.
+"""
+
+import contextlib
+import os
+import random
+import socket
+import sys
+import traceback
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+from unittest import mock
+
+from absl import flags
+
+from tfdist.envs.starcraft.settings import StarCraftSettings
+from tfdist.errors import UserError
+
+
+def import_pysc2() -> None:
+    """Imports pysc2 with both repairs. Nothing may have imported protobuf yet."""
+    os.environ["PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION"] = "python"
+    with mock.patch.object(random, "shuffle"):  # Its call passes an argument that is gone, and only orders colours.
+        import pysc2.env.sc2_env  # noqa: F401
+    flags.FLAGS.mark_as_parsed()
+
+
+@contextlib.contextmanager
+def _running_match(settings: StarCraftSettings) -> Iterator[Any]:
+    try:
+        import_pysc2()
+    except ImportError as error:
+        raise UserError(f'pysc2 cannot be imported ({error}). Run pip install ".[sc2]" in the tfdist folder.') from None
+    import portpicker
+    from pysc2.lib.sc_process import SC2LaunchError
+
+    from tfdist.envs.starcraft import match
+
+    # Left to itself, pysc2 looks for a port by listening on every interface, and would reach the game through a proxy.
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        portpicker.add_reserved_port(probe.getsockname()[1])
+    os.environ["no_proxy"] = "127.0.0.1"
+    try:
+        game = match.launch(settings)
+    except (SC2LaunchError, FileNotFoundError, ValueError, RuntimeError) as error:  # A missing game, version or map.
+        raise UserError(f"StarCraft II cannot be started: {error}") from None
+    with game:
+        yield match.Match(game, settings)
+
+
+def _serve(parent: Connection) -> None:
+    """Answers `(method, argument)` with `(error, value)`, until the parent hangs up or dies."""
+    try:
+        with _running_match(StarCraftSettings.from_dict(parent.recv())) as match:
+            value = None
+            while True:
+                try:
+                    parent.send((None, value))
+                    method, argument = parent.recv()
+                except (EOFError, OSError):
+                    return
+                value = getattr(match, method)(argument)
+    except Exception as error:
+        traceback.print_exc()
+        reported = error if isinstance(error, UserError) else RuntimeError(f"{type(error).__name__}: {error}")
+        with contextlib.suppress(OSError):
+            parent.send((reported, None))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

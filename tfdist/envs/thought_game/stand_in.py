@@ -1,0 +1,142 @@
+"""A stand-in for StarCraft II: the thought game with noise, and with the real game's inputs and actions.
+
+It lets anyone run a transfer. It says nothing about how a policy would fare in the real game.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from tfdist.envs.starcraft import spaces
+from tfdist.envs.starcraft.settings import RESOLUTION, StarCraftSettings
+from tfdist.envs.thought_game import rules
+from tfdist.envs.thought_game.games import Games
+
+LOOPS_PER_STEP = 180  # The real game's default limit is then about the thought game's.
+_CELLS = 5
+_FAILED_ACTION = 0.1
+_STRAY_MARINE = 0.1
+_MOST_MINERALS_LOST = 5
+_BUILDINGS_OBSERVED = {rules.GATEWAY: 8, rules.PYLON: 9, rules.ASSIMILATOR: 10, rules.CORE: 11}
+# What each action does at once and one step later, in the thought game's terms.
+_NOW = np.array([*range(10), rules.NOTHING, rules.NOTHING, rules.NOTHING, rules.ATTACK, rules.ATTACK])
+_LATER = np.array([rules.NOTHING] * 10 + [rules.ATTACK, rules.RETREAT] + [rules.NOTHING] * 3)
+_VISIBLE, _SELF, _ENEMY = 2, 1, 4
+
+
+class StandInGames:
+    """Many stand-in games, stepped together. A game that is over ignores its action.
+
+    Args:
+        count: How many.
+        draw: Gives one uniform number a game, for the noise.
+        difficulty: The thought game's level.
+        max_steps: Actions after which a game is a draw.
+    """
+
+    def __init__(self, count: int, draw: Callable[[], np.ndarray], difficulty: int, max_steps: int) -> None:
+        self.games = Games(count, difficulty, _CELLS, max_steps + 1)
+        self._draw = draw
+        self._difficulty = difficulty
+        self._queued = np.full(count, rules.NOTHING)
+        self._raiding = np.zeros(count, bool)
+
+    def step(self, actions: np.ndarray) -> None:
+        """Takes one of the fifteen actions in each game."""
+        states, live = self.games.states, ~self.games.over
+        actions = np.where(live & (self._draw() >= _FAILED_ACTION), actions, rules.NOTHING)
+
+        arrived = live & (self._queued != rules.NOTHING) & (states["zealots"] + states["stalkers"] > 0)
+        states["order"][arrived] = self._queued[arrived]
+        self._queued = _LATER[actions]
+        # A raid on the expansion is an attack that halts one cell short of the enemy's base.
+        self._raiding &= ~arrived & (_NOW[actions] < rules.ATTACK)
+        self._raiding |= actions == spaces.ATTACK_EXPANSION
+        halted = self._raiding & (states["cell"] >= _CELLS - 2)
+        states["order"][halted] = rules.NOTHING
+
+        short = states["gas_workers"] < 3 * states["buildings"][:, rules.ASSIMILATOR]
+        moved = (actions == spaces.FILL_GAS) & short & (states["mineral_workers"] > 0)
+        states["mineral_workers"] -= moved
+        states["gas_workers"] += moved
+
+        lost = np.minimum((self._draw() * (_MOST_MINERALS_LOST + 1)).astype(np.int32) * live, states["minerals"])
+        states["minerals"] -= lost
+        states["marines"] += live & (self._draw() < _STRAY_MARINE)
+        self.games.step(np.where(halted & (actions == spaces.ATTACK_EXPANSION), rules.NOTHING, _NOW[actions]))
+
+    def observe(self, image: bool) -> spaces.Observation:
+        """The inputs of every game, counted as the real agent counts them."""
+        states, obs = self.games.states, self.games.observations.copy()
+        sites = states["sites"].max()
+        kinds = np.where(np.arange(sites) < states["sites"][:, None], states["site_kind"][:, :sites], rules.NOTHING)
+        for building, index in _BUILDINGS_OBSERVED.items():
+            obs[:, index] += (kinds == building).sum(axis=1)
+        assimilators = obs[:, _BUILDINGS_OBSERVED[rules.ASSIMILATOR]]
+        obs[:, 14] = obs[:, 1] + obs[:, 2]
+        obs[:, 2] *= np.select([assimilators == 1, assimilators == 2], [2, 1])
+        obs[:, 15] = obs[:, 16] + obs[:, 3]
+        loops = np.minimum(LOOPS_PER_STEP * states["time"], spaces.LARGEST_COUNT)
+        added = [np.full(len(obs), self._difficulty), loops, 2 * obs[:, 7], obs[:, 14]]
+        inputs = {"obs": obs, "obs_add": np.stack(added, axis=1).astype(np.float32)}
+        return {**inputs, "obs_map": self._minimap()} if image else inputs
+
+    def _minimap(self) -> np.ndarray:
+        """Each cell is a strip of flat ground, seen from the base or by the army. An army is a bar of its size."""
+        states = self.games.states
+        rows, columns = np.arange(RESOLUTION)[:, None], np.arange(RESOLUTION) * _CELLS // RESOLUTION
+        own, enemy, fighters, marines = (
+            values[:, None, None]
+            for values in (
+                states["cell"],
+                states["enemy_cell"],
+                states["zealots"] + states["stalkers"],
+                states["marines"],
+            )
+        )
+        seen = np.broadcast_to((columns == 0) | (abs(columns - own) <= 1), (len(states), RESOLUTION, RESOLUTION))
+        ours = (columns == own) & (rows < fighters)
+        theirs = (columns == enemy) & (rows >= RESOLUTION - marines) & seen
+        return spaces.minimap_image(
+            np.full(seen.shape, 255), _VISIBLE * seen, np.select([ours, theirs], [_SELF, _ENEMY])
+        )
+
+
+def steps_in(game_loops: int) -> int:
+    """How many of the stand-in's steps a limit in game loops allows."""
+    return math.ceil(game_loops / LOOPS_PER_STEP)
+
+
+class StandInEnv(gymnasium.Env[spaces.Observation, int]):
+    """`tfdist/StarCraftStandIn-v0`. A win pays 1 and a loss -1; after `max_agent_steps` game loops it is a draw."""
+
+    def __init__(self, difficulty: int | str = 7, max_agent_steps: int = 18_000, render_mode: None = None) -> None:
+        if render_mode is not None:
+            raise ValueError("the stand-in has no pictures")
+        self.observation_space, self.action_space = spaces.observation_space(), spaces.action_space()
+        self._settings = StarCraftSettings(difficulty=str(difficulty), max_agent_steps=max_agent_steps)
+        self._batch: StandInGames | None = None
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[spaces.Observation, dict[str, Any]]:
+        super().reset(seed=seed)
+        level, steps = self._settings.level, steps_in(self._settings.max_agent_steps)
+        self._batch = StandInGames(1, lambda: self.np_random.random(1), level, steps)
+        return _first(self._batch), {}
+
+    def step(self, action: int) -> tuple[spaces.Observation, float, bool, bool, dict[str, Any]]:
+        if self._batch is None or self._batch.games.over[0]:
+            raise gymnasium.error.ResetNeeded("the game is over: call reset")
+        if not self.action_space.contains(action):
+            raise ValueError(f"expected an action from 0 to {len(spaces.ACTION_NAMES) - 1}, got {action!r}")
+        self._batch.step(np.reshape(action, 1))
+        result, over = int(self._batch.games.results[0]), bool(self._batch.games.over[0])
+        return _first(self._batch), float(result), result != 0, over and result == 0, {}
+
+
+def _first(batch: StandInGames) -> spaces.Observation:
+    return {name: array[0] for name, array in batch.observe(image=True).items()}
