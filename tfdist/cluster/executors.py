@@ -42,6 +42,8 @@ class Executor(abc.ABC):
     def create(self, groups: Sequence[Group], values: Arrays) -> None:
         """Creates the shared variables, from `values` by checkpoint name."""
         self.groups = {group.name: SharedGroup(group, values, self._strategy) for group in groups}
+        for shared in self.groups.values():
+            shared.read_all()  # Registers the function with every task now, so that a save needs only the ps.
 
     def submit(self, method: str, arguments: dict[str, Any], reads: Names, trains: Names) -> Future[Any]:
         """Sends a unit to the next free worker."""

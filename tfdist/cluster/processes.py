@@ -18,6 +18,8 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
+import psutil
+
 from tfdist.cluster import tensorflow_setup
 from tfdist.cluster.config import RESTART_WINDOW_SECONDS
 from tfdist.console import say
@@ -86,6 +88,14 @@ def send(process: BaseProcess, number: signal.Signals) -> None:
     """Signals a child if it is still running."""
     if process.pid is not None and process.is_alive():
         os.kill(process.pid, number)
+
+
+def is_stopped(process: BaseProcess) -> bool:
+    """Whether a child is frozen by a signal."""
+    try:
+        return psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False
 
 
 def end(process: BaseProcess, patience: float = 0.0) -> None:

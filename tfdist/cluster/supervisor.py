@@ -87,7 +87,7 @@ class Supervisor:
             if status in (1, 2):
                 raise ReportedError(status)
             if self._signals:
-                say("Stopped before a last save. Running again resumes from the newest checkpoint.")
+                say("Stopped. Running again resumes from the newest checkpoint.")
                 break
             if not changed:
                 what = "lost the cluster" if status == Outcome.DISCONNECTED else processes.describe_exit(status)
@@ -131,7 +131,8 @@ class Supervisor:
 
     def _watch(self, coordinator: BaseProcess, chief: Task, members: Sequence[Task]) -> bool:
         """Returns when the coordinator has ended or must be killed: True if that is because the tasks changed."""
-        answer_by = time.monotonic() + self._config.startup_timeout
+        heard = time.monotonic()
+        starting_until = heard + self._config.startup_timeout
         stop_by = float("inf")
         while True:
             coordinator.join(_POLL_SECONDS)
@@ -140,6 +141,7 @@ class Supervisor:
             if self._signals:
                 if stop_by == float("inf"):
                     processes.send(coordinator, signal.SIGTERM)
+                    processes.send(coordinator, processes.LEAVE_SIGNAL)  # Ends one that is still starting.
                     stop_by = time.monotonic() + max(_SAVE_SECONDS, self._config.peer_timeout)
                 if self._signals > 2 or time.monotonic() > stop_by or not coordinator.is_alive():
                     return False
@@ -157,8 +159,10 @@ class Supervisor:
             if not coordinator.is_alive():
                 return False
             if network.probe(chief) is network.Answer.PRESENT:
-                answer_by = time.monotonic() + self._config.peer_timeout
-            elif time.monotonic() > answer_by:
+                heard, starting_until = time.monotonic(), 0.0
+            elif time.monotonic() < starting_until and not processes.is_stopped(coordinator):
+                heard = time.monotonic()  # It opens its port only once it has read the checkpoint.
+            elif time.monotonic() - heard > self._config.peer_timeout:
                 say("The coordinator is silent.")
                 return False
 

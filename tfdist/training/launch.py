@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import multiprocessing
+import re
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,9 @@ from tfdist.training import loop, run_directory
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook
 from tfdist.training.system import System
+
+# How the lines begin with which TensorFlow surrounds an error's cause.
+_TRACE_LINES = ("Graph execution error", "Detected at node", "<stack traces", "File ", "{{function_node", "[[")
 
 
 def train(system: type[System[Any]], config: TrainingConfig, *, hooks: Sequence[Hook] = ()) -> None:
@@ -71,7 +75,9 @@ def _coordinate(launch: loop.Launch, chief: Task, tasks: Sequence[Task]) -> int:
         try:
             return loop.run(launch, connect)
         except tf.errors.OpError as error:
-            say(f"A call to the cluster failed: {type(error).__name__}: {error.message.splitlines()[0][:200]}")
+            cause = [line.strip() for line in error.message.splitlines() if re.search(r"\w", line)]
+            cause = [line for line in cause if not line.startswith(_TRACE_LINES)]
+            say(f"A call to the cluster failed: {type(error).__name__}: {(cause or [''])[0][:200]}")
             return Outcome.DISCONNECTED
 
     processes.run_and_exit(coordinate)

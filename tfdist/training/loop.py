@@ -56,10 +56,13 @@ def run(launch: Launch, connect: Callable[[], Executor]) -> Outcome:
     def on_signal(number: int) -> None:
         interruption.request(restart=number == processes.LEAVE_SIGNAL)
 
-    with processes.handling(on_signal, signal.SIGINT, signal.SIGTERM, processes.LEAVE_SIGNAL):
+    with processes.handling(on_signal, *processes.STOP_SIGNALS):
         with contextlib.suppress(Abandoned):
+            # Until there is something to save, the leave signal kills: a call to a dead task cannot be interrupted.
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [processes.LEAVE_SIGNAL])
             session, hooks = _create_session(launch, connect, interruption)
-            _step_until_stopped(session, hooks)
+            with processes.handling(on_signal, processes.LEAVE_SIGNAL):
+                _step_until_stopped(session, hooks)
             if not session.restarting:
                 _print_summary(session)
             if session.finished:
