@@ -1,4 +1,4 @@
-"""What the policy's last layer, its head [N, width], means for discrete and for continuous actions.
+"""What the policy's output, its head [N, width], means for discrete and for continuous actions.
 
 Acting is in NumPy and learning in TensorFlow. Both use the policy's own actions [N, numbers]: choices counted from 0,
 or unclipped numbers for which -1 and 1 are the bounds. `for_env` translates them.
@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdist.nn.layout import Arrays, Params
 from tfdist.ppo import losses
 from tfdist.ppo.gym.config import GymConfig
 
-LOG_STD = "policy/log_std"
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
@@ -31,10 +29,7 @@ class Categorical:
         self._parts = list(itertools.starmap(slice, itertools.pairwise(edges)))
         self.width: int = edges[-1]
 
-    def initial_weights(self) -> dict[str, np.ndarray]:
-        return {}
-
-    def choose(self, head: np.ndarray, weights: Arrays, rng: np.random.Generator | None) -> np.ndarray:
+    def choose(self, head: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         """A sample for each row; without `rng`, the most likely action."""
         scores = head if rng is None else head + rng.gumbel(size=head.shape)
         return np.array([scores[:, part].argmax(axis=1) for part in self._parts], self.dtype).T
@@ -42,13 +37,13 @@ class Categorical:
     def for_env(self, actions: np.ndarray) -> np.ndarray:
         return (actions + self._low).reshape(self._shape)
 
-    def log_prob(self, head: tf.Tensor, params: Params, actions: tf.Tensor) -> tf.Tensor:
+    def log_prob(self, head: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
         return tf.add_n([losses.log_prob(probs, actions[:, i]) for i, probs in enumerate(self._probs(head))])
 
-    def entropy(self, head: tf.Tensor, params: Params) -> tf.Tensor:
+    def entropy(self, head: tf.Tensor) -> tf.Tensor:
         return tf.add_n([losses.entropy(probs) for probs in self._probs(head)])
 
-    def serve(self, head: tf.Tensor, params: Params) -> dict[str, tf.Tensor]:
+    def serve(self, head: tf.Tensor) -> dict[str, tf.Tensor]:
         """The most likely actions as the environment takes them, and the probabilities."""
         best = tf.stack([tf.argmax(head[:, part], axis=1) for part in self._parts], axis=1)
         return {"actions": tf.reshape(best + self._low, self._shape), "probs": tf.concat(self._probs(head), axis=1)}
@@ -58,7 +53,7 @@ class Categorical:
 
 
 class Gaussian:
-    """Independent normals around the head. Their deviations are learned, and do not depend on the observation."""
+    """Independent normals. The head holds their means, and then the logarithms of their deviations."""
 
     dtype: Any = np.float32
 
@@ -67,34 +62,37 @@ class Gaussian:
         low, high = np.array(config.action_bounds, float).T  # None becomes NaN.
         self._centre, self._radius = np.nan_to_num((high + low) / 2), np.nan_to_num((high - low) / 2, nan=1.0)
         self._low, self._high = np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf)
-        self.width = len(low)
+        self._size = len(low)
+        self.width = 2 * self._size
 
-    def initial_weights(self) -> dict[str, np.ndarray]:
-        return {LOG_STD: np.zeros(self.width, np.float32)}
-
-    def choose(self, head: np.ndarray, weights: Arrays, rng: np.random.Generator | None) -> np.ndarray:
+    def choose(self, head: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         """A sample for each row; without `rng`, the most likely action."""
-        return head if rng is None else head + np.exp(weights[LOG_STD]) * rng.standard_normal(head.shape, np.float32)
+        mean, log_std = self._halves(head)
+        return mean if rng is None else mean + np.exp(log_std) * rng.standard_normal(mean.shape, np.float32)
 
     def for_env(self, actions: np.ndarray) -> np.ndarray:
         return (self._centre + self._radius * actions).clip(self._low, self._high).reshape(self._shape)
 
-    def log_prob(self, head: tf.Tensor, params: Params, actions: tf.Tensor) -> tf.Tensor:
-        deviations = (actions - head) * tf.exp(-params[LOG_STD])
-        return -tf.reduce_sum(0.5 * tf.square(deviations) + params[LOG_STD] + _HALF_LOG_TAU, axis=1)
+    def log_prob(self, head: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+        mean, log_std = self._halves(head)
+        return -tf.reduce_sum(0.5 * tf.square((actions - mean) * tf.exp(-log_std)) + log_std + _HALF_LOG_TAU, axis=1)
 
-    def entropy(self, head: tf.Tensor, params: Params) -> tf.Tensor:
-        return tf.reduce_sum(params[LOG_STD] + _HALF_LOG_TAU + 0.5)
+    def entropy(self, head: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(tf.reduce_sum(self._halves(head)[1] + _HALF_LOG_TAU + 0.5, axis=1))
 
-    def serve(self, head: tf.Tensor, params: Params) -> dict[str, tf.Tensor]:
+    def serve(self, head: tf.Tensor) -> dict[str, tf.Tensor]:
         """The most likely actions, and the normals before clipping, all in the environment's units."""
-        mean = head * self._radius + self._centre
+        mean, log_std = self._halves(head)
+        mean = mean * self._radius + self._centre
         outputs = {
             "actions": tf.minimum(tf.maximum(mean, self._low), self._high),
             "mean": mean,
-            "std": tf.ones_like(mean) * tf.exp(params[LOG_STD]) * self._radius,
+            "std": tf.exp(log_std) * self._radius,
         }
         return {name: tf.reshape(value, self._shape) for name, value in outputs.items()}
+
+    def _halves(self, head: Any) -> tuple[Any, Any]:
+        return head[:, : self._size], head[:, self._size :]
 
 
 Distribution = Categorical | Gaussian

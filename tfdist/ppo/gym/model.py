@@ -50,7 +50,7 @@ class GymModel(Model[PlayingConfig]):
             raise UserError(f"this network needs obs of shape {['N', *self._spec.shape[1:]]}, and got {[*obs.shape]}")
         if self.config.images and not np.issubdtype(obs.dtype, np.integer):
             raise UserError(f"this network needs pixels from 0 to 255 as uint8, and got {obs.dtype}")
-        outputs = self._predict(obs.astype(self._spec.dtype.as_numpy_dtype))
+        outputs = self._predict(obs.astype(network.observation_dtype(self.config)))
         return {name: value.numpy() for name, value in outputs.items()}
 
     def describe(self) -> dict[str, Any]:
@@ -98,12 +98,12 @@ class GymModel(Model[PlayingConfig]):
         record: Callable[[np.ndarray], None] | None,
     ) -> tuple[float, int]:
         """The return and the length of one episode."""
-        observation, score, dtype = env.reset(seed=seed)[0], 0.0, self._spec.dtype.as_numpy_dtype
+        observation, score, dtype = env.reset(seed=seed)[0], 0.0, network.observation_dtype(self.config)
         for length in itertools.count(1):
             if record:
                 record(_picture(env, observation))
             head, _ = actor(np.asarray([observation], dtype))
-            actions = self._distribution.for_env(self._distribution.choose(head, self._weights, rng))
+            actions = self._distribution.for_env(self._distribution.choose(head, rng))
             observation, reward, terminated, truncated, _ = env.step(as_commands(actions, env.action_space)[0])
             score += float(reward)
             if terminated or truncated or length == limit:

@@ -18,11 +18,13 @@ from tfdist.ppo.gym.distributions import distribution_of
 _CONVOLUTIONS = ((8, 4, 32), (4, 2, 64), (3, 1, 64))
 _IMAGE_FEATURES = 512
 _LARGEST_INPUT = 10.0
+_LOG_STD = "policy/log_std"  # Learned, and the same for every observation.
 
 
 def initial_weights(config: GymConfig) -> dict[str, np.ndarray]:
     """Orthogonal weights. The policy's head is small, so that it starts almost without preferences."""
-    rng, distribution = np.random.default_rng(config.seed), distribution_of(config)
+    rng = np.random.default_rng(config.seed)
+    outputs = distribution_of(config).width if config.discrete else len(config.action_bounds)
     hidden: dict[str, tuple[int, ...]] = {}
     if config.images:
         side, _, channels = config.observation_shape
@@ -36,8 +38,8 @@ def initial_weights(config: GymConfig) -> dict[str, np.ndarray]:
             hidden |= {f"{tower}/dense{i}": shape for i, shape in enumerate(itertools.pairwise(sizes))}
         features = sizes[-1]
     layers = [(name, shape, math.sqrt(2)) for name, shape in hidden.items()]
-    layers += [("policy/head", (features, distribution.width), 0.01), ("value/head", (features, 1), 1.0)]
-    weights = distribution.initial_weights()
+    layers += [("policy/head", (features, outputs), 0.01), ("value/head", (features, 1), 1.0)]
+    weights = {} if config.discrete else {_LOG_STD: np.zeros(outputs, np.float32)}
     for name, shape, gain in layers:
         weights[f"{name}/weights"] = gain * _orthogonal(rng, shape)
         weights[f"{name}/bias"] = np.zeros(shape[-1], np.float32)
@@ -49,8 +51,7 @@ def forward(params: Any, observations: Any, config: GymConfig) -> tuple[Any, Any
 
     `params` holds the weights and the moments. For vectors, NumPy arrays serve as well as tensors.
     """
-    in_numpy = isinstance(observations, np.ndarray)
-    tanh, clip, reshape = (np.tanh, np.clip, np.reshape) if in_numpy else (tf.tanh, tf.clip_by_value, tf.reshape)
+    ops, clip = (np, np.clip) if isinstance(observations, np.ndarray) else (tf, tf.clip_by_value)
 
     def linear(name: str, x: Any) -> Any:
         return x @ params[f"{name}/weights"] + params[f"{name}/bias"]
@@ -59,51 +60,56 @@ def forward(params: Any, observations: Any, config: GymConfig) -> tuple[Any, Any
         x = tf.cast(observations, tf.float32) / 255
         for i, (_, stride, _) in enumerate(_CONVOLUTIONS):
             x = tf.nn.relu(conv2d(x, params[f"trunk/conv{i}/weights"], params[f"trunk/conv{i}/bias"], stride))
-        policy = value = tf.nn.relu(linear("trunk/dense", reshape(x, [-1, math.prod(x.shape[1:])])))
+        policy = value = tf.nn.relu(linear("trunk/dense", ops.reshape(x, [-1, math.prod(x.shape[1:])])))
     else:
-        x = reshape(observations, [-1, math.prod(config.observation_shape)])
+        x = ops.reshape(observations, [-1, math.prod(config.observation_shape)])
         if config.normalize_observations:
             mean, deviation = moments.mean_and_deviation(params, moments.OBSERVATIONS)
             x = clip((x - mean) / deviation, -_LARGEST_INPUT, _LARGEST_INPUT)
         policy = value = x
         for i in range(len(config.hidden_sizes)):
-            policy, value = tanh(linear(f"policy/dense{i}", policy)), tanh(linear(f"value/dense{i}", value))
+            policy, value = ops.tanh(linear(f"policy/dense{i}", policy)), ops.tanh(linear(f"value/dense{i}", value))
+    head = linear("policy/head", policy)
+    if not config.discrete:
+        head = ops.concat([head, ops.zeros_like(head) + params[_LOG_STD]], axis=1)
     mean, deviation = moments.mean_and_deviation(params, moments.RETURNS)
-    return linear("policy/head", policy), linear("value/head", value)[:, 0] * deviation + mean
+    return head, linear("value/head", value)[:, 0] * deviation + mean
+
+
+def observation_dtype(config: GymConfig) -> Any:
+    """Pixels stay bytes until the network's first layer."""
+    return np.uint8 if config.images else np.float32
 
 
 def observation_spec(config: GymConfig) -> tf.TensorSpec:
     """A batch of observations."""
-    return tf.TensorSpec([None, *config.observation_shape], tf.uint8 if config.images else tf.float32)
+    return tf.TensorSpec([None, *config.observation_shape], observation_dtype(config))
 
 
 class Actor:
     """`forward` from arrays to arrays, for the few observations of one step.
 
     A call into TensorFlow costs ten times what the towers do, so they run in NumPy.
-
-    Attributes:
-        weights: What `load` was last given.
     """
 
     def __init__(self, config: GymConfig, weights: Arrays) -> None:
         self._config = config
         self._traced: Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]] | None = None
         self._variables: dict[str, tf.Variable] = {}
-        self.weights = weights
+        self._weights = weights
         if config.images:
             self._variables = {name: tf.Variable(array, trainable=False) for name, array in weights.items()}
             function = tf.function(lambda images: forward(self._variables, images, config), autograph=False)
             self._traced = function.get_concrete_function(observation_spec(config))
 
     def load(self, weights: Arrays) -> None:
-        self.weights = weights
+        self._weights = weights
         for name, variable in self._variables.items():
             variable.assign(weights[name], read_value=False)
 
     def __call__(self, observations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self._traced is None:
-            return forward(self.weights, observations, self._config)
+            return forward(self._weights, observations, self._config)
         head, values = self._traced(tf.constant(observations))
         return head.numpy(), values.numpy()
 

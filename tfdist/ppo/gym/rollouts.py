@@ -10,7 +10,7 @@ from tfdist.ppo.advantages import generalised_advantages
 from tfdist.ppo.gym import environments
 from tfdist.ppo.gym.config import GymConfig
 from tfdist.ppo.gym.distributions import distribution_of
-from tfdist.ppo.gym.network import Actor
+from tfdist.ppo.gym.network import Actor, observation_dtype
 
 
 class Player:
@@ -38,7 +38,7 @@ class Rollouts:
         self._config = config
         self._rng = rng
         self._distribution = distribution_of(config)
-        self._dtype = np.uint8 if config.images else np.float32
+        self._dtype = observation_dtype(config)
         self._players: list[Player] = []
 
     def reserve(self, envs: int) -> None:
@@ -64,7 +64,7 @@ class Rollouts:
             head, values[t] = actor(observations[t])
             if t == steps:
                 break
-            heads[t], actions[t] = head, distribution.choose(head, actor.weights, self._rng)
+            heads[t], actions[t] = head, distribution.choose(head, self._rng)
             commands = as_commands(distribution.for_env(actions[t]), players[0].env.action_space)
             for i, player in enumerate(players):
                 player.observation, reward, terminated, truncated, _ = player.env.step(commands[i])
@@ -86,7 +86,7 @@ class Rollouts:
         advantages = generalised_advantages(rewards, values[:-1], next_values, config.gamma, config.gae_lambda, ends)
         samples = {
             "observations": observations[:-1],
-            "heads": heads,
+            "old_heads": heads,
             "actions": actions,
             "advantages": advantages.astype(np.float32),
             "returns": (advantages + values[:-1]).astype(np.float32),

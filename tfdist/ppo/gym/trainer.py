@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -58,20 +59,10 @@ class GymPPO(System[GymConfig]):
     def step(self, session: Session) -> Report:
         config, left = self.config, self.config.total_steps - session.step
         steps = min(config.rollout_steps, math.ceil(left / config.num_envs))
-        shares = np.array_split(range(config.num_envs), min(session.workers, config.num_envs))
-        rollouts = session.wait(
-            session.submit("collect", reads=self._groups, envs=len(share), steps=steps) for share in shares
-        )
-        samples = {name: np.concatenate([r["samples"][name] for r in rollouts]) for name in rollouts[0]["samples"]}
         rate = config.learning_rate * (left / config.total_steps if config.anneal else 1)
-        update = session.submit(
-            "update", trains=self._groups, samples=samples, steps_before=session.step, learning_rate=rate
-        )
-        scalars = {**session.wait([update])[0], "train/learning_rate": rate}
-        if (spread := samples["returns"].var()) > 0:
-            scalars["train/explained_variance"] = 1 - samples["advantages"].var() / spread
+        episodes, scalars = self._iterate(session, steps, steps_before=session.step, learning_rate=rate)
 
-        state, episodes = session.state, [episode for rollout in rollouts for episode in rollout["episodes"]]
+        state = session.state
         state["episodes"] = state.get("episodes", 0) + len(episodes)
         if episodes:
             scalars["episode/return"], scalars["episode/length"] = np.mean(episodes, axis=0)
@@ -84,6 +75,20 @@ class GymPPO(System[GymConfig]):
 
     def evaluation_command(self, run_dir: str) -> str:
         return f"tfdist evaluate {run_dir}"
+
+    def _iterate(self, session: Session, steps: int, **schedule: Any) -> tuple[list[list[float]], dict[str, float]]:
+        """Gives the return and length of each episode that ended, and the update's scalars."""
+        envs, groups = self.config.num_envs, self._groups
+        shares = [len(share) for share in np.array_split(range(envs), min(session.workers, envs))]
+        if len(shares) == 1:
+            unit = session.submit("collect_and_update", trains=groups, envs=envs, steps=steps, **schedule)
+            (result,) = session.wait([unit])
+            return result["episodes"], result["scalars"]
+        rollouts = session.wait(session.submit("collect", reads=groups, envs=share, steps=steps) for share in shares)
+        parts = [rollout["samples"] for rollout in rollouts]
+        samples = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        (scalars,) = session.wait([session.submit("update", trains=groups, samples=samples, **schedule)])
+        return [episode for rollout in rollouts for episode in rollout["episodes"]], scalars
 
 
 def main(config: GymConfig) -> None:

@@ -1,4 +1,4 @@
-"""PPO's two units of work: collect a rollout, and learn from all the rollouts of an iteration."""
+"""PPO's units of work: collect a rollout, and learn from all the rollouts of an iteration."""
 
 import math
 from typing import Any
@@ -37,21 +37,16 @@ class GymWorker(Worker[GymConfig]):
         self._replicas = context.replicas
         self._distribution = distribution = distribution_of(config)
         self._actor = network.Actor(config, self._arrays())
-        specs = {
-            "observations": network.observation_spec(config),
-            "actions": tf.TensorSpec([None, len(config.action_bounds)], distribution.dtype),
-            **dict.fromkeys(("old_log_probs", "advantages", "returns"), tf.TensorSpec([None])),
-        }
-        self._log_prob = tf.function(
-            lambda heads, actions: distribution.log_prob(heads, self._replicas[WEIGHTS].params(), actions),
-            autograph=False,
-        ).get_concrete_function(tf.TensorSpec([None, distribution.width]), specs["actions"])
-
         samples = config.num_envs * config.rollout_steps
         self._batch_size = min(config.batch_size, samples)
         chunk = 1 if config.images else min(_LARGEST_CHUNK, math.ceil(config.epochs * samples / self._batch_size))
         self._loop = MinibatchLoop(self._step, self._batch_size, chunk=chunk, jit_compile=not config.images)
-        blank = {name: np.zeros([1, *spec.shape[1:]], spec.dtype.as_numpy_dtype) for name, spec in specs.items()}
+        blank = {
+            "observations": np.zeros((1, *config.observation_shape), network.observation_dtype(config)),
+            "actions": np.zeros((1, len(config.action_bounds)), distribution.dtype),
+            "old_heads": np.zeros((1, distribution.width), np.float32),
+            **dict.fromkeys(("advantages", "returns"), np.zeros(1, np.float32)),
+        }
         self._loop.run(blank, np.zeros((1, self._batch_size), int), np.zeros(1))  # Compiles.
 
         self._rollouts = Rollouts(config, context.rng)
@@ -61,19 +56,25 @@ class GymWorker(Worker[GymConfig]):
         """Steps that many of this worker's environments."""
         self._actor.load(self._arrays())
         samples, episodes = self._rollouts.collect(self._actor, envs, steps)
-        log_probs = self._log_prob(tf.constant(samples.pop("heads")), tf.constant(samples["actions"]))
-        return {"samples": {**samples, "old_log_probs": log_probs.numpy()}, "episodes": episodes}
+        return {"samples": samples, "episodes": episodes}
 
-    def update(self, samples: Arrays, steps_before: int, learning_rate: float) -> dict[str, np.ndarray]:
-        """Runs every epoch. Returns the measures of the last minibatch."""
-        config = self.config
+    def update(self, samples: Arrays, steps_before: int, learning_rate: float) -> dict[str, Any]:
+        """Runs every epoch. Returns scalars by tag, most of them from the last minibatch."""
+        config, scalars = self.config, {"train/learning_rate": learning_rate}
+        if (spread := samples["returns"].var()) > 0:
+            scalars["train/explained_variance"] = 1 - samples["advantages"].var() / spread
         if replica := self._replicas.get(MOMENTS):
             # The moments move first, so that saved weights have been trained with the moments saved beside them.
             replica.assign(moments.merged(replica.arrays(), steps_before, samples))
         samples = {**samples, "advantages": standardise(samples["advantages"])}
         rng = np.random.default_rng([config.seed, steps_before])
         batches = shuffled_batches(rng, len(samples["actions"]), self._batch_size, config.epochs)
-        return self._loop.run(samples, batches, np.full(len(batches), learning_rate))
+        return scalars | self._loop.run(samples, batches, np.full(len(batches), learning_rate))
+
+    def collect_and_update(self, envs: int, steps: int, **schedule: Any) -> dict[str, Any]:
+        """A whole iteration, for a worker that is alone: the samples need no trip to the chief."""
+        rollout = self.collect(envs, steps)
+        return {"episodes": rollout["episodes"], "scalars": self.update(rollout["samples"], **schedule)}
 
     def close(self) -> None:
         self._rollouts.close()
@@ -86,18 +87,19 @@ class GymWorker(Worker[GymConfig]):
         trained = replica.params()
         params = {**trained, **(self._replicas[MOMENTS].params() if MOMENTS in self._replicas else {})}
         _, deviation = moments.mean_and_deviation(params, moments.RETURNS)
+        old_log_probs = self._distribution.log_prob(batch["old_heads"], batch["actions"])
         with tf.GradientTape() as tape:
             tape.watch(trained)
             head, values = network.forward(params, batch["observations"], config)
-            log_probs = self._distribution.log_prob(head, params, batch["actions"])
-            clip = losses.clip_loss(log_probs, batch["old_log_probs"], batch["advantages"], config.clip_range)
+            log_probs = self._distribution.log_prob(head, batch["actions"])
+            clip = losses.clip_loss(log_probs, old_log_probs, batch["advantages"], config.clip_range)
             value = losses.value_loss(values / deviation, batch["returns"] / deviation)
-            entropy = self._distribution.entropy(head, params)
+            entropy = self._distribution.entropy(head)
             total = clip + config.value_weight * value - config.entropy_weight * entropy
         gradient = replica.layout.pack(tape.gradient(total, trained))
         norm = tf.norm(gradient)
         replica.apply(gradient * (config.max_grad_norm / tf.maximum(norm, config.max_grad_norm)), rate)
-        log_ratio = log_probs - batch["old_log_probs"]
+        log_ratio = log_probs - old_log_probs
         change = tf.exp(log_ratio) - 1
         return {
             "loss/clip": clip,
