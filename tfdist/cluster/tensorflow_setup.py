@@ -1,11 +1,13 @@
 """What a process tells TensorFlow before its first op: logging, thread pools and GPUs."""
 
 import contextlib
+import ctypes
 import logging
 import os
 import sys
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
+_M_ARENA_MAX = -8
 
 
 def quiet_tensorflow() -> None:
@@ -13,6 +15,9 @@ def quiet_tensorflow() -> None:
     quiet = os.environ.setdefault(_LOG_LEVEL, "3") != "0"
     if quiet:
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if sys.platform == "linux" and "MALLOC_ARENA_MAX" not in os.environ:
+        # glibc gives each of TensorFlow's many threads a heap of its own, which adds a third to a task's memory.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     # TensorFlow imports Keras if it can and does without otherwise. Keras takes a quarter of the time and is not used.
     hide_keras = "keras" not in sys.modules
     if hide_keras:

@@ -28,7 +28,7 @@ class SummarySaverHook(Hook):
         for tag, value in report.scalars.items():
             self._scalars[tag].append(float(value))
         self._extras.update(report.extras)
-        if session.system.iterations or session.seconds - self._seconds >= _PERIOD_SECONDS:
+        if session.system.iterations or session.seconds - self._seconds >= session.system.summary_secs:
             self._write(session)
 
     def end(self, session: Session) -> None:

@@ -51,6 +51,7 @@ class System(abc.ABC, Generic[C]):
         worker_class: What runs in each worker's process.
         checkpoint_name: Numbered checkpoints are `<checkpoint_name>-<step>`.
         iterations: Each step is long and has its own line of metrics, under its index from 0.
+        summary_secs: Otherwise, the training time between summaries and between lines of metrics.
         step_rate_tag: The TensorBoard tag of global steps per second.
         config: This run's settings, after `configure`.
     """
@@ -60,6 +61,7 @@ class System(abc.ABC, Generic[C]):
     worker_class: ClassVar[type[Worker[Any]]]
     checkpoint_name: ClassVar[str] = "model.ckpt"
     iterations: ClassVar[bool] = False
+    summary_secs: ClassVar[float] = 10.0
     step_rate_tag: ClassVar[str] = "global_step/sec"
 
     def __init__(self, config: C) -> None:
