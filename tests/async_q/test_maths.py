@@ -136,7 +136,7 @@ def test_each_gradient_is_clipped_on_its_own():
 def test_kept_activations_give_the_same_gradients(dueling):
     rng = np.random.default_rng(0)
     online = tensors(
-        initial_weights(shapes(frame_shape=(36, 30), history_length=2, num_actions=3, dueling=dueling), rng)
+        initial_weights(AsyncQConfig(frame_shape=(36, 30), history_length=2, num_actions=3, dueling=dueling))
     )
     states = tf.constant(rng.integers(256, size=(4, 36, 30, 2), dtype=np.uint8))
     batch = losses.Batch(states, tf.constant([0, 1, 2, 1]), None, None, None)
@@ -148,8 +148,14 @@ def test_kept_activations_give_the_same_gradients(dueling):
 
 
 def test_initial_weights_follow_the_original():
-    weights = initial_weights(shapes(frame_shape=(84, 84), num_actions=6), np.random.default_rng(0))
+    weights = initial_weights(AsyncQConfig(frame_shape=(84, 84), num_actions=6))
     assert weights["prediction/l3/Matrix"].shape == (2592, 256)
     assert weights["prediction/l3/Matrix"].std() == pytest.approx(0.02, rel=0.01)
     assert np.abs(weights["prediction/l1/w"]).max() <= 0.04 < np.abs(weights["prediction/l3/Matrix"]).max()
     assert not weights["prediction/l1/biases"].any()
+
+
+def test_he_weights_are_scaled_to_each_layers_inputs():
+    weights = initial_weights(AsyncQConfig(frame_shape=(84, 84), num_actions=6, initializer="he"))
+    variances = [weights[f"prediction/{name}"].var() for name in ("l1/w", "l3/Matrix", "q/Matrix")]
+    assert variances == pytest.approx([2 / 256, 2 / 2592, 1 / 256], rel=0.1)

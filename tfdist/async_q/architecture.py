@@ -11,6 +11,7 @@ SCOPE = "prediction"
 STEP = "step"
 TARGET_SCOPE = "tfdist/target/"
 CONVOLUTIONS = {"l1": (8, 4, 16), "l2": (4, 2, 32)}  # Kernel side, stride, filters.
+LINEAR_LAYERS = ("q", "value_out", "adv_out")
 
 
 def weight_shapes(config: AsyncQConfig) -> dict[str, tuple[int, ...]]:

@@ -41,6 +41,13 @@ class AsyncQConfig(TrainingConfig):
 
     dueling: bool = flag(False, "Use the dueling head.", sticky=True)
     hidden_size: int = flag(256, "Width of the hidden dense layers.", minimum=1, sticky=True)
+    initializer: str = flag(
+        "original",
+        "Fresh weights have the original's deviation of 0.02, or are scaled to each layer's inputs (he), which gets "
+        "learning under way sooner. For vectors the default is he.",
+        choices=("original", "he"),
+        sticky=True,
+    )
     double_q: bool = flag(False, "Let the online network choose the action that the target network values.")
     discount: float = flag(0.99, "Discount per step.", minimum=0, maximum=1)
     target_q_update_step: int = flag(40_000, "Global steps between copies to the target network.", minimum=1)

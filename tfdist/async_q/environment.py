@@ -29,7 +29,7 @@ def with_suitable_defaults(config: AsyncQConfig) -> AsyncQConfig:
     if not is_atari(config.env_name):
         # The first action need not be idle, and no old run depends on the original's defects here.
         config = config.with_defaults(random_start=0, corrected=True)
-    return config if config.pictures else config.with_defaults(history_length=1)
+    return config if config.pictures else config.with_defaults(history_length=1, initializer="he")
 
 
 def make_game(config: AsyncQConfig, *, training: bool, render_mode: str | None = None) -> gymnasium.Env:
@@ -38,12 +38,10 @@ def make_game(config: AsyncQConfig, *, training: bool, render_mode: str | None =
     if render_mode:
         _require_rendering(config.env_name, render_mode)
         options["render_mode"] = render_mode
-    env: gymnasium.Env
-    if is_atari(config.env_name) and find_spec(config.env_name).kwargs.get("obs_type", "rgb") == "rgb":
-        # The memory is the cheapest observation to ask for, and GreyScreen does not use it.
-        env = atari.GreyScreen(make_env(config.env_name, num_actions=config.num_actions, obs_type="ram", **options))
-    else:
-        env = make_env(config.env_name, num_actions=config.num_actions, **options)
+    screen = is_atari(config.env_name) and find_spec(config.env_name).kwargs.get("obs_type", "rgb") == "rgb"
+    if screen:
+        options["obs_type"] = "ram"  # The cheapest observation to ask for; GreyScreen does not use it.
+    env = make_env(config.env_name, num_actions=config.num_actions, **options)
 
     actions = env.action_space
     if not isinstance(actions, spaces.Discrete):
@@ -57,7 +55,7 @@ def make_game(config: AsyncQConfig, *, training: bool, render_mode: str | None =
     env = atari.GameRules(
         env, action_repeat=config.action_repeat, random_start=config.random_start, episodic_lives=training
     )
-    return _observe_frames(env, config)
+    return _observe_frames(atari.GreyScreen(env) if screen else env, config)
 
 
 def _require_rendering(env_name: str, render_mode: str) -> None:

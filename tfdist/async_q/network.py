@@ -1,12 +1,12 @@
 """The Q network, under the original's checkpoint names."""
 
 import math
-from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
 
-from tfdist.async_q.architecture import CONVOLUTIONS, SCOPE
+from tfdist.async_q.architecture import CONVOLUTIONS, LINEAR_LAYERS, SCOPE, weight_shapes
+from tfdist.async_q.config import AsyncQConfig
 from tfdist.nn import initializers
 from tfdist.nn.conv import conv2d
 from tfdist.nn.layout import Params
@@ -16,19 +16,19 @@ Activations = dict[str, tf.Tensor]
 _STDDEV = 0.02
 
 
-def initial_weights(shapes: Mapping[str, tuple[int, ...]], rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """Fresh weights for `architecture.weight_shapes`."""
-    pictures = f"{SCOPE}/l1/w" in shapes
+def initial_weights(config: AsyncQConfig) -> dict[str, np.ndarray]:
+    """Fresh weights, fixed by the seed."""
+    rng = np.random.default_rng(config.seed)
 
     def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
         if len(shape) == 1:
             return np.zeros(shape, np.float32)
-        if name.endswith("/w"):
-            return initializers.truncated_normal(rng, shape, _STDDEV)
-        # The original's deviation suits a layer with thousands of inputs. A few inputs would fade away under it.
-        return initializers.normal(rng, shape, _STDDEV if pictures else 1 / math.sqrt(shape[0]))
+        if config.initializer == "he":
+            gain = 1 if name.split("/")[1] in LINEAR_LAYERS else 2
+            return initializers.normal(rng, shape, math.sqrt(gain / math.prod(shape[:-1])))
+        return (initializers.truncated_normal if name.endswith("/w") else initializers.normal)(rng, shape, _STDDEV)
 
-    return {name: draw(name, shape) for name, shape in shapes.items()}
+    return {name: draw(name, shape) for name, shape in weight_shapes(config).items()}
 
 
 def q_values(params: Params, states: tf.Tensor, known: Activations | None = None) -> tuple[tf.Tensor, Activations]:

@@ -58,7 +58,7 @@ class AsyncQ(System[AsyncQConfig]):
 
     @classmethod
     def groups(cls, config: AsyncQConfig) -> Sequence[Group]:
-        online = initial_weights(architecture.weight_shapes(config), np.random.default_rng(config.seed))
+        online = initial_weights(config)
         optimizer = RMSProp(config.decay, config.momentum, config.epsilon)
         slot_name = "tfdist/optimizer/{variable}/{slot}"
         return [

@@ -1,6 +1,6 @@
 """A worker's loop: its actors fill a batch, and the batch updates its copy of the weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from tfdist.async_q.environment import make_game
 from tfdist.async_q.network import Activations, q_values
 from tfdist.async_q.statistics import Statistics
 from tfdist.cluster.worker import Worker, WorkerContext
+from tfdist.nn.layout import Params
 
 ONLINE, TARGET = "online", "target"
 
@@ -28,6 +29,10 @@ class AsyncQWorker(Worker[AsyncQConfig]):
     def __init__(self, config: AsyncQConfig, context: WorkerContext) -> None:
         super().__init__(config, context)
         self._online, self._target = context.replicas[ONLINE], context.replicas[TARGET]
+        # Cutting a matrix out of a replica's flat vector copies it, so it is done once for all the passes that follow.
+        self._params = {name: tf.Variable(array) for name, array in self._online.arrays().items()}
+        self._target_params = {name: tf.Variable(variable) for name, variable in self._params.items()}
+        self._unpack, _ = _compile(self._trace_unpack)
         self._floors = schedules.draw_floors(config, context.rng)
         self._actors = []
         for index, seed in enumerate(context.rng.integers(2**31, size=config.actors).tolist()):
@@ -44,6 +49,7 @@ class AsyncQWorker(Worker[AsyncQConfig]):
 
     def learn(self, step: int, updates: int) -> dict[str, Any]:
         """Collects and learns from `updates` batches, with the schedules starting at the global `step`."""
+        self._unpack()
         statistics = Statistics()
         for _ in range(updates):
             self._learn_batch(step + statistics.steps, statistics)
@@ -71,8 +77,12 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         ).numpy()
         statistics.add_batch(steps, float(loss), float(mean_q))
 
+    def _trace_unpack(self) -> None:
+        _assign(self._params, self._online.params())
+        _assign(self._target_params, self._target.params(), TARGET_SCOPE)
+
     def _trace_forward(self, states: tf.Tensor) -> tuple[tf.Tensor, Activations]:
-        return q_values(self._online.params(), states)
+        return q_values(self._params, states)
 
     def _trace_update(
         self,
@@ -82,20 +92,25 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         states_t: tf.Tensor,
         learning_rate: tf.Tensor,
     ) -> tf.Tensor:
-        config, online = self.config, self._online.params()
+        config, online = self.config, self._params
         actions_tm1, rewards_t, terminals_t = tf.unstack(outcomes, axis=1)
         batch = losses.Batch(states_tm1, tf.cast(actions_tm1, tf.int32), rewards_t, terminals_t > 0, states_t)
         known = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *activations)
-        target = {name.removeprefix(TARGET_SCOPE): weight for name, weight in self._target.params().items()}
-        targets = losses.targets(online, target, batch, config.discount, config.double_q)
+        targets = losses.targets(online, self._target_params, batch, config.discount, config.double_q)
         loss, q, gradients = losses.loss_and_gradients(online, batch, targets, known)
         self._online.apply(losses.clip_each(gradients, config.clip_norm), learning_rate)
+        _assign(online, self._online.params())
         return tf.stack([loss, tf.reduce_mean(q)])
 
     def close(self) -> None:
         """Releases the environments."""
         for actor in self._actors:
             actor.close()
+
+
+def _assign(variables: Mapping[str, tf.Variable], values: Params, scope: str = "") -> None:
+    for name, variable in variables.items():
+        variable.assign(values[scope + name], read_value=False)
 
 
 def _compile(function: Callable[..., Any], *example: Any) -> tuple[Callable[..., Any], Any]:
