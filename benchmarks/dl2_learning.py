@@ -1,0 +1,92 @@
+"""Trains DL2 and compares it with the baselines, on 10 traces that play no part in training or validation.
+
+    python benchmarks/dl2_learning.py --speed_file=config_speed.txt [EXPERIMENT ...]
+
+Each run prints a JSON line. One agent trains, so a seed fixes the result. Without a speed file, the experiments on
+measured speeds are left out.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from tfdist import cli
+
+TEST_SEED = 9973
+TUNED = ["--preset=tuned"]
+ORIGINAL = ["--training_mode=SL+RL", "--tot_num_steps=6200"]
+
+
+class Experiment(NamedTuple):
+    """A recipe on one simulator."""
+
+    size: str
+    measured: bool
+    recipe: list[str]
+
+
+EXPERIMENTS = {
+    "small": Experiment("small", True, TUNED),
+    "small_builtin": Experiment("small", False, TUNED),
+    "large": Experiment("large", True, TUNED),
+    "large_builtin": Experiment("large", False, TUNED),
+    "no_imitation": Experiment("small", True, [*TUNED, "--training_mode=RL", "--tot_num_steps=9500"]),
+    "original": Experiment("small", True, ORIGINAL),
+    "original_corrected": Experiment("small", True, [*ORIGINAL, "--corrected"]),
+}
+
+
+def tfdist(*argv: str) -> str:
+    """Runs a command in this process, and returns its results."""
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        if status := cli.run(argv):
+            raise SystemExit(status)
+    return out.getvalue()
+
+
+def jcts(simulator: list[str], checkpoint: Path) -> dict[str, float]:
+    """The JCT column of `dl2_compare`."""
+    table = tfdist("dl2_compare", *simulator, f"--checkpoint={checkpoint}", f"--seed={TEST_SEED}")
+    return {line[:12].strip(): float(line[12:].split()[0]) for line in table.splitlines()[1:]}
+
+
+def run(experiment: Experiment, seed: int, speed_file: str, run_dir: Path) -> dict[str, object]:
+    """Trains, then tests the best checkpoint, the last of imitation, and the last of all."""
+    speeds = [f"--speed_file={speed_file}"] if experiment.measured else []
+    simulator = [f"--preset={experiment.size}", *speeds]
+    began = time.process_time()
+    tfdist("dl2", *simulator, *experiment.recipe, f"--seed={seed}", "--num_workers=0", f"--run_dir={run_dir}")
+    figures: dict[str, object] = {"cpu_seconds": round(time.process_time() - began)}
+    figures |= jcts(simulator, run_dir)
+    for name, mode in (("after_imitation", "sl"), ("last", "rl")):
+        if saved := list(run_dir.glob(f"policy_{mode}_*.index")):
+            figures[name] = jcts(simulator, max(saved, key=lambda path: path.stat().st_mtime))["DL2"]
+    if experiment.size == "small" and experiment.recipe == TUNED:
+        figures["on_large"] = jcts(["--preset=large", *speeds], run_dir)
+    return figures
+
+
+def main() -> None:
+    """Runs the experiments that are named, or all."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("experiments", nargs="*", metavar="EXPERIMENT", help=", ".join(EXPERIMENTS))
+    parser.add_argument("--speed_file", help="the original's config_speed.txt")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--keep", type=Path, help="a folder for the runs")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in options.experiments or EXPERIMENTS:
+            for seed in options.seeds if options.speed_file or not EXPERIMENTS[name].measured else []:
+                figures = run(
+                    EXPERIMENTS[name], seed, options.speed_file, Path(options.keep or scratch, f"{name}_{seed}")
+                )
+                print(json.dumps({"dl2": name, "seed": seed, **figures}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,195 @@
+"""What agents collect: the teacher's labels, exploration, credit and replay."""
+
+import numpy as np
+import pytest
+
+from tests.dl2.support import job, rng, tiny
+from tfdist.dl2 import schedules
+from tfdist.dl2.actor import Actor
+from tfdist.dl2.architecture import Architecture
+from tfdist.dl2.experience import Explorer
+from tfdist.dl2.policy import fold
+from tfdist.dl2.replay import Memory, PrioritisedMemory
+from tfdist.dl2.settings import POLICY
+from tfdist.dl2.teacher import Teacher
+from tfdist.envs.scheduling.speeds import speed_table
+from tfdist.errors import UserError
+
+LONG_JOBS = [job(1, epochs=1e6), job(2, "wlm", epochs=1e6)]
+SKIP = 12
+
+
+def constant_policy(settings, favourite=None):
+    """Uniform, or all but certain of one action."""
+    architecture = Architecture(settings, POLICY)
+    weights = {name: np.zeros(shape, "f") for name, shape in architecture.shapes().items()}
+    if favourite is not None:
+        weights[f"{architecture.head.name}/b"][favourite] = 25
+    return fold(architecture, weights)
+
+
+def samples(*rewards):
+    return {"states": np.array(rewards), "rewards": np.array(rewards, "f")}
+
+
+@pytest.mark.parametrize(
+    ("values", "labels"),
+    [
+        ({}, [0, 1, 3, 4, 0, 1, 0, 1]),  # The first job leaves the window when it is full.
+        ({"heuristic": "FIFO", "sched_window_size": 1}, [0, 1] * 4),
+        ({"sched_window_size": 1}, [0, 1, -1, -1, 0, 1, 0, 1]),
+        ({"sched_window_size": 1, "corrected": True}, [2, 2, 2]),
+        ({"heuristic": "Tetris"}, [5, 5, 2, 2]),
+    ],
+)
+def test_teachers_labels(values, labels):
+    _, actions = Teacher(tiny(max_num_workers=2, **values), LONG_JOBS, rng()).teach_slot()
+    assert actions.tolist() == labels
+
+
+@pytest.mark.parametrize(("corrected", "share"), [(False, 8 / 64), (True, 0)])
+def test_a_teachers_dominant_shares_are_stale_unless_corrected(corrected, share):
+    teacher = Teacher(tiny(max_num_workers=2, corrected=corrected), LONG_JOBS, rng())
+    teacher.teach_slot()
+    states, _ = teacher.teach_slot()
+    assert states[0, :, 0].tolist() == pytest.approx([7, 1, 1, share, 0, 0], abs=0.01)
+
+
+def test_complete_labels_teach_skip_and_a_subset_shows_the_same_states():
+    settings = tiny(heuristic="Optimus", complete_labels=True, cluster_num_nodes=40, max_num_workers=8)
+    states, actions = Teacher(settings, [job(1, "seq2seq", epochs=1e6)], rng()).teach_slot()
+    assert actions[-1] == SKIP
+    assert SKIP not in actions[:-1]
+    few_states, few_actions = Teacher(settings, [job(1, "seq2seq", epochs=1e6)], rng()).teach_slot(at_most=3)
+    rows = [next(i for i, full in enumerate(states) if np.array_equal(full, state)) for state in few_states]
+    assert len(rows) == 3
+    assert np.array_equal(actions[rows], few_actions)
+
+
+@pytest.mark.parametrize(
+    ("values", "least", "most"),
+    [
+        ({"inject_samples": False}, 0, 0),
+        ({}, 0.5, 0.9),
+        ({"corrected": True}, 0.03, 0.12),
+        ({"inject_samples": False, "epsilon_greedy": True}, 0.3, 0.55),
+    ],
+)
+def test_how_often_exploration_overrules_a_policy_that_skips(values, least, most):
+    settings = tiny(**values)
+    actor, policy, first_actions = (
+        Actor(settings, LONG_JOBS, rng(), settings, True),
+        constant_policy(settings, SKIP),
+        [],
+    )
+    actor.chooser.rules["epsilon"] = 0.5
+    for _ in range(300):
+        actor.simulation.open_slot()
+        first_actions.append(actor.schedule(policy).actions[0])
+    assert least <= np.mean(np.array(first_actions) != SKIP) <= most
+
+
+def test_unmasked_decisions_cannot_pass_the_cap():
+    settings = tiny(mask_prob=0.0, max_num_workers=3, inject_samples=False)
+    actor = Actor(settings, LONG_JOBS, rng(), settings)
+    actor.simulation.open_slot()
+    actor.schedule(constant_policy(settings, favourite=0))
+    assert (actor.decisions, actor.simulation.allocation()) == (3, [(1, 7, 3, 1), (2, 8, 1, 1)])
+
+
+def test_a_bidder_learns_from_probed_allocations_and_their_neighbours():
+    settings = tiny(bidding=True, probe_rate=1.0, max_num_workers=3, inputs_gate=("TYPE", "WORKERS", "PS"))
+    actor, seen = Actor(settings, LONG_JOBS[:1], rng(), settings), set()
+    for _ in range(60):
+        actor.simulation.open_slot()
+        actor.schedule(constant_policy(settings))
+        actor.simulation.close_slot()
+        [columns], [allowed], [reward] = actor.prospects()
+        _, workers, ps = columns[0].astype(int)
+        seen.add((workers, ps))
+        assert reward == pytest.approx(np.log1p(speed_table(settings)[6, ps, workers] * 1200 / 349))
+        assert allowed[:, -1].tolist() == [workers < 3, ps < 3, max(workers, ps) < 3]
+        assert (columns[1:] - columns[0])[allowed[:, -1]].tolist() == np.array([[0, 1, 0], [0, 0, 1], [0, 1, 1]])[
+            allowed[:, -1]
+        ].tolist()
+    assert len(seen) == 9
+
+
+def first_slot(**values):
+    """The samples of one slot in which a uniform policy ends by skipping, and the simulation after it."""
+    settings = tiny(cluster_num_nodes=99, replay_memory_size=1, mini_batch_size=1, inject_samples=False, **values)
+    agent, stored = Explorer(settings, 0, 0, rng(4)), []
+    agent.policy, store = constant_policy(settings), agent.memory.store
+    agent.memory.store = lambda batch: (stored.append(batch), store(batch))
+    agent.next_batch(0)
+    assert len(stored[0]["actions"]) > 2
+    assert stored[0]["actions"][-1] == SKIP
+    return stored[0], agent._episode.simulation.cluster
+
+
+def test_credit():
+    batch, cluster = first_slot()
+    reward, count = cluster.now["reward"], len(batch["rewards"])
+    assert batch["rewards"] == pytest.approx([reward] * count)
+    batch, _ = first_slot(lt_reward_in_ts=True, discount_factor=0.5)
+    assert batch["rewards"] == pytest.approx(reward * 0.5 ** np.arange(count)[::-1])
+    batch, _ = first_slot(ts_reward_plus_job_reward=True)
+    progress = (cluster.jobs["gain"] / cluster.jobs["epochs"])[batch["actions"][:-1] // 3]
+    assert batch["rewards"] == pytest.approx([*progress, reward / cluster.now["present"]])
+    batch, _ = first_slot(num_uncompleted_job_reward=True)
+    assert (batch["rewards"] == cluster.now["finished"] - cluster.now["admitted"]).all()
+
+
+def test_an_agent_with_nothing_to_decide_says_so():
+    settings = tiny(max_num_workers=1, tot_num_jobs=1, max_num_epochs=20)
+    agent = Explorer(settings, 0, 0, rng())
+    agent.policy = constant_policy(settings)
+    with pytest.raises(UserError, match="nothing to learn from"):
+        agent.next_batch(0)
+
+
+def test_a_uniform_memory_keeps_the_latest():
+    memory = Memory(4, rng())
+    memory.store(samples(1, 2, 3))
+    assert not memory.full
+    memory.store(samples(4, 5, 6, 7, 8, 9))
+    assert sorted(memory.sample(4)[1]["states"]) == [6, 7, 8, 9]
+
+
+def test_priorities_by_hand():
+    memory = PrioritisedMemory(tiny(replay_memory_size=3, mini_batch_size=1), rng())
+    memory.store(samples(0, 6))
+    memory.store(samples(0, 12))
+    assert memory.priorities.tolist() == [12 - 6, 6 - 3, 1]
+    rows, batch = memory.sample(10)
+    assert np.bincount(rows).tolist() == [6, 3, 1]
+    assert batch["weights"][[0, 6, 9]] == pytest.approx(np.array([6, 3, 1]) ** -0.1001)
+    memory.reprioritise(np.array([0, 1]), np.array([-9, 0.49]))
+    assert memory.priorities == pytest.approx([4**0.9, 0.5**0.9, 1])
+
+
+def test_eviction_by_priority():
+    settings = tiny(replay_memory_size=3, mini_batch_size=1, priority_memory_evict_priority=True)
+    memory = PrioritisedMemory(settings.replace(mean_reward_baseline=False), rng())
+    memory.store(samples(1, 2, 3))
+    assert memory.priorities == pytest.approx([7 / 1.2] * 3)
+    memory.reprioritise(np.array([1]), np.array([0.0]))
+    memory.store(samples(4))
+    assert memory.sample(3)[1]["states"].tolist() == [1, 4, 3]
+
+
+def test_schedules():
+    settings = tiny(
+        fix_learning_rate=False,
+        adjust_lr_steps=(10, 20),
+        step_train_critic_net=5,
+        fix_entropy_weight=False,
+        num_agents=4,
+    )
+    rates = [schedules.learning_rates(settings, "RL", step) for step in (4, 5, 10, 20)]
+    assert rates == [(0, 1e-4), (1e-4, 1e-4), (5e-5, 5e-5), (2.5e-5, 2.5e-5)]
+    weights = [schedules.entropy_weight(settings, step) for step in (0, 500, 10**9)]
+    assert weights == pytest.approx([10, 20 / (1 + np.e), 0.1])
+    assert schedules.epsilon(settings, 500, agent=2) == pytest.approx(1.5 * 2 / (1 + np.e))
+    changing = tiny(changing_job_types=True)
+    assert [schedules.num_models(changing, step) for step in (999, 1000, 2000, 9000)] == [4, 6, 8, 8]

@@ -1,0 +1,145 @@
+"""Networks, losses and checkpoints: by hand, against each other, and against the original."""
+
+import math
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tfdist
+from tests.dl2.support import random_weights, rng, tiny
+from tests.helpers import save_with_tf1
+from tests.legacy import legacy
+from tfdist.dl2 import losses, network
+from tfdist.dl2.actor import Actor
+from tfdist.dl2.architecture import Architecture
+from tfdist.dl2.objective import Objective
+from tfdist.dl2.policy import fold
+from tfdist.dl2.settings import POLICY, VALUE
+from tfdist.envs.scheduling.traces import generate_traces
+from tfdist.errors import UserError
+
+VARIANTS = [
+    {},
+    {"num_fcn_layers": 1, "batch_normalization": False, "type_binary": True},
+    {"ps_worker": False, "skip_ts": False},
+    {"job_central_representation": True, "bundle_action": False},
+    {"job_central_representation": True, "nn_shortcut_conn": True, "num_fcn_layers": 3},
+    {"attribute_central_representation": True, "inputs_gate": ("TYPE", "WORKERS")},
+]
+BIDDING = {"bidding": True, "unary_inputs": True, "bid_temperature": 1.0, "num_neurons_per_fcn": 24}
+TANH = {"attribute_central_representation": True, "first_layer_tanh": True, "job_order_shuffle": True}
+
+
+@pytest.mark.parametrize("values", [*VARIANTS, BIDDING, TANH, BIDDING | {"job_order_shuffle": True}])
+def test_the_compiled_policy_computes_what_tensorflow_does(values):
+    settings = tiny(**values)
+    architecture = Architecture(settings, POLICY)
+    weights = random_weights(architecture)
+    actor = Actor(settings, generate_traces(settings, 1, 1)[0], rng(), record=True)
+    policy, states, drawn_from = fold(architecture, weights), [], []
+    while len(states) < 30 and not actor.simulation.done:
+        actor.simulation.open_slot()
+        decisions = actor.schedule(policy)
+        states.extend(decisions.states.copy())
+        drawn_from.extend(decisions.probs.copy())
+        actor.simulation.close_slot()
+    assert len(states) >= 30
+    masked = tf.nn.softmax(network.logits(architecture, weights, np.array(states))).numpy() * (np.array(drawn_from) > 0)
+    np.testing.assert_allclose(drawn_from, masked / masked.sum(axis=1, keepdims=True), atol=2e-5)
+
+
+def test_the_network_by_hand():
+    settings = tiny(sched_window_size=1, inputs_gate=("TYPE", "STAY"), num_fcn_layers=1, num_neurons_per_fcn=2)
+    weights = {
+        "dense_net_1/W": [[1, -1], [2, 0]],
+        "dense_net_1/b": [0, 1],
+        "dense_net_1_bn/gamma": [2, 3],
+        "dense_net_1_bn/beta": [0, 5],
+        "value_output/W": [[1], [10]],
+        "value_output/b": [0.5],
+    }
+    params = {f"{VALUE}/{name}": tf.constant(value, tf.float32) for name, value in weights.items()}
+    value = network.values(Architecture(settings, VALUE), params, tf.constant([[[3.0], [4.0]]]))
+    # ReLU gives (11, 0), and the shift comes after it.
+    assert float(value[0]) == pytest.approx(2 * 11 / math.sqrt(1 + 1e-5) + 10 * 5 + 0.5, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [("Cross_Entropy", -math.log(0.75) / 2), ("Mean_Square", 0.625 / 4), ("Absolute_Difference", 1.5 / 4)],
+)
+def test_imitation_loss_counts_an_empty_label_in_the_mean(function, expected):
+    loss = losses.imitation_loss(tf.constant([[0.25, 0.75], [0.5, 0.5]]), tf.constant([1, -1]), function)
+    assert float(loss) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("corrected", "taken"), [(False, 0.2), (True, 0.5)])
+def test_the_policy_gradient_uses_the_stored_probabilities_unless_corrected(corrected, taken):
+    logits = tf.constant([[0.0, 0.0, 7.0]])
+    with tf.GradientTape() as tape:
+        tape.watch(logits)
+        loss, _ = losses.policy_loss(
+            logits, tf.constant([[0.2, 0.8, 0]]), [0], tf.constant([3.0]), 0.0, 1e-6, corrected
+        )
+    assert float(loss) == pytest.approx(-3 * math.log(taken))
+    np.testing.assert_allclose(tape.gradient(loss, logits), [[-3 * (1 - taken), 3 * (1 - taken), 0]], rtol=1e-6)
+
+
+def test_bidding_moves_towards_the_best_allowed_next_value():
+    values = tf.constant([[1.0, 1.0, 1.0]])
+    next_values = tf.constant([[[9.0, 1.03, 0.0], [9.0, 9.0, 9.0]]])
+    allowed = tf.constant([[[False, True, True], [False, False, False]]])
+    with tf.GradientTape() as tape:
+        tape.watch(values)
+        loss, errors = losses.bidding_loss(values, next_values, allowed, tf.constant([0.0]), tf.constant([0.01, 0.01]))
+    # Errors of 0.02, none, and -1, which is past the Huber threshold of 0.05.
+    np.testing.assert_allclose(tape.gradient(loss, values), [[-0.4 / 3, 0, 1 / 3]], atol=1e-5)
+    assert errors.numpy().tolist() == [-1]
+
+
+@pytest.mark.parametrize("scope", [POLICY, VALUE])
+@pytest.mark.parametrize("values", VARIANTS)
+def test_an_old_checkpoint_tells_its_own_architecture(tmp_path, values, scope):
+    architecture = Architecture(tiny(sched_window_size=7, **values), scope)
+    weights = random_weights(architecture)
+    model = tfdist.load_model(save_with_tf1(tmp_path / "old_3.ckpt", weights | architecture.constants()))
+    states = rng().normal(size=(3, *architecture.settings.state_shape)).astype("f")
+    if scope == POLICY:
+        expected = {"probs": tf.nn.softmax(network.logits(architecture, weights, states))}
+    else:
+        expected = {"values": network.values(architecture, weights, states)[:, None]}
+    np.testing.assert_equal(model.predict(states), {name: tensor.numpy() for name, tensor in expected.items()})
+
+
+def test_flags_that_contradict_a_checkpoint_are_refused(tmp_path):
+    prefix = save_with_tf1(tmp_path / "old.ckpt", random_weights(Architecture(tiny(), POLICY)))
+    with pytest.raises(UserError, match=r"Missing: policy_net/dense_net_1/W \[30, 16\].*Unused: .*\[24, 16\]"):
+        tfdist.load_model(prefix, sched_window_size=5)
+    with pytest.raises(UserError, match=r"takes \[N, 6, 4\]"):
+        tfdist.load_model(prefix).predict(np.zeros((6, 4)))
+
+
+@pytest.mark.parametrize("folder", ["sl_small", "sl_large", "rl_large"])
+def test_the_originals_outputs_losses_and_gradients(folder):
+    golden = dict(np.load(legacy(f"dl2/{folder}/golden.npz")))
+    models = [tfdist.load_model(path) for path in sorted(legacy(f"dl2/{folder}").glob("*.index"))]
+    for model in models:
+        [(name, output)] = model.predict(golden["states"]).items()
+        np.testing.assert_allclose(output, golden[name], atol=1e-5)
+
+    mode = folder[:2].upper()
+    labels = golden["labels" if mode == "SL" else "actions"]
+    batch = {"states": golden["states"], "actions": np.where(labels.any(axis=1), labels.argmax(axis=1), -1)}
+    if mode == "RL":
+        batch |= {"probs": golden["masked_probs"], "rewards": golden["rewards"][:, 0], "weights": np.ones(64)}
+    batch = {name: tf.constant(array, tf.int32 if name == "actions" else tf.float32) for name, array in batch.items()}
+    params = {name: tf.constant(array) for model in models for name, array in model.serving().weights.items()}
+    gradients, figures = Objective(models[0].config, mode).gradients(params, batch, 0.1, {})
+    for name in {"policy_loss", "entropy", "value_loss"} & set(golden):
+        np.testing.assert_allclose(figures[name], golden[name], rtol=1e-5)
+    assert {name.removeprefix("gradnorm/") for name in golden if name.startswith("gradnorm/")} == set(gradients)
+    for name, gradient in gradients.items():
+        np.testing.assert_allclose(np.linalg.norm(gradient), golden[f"gradnorm/{name}"], rtol=1e-4)
+        if gradient.ndim == 1:
+            np.testing.assert_allclose(gradient, golden[f"grad/{name}"], rtol=1e-4, atol=1e-5 * np.abs(gradient).max())

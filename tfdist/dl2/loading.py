@@ -1,0 +1,76 @@
+"""Finding DL2's networks in checkpoints, tfdist's or the original's."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tfdist.checkpoint import Checkpoint, finding, reading
+from tfdist.console import say
+from tfdist.dl2.architecture import AnySettings, Architecture, fitted
+from tfdist.dl2.config import CompareConfig, DL2Config
+from tfdist.dl2.settings import POLICY, VALUE
+from tfdist.envs.scheduling.settings import MAX_WINDOW
+from tfdist.envs.scheduling.traces import Trace
+from tfdist.errors import UserError
+
+COMMAND = "dl2"
+BEST = "best"
+
+
+def holds(checkpoint: Checkpoint, scope: str) -> bool:
+    """Whether the checkpoint has DL2's policy or critic."""
+    return f"{scope}/dense_net_1/W" in checkpoint.arrays
+
+
+def load_network(path: str, scope: str) -> Checkpoint:
+    """The checkpoint that `path` means for one network. A run's folder means its best."""
+    prefixes = finding.find(path)
+    if Path(path).expanduser().is_dir():
+        other = "value_" if scope == POLICY else "policy_"
+        best = [prefix for prefix in prefixes if prefix.name == BEST]
+        prefixes = best or [prefix for prefix in prefixes if not prefix.name.startswith(other)] or prefixes
+    checkpoint = reading.read_first(prefixes)
+    if not holds(checkpoint, scope):
+        what = "policy" if scope == POLICY else "critic"
+        raise UserError(f"{checkpoint.path} holds no DL2 {what}: it has no variable {scope}/dense_net_1/W.")
+    return checkpoint
+
+
+def adopt(settings: AnySettings, checkpoint: Checkpoint) -> AnySettings:
+    """Resolved settings, with the checkpoint's window, inputs and network wherever the user left them open."""
+    if checkpoint.command != COMMAND:
+        return fitted(settings, checkpoint.arrays, POLICY if holds(checkpoint, POLICY) else VALUE)
+    return settings.inherit(checkpoint.settings)
+
+
+def widened(settings: AnySettings, traces: Sequence[Trace]) -> AnySettings:
+    """A bidding network fits any window, so let it see every job."""
+    if not settings.bidding:
+        return settings
+    return settings.with_defaults(sched_window_size=min(max(map(len, traces)), MAX_WINDOW))
+
+
+def load_policy(
+    path: str, settings: CompareConfig, traces: Sequence[Trace]
+) -> tuple[CompareConfig, dict[str, np.ndarray]]:
+    """A policy's weights, and the settings under which it plays `traces`."""
+    checkpoint = load_network(path, POLICY)
+    settings = widened(adopt(settings, checkpoint), traces)
+    weights = Architecture(settings, POLICY).take(checkpoint.arrays, str(checkpoint.path))
+    say(f"Loaded {checkpoint.path}.")
+    if checkpoint.command == COMMAND:
+        trained = DL2Config.from_dict(checkpoint.settings)
+        if (trained.measurements, trained.real_speed_trace) != (settings.measurements, settings.real_speed_trace):
+            which = f"--speed_file={trained.speed_file}" if trained.measurements else "another speed model"
+            say(f"Warning: this policy was trained with {which}, which these flags do not use.")
+        if checkpoint.path.name == BEST and settings.trace is None and settings.seed == trained.validation_seed:
+            say(f"Warning: this checkpoint was chosen on the traces of seed {settings.seed}. Use another --seed.")
+    return settings, weights
+
+
+def step_in_name(checkpoint: Checkpoint) -> int | None:
+    """The step of a checkpoint that the original named."""
+    match = re.search(r"_(\d+)\.ckpt$", checkpoint.path.name)
+    return int(match[1]) if match else None

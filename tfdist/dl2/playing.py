@@ -1,0 +1,62 @@
+"""Whole traces under a baseline or a policy."""
+
+import concurrent.futures
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from tfdist.cluster.config import usable_cores
+from tfdist.dl2.actor import Actor, Decisions
+from tfdist.dl2.architecture import Architecture
+from tfdist.dl2.policy import Arrays, fold
+from tfdist.dl2.settings import POLICY, PolicySettings
+from tfdist.envs.scheduling.baselines import BASELINES
+from tfdist.envs.scheduling.settings import SimulatorSettings
+from tfdist.envs.scheduling.simulation import Outcome, Simulation
+from tfdist.envs.scheduling.traces import Trace
+
+T = TypeVar("T")
+
+
+def run_baseline(settings: SimulatorSettings, name: str, traces: Sequence[Trace], seed: int) -> list[Outcome]:
+    """One of `BASELINES` on each trace. The seed matters only if speeds are noisy."""
+    return [Simulation(settings, trace, _rng(seed, i)).run(BASELINES[name], name) for i, trace in enumerate(traces)]
+
+
+def run_policy(settings: PolicySettings, weights: Arrays, traces: Sequence[Trace], seed: int) -> list[Outcome]:
+    """A policy on each trace."""
+    return on_all_cores(lambda number: play(settings, weights, traces[number], seed, number), len(traces))
+
+
+def on_all_cores(function: Callable[[int], T], count: int) -> list[T]:
+    """`function` of 0 to `count` - 1. The compiled loops run without the GIL, so threads suffice."""
+    pool = concurrent.futures.ThreadPoolExecutor(usable_cores())
+    try:
+        return list(pool.map(function, range(count)))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def play(
+    settings: PolicySettings,
+    weights: Arrays,
+    trace: Trace,
+    seed: int,
+    number: int,
+    watch: Callable[[Actor, Decisions], None] | None = None,
+) -> Outcome:
+    """A policy on the trace at position `number`. `watch` sees each slot's decisions before the jobs run."""
+    policy = fold(Architecture(settings, POLICY), weights)
+    actor = Actor(settings, trace, _rng(seed, number), record=watch is not None)
+
+    def schedule(*_: object) -> None:
+        decisions = actor.schedule(policy)
+        if watch:
+            watch(actor, decisions)
+
+    return actor.simulation.run(schedule, "DL2")
+
+
+def _rng(seed: int, number: int) -> np.random.Generator:
+    return np.random.default_rng([seed, number])

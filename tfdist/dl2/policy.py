@@ -1,0 +1,211 @@
+"""The policy network inside the compiled decision loop.
+
+A slot has up to thousands of decisions, each of which depends on the one before, so they cannot be batched, and one
+call into TensorFlow costs as much as a hundred of them. `fold` therefore rewrites every variant of the network as a
+plain stack of matrices. `predict` skips the units that ReLU has silenced, and redoes only what a decision changed.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tfdist.dl2.architecture import NORM_SCALE, Architecture, Layer
+from tfdist.envs.scheduling.compiled import inner_vectorised
+from tfdist.envs.scheduling.window import EMPTY, Window
+
+Arrays = Mapping[str, np.ndarray]
+# A matrix and a bias.
+_Affine = tuple[np.ndarray, np.ndarray]
+
+# A layer's place in `Policy.weights`, and the ranges of `Policy.units` that it reads and writes. It writes right after
+# what it reads.
+_LAYER = np.dtype([("offset", "i8"), ("start", "i8"), ("inputs", "i8"), ("outputs", "i8")])
+
+
+class Policy(NamedTuple):
+    """A folded network and its working memory. Each thread needs its own.
+
+    Attributes:
+        bidding: The layers map one column to its bids, not the state to all logits.
+        first_tanh: The first layer's activation is tanh.
+        layers: A `_LAYER` for each layer.
+        weights: Each layer's bias, then its matrix.
+        units: The input, then each layer's activations.
+        first_sums: The first layer before its activation.
+        active: Room for the positions of the inputs that are not 0.
+        logits: The output.
+    """
+
+    bidding: bool
+    first_tanh: bool
+    layers: np.ndarray
+    weights: np.ndarray
+    units: np.ndarray
+    first_sums: np.ndarray
+    active: np.ndarray
+    logits: np.ndarray
+
+
+def fold(network: Architecture, weights: Arrays) -> Policy:
+    """Prepares a policy network for `predict`."""
+    settings = network.settings
+    stack = _stack(network, weights)
+    layers = np.zeros(len(stack), _LAYER)
+    offset, end = 0, len(stack[0][0])
+    for number, (matrix, bias) in enumerate(stack):
+        layers[number] = offset, end - len(matrix), *matrix.shape
+        offset += bias.size + matrix.size
+        end += bias.size
+    return Policy(
+        bidding=settings.bidding,
+        first_tanh=bool(network.branches) and settings.first_layer_tanh,
+        layers=layers,
+        weights=np.concatenate([part.ravel() for matrix, bias in stack for part in (bias, matrix)], dtype=np.float32),
+        units=np.zeros(end, np.float32),
+        first_sums=np.zeros(len(stack[0][1]), np.float32),
+        active=np.zeros(end + 4, np.uint32),
+        logits=np.zeros(settings.num_actions, np.float32),
+    )
+
+
+def _stack(network: Architecture, weights: Arrays) -> list[_Affine]:
+    """The network as matrices with nothing but an activation between them."""
+
+    def dense(layer: Layer) -> _Affine:
+        return weights[f"{layer.name}/W"], weights[f"{layer.name}/b"]
+
+    def absorb(affine: _Affine, norms: list[str | None]) -> _Affine:
+        """Makes a layer do the scale and shift of its inputs too. `norms` cover equal parts of them."""
+        if not norms[0]:
+            return affine
+        scale, shift = (np.concatenate([weights[f"{norm}/{name}"] for norm in norms]) for name in ("gamma", "beta"))
+        return affine[0] * (scale * NORM_SCALE)[:, None], affine[1] + shift @ affine[0]
+
+    settings, hidden = network.settings, network.hidden
+    rows, columns = settings.state_shape
+    branch_norms = [layer.norm for layer in network.branches]
+    stack = [dense(hidden[0])] + [absorb(dense(layer), [hidden[i].norm]) for i, layer in enumerate(hidden[1:])]
+    if network.branches:
+        size = network.branches[0].outputs
+        cells = np.arange(rows * columns).reshape(rows, columns)
+        blocks = np.zeros((rows * columns, hidden[0].inputs), np.float32)
+        for i, layer in enumerate(network.branches):
+            blocks[cells[:, i] if network.by_job else cells[i], i * size : (i + 1) * size] = dense(layer)[0]
+        biases = np.concatenate([dense(layer)[1] for layer in network.branches])
+        stack[:1] = (blocks, biases), absorb(absorb(stack[0], [network.merge_norm]), branch_norms)
+
+    if network.head:
+        matrix, bias = absorb(dense(network.head), [hidden[-1].norm])
+        if settings.bidding:
+            matrix, bias = ((part[..., :-1] - part[..., -1:]) / settings.bid_temperature for part in (matrix, bias))
+        return [*stack, (matrix, bias)]
+
+    # Shortcuts make one layer that reads every activation, with zeros for those that it must not see.
+    kinds, units = settings.actions_per_job, settings.hidden_units
+    parts = [dense(layer) for layer in network.shortcuts]
+    direct = np.zeros((rows * columns, settings.num_actions), np.float32)
+    for i, (matrix, _) in enumerate(parts[:columns]):
+        direct[i * rows : (i + 1) * rows, i * kinds : (i + 1) * kinds] = matrix[:rows]
+    direct, bias = absorb((direct, np.concatenate([bias for _, bias in parts])), branch_norms)
+    deep, bias = absorb((np.hstack([matrix[-units:] for matrix, _ in parts]), bias), [hidden[-1].norm])
+    return [*stack, (np.vstack([direct, np.zeros((units * (len(hidden) - 1), len(bias))), deep]), bias)]
+
+
+@inner_vectorised
+def forget(policy: Policy) -> None:
+    """Starts from an input of zeros, so that rounding errors cannot pile up. Call it when a slot opens."""
+    for i in range(policy.layers[0].inputs):
+        policy.units[i] = 0
+    for i in range(len(policy.first_sums)):
+        policy.first_sums[i] = policy.weights[i]
+
+
+@inner_vectorised
+def predict(policy: Policy, window: Window, probs: np.ndarray) -> None:
+    """Writes the probability of every action. It must be called after every `observe`."""
+    state, logits, units = window.state, policy.logits, policy.units
+    rows, columns = state.shape
+    kinds, outputs = window.options.actions_per_job, len(units) - policy.layers[-1].outputs
+    for column in window.redrawn[: window.cursor.redrawn]:
+        if not policy.bidding:
+            for row in range(rows):
+                _set_input(policy, row * columns + column, state[row, column])
+            continue
+        if window.columns[column] != EMPTY:
+            for row in range(rows):
+                _set_input(policy, row, state[row, column])
+            _propagate(policy)
+        for kind in range(kinds):
+            # A bid that cannot be granted might be so high that it leaves the others no probability.
+            action = kinds * column + kind
+            logits[action] = units[outputs + kind] if window.mask[action] else -np.inf
+    if policy.bidding:
+        _softmax(logits, probs)
+    else:
+        _propagate(policy)
+        _softmax(units[outputs:], probs)
+
+
+@inner_vectorised
+def _set_input(policy: Policy, position: int, value: float) -> None:
+    change, sums = value - policy.units[position], policy.first_sums
+    if change != 0:
+        policy.units[position] = value
+        row = policy.weights[(position + 1) * len(sums) :]
+        for i in range(len(sums)):
+            sums[i] += change * row[i]
+
+
+@inner_vectorised
+def _propagate(policy: Policy) -> None:
+    sums, first = policy.first_sums, policy.units[policy.layers[0].inputs :]
+    if policy.first_tanh:
+        for i in range(len(sums)):
+            first[i] = np.tanh(sums[i])
+    else:
+        for i in range(len(sums)):
+            first[i] = max(sums[i], np.float32(0))
+    for number in range(1, len(policy.layers)):
+        layer = policy.layers[number]
+        inputs = policy.units[layer.start : layer.start + layer.inputs]
+        outputs = policy.units[layer.start + layer.inputs :][: layer.outputs]
+        _multiply(inputs, policy.weights[layer.offset :], outputs, policy.active)
+        if number < len(policy.layers) - 1:
+            for i in range(len(outputs)):
+                outputs[i] = max(outputs[i], np.float32(0))
+
+
+@inner_vectorised
+def _multiply(inputs: np.ndarray, weights: np.ndarray, outputs: np.ndarray, active: np.ndarray) -> None:
+    """outputs = bias + inputs @ matrix, over the inputs that are not 0, four rows to a pass over the outputs."""
+    width, count = len(outputs), 0
+    for i in range(len(inputs)):
+        active[count] = i
+        count += inputs[i] != 0
+    for i in range(width):
+        outputs[i] = weights[i]
+    matrix = weights[width:]
+    for k in range(0, count - 3, 4):
+        a, b, c, d = active[k], active[k + 1], active[k + 2], active[k + 3]
+        xa, xb, xc, xd = inputs[a], inputs[b], inputs[c], inputs[d]
+        wa, wb, wc, wd = matrix[a * width :], matrix[b * width :], matrix[c * width :], matrix[d * width :]
+        for i in range(width):
+            outputs[i] += xa * wa[i] + xb * wb[i] + xc * wc[i] + xd * wd[i]
+    for a in active[count - count % 4 : count]:
+        xa, wa = inputs[a], matrix[a * width :]
+        for i in range(width):
+            outputs[i] += xa * wa[i]
+
+
+@inner_vectorised
+def _softmax(logits: np.ndarray, probs: np.ndarray) -> None:
+    top, total = logits[0], np.float32(0)
+    for i in range(len(logits)):
+        top = max(top, logits[i])
+    for i in range(len(logits)):
+        probs[i] = np.exp(logits[i] - top)
+    for i in range(len(logits)):
+        total += probs[i]
+    for i in range(len(logits)):
+        probs[i] /= total

@@ -1,0 +1,102 @@
+"""The original's TensorBoard tags for training. A point is the mean over one exchange of weights."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfdist.dl2 import schedules
+from tfdist.dl2.config import DL2Config
+from tfdist.dl2.settings import POLICY
+from tfdist.training.hooks import Hook
+from tfdist.training.session import Session
+from tfdist.training.system import Report
+
+Result = Mapping[str, Any]
+
+_CENTRAL = {
+    "entropy": "Central Policy Entropy",
+    "policy_loss": "Central Policy Loss",
+    "value_loss": "Central Value Loss",
+    "errors": "Central TD Loss / Advantage",
+    "rewards": "Central Batch Reward",
+    "jct": "Central JCT",
+    "makespan": "Central Makespan",
+    "reward": "Central Reward",
+}
+_PER_AGENT = {
+    "SL": {"policy_loss": "SL Loss", "entropy": "SL Entropy"},
+    "RL": {
+        "entropy": "Policy Entropy",
+        "policy_loss": "Policy Loss",
+        "value_loss": "Value Loss",
+        "errors": "TD Loss",
+        "rewards": "Step Reward",
+        "jct": "Avg JCT",
+        "makespan": "Makespan",
+        "reward": "Reward",
+    },
+}
+_HISTOGRAM_STRIDE = 10
+
+
+def central_scalars(config: DL2Config, step: int, results: Sequence[Result]) -> dict[str, float]:
+    """The means over all agents of the exchange that began at `step`."""
+    mode = config.mode_after(step)
+    scalars = _means(results, _CENTRAL, with_episodes=mode == "RL")
+    if mode == "RL":
+        step -= config.phase_start(mode)
+        if not config.bidding:
+            scalars["Entropy Weight"] = schedules.entropy_weight(config, step)
+        if config.epsilon_greedy:
+            scalars["Epsilon Greedy"] = schedules.epsilon(config, step)
+    return scalars
+
+
+def _means(results: Sequence[Result], tags: Mapping[str, str], with_episodes: bool) -> dict[str, float]:
+    points = [result["means"] for result in results]
+    points += [episode for result in results for episode in result["episodes"] if with_episodes]
+    values = {tag: [point[name] for point in points if name in point] for name, tag in tags.items()}
+    return {tag: float(np.mean(found)) for tag, found in values.items() if found}
+
+
+class TagsHook(Hook):
+    """Writes the central tags, each agent's, and the histograms."""
+
+    def after_run(self, session: Session, report: Report) -> None:
+        config, before = session.config, session.step - report.steps
+        mode = config.mode_after(before)
+        for tag, value in report.scalars.items():
+            session.summaries.scalar(tag, value)
+        if session.step // config.disp_interval > before // config.disp_interval:
+            rate, _ = schedules.learning_rates(config.phase(mode), mode, session.step - 1 - config.phase_start(mode))
+            session.summaries.scalar("Learning rate", rate)
+        if config.experiment_name:
+            return
+        for result in report.data:
+            if result["agent"] < config.num_record_agents:
+                self._write_agent(session, mode, result)
+        if session.step // config.visual_gw_interval > before // config.visual_gw_interval:
+            self._write_histograms(session, config.trained_scopes(mode), report.data)
+
+    def _write_agent(self, session: Session, mode: str, result: Result) -> None:
+        summaries, prefix = session.summaries, f"SAgent {result['agent']} "
+        for tag, value in _means([result], _PER_AGENT[mode], with_episodes=True).items():
+            summaries.scalar(prefix + tag, value)
+        if mode == "RL":
+            summaries.histogram(prefix + "Output", result["output"])
+            for episode in filter(lambda episode: "curves" in episode, result["episodes"]):
+                name = f"{prefix}Trace {episode['trace']} Step {session.step} "
+                summaries.histogram(name + "JCT", episode["job_jcts"])
+                for tag, values in episode["curves"].items():
+                    summaries.series(name + tag, values)
+
+    def _write_histograms(self, session: Session, scopes: Sequence[str], results: Sequence[Result]) -> None:
+        for position, scope in enumerate(scopes):
+            title = "Policy" if scope == POLICY else "Value"
+            gradients = [result["gradients"][position] for result in results if result["gradients"]]
+            for number, (name, weights) in list(enumerate(session.read(scope).items()))[::_HISTOGRAM_STRIDE]:
+                session.summaries.histogram(f"{title} weights {number}", weights)
+                if gradients:
+                    mean = np.mean([one[name] for one in gradients], axis=0)
+                    session.summaries.histogram(f"{title} gradients {number}", mean)

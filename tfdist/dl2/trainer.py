@@ -1,0 +1,179 @@
+"""`tfdist dl2`: the chief's side of training."""
+
+import secrets
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from tfdist.checkpoint import Checkpoint
+from tfdist.cluster import spec
+from tfdist.cluster.groups import Group
+from tfdist.console import say
+from tfdist.dl2 import loading, schedules
+from tfdist.dl2.architecture import Architecture
+from tfdist.dl2.config import DL2Config
+from tfdist.dl2.original_files import OriginalFilesHook
+from tfdist.dl2.settings import POLICY, VALUE
+from tfdist.dl2.tags import TagsHook, central_scalars
+from tfdist.dl2.validating import ValidationHook
+from tfdist.dl2.worker import DL2Worker
+from tfdist.nn.layout import Arrays
+from tfdist.nn.optimizers import Adam, RMSProp
+from tfdist.training.hooks import Hook
+from tfdist.training.launch import train
+from tfdist.training.saving import CheckpointSaverHook
+from tfdist.training.session import Session
+from tfdist.training.system import Report, System
+
+
+def main(config: DL2Config) -> None:
+    """Trains, or serves as one task of a cluster that does."""
+    train(DL2, config)
+
+
+class DL2(System[DL2Config]):
+    """Imitation, reinforcement learning, or one after the other."""
+
+    name = loading.COMMAND
+    config_class = DL2Config
+    worker_class = DL2Worker
+
+    def __init__(self, config: DL2Config) -> None:
+        super().__init__(config)
+        self._validation = ValidationHook(config)
+        self._promised = 0  # The step that the units in flight will reach.
+
+    @classmethod
+    def warm_start(cls, config: DL2Config) -> Checkpoint | None:
+        paths = {POLICY: config.policy_nn_model, VALUE: config.value_nn_model}
+        found = {scope: loading.load_network(path, scope) for scope, path in paths.items() if path}
+        arrays = {name: array for scope, one in found.items() for name, array in _network_of(one, scope).items()}
+        return next(iter(found.values())).replace(arrays=arrays) if found else None
+
+    @classmethod
+    def configure(cls, config: DL2Config, checkpoint: Checkpoint | None) -> DL2Config:
+        cluster = spec.resolve(config)
+        config = config.with_defaults(num_agents=len(cluster.workers) if cluster else config.num_threads or 1)
+        if config.randomness:
+            resumes = checkpoint and checkpoint.settings.get("randomness")
+            config = config.replace(
+                seed=checkpoint.settings["seed"] if checkpoint and resumes else secrets.randbits(32)
+            )
+        config = config.resolved()
+        return loading.adopt(config, checkpoint) if checkpoint and not config.bidding else config
+
+    @classmethod
+    def groups(cls, config: DL2Config) -> Sequence[Group]:
+        rng, optimizer = np.random.default_rng(config.tf_seed), Adam() if config.optimizer == "Adam" else RMSProp()
+        scopes = config.trained_scopes("RL")
+        return [Group(scope, Architecture(config, scope).initial_weights(rng), optimizer) for scope in scopes]
+
+    def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
+        arrays = dict(checkpoint.arrays)
+        for group in self.groups(self.config):
+            if loading.holds(checkpoint, group.name):
+                Architecture(self.config, group.name).take(arrays, str(checkpoint.path))
+            else:
+                say(f"{checkpoint.path} has no {group.name}, which therefore starts from fresh weights.")
+                arrays |= group.weights
+        return checkpoint.replace(arrays=arrays)
+
+    def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
+        """Adds what the original's Saver expects, though it never changes."""
+        complete = dict(arrays)
+        for scope in self.config.trained_scopes("RL"):
+            complete |= Architecture(self.config, scope).constants()
+        return complete | {f"{name}_1": np.zeros_like(arrays[name]) for name in arrays if name.endswith("/RMSProp")}
+
+    @property
+    def last_step(self) -> int:
+        return self.config.tot_num_steps
+
+    def hooks(self) -> Sequence[Hook]:
+        validation = [self._validation] if self.config.val_dataset else []
+        return [OriginalFilesHook(), TagsHook(), *validation, CheckpointSaverHook(max_to_keep=2)]
+
+    def evaluation_command(self, run_dir: str) -> str:
+        return f"tfdist dl2_compare --checkpoint={run_dir} {self.config.comparison_flags()}"
+
+    def step(self, session: Session) -> Report:
+        config = self.config
+        if not config.synchronous:
+            self._promised = self._promised if session.in_flight else session.step
+            results = [session.stream(lambda: self._submit_next(session))]
+        elif config.exchange_period == 1 and config.num_agents > 1:
+            results = self._average_gradients(session)
+        else:
+            # Each agent's change is added to the weights, so a share of the rate makes the sum an average.
+            steps = min(config.exchange_period, self._next_pause(session.step) - session.step)
+            share = 1 / config.num_agents
+            results = session.wait(self._submit(session, session.step, steps, share) for _ in range(config.num_agents))
+        steps = max(result["steps"] for result in results)
+        if not steps and not session.should_stop:
+            say(f"An agent has played its traces {config.tot_train_epochs} times, which is --tot_train_epochs.")
+            session.request_stop()
+        mode = config.mode_after(session.step)
+        session.state[f"{mode}_episodes"] = self._episodes(session) + sum(result["played"] for result in results)
+        return Report(
+            steps=steps,
+            env_steps=sum(result["decisions"] for result in results),
+            scalars=central_scalars(config, session.step, results),
+            extras={"mode": mode, **self._validation.latest},
+            data=results,
+        )
+
+    def _average_gradients(self, session: Session) -> list[dict[str, Any]]:
+        """The original's synchronous step: one gradient from each agent, averaged and applied once."""
+        config, mode = self.config, self.config.mode_after(session.step)
+        results = session.wait(self._submit(session, session.step, 1, share=0) for _ in range(config.num_agents))
+        rates = schedules.learning_rates(config.phase(mode), mode, session.step - config.phase_start(mode))
+        by_network = zip(*(result["gradients"] for result in results if result["steps"]), strict=True)
+        for scope, gradients, rate in zip(config.trained_scopes(mode), by_network, rates, strict=False):
+            mean = {name: np.mean([one[name] for one in gradients], axis=0) for name in gradients[0]}
+            session.apply_gradients(scope, mean, rate)
+        return results
+
+    def _submit_next(self, session: Session) -> Future[Any] | None:
+        steps = min(self.config.exchange_period, self._next_pause(session.step) - self._promised)
+        if not steps:
+            return None
+        self._promised += steps
+        return self._submit(session, self._promised - steps, steps, share=1)
+
+    def _submit(self, session: Session, step: int, steps: int, share: float) -> Future[Any]:
+        """A unit of `steps` steps. With a share of 0 it changes nothing, and only returns its gradients."""
+        config = self.config
+        scopes = config.trained_scopes(config.mode_after(step))
+        return session.submit(
+            "learn",
+            reads=scopes,
+            trains=scopes if share else (),
+            step=step,
+            steps=steps,
+            share=share,
+            episodes=self._episodes(session) // session.workers,
+            wants_gradients=not share
+            or (step + steps) // config.visual_gw_interval > step // config.visual_gw_interval,
+        )
+
+    def _episodes(self, session: Session) -> int:
+        return session.state.get(f"{self.config.mode_after(session.step)}_episodes", 0)
+
+    def _next_pause(self, step: int) -> int:
+        """The next step at which every unit must be in: to validate, save, change phase or stop."""
+        config = self.config.phase(self.config.mode_after(step))
+        periods = [config.checkpoint_interval, *[config.val_interval] * bool(config.val_dataset)]
+        marks = [(step // period + 1) * period for period in periods] + [config.phase_start("RL"), self.last_step]
+        return min(mark for mark in marks if mark > step)
+
+
+def _network_of(checkpoint: Checkpoint, scope: str) -> dict[str, np.ndarray]:
+    """One network's variables. The original kept Adam's moments but not its count of steps; the name tells that."""
+    arrays = {name: array for name, array in checkpoint.arrays.items() if name.startswith(f"{scope}/")}
+    if checkpoint.command:
+        return arrays
+    if (step := loading.step_in_name(checkpoint)) is None:
+        return {name: array for name, array in arrays.items() if not name.endswith(("/Adam", "/Adam_1"))}
+    return arrays | {f"{scope}/{name}": np.array(beta**step, np.float32) for name, beta in Adam().powers.items()}

@@ -1,0 +1,154 @@
+"""A worker: one agent, and the compiled update that learns from its minibatches."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.cluster.worker import Worker, WorkerContext
+from tfdist.dl2 import schedules
+from tfdist.dl2.architecture import Architecture
+from tfdist.dl2.config import DL2Config
+from tfdist.dl2.experience import Agent, OutOfTracesError, agent_class
+from tfdist.dl2.objective import Objective
+from tfdist.dl2.policy import fold
+from tfdist.dl2.settings import POLICY
+from tfdist.dl2.validation import validate_trace, validation_traces
+from tfdist.envs.scheduling.simulation import Outcome, mean_figures
+
+
+class DL2Worker(Worker[DL2Config]):
+    """Plays slots and takes steps on its copy of the weights."""
+
+    def __init__(self, config: DL2Config, context: WorkerContext) -> None:
+        super().__init__(config, context)
+        self._phases = {mode: _Phase(config.phase(mode), mode, context) for mode in config.training_mode.split("+")}
+
+    def learn(self, step: int, steps: int, share: float, episodes: int, wants_gradients: bool) -> dict[str, Any]:
+        """Takes steps, and says what happened.
+
+        Args:
+            step: The global step before the first of them.
+            steps: How many. They all belong to one phase.
+            share: What to multiply the learning rates by.
+            episodes: Where in its traces an agent begins that has not played yet.
+            wants_gradients: Whether to return the last step's.
+        """
+        mode = self.config.mode_after(step)
+        if mode == "RL" and "SL" in self._phases:
+            self._phases["SL"].agent = None  # Its memory can be large.
+        first = step - self.config.phase_start(mode)
+        return self._phases[mode].learn(range(first, first + steps), share, episodes, wants_gradients)
+
+    def validate(self, mode: str, number: int) -> dict[str, Any]:
+        """Plays one validation trace."""
+        weights = self.context.replicas[POLICY].arrays()
+        return validate_trace(self.config.phase(mode), weights, validation_traces(self.config)[number], number)
+
+
+class _Phase:
+    """SL or RL on one worker."""
+
+    def __init__(self, config: DL2Config, mode: str, context: WorkerContext) -> None:
+        self._config, self._mode, self._context = config, mode, context
+        self._network = Architecture(config, POLICY)
+        self._objective = Objective(config, mode)
+        self._policy = context.replicas[POLICY]
+        self._replicas = [context.replicas[scope] for scope in config.trained_scopes(mode)]
+        self._target = tf.Variable(self._policy.weights, trainable=False)
+        self._target_age = config.target_period
+        self.agent: Agent | None = None
+
+        # One update with a throwaway agent compiles everything before the clock starts.
+        rehearsal = self._new_agent(config.replace(replay_memory_size=config.batch_size), episodes=0)
+        batch, knobs = rehearsal.next_batch(0), np.zeros(3, np.float32)
+        specs = tf.nest.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), (batch, knobs))
+        self._update = tf.function(self._step, jit_compile=True, autograph=False).get_concrete_function(*specs)
+        self._update(batch, knobs)
+
+    def learn(self, steps: range, share: float, episodes: int, wants_gradients: bool) -> dict[str, Any]:
+        config = self._config
+        agent = self.agent = self.agent or self._new_agent(config, episodes)
+        decisions_before, episodes_before = agent.decisions, agent.episodes
+        sums: dict[str, float] = collections.defaultdict(float)
+        gradients: list[tf.Tensor] = []
+        taken = 0
+        for step in steps:
+            try:
+                batch = agent.next_batch(step)
+            except OutOfTracesError:
+                break
+            if config.bidding:
+                self._age_target()
+            rates = np.multiply(schedules.learning_rates(config, self._mode, step), share)
+            knobs = np.array([*rates, schedules.entropy_weight(config, step)], np.float32)
+            weights, gradients, results = self._update(batch, knobs)
+            figures = {name: tensor.numpy() for name, tensor in results.items()}
+            if self._mode == "RL":
+                # As in the original, the agent acts with the weights that its latest gradient came from.
+                agent.policy = fold(self._network, self._policy.layout.unpack_arrays(weights.numpy()))
+                agent.reprioritise(figures["errors"])
+                figures["rewards"] = batch["rewards"]
+            for name, values in figures.items():
+                sums[name] += float(values.mean())
+            taken += 1
+        finished, agent.finished = agent.finished, []
+        return {
+            "agent": agent.number,
+            "steps": taken,
+            "decisions": agent.decisions - decisions_before,
+            "played": agent.episodes - episodes_before,
+            "means": {name: total / taken for name, total in sums.items()},
+            "episodes": [_describe(config, *episode) for episode in finished],
+            "output": agent.output,
+            "gradients": [
+                replica.layout.unpack_arrays(gradient.numpy())
+                for replica, gradient in zip(self._replicas, gradients if wants_gradients else [], strict=False)
+            ],
+        }
+
+    def _new_agent(self, config: DL2Config, episodes: int) -> Agent:
+        context = self._context
+        agent = agent_class(config, self._mode)(config, context.index, config.seed, context.rng, episodes)
+        agent.policy = fold(self._network, self._policy.arrays())
+        return agent
+
+    def _age_target(self) -> None:
+        if self._target_age >= self._config.target_period:
+            self._target.assign(self._policy.weights)
+            self._target_age = 0
+        self._target_age += 1
+
+    def _step(self, batch: Mapping[str, tf.Tensor], knobs: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor], Mapping]:
+        """Returns the policy's weights before the step, each network's gradient, and the figures."""
+        *rates, entropy_weight = tf.unstack(knobs)
+        weights = self._policy.weights.read_value()
+        params = {name: tensor for replica in self._replicas for name, tensor in replica.params().items()}
+        target = self._policy.layout.unpack(self._target.read_value()) if self._config.bidding else {}
+        by_name, figures = self._objective.gradients(params, batch, entropy_weight, target)
+        gradients = [replica.layout.pack(by_name) for replica in self._replicas]
+        for replica, gradient, rate in zip(self._replicas, gradients, rates, strict=False):
+            replica.apply(gradient, rate)
+        return weights, gradients, figures
+
+
+def _describe(config: DL2Config, number: int, outcome: Outcome) -> dict[str, Any]:
+    """A training episode's figures; now and then also its course, slot by slot."""
+    episode: dict[str, Any] = {"trace": number % config.train_epoch_size, **mean_figures([outcome])}
+    if number % 50 == 0 and number % config.disp_interval == 0:
+        slots, capacity = outcome.slots, config.cluster_num_nodes * config.num_resr_slots
+        episode["job_jcts"] = outcome.job_jcts
+        episode["curves"] = {
+            "Arrival": np.diff(slots["admitted"], prepend=0),
+            "Total jobs": slots["admitted"],
+            "Backlog": np.maximum(slots["present"] - config.sched_window_size, 0),
+            "Running": slots["running"],
+            "Ts_completed": np.diff(slots["finished"], prepend=0),
+            "Tot_completed": slots["finished"],
+            "Uncompleted": slots["admitted"] - slots["finished"],
+            "CPU_Util": slots["cpus"] / capacity,
+            "GPU_Util": slots["gpus"] / capacity,
+        }
+    return episode
