@@ -11,7 +11,6 @@ from tfdist.unreal.learner import Learner
 from tfdist.unreal.trainer import Unreal
 
 BEACON = "tests.unreal.fixtures:unreal-test/Beacon-v0"
-SOLUTION = [1, 1, 1, 1, 3, 3, 3, 0, 3, 3, 0, 0, 0, 2, 2, 0, 0, 3, 3, 3]
 LSTM_NAMES = {
     "0.12": ("BasicLSTMCell/Linear/Matrix", "BasicLSTMCell/Linear/Bias"),
     "1.0": ("basic_lstm_cell/weights", "basic_lstm_cell/biases"),
@@ -20,7 +19,7 @@ LSTM_NAMES = {
 
 
 class Beacon(gymnasium.Env):
-    """One of four quarters is lit, and naming it pays `prize`. An episode is `length` steps, so chance scores a quarter."""
+    """One of four quarters is lit, and naming it pays `prize`. An episode is `length` steps."""
 
     observation_space = gymnasium.spaces.Box(0, 255, (16, 16, 3), np.uint8)
     action_space = gymnasium.spaces.Discrete(4)

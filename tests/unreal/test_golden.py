@@ -82,7 +82,7 @@ def test_auxiliary_outputs_and_targets(run):
 
 def test_losses_gradients_and_update(run):
     golden, replica = run.golden, run.replica
-    gradient, numbers = run.learner.gradient(run.batch)
+    gradient, numbers = run.learner.gradient(run.batch, step=0)
     norm = numbers.pop("gradient_norm")
     for term, value in numbers.items():
         assert_close(value, golden[f"loss_{term}"])

@@ -52,6 +52,12 @@ def test_learning_rate():
     assert [config.learning_rate(step) for step in (0, 750, 2000)] == pytest.approx([7.0711e-4, 1.7678e-4, 0], rel=1e-4)
 
 
+def test_entropy_weight():
+    moving = UnrealConfig(max_time_step=1000, entropy_beta=0.4, final_entropy_beta=0.1)
+    assert [moving.entropy_weight(step) for step in (0, 500, 2000)] == pytest.approx([0.4, 0.2, 0.1])
+    assert UnrealConfig(max_time_step=1000).entropy_weight(500) == 0.001
+
+
 def test_initial_weights():
     arrays = random_weights()
     assert len(arrays) == 20
@@ -63,7 +69,7 @@ def test_initial_weights():
     assert not arrays[weights.LSTM[1]].any()
 
 
-def by_definition(params, batch, settings):
+def by_definition(params, batch, factors, corrected):
     def errors(sequence, state, head, gamma, fresh_bootstrap):
         outputs, length = [], int(sequence.length)
         for t in range(length + 1):
@@ -84,14 +90,14 @@ def by_definition(params, batch, settings):
 
     zeros = (tf.zeros([1, 256]),) * 2
     terms = dict.fromkeys(["policy", "value", "pc", "vr"], 0.0)
-    for error, h, action in errors(batch.rollout, [part[None] for part in batch.state], value, settings.gamma, False):
+    for error, h, action in errors(batch.rollout, [part[None] for part in batch.state], value, factors.gamma, False):
         pi = network.policy(params, h)[0]
         entropy = -tf.reduce_sum(pi * tf.math.log(pi))
-        terms["policy"] -= float(error) * tf.math.log(pi[action]) + settings.entropy_beta * entropy
+        terms["policy"] -= float(error) * tf.math.log(pi[action]) + factors.entropy_beta * entropy
         terms["value"] += 0.25 * error**2
-    for error, _, _ in errors(batch.pixel_control, zeros, q, settings.gamma_pc, not settings.corrected):
-        terms["pc"] += settings.pixel_change_lambda * 0.5 * tf.reduce_sum(error**2)
-    for error, _, _ in errors(batch.value_replay, zeros, value, settings.gamma, not settings.corrected):
+    for error, _, _ in errors(batch.pixel_control, zeros, q, factors.gamma_pc, not corrected):
+        terms["pc"] += factors.pixel_change_lambda * 0.5 * tf.reduce_sum(error**2)
+    for error, _, _ in errors(batch.value_replay, zeros, value, factors.gamma, not corrected):
         terms["vr"] += 0.5 * error**2
     frames, label = batch.reward_prediction
     return terms | {"rp": -tf.math.log(network.reward_probabilities(params, network.features(params, frames))[label])}
@@ -108,12 +114,11 @@ def test_padded_batch_against_the_definition(corrected, terminal):
         sequence(rng.normal(size=STEPS), STEPS, terminal, rng),
         RewardSample(rng.integers(256, size=(3, 84, 84, 3), dtype=np.uint8), np.array(2, np.int32)),
     )
-    settings = losses.LossSettings(0.9, 0.8, 0.1, 0.05, corrected)
     results = []
     for function in (losses.loss_terms, by_definition):
         with tf.GradientTape() as tape:
             tape.watch(params)
-            terms = function(params, batch, settings)
+            terms = function(params, batch, losses.Factors(0.9, 0.8, 0.1, 0.05), corrected)
             total = sum(terms.values())
         results.append(terms | tape.gradient(total, params))
     assert results[0].keys() == results[1].keys()

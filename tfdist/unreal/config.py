@@ -71,6 +71,9 @@ class UnrealConfig(AgentSettings, TrainingConfig):
     gamma: float = flag(0.99, "The discount of A3C and value replay.", minimum=0, maximum=1)
     gamma_pc: float = flag(0.9, "The discount of pixel control.", minimum=0, maximum=1)
     entropy_beta: float = flag(0.001, "The weight of the policy's entropy.", minimum=0)
+    final_entropy_beta: float | None = flag(
+        None, "Move that weight to this one, geometrically, by --max_time_step. By default it stays.", above=0
+    )
     pixel_change_lambda: float = flag(
         0.05, "The weight of pixel control. Try 0.01 to 0.1 for Lab, and 0.0001 to 0.01 for Atari.", minimum=0
     )
@@ -102,6 +105,13 @@ class UnrealConfig(AgentSettings, TrainingConfig):
         """It falls in a straight line to 0 at `max_time_step`."""
         low, high = math.log(self.initial_alpha_low), math.log(self.initial_alpha_high)
         return math.exp(low + self.initial_alpha_log_rate * (high - low)) * max(0.0, 1 - step / self.max_time_step)
+
+    def entropy_weight(self, step: int) -> float:
+        """It is `entropy_beta`, unless there is a `final_entropy_beta` to move to."""
+        if self.final_entropy_beta is None:
+            return self.entropy_beta
+        done = min(1.0, step / self.max_time_step)
+        return self.entropy_beta ** (1 - done) * self.final_entropy_beta**done
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

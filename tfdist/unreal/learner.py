@@ -17,8 +17,7 @@ class Learner:
 
     def __init__(self, config: UnrealConfig, replica: Replica, inputs: list[tuple[np.ndarray, ...]]) -> None:
         """`inputs` is an example for `act`, with as many rows as it will ever be given."""
-        self._settings = losses.LossSettings(*(getattr(config, name) for name in losses.LossSettings._fields))
-        self._clip = config.grad_norm_clip
+        self._config = config
         self._width = len(inputs)
         # Separate variables, because slicing the replica's flat vector would copy the weights at every step.
         self._snapshot = {name: tf.Variable(array, trainable=False) for name, array in replica.arrays().items()}
@@ -46,10 +45,14 @@ class Learner:
         outputs = [output.numpy()[: len(inputs)] for output in self._act(*self._stack(inputs))]
         return list(zip(*outputs, strict=True))
 
-    def gradient(self, batch: Batch) -> tuple[tf.Tensor, dict[str, float]]:
+    def gradient(self, batch: Batch, step: int) -> tuple[tf.Tensor, dict[str, float]]:
         """The clipped gradient at the snapshot, packed; and the terms of the loss, with the norm before clipping."""
         params = [(name, variable.value()) for name, variable in self._snapshot.items()]
-        gradient, numbers = _clipped_gradient(params, batch, self._settings, self._clip)
+        config = self._config
+        factors = [config.gamma, config.gamma_pc, config.entropy_weight(step), config.pixel_change_lambda]
+        gradient, numbers = _clipped_gradient(
+            params, batch, np.array(factors, np.float32), config.corrected, config.grad_norm_clip
+        )
         return gradient, {name: float(number) for name, number in numbers.items()}
 
     def apply(self, gradient: tf.Tensor, learning_rate: float) -> None:
@@ -63,13 +66,13 @@ class Learner:
 
 @_compiled
 def _clipped_gradient(
-    named: list[tuple[str, tf.Tensor]], batch: Batch, settings: losses.LossSettings, clip: float
+    named: list[tuple[str, tf.Tensor]], batch: Batch, factors: tf.Tensor, corrected: bool, clip: float
 ) -> tuple[tf.Tensor, Params]:
     """Given the weights, in the replica's order, so that a process compiles it once for all its threads."""
     params = dict(named)
     with tf.GradientTape() as tape:
         tape.watch(params)
-        terms = losses.loss_terms(params, batch, settings)
+        terms = losses.loss_terms(params, batch, losses.Factors(*tf.unstack(factors)), corrected)
         total = tf.add_n(list(terms.values()))
     gradient = tf.concat([tf.reshape(part, [-1]) for part in tape.gradient(total, list(params.values()))], axis=0)
     norm = tf.norm(gradient)

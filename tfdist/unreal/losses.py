@@ -11,17 +11,16 @@ from tfdist.unreal import network, weights
 from tfdist.unreal.batch import Batch, Sequence
 
 
-class LossSettings(NamedTuple):
-    """The flags that the loss depends on."""
+class Factors(NamedTuple):
+    """The loss's discounts and weights, as numbers or as scalar tensors."""
 
     gamma: float
     gamma_pc: float
     entropy_beta: float
     pixel_change_lambda: float
-    corrected: bool
 
 
-def loss_terms(params: Params, batch: Batch, settings: LossSettings) -> dict[str, tf.Tensor]:
+def loss_terms(params: Params, batch: Batch, factors: Factors, corrected: bool) -> dict[str, tf.Tensor]:
     """The weighted terms of the loss, whose plain sum is minimised: `policy`, `value`, `pc`, `vr` and `rp`."""
     named = {"base": batch.rollout, "pc": batch.pixel_control, "vr": batch.value_replay}
     sequences = {name: sequence for name, sequence in named.items() if sequence is not None}
@@ -42,28 +41,26 @@ def loss_terms(params: Params, batch: Batch, settings: LossSettings) -> dict[str
 
     h = outputs[:, 0]
     values = network.value(params, h)
-    errors = _errors(batch.rollout, values[:-1], _row(values, batch.rollout.length), settings.gamma)
+    errors = _errors(batch.rollout, values[:-1], _row(values, batch.rollout.length), factors.gamma)
     probabilities = network.policy(params, h[:-1])
     terms = {
-        "policy": policy_loss(probabilities, batch.rollout, tf.stop_gradient(errors), settings.entropy_beta),
+        "policy": policy_loss(probabilities, batch.rollout, tf.stop_gradient(errors), factors.entropy_beta),
         "value": 0.25 * tf.reduce_sum(errors**2),
     }
 
     def replay(name: str, head: Callable[[Params, tf.Tensor], tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
         index = list(sequences).index(name)
-        last = _bootstrap_output(projected[index], outputs[:, index], sequences[name].length, settings.corrected)
+        last = _bootstrap_output(projected[index], outputs[:, index], sequences[name].length, corrected)
         estimates = head(params, tf.concat([outputs[:-1, index], last[None]], axis=0))
         return estimates[:-1], estimates[-1]
 
     if batch.pixel_control is not None:
         q_tm1, q_t = replay("pc", network.pixel_q)
         chosen = tf.reduce_sum(q_tm1 * tf.one_hot(batch.pixel_control.actions, q_t.shape[2])[:, None, None], axis=3)
-        errors = _errors(batch.pixel_control, chosen, tf.reduce_max(q_t, axis=2), settings.gamma_pc)
-        terms["pc"] = settings.pixel_change_lambda * 0.5 * tf.reduce_sum(errors**2)
+        errors = _errors(batch.pixel_control, chosen, tf.reduce_max(q_t, axis=2), factors.gamma_pc)
+        terms["pc"] = factors.pixel_change_lambda * 0.5 * tf.reduce_sum(errors**2)
     if batch.value_replay is not None:
-        terms["vr"] = 0.5 * tf.reduce_sum(
-            _errors(batch.value_replay, *replay("vr", network.value), settings.gamma) ** 2
-        )
+        terms["vr"] = 0.5 * tf.reduce_sum(_errors(batch.value_replay, *replay("vr", network.value), factors.gamma) ** 2)
     if batch.reward_prediction is not None:
         terms["rp"] = -_log(_row(network.reward_probabilities(params, features[rows:]), batch.reward_prediction.label))
     return terms

@@ -24,7 +24,7 @@ class UnrealWorker(Worker[UnrealConfig]):
         with contextlib.ExitStack() as stack:
             actors = [stack.enter_context(contextlib.closing(Actor(config, rng))) for rng in context.rng.spawn(share)]
             self._learner = Learner(config, context.replicas[GROUP], [actors[0].inputs()] * self._width)
-            self._learner.gradient(actors[0].batch())  # An empty batch, so that compiling counts as start-up.
+            self._learner.gradient(actors[0].batch(), step=0)  # An empty batch, so that compiling counts as start-up.
             self._cleanup = stack.pop_all()
         self._actors = collections.deque(actors)
         self._probed = actors[0] if context.index == 0 else None
@@ -75,9 +75,9 @@ class UnrealWorker(Worker[UnrealConfig]):
                 actor.act(probabilities, (c, h))
         for actor in actors:
             batch = actor.batch()
-            gradient, numbers = self._learner.gradient(batch)
-            # The other workers are taken to have come as far as this one.
-            self._learner.apply(gradient, self.config.learning_rate(step + result["steps"] * self.context.count))
+            now = step + result["steps"] * self.context.count  # As if the other workers have come as far as this one.
+            gradient, numbers = self._learner.gradient(batch, now)
+            self._learner.apply(gradient, self.config.learning_rate(now))
             result["updates"].append(numbers)
             result["steps"] += int(batch.rollout.length)
             if actor.score is not None:
