@@ -86,7 +86,7 @@ class GymModel(Model[PlayingConfig]):
 
     def _serve(self, params: Params, obs: tf.Tensor) -> Params:
         head, values = network.forward(params, obs, self.config)
-        return {**self._distribution.serve(head, params), "values": values}
+        return {**self._distribution.serve(head), "values": values}
 
     def _play(
         self,
