@@ -1,0 +1,120 @@
+"""Distributions, moments, minibatches and rollouts, on numbers that can be worked by hand."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.ppo_gym.toys import settings, toy
+from tfdist.errors import UserError
+from tfdist.ppo.gym import moments, network
+from tfdist.ppo.gym.config import GymConfig
+from tfdist.ppo.gym.distributions import distribution_of
+from tfdist.ppo.gym.rollouts import Rollouts
+from tfdist.ppo.gym.worker import shuffled_batches
+
+
+def distribution(actions):
+    return distribution_of(settings(toy("Anything"), env_kwargs=json.dumps({"actions": actions})))
+
+
+def test_independent_choices():
+    choices = distribution("multi_discrete")
+    probs = [1 / 4, 3 / 4, 1 / 2, 1 / 4, 1 / 4]
+    head = np.log(np.float32([probs]))
+    assert choices.log_prob(tf.constant(head), tf.constant([[1, 2]])).numpy() == pytest.approx([math.log(3 / 16)])
+    assert choices.entropy(tf.constant(head)).numpy() == pytest.approx(-sum(p * math.log(p) for p in probs))
+    assert choices.for_env(choices.choose(head, None)).tolist() == [[[1, 5]]]
+    assert choices.serve(tf.constant(head))["actions"].numpy().tolist() == [[[1, 5]]]
+    drawn = choices.choose(head.repeat(10_000, axis=0), np.random.default_rng(0))
+    assert np.concatenate([np.bincount(column) for column in drawn.T]) / 10_000 == pytest.approx(probs, abs=0.015)
+
+
+def test_normals_are_scaled_to_two_bounds_and_clipped_to_any():
+    normals = distribution("box")  # 0 to 10, unbounded, and from 1 upwards.
+    head = np.float32([[0.5, -30, 0, math.log(2), 0, 0]])
+    log_prob = normals.log_prob(tf.constant(head), tf.constant([[2.5, -30, 2]]))
+    assert log_prob.numpy() == pytest.approx([-0.5 - 2 - math.log(2) - 1.5 * math.log(math.tau)])
+    assert normals.entropy(tf.constant(head)).numpy() == pytest.approx(math.log(2) + 1.5 * math.log(math.tau * math.e))
+    assert normals.for_env(np.float32([[0.5, -30, 0], [3, 1, 7]])).tolist() == [[7.5, -30, 1], [10, 1, 7]]
+    served = {name: value.numpy()[0].tolist() for name, value in normals.serve(tf.constant(head)).items()}
+    assert served == {"actions": [7.5, -30, 1], "mean": [7.5, -30, 0], "std": pytest.approx([10, 1, 1])}
+    drawn = normals.choose(head.repeat(10_000, axis=0), np.random.default_rng(0))
+    assert [*drawn.mean(axis=0), *drawn.std(axis=0)] == pytest.approx([0.5, -30, 0, 2, 1, 1], abs=0.05)
+
+
+@given(st.lists(st.integers(1, 50), min_size=1, max_size=5))
+def test_moments_merged_in_parts_are_those_of_the_whole(sizes):
+    rng = np.random.default_rng(sizes)
+    whole = {"observations": rng.normal(100, 3, (sum(sizes), 2)), "returns": rng.normal(-5, 20, sum(sizes))}
+    running, count = moments.initial(GymConfig(observation_shape=(2,))), 0
+    for size in sizes:
+        running = moments.merged(running, count, {name: array[count : count + size] for name, array in whole.items()})
+        count += size
+    for name, array in whole.items():
+        assert running[f"{name}/mean"] == pytest.approx(array.mean(axis=0), rel=1e-4)
+        assert running[f"{name}/variance"] == pytest.approx(array.var(axis=0), rel=1e-3)
+
+
+@given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 4))
+def test_every_epoch_has_every_sample_and_every_minibatch_is_full(samples, batch_size, epochs):
+    batches = shuffled_batches(np.random.default_rng(0), samples, batch_size, epochs)
+    assert batches.shape[1] == batch_size
+    assert batches.size < samples * epochs + batch_size
+    passes = batches.ravel()[: samples * epochs].reshape(epochs, samples)
+    assert (np.sort(passes) == np.arange(samples)).all()
+
+
+def test_the_towers_in_numpy_are_those_in_tensorflow():
+    config, rng = settings("Pendulum-v1"), np.random.default_rng(0)
+    shapes = network.initial_weights(config) | moments.initial(config)
+    weights = {name: np.asarray(rng.normal(0, 0.3, array.shape), np.float32) for name, array in shapes.items()}
+    weights |= {name: np.abs(array) for name, array in weights.items() if name.endswith("variance")}
+    observations = np.float32([[0.1, -0.2, 0.3], [1, 0, 500]])
+    in_tensorflow = network.forward(tf.nest.map_structure(tf.constant, weights), tf.constant(observations), config)
+    for ours, theirs in zip(network.Actor(config, weights)(observations), in_tensorflow, strict=True):
+        assert ours == pytest.approx(theirs.numpy(), abs=1e-5)
+
+
+def clock_rollouts(**kwargs):
+    config = settings(toy("Clock"), env_kwargs=json.dumps(kwargs), gamma=0.5, gae_lambda=1.0)
+    return Rollouts(config, np.random.default_rng(0))
+
+
+def ten_times_the_time(observations):
+    return np.zeros((len(observations), 2)), 10 * observations[:, 0]
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "first_episode"),
+    [
+        ({"ends_at": 2}, [1 + 0.5 * 1, 1]),
+        ({"max_episode_steps": 2}, [1 + 0.5 * 11, 1 + 0.5 * 20]),
+        ({"ends_at": 2, "max_episode_steps": 2}, [1 + 0.5 * 1, 1]),
+    ],
+)
+def test_only_a_time_limit_bootstraps_and_from_the_last_observation(kwargs, first_episode):
+    samples, episodes = clock_rollouts(**kwargs).collect(ten_times_the_time, envs=1, steps=3)
+    assert samples["observations"].ravel().tolist() == [0, 1, 0]
+    assert samples["returns"].tolist() == [*first_episode, 1 + 0.5 * 10]
+    assert episodes == [(2, 2)]
+
+
+def test_episodes_run_on_across_rollouts_while_the_share_changes():
+    rollouts = clock_rollouts(ends_at=3)
+    assert rollouts.collect(ten_times_the_time, envs=1, steps=2)[1] == []
+    samples, episodes = rollouts.collect(ten_times_the_time, envs=2, steps=2)
+    assert samples["observations"].ravel().tolist() == [2, 0, 0, 1]
+    assert episodes == [(3, 3)]
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "what"), [({"reward": math.nan}, "a reward"), ({"tick": math.inf}, "an observation")]
+)
+def test_an_environment_that_gives_nonsense_is_named(kwargs, what):
+    with pytest.raises(UserError, match=f"Clock-v0 gave {what} that is NaN or infinite"):
+        clock_rollouts(**kwargs).collect(ten_times_the_time, envs=1, steps=2)
