@@ -10,6 +10,8 @@ import random
 import socket
 import sys
 import traceback
+import types
+import warnings
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
@@ -22,9 +24,12 @@ from tfdist.errors import UserError
 
 
 def import_pysc2() -> None:
-    """Imports pysc2 with both repairs. Nothing may have imported protobuf yet."""
+    """Imports pysc2 with its repairs. Nothing may have imported protobuf yet."""
     os.environ["PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION"] = "python"
-    with mock.patch.object(random, "shuffle"):  # Its call passes an argument that is gone, and only orders colours.
+    # The window for people is never opened, and would bring pygame, SciPy and an unmaintained video library.
+    sys.modules["pysc2.lib.renderer_human"] = types.ModuleType("renderer_human")
+    # Its call of `shuffle` passes an argument that is gone, and only orders colours.
+    with mock.patch.object(random, "shuffle"), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         import pysc2.env.sc2_env  # noqa: F401
     flags.FLAGS.mark_as_parsed()
 

@@ -166,7 +166,7 @@ class SourceGame(AgentTrainer[SourceGameConfig]):
         return dataclasses.replace(report, extras={**report.extras, "learning_rate": rate})
 
     def run_jobs(self, session: Session, jobs: list[dict[str, Any]]) -> dict[str, Any]:
-        if self.config.add_image and not self.config.exchange_period:  # Still in turn, but a message each.
+        if self.config.add_image and not self.config.exchange_period:  # A message each, for the same reason.
             for job in jobs[:-1]:
                 super().run_jobs(session, [job])
             jobs = jobs[-1:]
