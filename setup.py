@@ -15,7 +15,15 @@ EXTRAS = {
     "vizdoom": ["vizdoom>=1.3"],
     "sc2": ["pysc2>=4.0"],
 }
-TEST = ["hypothesis>=6.100", "pytest>=8", "pytest-xdist>=3.5", *EXTRAS["video"], *EXTRAS["plot"]]
+TEST = [
+    "build",
+    "hypothesis>=6.100",
+    "pytest>=8",
+    "pytest-xdist>=3.5",
+    "setuptools>=70.1",
+    *EXTRAS["video"],
+    *EXTRAS["plot"],
+]
 
 setup(
     name="tfdist",

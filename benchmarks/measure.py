@@ -33,6 +33,18 @@ def yardstick(frames: int = 20_000) -> float:
     return frames / (time.process_time() - began)
 
 
+def multiply_adds_per_second(side: int = 1024, repeats: int = 10) -> float:
+    """One core's speed on a large matrix product under XLA."""
+    import tensorflow as tf
+
+    matrix, product = tf.random.normal([side, side]), tf.function(tf.matmul, jit_compile=True)
+    product(matrix, matrix)
+    began = time.process_time()
+    for _ in range(repeats):
+        product(matrix, matrix)
+    return repeats * side**3 / (time.process_time() - began)
+
+
 def times_the_original(rate: float, original: float, here: float) -> float:
     """A rate as a multiple of the original's, which is scaled from its machine by the yardstick `here`."""
     return rate / (original * here / REFERENCE_YARDSTICK)

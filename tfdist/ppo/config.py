@@ -55,8 +55,8 @@ class AgentConfig(TrainingConfig):
     epochs: int = flag(10, "Passes over each share.", minimum=1)
     exchange_period: int = flag(
         0,
-        "0 updates on the shares in turn. Otherwise they update at once, and exchange with the ps every so many "
-        "minibatches; 1 is the original protocol.",
+        "With 0, the shares' minibatches take turns on one worker. Otherwise the shares update at once, and exchange "
+        "with the ps every so many minibatches; 1 is the original protocol.",
         minimum=0,
     )
     gradient_histograms: bool = flag(False, "Every tenth iteration, write a histogram of each variable's gradient.")

@@ -171,7 +171,7 @@ class AgentTrainer(System[C]):
 
     def run_jobs(self, session: Session, jobs: list[dict[str, Any]]) -> dict[str, Any]:
         """Has the workers do one exchange period of every share. Returns the losses of the last."""
-        # Shares in turn need no trip to the ps between them, so they are one unit.
+        # Shares that take turns need no trip to the ps in between, so they are one unit.
         bundles = [[job] for job in jobs] if self.config.exchange_period else [jobs]
         units = [session.submit("update", reads=[OLD], trains=self._policy_groups, jobs=bundle) for bundle in bundles]
         return session.wait(units)[-1]

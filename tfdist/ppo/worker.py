@@ -56,13 +56,22 @@ class AgentWorker(Worker[C]):
         return probs.numpy(), values.numpy()
 
     def update(self, jobs: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-        """Does each job in turn: `len(rates)` steps on `samples`, drawn with replacement. Returns the last losses."""
-        for job in jobs:
-            samples, rates = scaling.scaled(job["samples"], self.config), job["rates"]
-            count = len(samples["actions"])
-            shape = (len(rates), min(count, self.config.batch_size))
-            report = self._loop.run(samples, np.random.default_rng(job["seed"]).integers(count, size=shape), rates)
-        return report
+        """Takes `len(rates)` steps on each job's `samples`, drawn with replacement. Returns the last losses.
+
+        The jobs take their steps in rotation, which is what the original's workers did at once, without the staleness.
+        """
+        size = self.config.batch_size
+        counts = [len(job["samples"]["actions"]) for job in jobs]
+        if len(jobs) > 1 and min(counts) < size:  # Minibatches of different sizes cannot share a loop.
+            return [self.update([job]) for job in jobs][-1]
+        rows = [
+            first + np.random.default_rng(job["seed"]).integers(count, size=(len(job["rates"]), min(count, size)))
+            for job, count, first in zip(jobs, counts, np.cumsum([0, *counts]), strict=False)
+        ]
+        rotation = np.argsort(np.concatenate([np.arange(len(steps)) for steps in rows]), kind="stable")
+        samples = {name: np.concatenate([job["samples"][name] for job in jobs]) for name in jobs[0]["samples"]}
+        rates = np.concatenate([job["rates"] for job in jobs])
+        return self._loop.run(scaling.scaled(samples, self.config), np.concatenate(rows)[rotation], rates)
 
     def _fixed(self) -> Params:
         return self._replicas[FIXED].params() if FIXED in self._replicas else {}

@@ -1,0 +1,54 @@
+"""Trains for 20 minutes on a local cluster and reports whether any task's memory grows.
+
+    python benchmarks/soak.py thought_game --train_iters=100000
+
+The figure is anonymous memory, which unlike the proportional set size does not move with other programs.
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from measure import read_metrics
+
+
+def anonymous_mb(process: psutil.Process) -> float:
+    """Resident memory that no file backs."""
+    memory = process.memory_info()
+    return (memory.rss - memory.shared) / 1e6
+
+
+def main() -> None:
+    """Prints each task's median MB in each quarter of the run; the first quarter is the warm-up."""
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--minutes", type=float, default=20)
+    options, argv = parser.parse_known_args()
+    samples: dict[str, list[float]] = {}
+    with tempfile.TemporaryDirectory() as run_dir:
+        flags = ["--num_workers=2", f"--run_dir={run_dir}", f"--max_seconds={60 * options.minutes}"]
+        run = psutil.Popen([sys.executable, "-m", "tfdist", *argv, *flags], stdout=subprocess.DEVNULL)
+        while run.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                for process in [run, *run.children()]:
+                    name = "launcher" if process is run else process.name().removeprefix("tfdist-")
+                    samples.setdefault(name, []).append(anonymous_mb(process))
+            time.sleep(5)
+        last = read_metrics(Path(run_dir))[-1]
+    quarters = {
+        name: [round(statistics.median(values[len(values) * i // 4 : len(values) * (i + 1) // 4])) for i in range(4)]
+        for name, values in samples.items()
+        if len(values) >= 4
+    }
+    progress = {key: last[key] for key in ("step", "env_steps", "seconds")}
+    print(json.dumps({"command": argv, "status": run.returncode, **progress, "mb_by_quarter": quarters}))
+
+
+if __name__ == "__main__":
+    main()

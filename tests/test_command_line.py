@@ -1,0 +1,165 @@
+"""Flags, flagfiles, presets and TF_CONFIG."""
+
+import dataclasses
+import json
+import pkgutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tfdist as package
+from tests.helpers import ROOT, tfdist
+from tfdist import TrainingConfig, UserError, arguments, flag, flagfiles
+from tfdist.cli import COMMANDS
+from tfdist.cluster import messages, spec
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Config(TrainingConfig):
+    fast: bool = flag(True, "A switch.")
+    rate: float = flag(0.5, "A number.", aliases=("lr",))
+    sizes: tuple[int, ...] = flag((1,), "A list.")
+    name: str = flag("", "Text.")
+    mode: str = flag("RL", "A choice.", choices=("RL", "SL"))
+
+
+def parse(*argv):
+    return arguments.parse(Config, argv, "test").settings
+
+
+@pytest.mark.parametrize("argv", ["--nofast", "--no-fast", "--fast=False", "--fast False", "-fast=0", "--FAST=false"])
+def test_spellings_of_false(argv):
+    config = parse(*argv.split(), "--lr", "-1e-3", "--logtostderr", "--undefok=gone", "--gone=1")
+    assert (config.fast, config.rate, config.given) == (False, -0.001, {"fast", "rate"})
+
+
+def test_a_flagfile_as_people_save_it(tmp_path):
+    text = '# mine\r\n\r\n  --rate = 2  # why\r\n--name "a # b" \\\r\n--sizes=1, 2e3 --mode sl\r\n--fast False\r\n--seed=1\r\n'
+    for encoding in ("utf-8-sig", "utf-16"):
+        (tmp_path / "flags").write_text(text, encoding)
+        config = parse("--rate=9", f"--flagfile={tmp_path}/flags", "--seed=2")
+        assert config == Config(rate=2, name="a # b", sizes=(1, 2000), mode="SL", fast=False, seed=2)
+
+
+@given(st.text(" ab#=-'\\/é", max_size=12), st.floats(allow_nan=False, allow_infinity=False), st.lists(st.integers()))
+def test_written_flags_read_back(tmp_path_factory, name, rate, sizes):
+    values = {"name": name, "rate": rate, "sizes": tuple(sizes), "max_seconds": None}
+    path = tmp_path_factory.getbasetemp() / "flags.txt"
+    path.write_text("\n".join(flagfiles.flag_line(*item) for item in values.items()), "utf-8")
+    assert parse(f"--flagfile={path}") == Config(**values)
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        ("thought_gam", "Did you mean thought_game?"),
+        ("thought_game --train_iter=3", "no flag --train_iter. Did you mean --train_iters?"),
+        ("thought_game --train_iters=many", "--train_iters=many: must be a whole number"),
+        ("thought_game --train_iters=1.5", "must be a whole number"),
+        ("thought_game --train_iters", "--train_iters needs a value"),
+        ("thought_game --parallel=0", "--parallel=0: must be at least 1"),
+        ("thought_game --learning_rate=nan", "must be a finite number"),
+        ("thought_game --use_bn=maybe", "must be true or false"),
+        ("thought_game --preset=tune", "Did you mean tuned?"),
+        ("thought_game --flagfile=absent.txt", "cannot read the flagfile absent.txt"),
+        ("thought_game train_iters=3", "unexpected argument 'train_iters=3'"),
+        ("thought_game --job_name=ps", "--ps_hosts must list host:port"),
+        ("thought_game --ps_hosts=a --worker_hosts=b:1 --job_name=ps", "'a' is not host:port"),
+        ("thought_game --ps_hosts=a:1 --worker_hosts=a:1 --job_name=ps", "have the same address"),
+        ("thought_game --ps_hosts=a:1 --worker_hosts=b:1 --job_name=worker --task_index=1", "--task_index is 1, but"),
+        ("thought_game --job_name=ps --num_workers=0", "cannot go with --job_name"),
+        ("evaluate", "PATH is missing"),
+    ],
+)
+def test_a_mistake_gives_one_line(argv, message):
+    (line,) = tfdist(*argv.split(), status=2).err.splitlines()
+    assert message in line
+
+
+def test_bad_flagfiles_are_named(tmp_path):
+    path = tmp_path / "flags"
+    for text, message in [(f"--flagfile={path}", "in a circle"), ("--fast\nrate: 3", "line 2: expected --name=value")]:
+        path.write_text(text)
+        with pytest.raises(UserError, match=message):
+            parse(f"--flagfile={path}")
+
+
+CLUSTER = {"ps": ["a:1"], "worker": ["b:1", "0.0.0.0:2"]}
+
+
+def test_tf_config(monkeypatch):
+    def resolve(cluster, **task):
+        monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": task, "environment": "cloud"}))
+        return spec.resolve(Config())
+
+    assert str(resolve(CLUSTER, type="Worker", index="1").me) == "worker 1 at 127.0.0.1:2"
+    assert resolve(CLUSTER, type="worker", index=0).leads
+    assert not resolve({**CLUSTER, "chief": ["c:1"]}, type="worker", index=0).leads
+    assert str(resolve({**CLUSTER, "master": "[::1]:5"}, type="master").leader) == "chief at [::1]:5"
+    assert spec.resolve(parse("--ps_hosts=x:1", "--worker_hosts=y:1", "--job_name=ps")).me.host == "x"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("{'cluster': {}}", "TF_CONFIG is not JSON"),
+        ([], "must be a JSON object"),
+        ({"task": {"type": "ps"}}, '"cluster" must be a JSON object'),
+        ({"cluster": {"worker": ["b:1"]}, "task": {"type": "worker"}}, r"cluster\.ps must list"),
+        ({"cluster": CLUSTER, "task": {"type": "evaluator"}}, r"task\.type is 'evaluator'"),
+        ({"cluster": CLUSTER, "task": {"type": "ps", "index": 1}}, r"task\.index is 1, but the cluster has 1 ps"),
+        ({"cluster": CLUSTER, "task": {"type": "ps", "index": "one"}}, r"task\.index is 'one'"),
+        ({"cluster": {**CLUSTER, "ps": ["a:70000"]}, "task": {"type": "ps"}}, r"cluster\.ps: 'a:70000'"),
+    ],
+)
+def test_a_bad_tf_config_names_its_field(monkeypatch, content, message):
+    monkeypatch.setenv("TF_CONFIG", content if isinstance(content, str) else json.dumps(content))
+    with pytest.raises(UserError, match=message):
+        spec.resolve(Config())
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from(["?", "u1", "i8", "f2", "f4"]), st.lists(st.integers(0, 3), min_size=1, max_size=3))
+    )
+)
+def test_messages_carry_arrays(layouts):
+    arrays = [np.arange(np.prod(shape)).reshape(shape).astype(dtype).T for dtype, shape in layouts]
+    decoded = messages.decode(messages.encode({"arrays": arrays, "rest": (None, "é", np.float32(0.5))}))
+    assert decoded["rest"] == [None, "é", 0.5]
+    for got, sent in zip(decoded["arrays"], arrays, strict=True):
+        np.testing.assert_array_equal(got, sent, strict=True)
+
+
+def test_every_preset_parses():
+    paths = sorted((ROOT / "flags").glob("*/*.txt"))
+    assert len(paths) > 5
+    for path in paths:
+        command = path.parent.name
+        settings_class = pkgutil.resolve_name(COMMANDS[command].settings)
+        assert arguments.parse(settings_class, [f"--preset={path.stem}"], command).settings.given
+
+
+def test_help_needs_neither_tensorflow_nor_numba():
+    code = (
+        "import sys; from tfdist import cli\n"
+        "assert [cli.run([name, '--help']) for name in cli.COMMANDS] == [0] * len(cli.COMMANDS)\n"
+        "assert not {'tensorflow', 'numba'} & set(sys.modules)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT)
+    assert output.count("usage: tfdist") == len(COMMANDS)
+    assert "--num_for_update=500" in output
+
+
+def test_the_public_names():
+    """Released names may be added to, and never removed."""
+    assert package.__all__ == [
+        *("Adam", "CheckpointSaverHook", "Group", "Hook", "LoggingHook", "RMSProp", "Report", "Session"),
+        *("StopAfterTimeHook", "StopAtStepHook", "System", "TfdistError", "TrainingConfig", "UserError", "Worker"),
+        *("WorkerContext", "flag", "load_checkpoint", "load_model", "main", "train"),
+    ]
+    assert all(getattr(package, name).__doc__ for name in package.__all__)

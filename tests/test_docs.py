@@ -1,0 +1,54 @@
+"""The manual: its commands, its links and its flag tables."""
+
+import pkgutil
+import re
+import runpy
+import shlex
+
+import pytest
+
+from tests.helpers import ROOT, tfdist
+from tfdist import arguments
+from tfdist.cli import COMMANDS
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def commands(page):
+    """The tfdist command lines in a page's `sh` blocks, as arguments."""
+    for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
+        for name, value in re.findall(r'^(\w+)="(.*)"$', block, re.MULTILINE):
+            block = block.replace(f"${name}", value)
+        for line in re.split(r"\n|&&", block.replace("\\\n", " ")):
+            words = [word for word in shlex.split(line, comments=True) if word != "&"]
+            starts = [
+                i for i, word in enumerate(words) if re.fullmatch(r"(.*/)?(tfdist|run_ps\.sh|run_worker\.sh)", word)
+            ]
+            if starts and words[0] not in ("cd", "git", "pip") and words[starts[0] + 1 :]:
+                yield words[starts[0] + 1 :]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_and_what_they_name_exists(page):
+    for name, *argv in commands(page):
+        command = COMMANDS[name]
+        if "--help" not in argv:
+            parsed = arguments.parse(
+                pkgutil.resolve_name(command.settings), argv, name, keep_unknown=command.model_flags
+            )
+            assert len(parsed.positional) == len(command.positional), argv
+    text = page.read_text()
+    for script in re.findall(r"python ((?:benchmarks|docs)/\S+\.py)", text):
+        assert (ROOT / script).is_file()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_the_flag_tables_are_current():
+    page = runpy.run_path(str(ROOT / "docs" / "generate_flags.py"))["page"]
+    for name in COMMANDS:
+        assert (ROOT / "docs" / "flags" / f"{name}.md").read_text() == page(name), "run docs/generate_flags.py"

@@ -1,0 +1,57 @@
+"""The package as a whole: how it installs, and which part may import which."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+
+from tests.helpers import ROOT
+
+SYSTEMS = {"async_q", "unreal", "ppo", "dl2"}
+LAYERS = [
+    {"console", "errors"},
+    {"settings"},
+    {"flagfiles", "nn", "envs", "checkpoint"},
+    {"arguments", "cluster", "model"},
+    {"training"},
+    SYSTEMS,
+    {"tools"},
+    {"cli"},
+    {"__init__", "__main__"},
+]
+
+
+def test_imports_point_one_way():
+    level = {name: index for index, layer in enumerate(LAYERS) for name in layer}
+    for path in (ROOT / "tfdist").rglob("*.py"):
+        part = path.relative_to(ROOT / "tfdist").parts[0].removesuffix(".py")
+        imported = []
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                imported += [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
+        for top, second, *_ in (f"{name}.".split(".") for name in imported):
+            assert top != "keras" and (top, second) != ("tensorflow", "python"), path
+            assert part != "envs" or top != "tensorflow", path
+            assert top != "tfdist" or second in ("", part) or level[second] < level[part], (path, second)
+
+
+def test_a_wheel_built_from_the_source_distribution_works_outside_the_checkout(tmp_path):
+    source = tmp_path / "source"
+    for name in ("tfdist", "flags"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation"], cwd=source, check=True, capture_output=True)
+    (wheel,) = source.glob("dist/*.whl")
+    shutil.unpack_archive(wheel, tmp_path / "site", "zip")
+    shutil.rmtree(source)
+
+    presets = {path.relative_to(ROOT / "flags") for path in ROOT.glob("flags/*/*.txt")}
+    installed = tmp_path / "site" / "tfdist" / "presets"
+    assert {path.relative_to(installed) for path in installed.glob("*/*.txt")} == presets
+    assert "tfdist = tfdist.cli:run" in next(tmp_path.glob("site/*.dist-info/entry_points.txt")).read_text()
+    code = "from tfdist import flagfiles; print(flagfiles.find_preset('thought_game', 'tuned'))"
+    env = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env, text=True)
+    assert found.strip() == str(installed / "thought_game" / "tuned.txt")
