@@ -58,6 +58,12 @@ def test_entropy_weight():
     assert UnrealConfig(max_time_step=1000).entropy_weight(500) == 0.001
 
 
+def test_discount():
+    moving = UnrealConfig(max_time_step=1000, gamma=0, final_gamma=0.99)
+    assert [moving.discount(step) for step in (0, 500, 2000)] == pytest.approx([0, 0.9, 0.99])
+    assert UnrealConfig(max_time_step=1000).discount(500) == 0.99
+
+
 def test_initial_weights():
     arrays = random_weights()
     assert len(arrays) == 20

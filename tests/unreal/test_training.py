@@ -130,6 +130,8 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path):
         (["--preset=my_way_home"], ".[vizdoom]"),
         (["--env_type=gym", "--env_name=Brekout-v0"], "Did you mean Breakout-v0"),
         (["--experience_history_size=22"], "at least --local_t_max + 3"),
+        (["--final_gamma=1"], "must be below 1"),
+        (["--entropy_beta=0", "--final_entropy_beta=0.1"], "--entropy_beta must be above 0"),
         (["--grad_norm_clip=0"], "must be above 0"),
     ],
 )

@@ -69,6 +69,12 @@ class UnrealConfig(AgentSettings, TrainingConfig):
     initial_alpha_high: float = flag(5e-3, "The high end of that range.", above=0)
     initial_alpha_log_rate: float = flag(0.5, "Where in that range the learning rate starts, on a log scale.")
     gamma: float = flag(0.99, "The discount of A3C and value replay.", minimum=0, maximum=1)
+    final_gamma: float | None = flag(
+        None,
+        "Move that discount to this one by --max_time_step, 1 - gamma geometrically. By default it stays.",
+        minimum=0,
+        maximum=1,
+    )
     gamma_pc: float = flag(0.9, "The discount of pixel control.", minimum=0, maximum=1)
     entropy_beta: float = flag(0.001, "The weight of the policy's entropy.", minimum=0)
     final_entropy_beta: float | None = flag(
@@ -89,6 +95,10 @@ class UnrealConfig(AgentSettings, TrainingConfig):
                 f"--experience_history_size={self.experience_history_size}: must be at least --local_t_max + 3, "
                 f"which is {self.local_t_max + 3}"
             )
+        if self.final_gamma is not None and 1 in (self.gamma, self.final_gamma):
+            raise UserError("with --final_gamma, both it and --gamma must be below 1")
+        if self.final_entropy_beta is not None and not self.entropy_beta:
+            raise UserError("with --final_entropy_beta, --entropy_beta must be above 0")
 
     @property
     def replays(self) -> bool:
@@ -108,10 +118,16 @@ class UnrealConfig(AgentSettings, TrainingConfig):
 
     def entropy_weight(self, step: int) -> float:
         """It is `entropy_beta`, unless there is a `final_entropy_beta` to move to."""
-        if self.final_entropy_beta is None:
-            return self.entropy_beta
+        final = self.final_entropy_beta
+        return self.entropy_beta if final is None else self._between(self.entropy_beta, final, step)
+
+    def discount(self, step: int) -> float:
+        """It is `gamma`, unless there is a `final_gamma` to move to."""
+        return self.gamma if self.final_gamma is None else 1 - self._between(1 - self.gamma, 1 - self.final_gamma, step)
+
+    def _between(self, first: float, last: float, step: int) -> float:
         done = min(1.0, step / self.max_time_step)
-        return self.entropy_beta ** (1 - done) * self.final_entropy_beta**done
+        return first ** (1 - done) * last**done
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

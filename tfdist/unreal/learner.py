@@ -49,7 +49,7 @@ class Learner:
         """The clipped gradient at the snapshot, packed; and the terms of the loss, with the norm before clipping."""
         params = [(name, variable.value()) for name, variable in self._snapshot.items()]
         config = self._config
-        factors = [config.gamma, config.gamma_pc, config.entropy_weight(step), config.pixel_change_lambda]
+        factors = [config.discount(step), config.gamma_pc, config.entropy_weight(step), config.pixel_change_lambda]
         gradient, numbers = _clipped_gradient(
             params, batch, np.array(factors, np.float32), config.corrected, config.grad_norm_clip
         )

@@ -1,0 +1,99 @@
+"""Trains UNREAL on the maze, with its ablations, or on ViZDoom; plays the results, and draws the curves.
+
+The runs are kept in --runs. Running this again resumes those that are unfinished.
+"""
+
+import argparse
+import contextlib
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import tfdist
+from tfdist.cluster.tensorflow_setup import quiet_tensorflow
+
+# With one thread, a seed fixes the run.
+MAZE = ["--preset=maze", "--num_workers=0", "--num_threads=1"]
+VARIANTS = {
+    "maze": {"unreal": MAZE, "corrected": [*MAZE, "--corrected"], "a3c": [*MAZE, "--preset=a3c"]},
+    "doom": {"health_gathering": ["--preset=health_gathering", "--num_workers=2", "--max_seconds=3660"]},
+}
+SMOOTHING = 20
+
+
+def main() -> None:
+    """Prints one JSON line for each run."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=VARIANTS)
+    parser.add_argument("--runs", type=Path, default=Path("runs/unreal_learning"))
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--episodes", type=int, default=30, help="to play with each result")
+    parser.add_argument("--figure", type=Path, help="where to draw the curves")
+    parser.add_argument("--no_training", action="store_true", help="take the runs as they are")
+    options = parser.parse_args()
+    quiet_tensorflow()
+    from tfdist.model import Trial
+
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    score_axes, count_axes = figure.subplots(1, 2) if options.task == "maze" else (figure.subplots(), None)
+    for colour, (name, flags) in enumerate(VARIANTS[options.task].items()):
+        for seed in range(options.seeds):
+            run_dir = options.runs / f"{name}-{seed}"
+            if not options.no_training:
+                command = [sys.executable, "-m", "tfdist", "unreal", *flags, f"--seed={seed}", f"--run_dir={run_dir}"]
+                subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+            steps, scores = episodes(run_dir)
+            smooth = np.array([scores[max(0, end - SMOOTHING) : end].mean() for end in range(1, len(scores) + 1)])
+            model = tfdist.load_model(run_dir)
+            line = {"run": run_dir.name, "steps": model.checkpoint.step, "training_episodes": len(scores)}
+            if options.task == "maze":
+                line["solved_at"] = int(steps[np.argmax(smooth >= 0)]) if (smooth >= 0).any() else None
+            print(json.dumps(line | model.evaluate(Trial(options.episodes, seed=1, max_steps=1000))), flush=True)
+            style = {"color": f"C{colour}", "label": None if seed else name}
+            score_axes.plot(steps, smooth, **style)
+            if count_axes:
+                count_axes.step(
+                    [*steps, model.checkpoint.step], [*range(1, len(steps) + 1), len(steps)], where="post", **style
+                )
+
+    if count_axes:
+        score_axes.set_yscale("symlog", linthresh=1)
+        count_axes.set(xlabel="steps", ylabel="goals reached so far", yscale="log")
+    else:
+        random = random_scores(model.config, 100)
+        print(json.dumps({"run": "random", "episodes": 100, "mean_return": random.mean(), "std_return": random.std()}))
+        score_axes.axhline(random.mean(), color="grey", linestyle="--", label="random policy")
+    score_axes.set(xlabel="steps", ylabel=f"score, mean of {SMOOTHING} episodes")
+    score_axes.legend()
+    if options.figure:
+        figure.savefig(options.figure, dpi=90)
+
+
+def episodes(run_dir: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The step and the score of every training episode."""
+    events = EventAccumulator(str(run_dir), size_guidance={"scalars": 0}).Reload()
+    points = events.Scalars("score") if "score" in events.Tags()["scalars"] else []
+    return np.array([point.step for point in points]), np.array([point.value for point in points])
+
+
+def random_scores(config: object, count: int) -> np.ndarray:
+    """The scores of uniformly random actions."""
+    from tfdist.unreal.environment import Environment
+
+    rng, scores = np.random.default_rng(0), []
+    with contextlib.closing(Environment(config, seed=1)) as environment:
+        for _ in range(count):
+            environment.reset()
+            while not environment.step(int(rng.integers(environment.num_actions))):
+                pass
+            scores.append(environment.score)
+    return np.array(scores)
+
+
+if __name__ == "__main__":
+    main()
