@@ -6,6 +6,7 @@ import pytest
 from tests.helpers import events, metrics, restore_with_tf1, save_with_tf1, tfdist
 from tests.legacy import legacy
 from tfdist import UserError, arguments, load_checkpoint
+from tfdist.checkpoint import write
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT
 from tfdist.ppo import architecture
 from tfdist.ppo.architecture import CONTROLLER, POLICY, RESNET
@@ -47,7 +48,7 @@ def start(path, **settings):
     """The settings and the checkpoint that a run would start from."""
     config = SourceGameConfig.of(restore_model_path=str(path), **settings)
     checkpoint = SourceGame.warm_start(config)
-    system = SourceGame(SourceGame.configure(config.inherit(checkpoint.settings), checkpoint))
+    system = SourceGame(SourceGame.configure(config, checkpoint))
     return system.config, system.restore(checkpoint, resuming=False)
 
 
@@ -65,8 +66,13 @@ def test_a_transfer_loads_the_policy_and_nothing_else(mini, partial):
     assert MOMENT not in checkpoint.arrays and checkpoint.state["minibatches"] == 0
 
 
-def test_a_transfer_into_scaled_inputs_keeps_the_policy_and_draws_small_additions(mini):
-    _, checkpoint = start(mini, scale_inputs=True)
+def test_a_transfer_goes_on_with_scaled_inputs_and_draws_small_additions(mini, tmp_path):
+    settings = ThoughtGameConfig(use_sep_net=True, scale_inputs=True).as_dict()
+    write(load_checkpoint(mini).replace(path=tmp_path / "mini", command="thought_game", settings=settings))
+    assert not start(tmp_path, scale_inputs=False)[0].scale_inputs
+    assert start(tmp_path, restore_to="mini")[0].max_agent_steps == 18_000
+    config, checkpoint = start(tmp_path)
+    assert (config.scale_inputs, config.max_agent_steps) == (True, 18_000)
     assert checkpoint.arrays[FIRST][3, 0] == np.float32(0.01 * 512)
     assert 0.001 < abs(checkpoint.arrays[ADDED_INPUTS]).max() <= 0.002
 

@@ -81,7 +81,7 @@ class StarCraftEnv(gymnasium.Env[spaces.Observation, int]):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._child.wait(_CLOSING_SECONDS)
             if self._child.returncode != 0:  # It is stuck, or died without closing the game.
-                with contextlib.suppress(ProcessLookupError):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(self._child.pid, signal.SIGKILL)
                 self._child.wait()
 

@@ -64,7 +64,9 @@ class SourceGameConfig(AgentConfig, StarCraftSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.scale_inputs and self.ob_space_add not in (0, REAL_ADDED_INPUTS):
-            raise UserError(f"--scale_inputs knows the real game's 4 added inputs, not {self.ob_space_add}")
+            raise UserError(
+                f"only the real game's 4 added inputs can be scaled, not {self.ob_space_add}: give --scale_inputs=False"
+            )
 
     def default_workers(self) -> int:
         return super().default_workers() if self.on_server else 1

@@ -128,7 +128,10 @@ class SourceGame(AgentTrainer[SourceGameConfig]):
             config = config.replace(parallel=1, thread_num=1, num_for_update=1, max_iters=1, max_agent_steps=limit)
         _warn_of_doubtful_flags(config)
         config = _without_idle_image(config)
-        return architecture.match(config, architecture.modernise(checkpoint)) if checkpoint else config
+        if checkpoint is None:
+            return config
+        # The runtime only inherits from this command's own checkpoints.
+        return architecture.match(config.inherit(checkpoint.settings), architecture.modernise(checkpoint))
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         training = self.config.training

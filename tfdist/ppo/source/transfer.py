@@ -8,6 +8,8 @@ from tfdist.ppo.source.config import SourceGameConfig
 
 _ADDED_LAYERS = (f"{CONTROLLER}/DenseLayer3/", f"{CONTROLLER}/output/add_output_layer/", f"{RESNET}/")
 _OUTPUT_LAYER = f"{CONTROLLER}/output/"
+# Weights that were learnt on scaled inputs are too small for Adam's steps on raw ones.
+_CARRIED_OVER = ("scale_inputs", "corrected")
 
 
 def is_transfer(config: SourceGameConfig) -> bool:
@@ -17,9 +19,10 @@ def is_transfer(config: SourceGameConfig) -> bool:
 
 
 def transfer(checkpoint: Checkpoint, config: SourceGameConfig) -> Checkpoint:
-    """The checkpoint's policy with fresh additions, and without its optimiser, counters and settings."""
+    """The checkpoint's policy with fresh additions, and without its optimiser and counters."""
     checkpoint = architecture.modernise(checkpoint)
-    config = architecture.match(config, checkpoint, additions=False)
+    settings = {name: value for name, value in checkpoint.settings.items() if name in _CARRIED_OVER}
+    config = architecture.match(config.inherit(settings), checkpoint, additions=False)
     if any(name.startswith(_ADDED_LAYERS) for name in checkpoint.arrays):
         say(f"Warning: a transfer leaves out the added layers of {checkpoint.path}. --restore_from=source loads them.")
     new_layers = _ADDED_LAYERS if config.partial_restore else (*_ADDED_LAYERS, _OUTPUT_LAYER)
@@ -28,4 +31,4 @@ def transfer(checkpoint: Checkpoint, config: SourceGameConfig) -> Checkpoint:
     for name, array in checkpoint.arrays.items():
         if name.startswith(POLICY) and not name.startswith(new_layers):
             arrays[name] = array
-    return Checkpoint(checkpoint.path, arrays)
+    return Checkpoint(checkpoint.path, arrays, settings=settings)
