@@ -2,7 +2,7 @@
 
     python benchmarks/ppo_speed.py --sb3_python=PATH/bin/python
 
-A peer whose Python is not given is left out; ppo_sb3.py, ppo_rllib.py and ppo_sample_factory.py say what each needs.
+A peer whose Python is not given is left out; ppo_sb3.py and ppo_sample_factory.py say what each needs.
 Other flags go to `tfdist ppo` and to the peers. Rates leave out start-up and the first iteration.
 """
 
@@ -46,15 +46,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    for peer in ("sb3", "rllib", "sample_factory"):
-        parser.add_argument(f"--{peer}_python")
-    parser.add_argument("--peer_seconds", type=float, default=10, help="that RLlib and Sample Factory are timed for")
+    parser.add_argument("--sb3_python")
+    parser.add_argument("--sample_factory_python")
+    parser.add_argument("--peer_seconds", type=float, default=8, help="that Sample Factory is timed for, in each mode")
     options, flags = parser.parse_known_args()
-    flags, brief = ["--preset=cartpole", *flags], f"--max_seconds={options.peer_seconds}"
+    flags = ["--preset=cartpole", *flags]
+    sample_factory = [HERE / "ppo_sample_factory.py", *flags, f"--max_seconds={options.peer_seconds}"]
     peers = {
-        "sb3": (options.sb3_python, ["ppo", *flags]),
-        "rllib": (options.rllib_python, [*flags, brief]),
-        "sample_factory": (options.sample_factory_python, [*flags, brief]),
+        "Stable-Baselines3": (options.sb3_python, [HERE / "ppo_sb3.py", "ppo", *flags]),
+        "Sample Factory, serial": (options.sample_factory_python, sample_factory),
+        "Sample Factory, asynchronous": (options.sample_factory_python, [*sample_factory, "--asynchronous"]),
     }
 
     results = {}
@@ -63,7 +64,7 @@ def main() -> None:
         print(name, results[name], file=sys.stderr)
     for name, (python, arguments) in peers.items():
         if python:
-            peer = last_line(python, HERE / f"ppo_{name}.py", *arguments)
+            peer = last_line(python, *arguments)
             results[name] = {**peer, "tfdist_times": {s: round(results[s]["rate"] / peer["rate"], 2) for s in SHAPES}}
             print(name, results[name], file=sys.stderr)
     print(json.dumps(results))

@@ -50,15 +50,15 @@ def build(config: GymConfig, **kwargs: Any) -> gymnasium.Env:
 
 def with_spaces(config: C) -> C:
     """The settings, with the environment's spaces in them."""
-    with build(config) as env:
-        shape, bounds = env.action_space.shape, _action_bounds(env.action_space, config.env_name)
-        return config.replace(
-            observation_shape=env.observation_space.shape,
-            images=isinstance(env, _Pictures),
-            action_shape=shape,
-            discrete=not isinstance(env.action_space, spaces.Box),
-            action_bounds=bounds,
-        )
+    env = build(config)
+    env.close()
+    return config.replace(
+        observation_shape=env.observation_space.shape,
+        images=isinstance(env, _Pictures),
+        action_shape=env.action_space.shape,
+        discrete=not isinstance(env.action_space, spaces.Box),
+        action_bounds=_action_bounds(env.action_space, config.env_name),
+    )
 
 
 def require_fit(config: GymConfig, trained: GymConfig) -> None:
