@@ -3,7 +3,7 @@
     python benchmarks/chaos.py --seconds=150
 
 Prints, for each fault, the time from the kill until the next coordinator has finished an iteration, and the iterations
-that had to be done again. Last comes the iteration that passed level 7.
+that had to be done again. Last comes the first iteration that won more than 95% at level 7 or above.
 """
 
 import argparse
@@ -56,7 +56,7 @@ def main() -> None:
         status, lines = run.wait(), read_metrics(Path(run_dir))
     for killed, name in kills:
         print(json.dumps({"killed": name, **recovery(log, killed)}))
-    passed = next((line for line in lines if line["difficulty"] == 7 and line["mean_win_rate_dis"] > 0.95), None)
+    passed = next((line for line in lines if line["difficulty"] >= 7 and line["mean_win_rate_dis"] > 0.95), None)
     steps = [line["step"] for line in lines]
     print(json.dumps({"status": status, "one_curve": steps == list(range(len(steps))), "passed_level_7": passed}))
 

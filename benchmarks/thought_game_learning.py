@@ -44,8 +44,10 @@ def learn(seed: int, flags: list[str], first_pass_only: bool) -> tuple[dict[str,
             tfdist.train(ThoughtGame, config, hooks=[StopAtFirstPass()] if first_pass_only else [])
             model = tfdist.load_model(run_dir)
         lines = read_metrics(Path(run_dir))
-    passes = {line["difficulty"]: line["games"] for line in lines if line["mean_win_rate_dis"] > 0.95}
-    result = {"seed": seed, "games": lines[-1]["games"], "level_1_at": passes.get(1), "level_7_at": passes.get(7)}
+    result = {"seed": seed, "games": lines[-1]["games"]}
+    for level in (1, 7):  # The games until more than 95% are won at that level or above.
+        passes = (line["games"] for line in lines if line["difficulty"] >= level and line["mean_win_rate_dis"] > 0.95)
+        result[f"level_{level}_at"] = next(passes, None)
     if not first_pass_only:
         result |= {f"wins_{level}": model.evaluate(Trial(2000, difficulty=level))["win_rate"] for level in (7, 9)}
     return result, lines

@@ -38,7 +38,8 @@ def test_spellings_of_false(argv):
 
 
 def test_a_flagfile_as_people_save_it(tmp_path):
-    text = '# mine\r\n\r\n  --rate = 2  # why\r\n--name "a # b" \\\r\n--sizes=1, 2e3 --mode sl\r\n--fast False\r\n--seed=1\r\n'
+    text = '# mine\r\n\r\n  --rate = 2  # why\r\n--name "a # b" \\\r\n'
+    text += "--sizes=1, 2e3 --mode sl\r\n--fast False\r\n--seed=1\r\n"
     for encoding in ("utf-8-sig", "utf-16"):
         (tmp_path / "flags").write_text(text, encoding)
         config = parse("--rate=9", f"--flagfile={tmp_path}/flags", "--seed=2")

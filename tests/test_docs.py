@@ -48,6 +48,34 @@ def test_commands_parse_and_what_they_name_exists(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+# What makes a command end at once.
+NO_TRAINING = ["--max_seconds=0", "--num_workers=0", "--num_threads=1"]
+SHORT = {
+    **dict.fromkeys(["thought_game", "source_game", "ppo", "async_q", "unreal", "dl2"], NO_TRAINING),
+    "evaluate": ["--episodes=1", "--max_episode_steps=10"],
+    "display": ["--steps=2"],
+    "dl2_compare": ["--val_dataset=1"],
+}
+# What a page takes for granted.
+BEFORE = {"checkpoints.md": ["thought_game", "--run_dir=runs/thought"], "async_q.md": ["async_q"]}
+# Marks of the commands that need the reader's machines, own environment or StarCraft II.
+NOT_HERE = ("--ps_hosts", "--env_name=my_", "--thread_num=5")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
+def test_commands_run_in_order_with_their_budgets_cut(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    for trace in re.findall(r"```csv\n(.*?)```", page.read_text(), re.DOTALL)[:1]:
+        (tmp_path / "jobs.csv").write_text(trace)
+    for argv in filter(None, [BEFORE.get(page.name), *commands(page)]):
+        if not any(word.startswith(NOT_HERE) for word in argv):
+            tfdist(*argv, *SHORT.get(argv[0], []), status=0)
+            for word in argv:
+                if word.startswith(("--video=", "--plot=", "--output=", "--run_dir=")):
+                    assert (tmp_path / word.partition("=")[2]).exists()
+
+
 def test_the_flag_tables_are_current():
     page = runpy.run_path(str(ROOT / "docs" / "generate_flags.py"))["page"]
     for name in COMMANDS:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,10 +53,10 @@ class ThoughtModel(Model[ModelConfig]):
         """`probs` [N, actions] and `values` [N] for raw inputs. Those that the network lacks are ignored."""
         given, inputs = {"obs": obs, "obs_add": obs_add, "obs_map": obs_map}, {}
         for name, spec in self._specs.items():
-            if given[name] is None or not spec.shape.is_compatible_with(shape := np.shape(given[name])):
-                got = "nothing" if given[name] is None else list(shape)
-                raise UserError(f"this network needs {name} of shape {['N', *spec.shape[1:]]}, and got {got}")
             inputs[name] = np.asarray(given[name], np.float32)
+            if not spec.shape.is_compatible_with(inputs[name].shape):
+                got = "nothing" if given[name] is None else list(inputs[name].shape)
+                raise UserError(f"this network needs {name} of shape {['N', *spec.shape[1:]]}, and got {got}")
         if len(set(map(len, inputs.values()))) > 1:
             raise UserError(f"the inputs differ in length: {', '.join(f'{k} {len(x)}' for k, x in inputs.items())}")
         return {name: value.numpy() for name, value in self._predict(inputs).items()}
@@ -116,7 +116,8 @@ class ThoughtModel(Model[ModelConfig]):
         rng, outcomes = np.random.default_rng(trial.seed), []
         for count in _batches(trial.episodes or _DEFAULT_GAMES, _GAMES_AT_ONCE):
             games = Games(count, difficulty, config.max_distance, limit)
-            played = playing.play(games, lambda obs: self._policy({"obs": obs}), functools.partial(rng.random, count))
+            draw: Callable[[], Any] = functools.partial(rng.random, count)
+            played = playing.play(games, lambda obs: self._policy({"obs": obs}), draw)
             outcomes.append(_outcomes(played))
         return _summary(outcomes, difficulty=difficulty)
 

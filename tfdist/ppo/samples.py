@@ -33,9 +33,9 @@ class Played:
 
     def games(self, chosen: slice) -> "Played":
         """Some of the games."""
-        steps = [array[:, chosen] for array in (self.actions, self.probs, self.values, self.rewards)]
-        inputs = {name: array[:, chosen] for name, array in self.inputs.items()}
-        return Played(inputs, *steps, self.lengths[chosen], self.results[chosen], self.final_values[chosen])
+        by_step = {name: getattr(self, name)[:, chosen] for name in ("actions", "probs", "values", "rewards")}
+        by_game = {name: getattr(self, name)[chosen] for name in ("lengths", "results", "final_values")}
+        return Played({name: array[:, chosen] for name, array in self.inputs.items()}, **by_step, **by_game)
 
 
 def sample_actions(probs: np.ndarray, uniforms: np.ndarray) -> np.ndarray:

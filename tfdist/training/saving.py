@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from tfdist.checkpoint import Checkpoint, finding, reading, writing
 from tfdist.errors import UserError
@@ -61,7 +62,8 @@ class CheckpointSaverHook(Hook):
         self._saved_step, self._saved_seconds = session.step, session.seconds
         name = f"{session.system.checkpoint_name}-{session.step}"
         sidecars = self._sidecars(session) if self._sidecars else {}
-        entries = [*session.state.get(LEDGER, []), {"name": name, "keep": keep, "sidecars": list(sidecars)}]
+        entries: list[dict[str, Any]] = list(session.state.get(LEDGER, []))
+        entries.append({"name": name, "keep": keep, "sidecars": list(sidecars)})
         kept = [entry for entry in entries if entry["keep"]][-(self._max_to_keep or len(entries)) :]
         ledger = [entry for entry in entries if entry in kept or entry in entries[-_RECOVERY_KEPT:]]
         session.state[LEDGER] = ledger
@@ -73,7 +75,7 @@ class CheckpointSaverHook(Hook):
         for entry in entries:
             if entry not in ledger:
                 # The index goes first, so that a kill cannot leave something that looks like a checkpoint.
-                files = sorted(finding.files_of(session.run_dir / entry["name"]), reverse=True)
+                files = sorted(finding.files_of(session.run_dir / Path(entry["name"]).name), reverse=True)
                 for path in [*files, *(session.run_dir / Path(sidecar).name for sidecar in entry["sidecars"])]:
                     path.unlink(missing_ok=True)
 

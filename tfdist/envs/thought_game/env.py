@@ -11,7 +11,7 @@ from tfdist.envs.thought_game.games import Games
 _LARGEST_COUNT = 10_050  # All the minerals that there are.
 
 
-class ThoughtGameEnv(gymnasium.Env[np.ndarray, int]):
+class ThoughtGameEnv(gymnasium.Env[np.ndarray, Any]):
     """One thought game. A win pays 1 and a loss -1; a draw, after `max_agent_steps` - 1 actions, is a truncation.
 
     The 20 observations are raw counts. The rules draw no random numbers.

@@ -110,7 +110,7 @@ def steps_in(game_loops: int) -> int:
     return math.ceil(game_loops / LOOPS_PER_STEP)
 
 
-class StandInEnv(gymnasium.Env[spaces.Observation, int]):
+class StandInEnv(gymnasium.Env[Any, Any]):
     """`tfdist/StarCraftStandIn-v0`. A win pays 1 and a loss -1; after `max_agent_steps` game loops it is a draw."""
 
     def __init__(self, difficulty: int | str = 7, max_agent_steps: int = 18_000, render_mode: None = None) -> None:
