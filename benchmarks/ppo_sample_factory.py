@@ -52,7 +52,7 @@ def make_env(name: str, *_: Any, **__: Any) -> gymnasium.Env:
 
 
 def flags_for(config: GymConfig, asynchronous: bool) -> list[str]:
-    """Its names for our settings. Value clipping, which neither tfdist nor SB3 has, is put out of reach."""
+    """Its names for our settings. Its value clipping is put out of reach, and its flags offer no linear annealing."""
     settings = {
         "env": config.env_name,
         "seed": config.seed,
@@ -78,7 +78,6 @@ def flags_for(config: GymConfig, asynchronous: bool) -> list[str]:
         "normalize_returns": config.normalize_returns,
         "value_bootstrap": True,
         "learning_rate": config.learning_rate,
-        "lr_schedule": "linear_decay" if config.anneal else "constant",
         "adam_eps": config.adam_epsilon,
         "max_grad_norm": config.max_grad_norm,
         "gamma": config.gamma,
