@@ -7,20 +7,23 @@ runs follow the original's recipe: RL from 200 steps of imitation. They leave ou
 """
 
 import argparse
-import cProfile
+import contextlib
 import json
-import pstats
 import time
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import measure
 import numpy as np
 
 from tfdist.cluster.tensorflow_setup import claim_devices, quiet_tensorflow
+from tfdist.dl2.actor import Actor
 from tfdist.dl2.config import DL2Config
 from tfdist.dl2.playing import run_baseline
 from tfdist.dl2.settings import POLICY
 from tfdist.envs.scheduling.settings import HEURISTICS
+from tfdist.envs.scheduling.simulation import Simulation
 from tfdist.envs.scheduling.traces import generate_traces
 
 ORIGINAL_RATE, ORIGINAL_UPDATES, ORIGINAL_MB = 790, 0.45, 500
@@ -76,6 +79,16 @@ def baselines(config: DL2Config, scale: int) -> dict[str, float]:
     return {name: round(value, 3) for name, value in (figures | {"all": sum(map(figures.get, HEURISTICS))}).items()}
 
 
+def _timing(function: Callable[..., Any], seconds: dict[str, float], part: str) -> Callable[..., Any]:
+    def timed(*args: Any) -> Any:
+        began = time.process_time()
+        result = function(*args)
+        seconds[part] += time.process_time() - began
+        return result
+
+    return timed
+
+
 def profile(config: DL2Config, steps: int) -> dict[str, Any]:
     """Where the CPU time of one worker goes, without a cluster."""
     from tfdist.cluster.replica import Replica
@@ -87,17 +100,21 @@ def profile(config: DL2Config, steps: int) -> dict[str, Any]:
     worker = DL2.worker_class(config, WorkerContext(0, 1, replicas, np.random.default_rng(0)))
     worker.learn(0, config.sl_steps, 1, 0, False)
     worker.learn(config.sl_steps, 10, 1, 0, False)
-    with cProfile.Profile(time.process_time) as profiler:
-        decisions = worker.learn(config.sl_steps + 10, steps, 1, 0, False)["decisions"]
-    seconds = {key[2]: row[3] for key, row in sorted(pstats.Stats(profiler).stats.items(), key=lambda item: item[1][3])}
-    parts = {
-        "deciding": seconds["schedule"],
-        "running_jobs": seconds["open_slot"] + seconds["close_slot"],
-        "replay": seconds["store"] + seconds["sample"] + seconds["reprioritise"],
-        "update": seconds["_call_impl"],
-        "folding_weights": seconds["fold"],
+    phase = worker._phases["RL"]
+    timed = {
+        "deciding": [(Actor, "schedule")],
+        "running_jobs": [(Simulation, "open_slot"), (Simulation, "close_slot")],
+        "replay": [(phase.agent.memory, name) for name in ("store", "sample", "reprioritise")],
+        "update": [(phase, "_update")],
     }
-    parts["other"] = seconds["learn"] - sum(parts.values())
+    parts = dict.fromkeys(timed, 0.0)
+    with contextlib.ExitStack() as stack:
+        for part, places in timed.items():
+            for owner, name in places:
+                stack.enter_context(mock.patch.object(owner, name, _timing(getattr(owner, name), parts, part)))
+        began = time.process_time()
+        decisions = worker.learn(config.sl_steps + 10, steps, 1, 0, False)["decisions"]
+        parts["other"] = time.process_time() - began - sum(parts.values())
     floats = sum(replica.layout.size for replica in replicas.values())
     return {
         "decisions_per_step": round(decisions / steps),

@@ -1,5 +1,7 @@
 """What agents collect: the teacher's labels, exploration, credit and replay."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -95,6 +97,18 @@ def test_unmasked_decisions_cannot_pass_the_cap():
     actor.simulation.open_slot()
     actor.schedule(constant_policy(settings, favourite=0))
     assert (actor.decisions, actor.simulation.allocation()) == (3, [(1, 7, 3, 1), (2, 8, 1, 1)])
+
+
+def test_a_slot_leaves_no_reference_behind():
+    settings = tiny()
+    actor, policy = Actor(settings, LONG_JOBS, rng()), constant_policy(settings)
+    counts = []
+    for _ in range(3):
+        actor.simulation.open_slot()
+        actor.schedule(policy)
+        actor.simulation.close_slot()
+        counts.append((sys.getrefcount(actor.simulation.rng), sys.getrefcount(policy.weights)))
+    assert counts[1] == counts[2]
 
 
 def test_a_bidder_learns_from_probed_allocations_and_their_neighbours():

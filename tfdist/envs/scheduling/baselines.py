@@ -21,7 +21,7 @@ from tfdist.envs.scheduling.cluster import (
     remaining,
     request,
 )
-from tfdist.envs.scheduling.compiled import compiled_allocating, inner, inner_allocating
+from tfdist.envs.scheduling.compiled import compiled, inner, inner_allocating
 from tfdist.envs.scheduling.models import MODELS
 
 _NUM_MODELS = len(MODELS)
@@ -43,7 +43,7 @@ def _unit(cluster: Cluster) -> int:
     return BUNDLE if cluster.rules.ps_worker else WORKER
 
 
-@compiled_allocating
+@compiled
 def drf(cluster: Cluster, rng: np.random.Generator) -> None:
     """Dominant resource fairness: always serves the job with the smallest share."""
     heap = _empty_heap()
@@ -58,13 +58,13 @@ def drf(cluster: Cluster, rng: np.random.Generator) -> None:
             heapq.heappush(heap, (dominant_share(cluster, job), seniority, index))
 
 
-@compiled_allocating
+@compiled
 def fifo(cluster: Cluster, rng: np.random.Generator) -> None:
     """Fills each job to the cap, oldest first."""
     _fill_in_order(cluster, 0.0)
 
 
-@compiled_allocating
+@compiled
 def srtf(cluster: Cluster, rng: np.random.Generator) -> None:
     """Fills each job to the cap, starting with the smallest fraction left (not the shortest time)."""
     _fill_in_order(cluster, 1.0)
@@ -83,7 +83,7 @@ def _fill_in_order(cluster: Cluster, weight_of_remaining: float) -> None:
                 return
 
 
-@compiled_allocating
+@compiled
 def tetris(cluster: Cluster, rng: np.random.Generator) -> None:
     """Packs node after node with the job that scores highest on fit with the node plus work left.
 
@@ -132,7 +132,7 @@ def _best_job(cluster: Cluster, heaps: list[list[Entry]], free_cpus: int, free_g
     return best
 
 
-@compiled_allocating
+@compiled
 def optimus(cluster: Cluster, rng: np.random.Generator) -> None:
     """Always grants the single task that shortens a job the most, until none would."""
     heap = _empty_heap()

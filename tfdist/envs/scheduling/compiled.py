@@ -16,17 +16,13 @@ Decorator = Callable[[Function], Function]
 # One element of a structured array. Compiled code reads and writes its fields as attributes, Python by name.
 Record = Any
 
-# Counting references to every array of a `Cluster` at each call would cost more than the simulation does, so only the
-# functions that allocate have numba's memory management.
-_LEAN: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
-_ALLOCATING: dict[str, Any] = {"error_model": "numpy", "_nrt": True}
-
 # For Python to call: compiled on first use and kept on disk. Without the GIL, so that threads run side by side.
-compiled: Decorator = numba.njit(cache=True, nogil=True, **_LEAN)
-compiled_allocating: Decorator = numba.njit(cache=True, nogil=True, **_ALLOCATING)
+compiled: Decorator = numba.njit(cache=True, nogil=True, error_model="numpy")
 
-# For compiled code to call. These need no wrapper for Python, which takes longer to compile than they do.
-inner: Decorator = register_jitable(**_LEAN)
-inner_allocating: Decorator = register_jitable(**_ALLOCATING)
+# For compiled code to call. These need no wrapper for Python, which takes longer to compile than they do. Counting
+# references to every array of a `Cluster` at each call would cost more than the simulation, so only the functions that
+# allocate have numba's memory management.
+inner: Decorator = register_jitable(error_model="numpy", _nrt=False)
+inner_allocating: Decorator = register_jitable(error_model="numpy", _nrt=True)
 # For float32 sums, in any order and with fused multiply-adds. The simulator's float64 must round as NumPy does.
-inner_vectorised: Decorator = register_jitable(**_LEAN, fastmath={"contract", "reassoc"})
+inner_vectorised: Decorator = register_jitable(error_model="numpy", _nrt=False, fastmath={"contract", "reassoc"})
