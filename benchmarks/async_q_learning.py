@@ -60,18 +60,18 @@ def blind_scores(config: AsyncQConfig, episodes: int, action: int | None) -> lis
     return scores
 
 
-def judge(run_dir: Path) -> dict[str, Any]:
-    """A run's score beside those of policies that do not look at the screen."""
+def judge(run_dir: Path, picture: str | None) -> None:
+    """Prints a run's score, then those of policies that do not look at the screen."""
     model = tfdist.load_model(run_dir)
-    config = model.config
+    config, result = model.config, model.evaluate(Trial(EPISODES))
+    print(json.dumps(result), flush=True)
     uniform = blind_scores(config, EPISODES, None)
+    random = {"random_mean": statistics.fmean(uniform), "random_std": statistics.pstdev(uniform)}
+    print(json.dumps(random), flush=True)
+    if picture:
+        plot(run_dir, result | random, picture)
     held = [blind_scores(config, EPISODES_PER_HELD_ACTION, action) for action in range(config.num_actions)]
-    return {
-        **model.evaluate(Trial(EPISODES)),
-        "random_mean": statistics.fmean(uniform),
-        "random_std": statistics.pstdev(uniform),
-        "best_held_action_mean": max(map(statistics.fmean, held)),
-    }
+    print(json.dumps({"held_action_means": list(map(statistics.fmean, held))}))
 
 
 def plot(run_dir: Path, result: dict[str, Any], path: str) -> None:
@@ -101,9 +101,7 @@ def main() -> None:
     options, flags = parser.parse_known_args()
     claim_devices(cores=1, gpu=None)
     if options.run:
-        print(json.dumps(result := judge(options.run)))
-        if options.plot:
-            plot(options.run, result, options.plot)
+        judge(options.run, options.plot)
         return
     for seed in range(1, options.seeds + 1):
         print(json.dumps(train_and_play(seed, flags)), flush=True)
