@@ -22,7 +22,7 @@ _CLOSING_SECONDS = 10.0
 _QUOTED_BYTES = 2000
 
 
-class StarCraftEnv(gymnasium.Env[spaces.Observation, int]):
+class StarCraftEnv(gymnasium.Env[Any, Any]):
     """StarCraft II against the built-in bot; a step is one macro. A victory pays 1 and a defeat -1.
 
     The keywords are those of `StarCraftSettings`. Building it launches the game, and `close` ends it.
