@@ -8,13 +8,12 @@ from typing import Any
 
 import ale_py
 import numpy as np
+from measure import multiply_adds_per_second
 
 from tfdist.cluster.config import usable_cores
 from tfdist.cluster.tensorflow_setup import claim_devices, quiet_tensorflow
 
 quiet_tensorflow()
-
-import tensorflow as tf  # noqa: E402
 
 from tfdist import WorkerContext  # noqa: E402
 from tfdist.async_q.actor import Actor  # noqa: E402
@@ -28,16 +27,6 @@ FIRST_LAYER = 20 * 20 * 16 * 8 * 8 * 4
 FORWARD = FIRST_LAYER + 9 * 9 * 32 * 4 * 4 * 16 + 2592 * 256 + 256 * 4
 # The online and the target network forwards, every weight's gradient, and every layer's but the input's.
 MULTIPLY_ADDS_PER_STEP = 4 * FORWARD - FIRST_LAYER
-
-
-def multiply_adds_per_second(side: int = 1024, repeats: int = 10) -> float:
-    """One core's speed on a large matrix product under XLA."""
-    matrix, product = tf.random.normal([side, side]), tf.function(tf.matmul, jit_compile=True)
-    product(matrix, matrix)
-    began = time.process_time()
-    for _ in range(repeats):
-        product(matrix, matrix)
-    return repeats * side**3 / (time.process_time() - began)
 
 
 def main() -> None:

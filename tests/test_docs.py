@@ -63,6 +63,7 @@ NOT_HERE = ("--ps_hosts", "--env_name=my_", "--thread_num=5")
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_commands_run_in_order_with_their_budgets_cut(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from tests.helpers import tfdist
 from tfdist import load_model
@@ -26,6 +27,7 @@ RUNS = {
 }
 
 
+@pytest.mark.slow
 def test_exports_predict_as_the_checkpoints_do(tmp_path):
     rng, expected = np.random.default_rng(0), {}
     for command, flags in RUNS.items():

@@ -4,6 +4,8 @@ import contextlib
 import json
 import signal
 
+import pytest
+
 from tests.cluster.running import assert_gone, assert_one_curve, host_flags, next_line, start_toy
 from tests.helpers import ROOT, Process, metrics, wait_until
 from tfdist.cluster.network import free_ports
@@ -20,6 +22,7 @@ class Tasks(contextlib.ExitStack):
         return self.enter_context(start_toy(self.folder, *self.flags, *task, *flags, name=f"{job}{self.count}"))
 
 
+@pytest.mark.slow
 def test_a_run_outlives_each_kind_of_task(tmp_path):
     with Tasks(tmp_path, *host_flags(1, 3), "--pause=0.05", "--recovery_secs=0.5", "--simulator") as tasks:
         ps, chief = tasks.start("ps", 0, "--peer_timeout=100"), tasks.start("worker", 0, "--peer_timeout=4")
@@ -90,6 +93,7 @@ def test_the_scripts_run_the_thought_game_from_tf_config_with_a_separate_chief(t
     assert not [*(tmp_path / "ps").iterdir(), *(tmp_path / "worker").iterdir()]  # Only the chief needs a disk.
 
 
+@pytest.mark.slow
 def test_peers_that_never_start_are_named(tmp_path):
     with Tasks(tmp_path, "--startup_timeout=4") as tasks:
         flags = host_flags(1, 1)
@@ -110,6 +114,7 @@ def test_peers_that_never_start_are_named(tmp_path):
         assert "Traceback" not in ps.output + chief.output + patient.output
 
 
+@pytest.mark.slow
 def test_tasks_leave_when_their_chief_is_gone_and_conflicts_stop_a_start(tmp_path):
     with Tasks(tmp_path, *host_flags(1, 1), "--pause=0.05") as tasks:
         ps, chief = tasks.start("ps", 0, "--units=5"), tasks.start("worker", 0)

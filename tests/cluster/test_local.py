@@ -103,13 +103,15 @@ class Placed(tfdist.System):
         return tfdist.Report()
 
 if __name__ == "__main__":
-    tf.constant(1) + 1  # TensorFlow has started, so the tasks are spawned and not forked.
+    if STARTED:
+        tf.constant(1) + 1  # After an op, the tasks are spawned and not forked.
     tfdist.main(Placed)
 """
 
 
-def test_variables_go_round_robin_with_their_slots_and_python_runs_on_workers(tmp_path):
-    (tmp_path / "placed.py").write_text(PLACEMENT)
+@pytest.mark.parametrize("started", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_variables_go_round_robin_with_their_slots_and_python_runs_on_workers(tmp_path, started):
+    (tmp_path / "placed.py").write_text(f"STARTED = {started}{PLACEMENT}")
     argv = [sys.executable, "placed.py", "--num_ps=2", "--num_workers=1"]
     with Process(argv, tmp_path / "log.txt", cwd=tmp_path) as process:
         assert process.wait() == 0, process.output

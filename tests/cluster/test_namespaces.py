@@ -41,6 +41,7 @@ class Hosts(contextlib.ExitStack):
         return int(subprocess.check_output([*self.prefix(host), sys.executable, "-S", "-c", code])) == 0
 
 
+@pytest.mark.slow
 def test_five_hosts_train_and_survive_partitions(tmp_path):
     addresses = [f"192.0.2.{i + 1}:2222" for i in range(5)]
     flags = [f"--worker_hosts={','.join(addresses[:3])}", f"--ps_hosts={','.join(addresses[3:])}", "--units=6"]

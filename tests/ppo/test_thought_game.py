@@ -69,6 +69,7 @@ def test_mini_holds_the_weights_that_played_and_tf1_restores_it(tmp_path):
     assert f"{OUTPUT}/gradient" in events(tmp_path).Tags()["histograms"]
 
 
+@pytest.mark.slow
 def test_every_exchange_period_takes_the_same_steps(tmp_path):
     """With one share of one sample's worth of choice, only where the optimiser runs differs."""
     flags = [

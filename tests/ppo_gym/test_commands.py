@@ -75,6 +75,7 @@ def test_images_are_learned_and_filmed(tmp_path):
         load_model(run_dir).predict(np.zeros((1, 36, 36, 3)))
 
 
+@pytest.mark.slow
 def test_a_cluster_learns_a_module_s_environment_in_uneven_shares(tmp_path):
     with Process.tfdist("ppo", *AIM, "--num_workers=2", f"--run_dir={tmp_path}/run", log=tmp_path / "log") as process:
         assert process.wait() == 0, process.output

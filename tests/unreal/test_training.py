@@ -68,6 +68,7 @@ def test_plain_a3c_learns(tmp_path):
     assert tfdist("evaluate", tmp_path, "--json").json()["mean_return"] > 15  # Chance scores 5.
 
 
+@pytest.mark.slow
 def test_trains_on_a_cluster(tmp_path):
     flags = ["--preset=a3c", *ON_BEACON, "--local_t_max=2", "--parallel_size=3", "--exchange_period=1"]
     argv = ["unreal", *flags, "--num_workers=2", f"--run_dir={tmp_path / 'run'}", "--max_time_step=120"]

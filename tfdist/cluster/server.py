@@ -18,6 +18,7 @@ from tfdist.errors import TfdistError, UserError
 # A scheduler or a terminal signals every task at once. The chief needs the others for this long to save.
 _LINGER_SECONDS = 8.0
 _REPLY_SECONDS = 0.5
+_TRIM_SECONDS = 30.0
 
 
 def serve(system: Blueprint, config: ClusterConfig, cluster: Cluster, task: Task) -> int:
@@ -43,8 +44,12 @@ class _Server:
             if not self._supervised:
                 say(f"{self._task} is waiting for the chief, {self._cluster.leader}.")
                 threading.Thread(target=self._watch_chief, daemon=True).start()
-            while time.monotonic() < self._leave_at:
+            trimmed = time.monotonic()
+            while (now := time.monotonic()) < self._leave_at:
                 time.sleep(0.1)
+                if now - trimmed > _TRIM_SECONDS:  # Vectors of megabytes leave holes in the heap.
+                    processes.release_free_memory()
+                    trimmed = now
             closing = threading.Thread(target=self._host.close, daemon=True)
             closing.start()
             closing.join(timeout=2)
