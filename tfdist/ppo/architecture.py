@@ -62,6 +62,8 @@ def initial_weights(config: AgentConfig) -> dict[str, np.ndarray]:
     for layer in dense_layers(config):
         weights[f"{layer.name}/weights"] = _draw(config, layer, (layer.inputs, layer.outputs), rng)
         weights[f"{layer.name}/bias"] = _draw(config, layer, (layer.outputs,), rng)
+        if "/output" in layer.name:
+            weights[f"{layer.name}/weights"] *= config.output_scale
         if layer.batch_norm:
             weights |= _batch_norm_weights(f"{layer.name}/batch_norm", layer.outputs)
     return weights | _tower_weights(rng) if config.add_image else weights

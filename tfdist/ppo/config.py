@@ -40,6 +40,7 @@ class AgentConfig(TrainingConfig):
     initial_type: str = flag(
         "original", "How fresh weights are drawn.", choices=("original", "normal", "xavier", "he", "zeros")
     )
+    output_scale: float = flag(1.0, "Multiplies the fresh action layer; a small one starts near uniform.", minimum=0)
     scale_inputs: bool = flag(
         False, "Train on inputs scaled to about 1. Checkpoints take raw observations either way.", sticky=True
     )
