@@ -23,11 +23,11 @@ from tfdist.cluster.tensorflow_setup import claim_devices, quiet_tensorflow
 quiet_tensorflow()
 
 import tfdist  # noqa: E402
-from tfdist import arguments  # noqa: E402
 from tfdist.async_q.config import AsyncQConfig  # noqa: E402
 from tfdist.async_q.environment import make_game  # noqa: E402
 from tfdist.async_q.trainer import AsyncQ  # noqa: E402
-from tfdist.model import Trial  # noqa: E402
+from tfdist.rl.model import Trial  # noqa: E402
+from tfdist.settings import arguments  # noqa: E402
 
 EPISODES = 30
 EPISODES_PER_HELD_ACTION = 2

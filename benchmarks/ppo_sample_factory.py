@@ -24,8 +24,8 @@ from sample_factory.envs.env_utils import register_env
 from sample_factory.train import make_runner
 from sample_factory.utils.utils import log
 
-from tfdist import arguments
-from tfdist.ppo.gym.config import GymConfig
+from tfdist.ppo.config import GymConfig
+from tfdist.settings import arguments
 
 WARM_UP_ITERATIONS = 2
 

@@ -23,9 +23,9 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from tfdist import arguments
-from tfdist.ppo.config import ThoughtGameConfig
-from tfdist.ppo.gym.config import GymConfig
+from tfdist.ppo.config import GymConfig
+from tfdist.settings import arguments
+from tfdist.thought_sc2.config import ThoughtGameConfig
 
 THOUGHT_GAME_ENVS, THOUGHT_GAME_ROLLOUT, THOUGHT_GAME_WIDTH = 100, 256, 64
 EPISODES = 20

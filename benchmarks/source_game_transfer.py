@@ -14,10 +14,10 @@ import tempfile
 from typing import Any
 
 import tfdist
-from tfdist import arguments
-from tfdist.ppo.source.config import SourceGameConfig
-from tfdist.ppo.source.trainer import SourceGame
-from tfdist.ppo.trainer import WIN_RATE_TAG
+from tfdist.settings import arguments
+from tfdist.thought_sc2.source_game.config import SourceGameConfig
+from tfdist.thought_sc2.source_game.trainer import SourceGame
+from tfdist.thought_sc2.trainer import WIN_RATE_TAG
 
 TARGET = 0.9
 WINDOW = 3  # One iteration of 100 games can pass by luck.

@@ -22,9 +22,9 @@ from tfdist.cluster.tensorflow_setup import quiet_tensorflow
 quiet_tensorflow()
 
 import tfdist  # noqa: E402
-from tfdist import arguments  # noqa: E402
-from tfdist.model import Trial  # noqa: E402
-from tfdist.ppo.thought_game import ThoughtGame  # noqa: E402
+from tfdist.rl.model import Trial  # noqa: E402
+from tfdist.settings import arguments  # noqa: E402
+from tfdist.thought_sc2.thought_game import ThoughtGame  # noqa: E402
 
 
 class StopAtFirstPass(tfdist.Hook):

@@ -21,8 +21,8 @@ def profile() -> dict[str, Any]:
     """CPU microseconds for each game step, over one iteration on one core."""
     profiling.use_one_core()
     from tfdist.envs.thought_game.games import Games
-    from tfdist.ppo.thought_game import ThoughtGame
-    from tfdist.ppo.worker import minibatch_steps
+    from tfdist.thought_sc2.thought_game import ThoughtGame
+    from tfdist.thought_sc2.worker import minibatch_steps
 
     config = ThoughtGame.config_class()
     worker = profiling.lone_worker(ThoughtGame, config)

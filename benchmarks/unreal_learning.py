@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--no_training", action="store_true", help="take the runs as they are")
     options = parser.parse_args()
     quiet_tensorflow()
-    from tfdist.model import Trial
+    from tfdist.rl.model import Trial
 
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     score_axes, count_axes = figure.subplots(1, 2) if options.task == "maze" else (figure.subplots(), None)

@@ -3,8 +3,8 @@
 import pkgutil
 from pathlib import Path
 
-from tfdist import arguments, flagfiles
 from tfdist.cli import COMMANDS
+from tfdist.settings import arguments, flagfiles
 
 FOLDER = Path(__file__).parent / "flags"
 

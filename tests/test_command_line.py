@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 
 import tfdist as package
 from tests.helpers import ROOT, tfdist
-from tfdist import TrainingConfig, UserError, arguments, flag, flagfiles
+from tfdist import TrainingConfig, UserError, flag
 from tfdist.cli import COMMANDS
 from tfdist.cluster import messages, spec
+from tfdist.settings import arguments, flagfiles
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ import shlex
 import pytest
 
 from tests.helpers import ROOT, tfdist
-from tfdist import arguments
 from tfdist.cli import COMMANDS
+from tfdist.settings import arguments
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -9,13 +9,14 @@ import sys
 from tests.helpers import ROOT
 from tfdist import jit
 
-SYSTEMS = {"async_q", "unreal", "ppo", "dl2"}
+SYSTEMS = {"async_q", "unreal", "ppo", "thought_sc2", "dl2"}
 LAYERS = [
     {"console", "errors", "jit"},
     {"settings"},
-    {"flagfiles", "nn", "envs", "checkpoint"},
-    {"arguments", "cluster", "model"},
+    {"nn", "envs", "checkpoint"},
+    {"cluster"},
     {"training"},
+    {"rl"},
     SYSTEMS,
     {"tools"},
     {"cli"},
@@ -52,7 +53,7 @@ def test_a_wheel_built_from_the_source_distribution_works_outside_the_checkout(t
     installed = tmp_path / "site" / "tfdist" / "presets"
     assert {path.relative_to(installed) for path in installed.glob("*/*.txt")} == presets
     assert "tfdist = tfdist.cli:run" in next(tmp_path.glob("site/*.dist-info/entry_points.txt")).read_text()
-    code = "from tfdist import flagfiles; print(flagfiles.find_preset('thought_game', 'tuned'))"
+    code = "from tfdist.settings import flagfiles; print(flagfiles.find_preset('thought_game', 'tuned'))"
     env = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
     found = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=env, text=True)
     assert found.strip() == str(installed / "thought_game" / "tuned.txt")

@@ -9,11 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import tfdist
-from tfdist import arguments
 from tfdist.cluster.tensorflow_setup import quiet_tensorflow
 from tfdist.console import say, show
 from tfdist.errors import ReportedError, TfdistError, UserError
-from tfdist.settings import Settings, suggest
+from tfdist.settings import Settings, arguments, suggest
 
 if TYPE_CHECKING:
     from tfdist.training.hooks import Hook
@@ -41,17 +40,15 @@ class Command:
 COMMANDS = {
     "thought_game": Command(
         "Train Thought-SC2's PPO agent in the thought game.",
-        "tfdist.ppo.config:ThoughtGameConfig",
-        "tfdist.ppo.thought_game:main",
+        "tfdist.thought_sc2.config:ThoughtGameConfig",
+        "tfdist.thought_sc2.thought_game:main",
     ),
     "source_game": Command(
         "Transfer that agent to StarCraft II, or to a stand-in for it.",
-        "tfdist.ppo.source.config:SourceGameConfig",
-        "tfdist.ppo.source.trainer:main",
+        "tfdist.thought_sc2.source_game.config:SourceGameConfig",
+        "tfdist.thought_sc2.source_game.trainer:main",
     ),
-    "ppo": Command(
-        "Train PPO on any Gymnasium environment.", "tfdist.ppo.gym.config:GymConfig", "tfdist.ppo.gym.trainer:main"
-    ),
+    "ppo": Command("Train PPO on any Gymnasium environment.", "tfdist.ppo.config:GymConfig", "tfdist.ppo.trainer:main"),
     "async_q": Command(
         "Train or play asynchronous one-step Q-learning.",
         "tfdist.async_q.config:AsyncQConfig",
@@ -88,10 +85,12 @@ COMMANDS = {
     "display": Command(
         "Watch an UNREAL agent and its auxiliary heads.",
         "tfdist.unreal.config:DisplayConfig",
-        "tfdist.unreal.display:main",
+        "tfdist.unreal.viewers.display:main",
     ),
     "visualize": Command(
-        "Draw an UNREAL agent's filters.", "tfdist.unreal.config:VisualizeConfig", "tfdist.unreal.visualize:main"
+        "Draw an UNREAL agent's filters.",
+        "tfdist.unreal.config:VisualizeConfig",
+        "tfdist.unreal.viewers.visualize:main",
     ),
 }
 

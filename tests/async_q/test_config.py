@@ -3,10 +3,10 @@
 import pytest
 
 from tests.helpers import tfdist
-from tfdist import arguments, flagfiles
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.cluster import spec
 from tfdist.errors import UserError
+from tfdist.settings import arguments, flagfiles
 
 ORIGINAL_DEFAULTS = """
     --model=m1 --dueling=False --double_q=False --env_name=Breakout-v0 --action_repeat=1 --decay=0.99 --epsilon=0.1

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from tfdist import arguments
+from tfdist.settings import arguments
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import Environment
 

@@ -10,7 +10,8 @@ import pytest
 from tests.helpers import Process, events, metrics, restore_with_tf1, save_with_tf1, tfdist
 from tests.legacy import legacy
 from tests.unreal.fixtures import BEACON, as_the_original_saved, random_weights
-from tfdist import arguments, checkpoint, flagfiles
+from tfdist import checkpoint
+from tfdist.settings import arguments, flagfiles
 from tfdist.unreal import weights
 from tfdist.unreal.config import UnrealConfig
 

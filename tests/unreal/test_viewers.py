@@ -8,9 +8,10 @@ from PIL import Image
 
 from tests.helpers import save_with_tf1, tfdist
 from tests.unreal.fixtures import gym_config, random_weights
-from tfdist.unreal import display, panels, visualize, weights
+from tfdist.unreal import weights
 from tfdist.unreal.agent import Agent
 from tfdist.unreal.environment import Environment
+from tfdist.unreal.viewers import display, panels, visualize
 
 WHITE, PINK, BLUE = (255, 255, 255), (255, 192, 192), (128, 128, 255)
 

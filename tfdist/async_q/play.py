@@ -2,7 +2,7 @@
 
 from tfdist.async_q import directories
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.async_q.model import AsyncQModel
+from tfdist.async_q.inference import AsyncQModel
 from tfdist.checkpoint import load
 from tfdist.console import say, show
 

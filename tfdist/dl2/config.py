@@ -7,8 +7,8 @@ from typing import Self
 from tfdist.dl2.settings import LearningSettings, PolicySettings
 from tfdist.envs.scheduling.settings import SimulatorSettings
 from tfdist.errors import UserError
-from tfdist.flagfiles import flag_line
 from tfdist.settings import flag
+from tfdist.settings.flagfiles import flag_line
 from tfdist.training.config import Places, TrainingConfig
 
 _MAX_SEED = 2**32 - 1

@@ -1,1 +1,1 @@
-"""PPO: Thought-SC2's two trainers (arXiv 1903.00715), and the same learner for any Gymnasium environment."""
+"""`tfdist ppo`: PPO on any Gymnasium environment."""

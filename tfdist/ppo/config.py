@@ -1,95 +1,103 @@
-"""The flags of Thought-SC2's trainers."""
+"""The flags of `tfdist ppo`."""
 
 import dataclasses
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, Self
 
-from tfdist.cluster.config import LocalShape
+from tfdist.errors import UserError
 from tfdist.settings import flag
-from tfdist.training.config import STAMP, Places, TrainingConfig
+from tfdist.training.config import Places, TrainingConfig
+
+_FIXED_BY_WEIGHTS = ("hidden_sizes", "image_size", "normalize_observations", "normalize_returns")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AgentConfig(TrainingConfig):
-    """What the thought game and the real game share: the network, the learner and the shape of an iteration."""
+class GymConfig(TrainingConfig):
+    """`tfdist ppo`. The flags are sticky, so that `--run_dir` alone resumes a run as it was.
 
-    num_for_update: int = flag(500, "Games in an iteration, over the whole cluster.", minimum=1)
-    parallel: int = flag(
-        10, "Shares of an iteration's games, each updated on by itself. If given, also the local workers.", minimum=1
-    )
-    thread_num: int = flag(5, "Games that a worker plays at once. The thought game always batches them all.", minimum=1)
-    port_num: int | None = flag(
-        None, "A local cluster's first port; by default free ports.", minimum=1, maximum=65535, per_task=True
-    )
-    debug_mode: bool = flag(False, "One worker plays one game in one iteration, and prints every decision.")
+    Attributes:
+        observation_shape: What the network takes, after `environments.build` has prepared it.
+        images: Whether that is uint8 [height, width, channels].
+        action_shape: The shape of one action in the environment.
+        discrete: Whether each number of an action is a choice among integers.
+        action_bounds: The lowest and the highest value of each of those numbers; None where there is no bound.
+    """
 
-    restore_model: bool = flag(True, "Start from --restore_model_path, if there is one.")
-    restore_model_path: str = flag(
-        "", "A checkpoint, or a folder whose `mini` is meant. A run's own checkpoint wins over it.", per_task=True
+    env_name: str = flag("", "A Gymnasium id, or module:Id to import the module that registers it.", sticky=True)
+    env_kwargs: str = flag("", 'Arguments for the environment, as JSON: {"max_episode_steps": 200}.', sticky=True)
+    total_steps: int = flag(
+        1_000_000, "Environment steps in all, counting those before a resume.", minimum=0, sticky=True
     )
-    restore_from: str = flag("mini", "Which trainer wrote that checkpoint.", choices=("mini", "source"))
-    restore_to: str = flag("mini", "Which trainer it is for.", choices=("mini", "source"))
+    num_envs: int = flag(8, "Environments over the whole cluster.", minimum=1, sticky=True)
+    rollout_steps: int = flag(256, "Steps of each environment between updates.", minimum=1, sticky=True)
 
-    network: str = flag(
-        "main",
-        "The generation of the network. add_bn has batch norm in more layers of the separate network.",
-        choices=("main", "add_bn"),
-        sticky=True,
+    hidden_sizes: tuple[int, ...] = flag(
+        (64, 64), "For vectors: the tanh layers of the policy, and of the value function.", minimum=1, sticky=True
     )
-    use_bn: bool = flag(False, "Batch norm in the dense layers.", sticky=True)
-    use_sep_net: bool = flag(False, "A separate value tower in place of the shared trunk.", sticky=True)
-    freeze_head: bool = flag(False, "Do not train the first two dense layers.")
-    initial_type: str = flag(
-        "original", "How fresh weights are drawn.", choices=("original", "normal", "xavier", "he", "zeros")
+    image_size: int = flag(84, "For images: the side of the square that they are resized to.", minimum=36, sticky=True)
+    normalize_observations: bool = flag(
+        True, "For vectors: standardise them by their running mean and variance.", sticky=True
     )
-    output_scale: float = flag(1.0, "Multiplies the fresh action layer; a small one starts near uniform.", minimum=0)
-    scale_inputs: bool = flag(
-        False, "Train on inputs scaled to about 1. Checkpoints take raw observations either way.", sticky=True
+    normalize_returns: bool = flag(
+        True, "Learn values in units of the returns' running deviation, whatever the rewards' scale.", sticky=True
     )
 
-    learning_rate: float = flag(1e-4, "Adam's step size.", above=0)
-    adam_epsilon: float = flag(1e-5, "Adam's epsilon.", above=0)
-    gamma: float = flag(0.9995, "Discount.", minimum=0, maximum=1)
-    gae_lambda: float = flag(0.9995, "Lambda of generalised advantage estimation.", minimum=0, maximum=1)
-    clip_range: float = flag(0.2, "How far the probability ratio may leave 1.", above=0)
-    value_weight: float = flag(0.5, "Weight of the value loss.", minimum=0)
-    entropy_weight: float = flag(0.001, "Weight of the entropy bonus.", minimum=0)
-    batch_size: int = flag(256, "Samples in a minibatch.", minimum=1)
-    epochs: int = flag(10, "Passes over each share.", minimum=1)
-    exchange_period: int = flag(
-        0,
-        "With 0, the shares' minibatches take turns on one worker. Otherwise the shares update at once, and exchange "
-        "with the ps every so many minibatches; 1 is the original protocol.",
-        minimum=0,
-    )
-    gradient_histograms: bool = flag(False, "Every tenth iteration, write a histogram of each variable's gradient.")
+    learning_rate: float = flag(3e-4, "Adam's step size.", above=0, sticky=True)
+    anneal: bool = flag(True, "Lower the learning rate linearly, to 0 at --total_steps.", sticky=True)
+    adam_epsilon: float = flag(1e-5, "Adam's epsilon.", above=0, sticky=True)
+    max_grad_norm: float = flag(0.5, "Longer gradients are scaled down to this length.", above=0, sticky=True)
+    gamma: float = flag(0.99, "Discount.", minimum=0, maximum=1, sticky=True)
+    gae_lambda: float = flag(0.95, "Lambda of generalised advantage estimation.", minimum=0, maximum=1, sticky=True)
+    clip_range: float = flag(0.2, "How far the probability ratio may leave 1.", above=0, sticky=True)
+    value_weight: float = flag(0.5, "Weight of the value loss.", minimum=0, sticky=True)
+    entropy_weight: float = flag(0.0, "Weight of the entropy bonus.", minimum=0, sticky=True)
+    batch_size: int = flag(64, "Samples in a minibatch; at most a whole rollout's.", minimum=1, sticky=True)
+    epochs: int = flag(10, "Passes over each rollout.", minimum=1, sticky=True)
+    corrected: bool = flag(True, "This command has none of the original's defects to keep.", inert=True)
 
-    # Flags of the real game only.
-    ob_space_add: int = 0
-    act_space_add: int = 0
-    add_image: bool = False
-    weighted_sum_type: str = "AddWeight"
+    observation_shape: tuple[int, ...] = ()
+    images: bool = False
+    action_shape: tuple[int, ...] = ()
+    discrete: bool = True
+    action_bounds: tuple[tuple[float | None, float | None], ...] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.env_arguments()
+
+    def env_arguments(self) -> dict[str, Any]:
+        """`--env_kwargs`, parsed."""
+        try:
+            arguments = json.loads(self.env_kwargs or "{}")
+        except ValueError:
+            arguments = None
+        if not isinstance(arguments, dict):
+            raise UserError(
+                f"--env_kwargs={self.env_kwargs}: must be a JSON object, such as "
+                """--env_kwargs='{"max_episode_steps": 200, "continuous": true}'"""
+            )
+        return arguments
+
+    def continuing(self, stored: Mapping[str, Any]) -> Self:
+        """These settings, for weights that were trained with `stored`."""
+        for name, (ours, theirs) in self.differences(stored).items():
+            if name in _FIXED_BY_WEIGHTS:
+                raise UserError(f"--{name} cannot be {ours}: the checkpoint's weights were trained with {theirs}")
+        # One environment's arguments mean nothing to another.
+        return self if self.env_name == stored["env_name"] else self.with_defaults(env_kwargs="")
 
     def default_workers(self) -> int:
-        if self.debug_mode:
-            return 1
-        return self.parallel if "parallel" in self.given else min(super().default_workers(), self.parallel)
+        return min(super().default_workers(), self.num_envs)
 
-    def local_shape(self) -> LocalShape:
-        return super().local_shape()._replace(first_port=self.port_num)
+    def default_places(self, command: str) -> Places:
+        folder = f"runs/{command}/" + re.sub(r"[^\w-]", "_", self.env_name)
+        return Places(folder, folder)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ThoughtGameConfig(AgentConfig):
-    """`tfdist thought_game`."""
+class PlayingConfig(GymConfig):
+    """What a loaded checkpoint can be told."""
 
-    train_iters: int = flag(30, "Iterations in all, counting those before a resume.", minimum=0)
-    initial_diff: int = flag(1, "The enemy's first level.", minimum=1, maximum=1_000_000)
-    win_rate_threshold: float = flag(0.95, "An iteration that wins more than this raises the level.", minimum=0)
-    max_distance: int = flag(5, "Cells on the line between the bases.", minimum=2, maximum=1_000_000, sticky=True)
-    max_agent_steps: int = flag(
-        100, "A game is drawn after one action fewer than this.", minimum=2, maximum=1_000_000, sticky=True
-    )
-    seed: int = flag(1234, "Seeds the weights and all sampling.", minimum=0, maximum=2**32 - 1)
-    show_details: bool = flag(False, "The original ignores it too.", inert=True)
-
-    def default_places(self, command: str) -> Places:
-        return Places(f"model/{STAMP}_mini", f"logs/{STAMP}_mini")
+    greedy: bool = flag(True, "Play the most likely action. Otherwise sample one, as in training.")

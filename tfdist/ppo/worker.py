@@ -1,101 +1,111 @@
-"""What a Thought-SC2 worker does in both games: run the policy, and update it on shares of the samples."""
+"""PPO's units of work: collect a rollout, and learn from all the rollouts of an iteration."""
 
-from typing import Any, TypeVar
+import math
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.nn.layout import Arrays, Params
-from tfdist.ppo import architecture, losses, network, scaling
-from tfdist.ppo.config import AgentConfig
-from tfdist.ppo.minibatches import MinibatchLoop
+from tfdist.ppo import moments, network
+from tfdist.ppo.config import GymConfig
+from tfdist.ppo.distributions import distribution_of
+from tfdist.ppo.rollouts import Rollouts
+from tfdist.rl import losses
+from tfdist.rl.minibatches import MinibatchLoop
+from tfdist.rl.returns import standardise
 
-C = TypeVar("C", bound=AgentConfig)
-
-TRAINED, FIXED, OLD = "policy", "fixed", "old_policy"
-
-
-def loss_terms(outputs: network.Outputs, batch: Params, config: AgentConfig) -> dict[str, tf.Tensor]:
-    """Thought-SC2's loss, as `total`, and its parts."""
-    log_probs = losses.log_prob(outputs.probs, batch["actions"])
-    clip = losses.clip_loss(log_probs, batch["old_log_probs"], batch["advantages"], config.clip_range)
-    value = losses.value_loss(outputs.values, batch["returns"], config.corrected)
-    entropy = losses.entropy(outputs.probs)
-    total = clip + config.value_weight * value - config.entropy_weight * entropy
-    return {"clip": clip, "value": value, "entropy": entropy, "total": total}
+WEIGHTS, MOMENTS = "weights", "moments"
+_LARGEST_CHUNK = 64
 
 
-def minibatch_steps(samples: int, config: AgentConfig) -> int:
-    """How many steps an update takes on a share of this size."""
-    return config.epochs * (samples // min(samples, config.batch_size) + 1)
+def shuffled_batches(rng: np.random.Generator, samples: int, batch_size: int, epochs: int) -> np.ndarray:
+    """The rows [minibatches, batch_size] of `epochs` shuffled passes.
+
+    Where the sizes do not divide, a minibatch runs on into the next pass. So all are full, and fit one XLA program.
+    """
+    passes = rng.permuted(np.tile(np.arange(samples), (epochs, 1)), axis=1)
+    return np.resize(passes, (math.ceil(passes.size / batch_size), batch_size))
 
 
-class AgentWorker(Worker[C]):
-    """A subclass adds `collect(shares, ...)`, which plays games and returns `samples.Share`s."""
+class GymWorker(Worker[GymConfig]):
+    """Holds its share of the environments, and can do an iteration's update."""
 
-    def __init__(self, config: C, context: WorkerContext) -> None:
+    def __init__(self, config: GymConfig, context: WorkerContext) -> None:
         super().__init__(config, context)
         self._replicas = context.replicas
-        self._specs = specs = network.input_specs(config)
-        heavy = config.add_image  # XLA's convolutions are slower on a CPU, and a chunk of images is large.
-        act = tf.function(self._forward, autograph=False, jit_compile=not heavy)
-        self._act = act.get_concrete_function(*specs.values())
-        self._loop = MinibatchLoop(self._step, config.batch_size, chunk=1 if heavy else 64, jit_compile=not heavy)
-        blank = {name: np.zeros([1, *spec.shape[1:]], np.float32) for name, spec in specs.items()}
-        blank |= {name: np.zeros(1, np.float32) for name in ("old_log_probs", "advantages", "returns")}
-        if not heavy:  # Compiles. The replicas are loaded afresh before every unit.
-            self._loop.run(
-                {**blank, "actions": np.zeros(1, np.int32)}, np.zeros((1, config.batch_size), int), np.zeros(1)
-            )
+        self._distribution = distribution = distribution_of(config)
+        self._actor = network.Actor(config, self._arrays())
+        samples = config.num_envs * config.rollout_steps
+        self._batch_size = min(config.batch_size, samples)
+        chunk = 1 if config.images else min(_LARGEST_CHUNK, math.ceil(config.epochs * samples / self._batch_size))
+        self._loop = MinibatchLoop(self._step, self._batch_size, chunk=chunk, jit_compile=not config.images)
+        blank = {
+            "observations": np.zeros((1, *config.observation_shape), network.observation_dtype(config)),
+            "actions": np.zeros((1, len(config.action_bounds)), distribution.dtype),
+            "old_heads": np.zeros((1, distribution.width), np.float32),
+            **dict.fromkeys(("advantages", "returns"), np.zeros(1, np.float32)),
+        }
+        self._loop.run(blank, np.zeros((1, self._batch_size), int), np.zeros(1))  # Compiles.
 
-    def predict(self, inputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        """Probabilities and values for raw float32 inputs, with the moving statistics. Each batch size compiles."""
-        inputs = scaling.scaled(inputs, self.config)
-        probs, values = self._act(*(tf.constant(inputs[name]) for name in self._specs))
-        return probs.numpy(), values.numpy()
+        self._rollouts = Rollouts(config, context.rng)
+        self._rollouts.reserve(math.ceil(config.num_envs / context.count))
 
-    def update(self, jobs: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-        """Takes `len(rates)` steps on each job's `samples`, drawn with replacement. Returns the last losses.
+    def collect(self, envs: int, steps: int) -> dict[str, Any]:
+        """Steps that many of this worker's environments."""
+        self._actor.load(self._arrays())
+        samples, episodes = self._rollouts.collect(self._actor, envs, steps)
+        return {"samples": samples, "episodes": episodes}
 
-        The jobs take their steps in rotation, which is what the original's workers did at once, without the staleness.
-        """
-        size = self.config.batch_size
-        counts = [len(job["samples"]["actions"]) for job in jobs]
-        if len(jobs) > 1 and min(counts) < size:  # Minibatches of different sizes cannot share a loop.
-            return [self.update([job]) for job in jobs][-1]
-        rows = [
-            first + np.random.default_rng(job["seed"]).integers(count, size=(len(job["rates"]), min(count, size)))
-            for job, count, first in zip(jobs, counts, np.cumsum([0, *counts]), strict=False)
-        ]
-        rotation = np.argsort(np.concatenate([np.arange(len(steps)) for steps in rows]), kind="stable")
-        samples = {name: np.concatenate([job["samples"][name] for job in jobs]) for name in jobs[0]["samples"]}
-        rates = np.concatenate([job["rates"] for job in jobs])
-        return self._loop.run(scaling.scaled(samples, self.config), np.concatenate(rows)[rotation], rates)
+    def update(self, samples: Arrays, steps_before: int, learning_rate: float) -> dict[str, Any]:
+        """Runs every epoch. Returns scalars by tag, most of them from the last minibatch."""
+        config, scalars = self.config, {"train/learning_rate": learning_rate}
+        if (spread := samples["returns"].var()) > 0:
+            scalars["train/explained_variance"] = 1 - samples["advantages"].var() / spread
+        if replica := self._replicas.get(MOMENTS):
+            # The moments move first, so that saved weights have been trained with the moments saved beside them.
+            replica.assign(moments.merged(replica.arrays(), steps_before, samples))
+        samples = {**samples, "advantages": standardise(samples["advantages"])}
+        rng = np.random.default_rng([config.seed, steps_before])
+        batches = shuffled_batches(rng, len(samples["actions"]), self._batch_size, config.epochs)
+        return scalars | self._loop.run(samples, batches, np.full(len(batches), learning_rate))
 
-    def _fixed(self) -> Params:
-        return self._replicas[FIXED].params() if FIXED in self._replicas else {}
+    def collect_and_update(self, envs: int, steps: int, **schedule: Any) -> dict[str, Any]:
+        """A whole iteration, for a worker that is alone: the samples need no trip to the chief."""
+        rollout = self.collect(envs, steps)
+        return {"episodes": rollout["episodes"], "scalars": self.update(rollout["samples"], **schedule)}
 
-    def _forward(self, *inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        params = {**self._replicas[TRAINED].params(), **self._fixed()}
-        outputs = network.forward(params, dict(zip(self._specs, inputs, strict=True)), self.config)
-        return outputs.probs, outputs.values
+    def close(self) -> None:
+        self._rollouts.close()
+
+    def _arrays(self) -> Arrays:
+        return {name: array for replica in self._replicas.values() for name, array in replica.arrays().items()}
 
     def _step(self, batch: Params, rate: tf.Tensor) -> Params:
-        config, policy = self.config, self._replicas[TRAINED]
-        trained, fixed = policy.params(), self._fixed()
-        if config.use_bn or config.add_image:
-            # The old policy normalises by this minibatch too, so what it said while playing no longer holds.
-            twins = self._replicas[OLD].params()
-            old = {name: twins[architecture.old_name(name)] for name in (*trained, *fixed)}
-            old_probs = network.forward(old, batch, config, training=True).probs
-            batch = {**batch, "old_log_probs": losses.log_prob(old_probs, batch["actions"])}
+        config, replica = self.config, self._replicas[WEIGHTS]
+        trained = replica.params()
+        params = {**trained, **(self._replicas[MOMENTS].params() if MOMENTS in self._replicas else {})}
+        _, deviation = moments.mean_and_deviation(params, moments.RETURNS)
+        old_log_probs = self._distribution.log_prob(batch["old_heads"], batch["actions"])
         with tf.GradientTape() as tape:
             tape.watch(trained)
-            outputs = network.forward({**trained, **fixed}, batch, config, training=True)
-            terms = loss_terms(outputs, batch, config)
-        gradient = policy.layout.pack(tape.gradient(terms["total"], trained))
-        policy.apply(gradient, rate)
-        if outputs.moved:
-            self._replicas[FIXED].assign({**fixed, **outputs.moved})
-        return {**terms, "gradient": gradient} if config.gradient_histograms else terms
+            head, values = network.forward(params, batch["observations"], config)
+            log_probs = self._distribution.log_prob(head, batch["actions"])
+            clip = losses.clip_loss(log_probs, old_log_probs, batch["advantages"], config.clip_range)
+            value = losses.value_loss(values / deviation, batch["returns"] / deviation)
+            entropy = self._distribution.entropy(head)
+            total = clip + config.value_weight * value - config.entropy_weight * entropy
+        gradient = replica.layout.pack(tape.gradient(total, trained))
+        norm = tf.norm(gradient)
+        replica.apply(gradient * (config.max_grad_norm / tf.maximum(norm, config.max_grad_norm)), rate)
+        log_ratio = log_probs - old_log_probs
+        change = tf.exp(log_ratio) - 1
+        return {
+            "loss/clip": clip,
+            "loss/value": value,
+            "policy/entropy": entropy,
+            "policy/approx_kl": tf.reduce_mean(change - log_ratio),
+            "policy/clip_fraction": tf.reduce_mean(tf.cast(tf.abs(change) > config.clip_range, tf.float32)),
+            "train/gradient_norm": norm,
+        }

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdist import arguments
 from tfdist.checkpoint import Checkpoint, load
 from tfdist.console import show
 from tfdist.envs.video import VideoWriter
 from tfdist.errors import UserError
-from tfdist.model import Model, Trial
-from tfdist.settings import Settings
+from tfdist.rl.model import Model, Trial
+from tfdist.settings import Settings, arguments
 from tfdist.tools import loading
 from tfdist.tools.config import Evaluation, Inspection
 

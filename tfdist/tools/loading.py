@@ -8,16 +8,16 @@ from typing import Any
 from tfdist.checkpoint import Checkpoint, load
 from tfdist.console import say
 from tfdist.errors import UserError
-from tfdist.model import Model
+from tfdist.rl.model import Model
 
 # By the command that stores its name in a checkpoint. An original's checkpoint goes to the first that recognises it.
 _MODELS = {
-    "thought_game": "tfdist.ppo.model:ThoughtModel",
-    "source_game": "tfdist.ppo.model:ThoughtModel",
-    "async_q": "tfdist.async_q.model:AsyncQModel",
-    "unreal": "tfdist.unreal.model:UnrealModel",
-    "dl2": "tfdist.dl2.model:DL2Model",
-    "ppo": "tfdist.ppo.gym.model:GymModel",
+    "thought_game": "tfdist.thought_sc2.inference:ThoughtModel",
+    "source_game": "tfdist.thought_sc2.inference:ThoughtModel",
+    "async_q": "tfdist.async_q.inference:AsyncQModel",
+    "unreal": "tfdist.unreal.inference:UnrealModel",
+    "dl2": "tfdist.dl2.inference:DL2Model",
+    "ppo": "tfdist.ppo.inference:GymModel",
 }
 
 

@@ -11,7 +11,7 @@ from typing import IO
 
 from tfdist.checkpoint.writing import write_text
 from tfdist.errors import UserError
-from tfdist.flagfiles import flag_line
+from tfdist.settings.flagfiles import flag_line
 from tfdist.training.config import STAMP, Places, TrainingConfig
 
 _LOCK = ".lock"

@@ -1,0 +1,89 @@
+"""Every kind of observation and action, from the environment to the network and back."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.ppo.toys import settings, toy
+from tfdist.errors import UserError
+from tfdist.ppo import environment, moments, network
+from tfdist.ppo.config import GymConfig
+from tfdist.ppo.rollouts import Rollouts
+
+
+def anything(**spaces):
+    return settings(toy("Anything"), env_kwargs=json.dumps(spaces), image_size=36)
+
+
+def collect(config, steps):
+    config = GymConfig.from_dict(json.loads(json.dumps(config.as_dict(), allow_nan=False)))  # As a worker gets it.
+    actor = network.Actor(config, network.initial_weights(config) | moments.initial(config))
+    rollouts = Rollouts(config, np.random.default_rng(0))
+    samples, _ = rollouts.collect(actor, envs=1, steps=steps)
+    rollouts.close()
+    return samples
+
+
+@pytest.mark.parametrize(
+    ("actions", "numbers"),
+    [("discrete", 1), ("multi_discrete", 2), ("multi_binary", 2), ("box", 3), ("huge_box", 2), ("scalar_box", 1)],
+)
+def test_sampled_actions_are_legal_and_varied(actions, numbers):
+    taken = collect(anything(actions=actions), steps=30)["actions"]
+    assert taken.shape == (30, numbers)
+    assert taken.std(axis=0).min() > 0.3
+
+
+@pytest.mark.parametrize(
+    ("observations", "shape", "dtype"),
+    [
+        ("discrete", (3,), np.float32),
+        ("dict", (5,), np.float32),
+        ("scalar_box", (), np.float32),
+        ("grid", (7, 7, 3), np.float32),
+        ("grey", (36, 36, 1), np.uint8),
+        ("channels_first", (36, 36, 3), np.uint8),
+        ("frames", (36, 36, 6), np.uint8),
+    ],
+)
+def test_observations_become_one_array(observations, shape, dtype):
+    seen = collect(anything(observations=observations), steps=2)["observations"]
+    assert (seen.shape, seen.dtype) == ((2, *shape), dtype)
+
+
+def test_a_picture_keeps_its_channels_when_they_move_last():
+    with environment.build(anything(observations="channels_first")) as env:
+        raw, prepared = env.unwrapped.reset()[0], env.reset()[0]
+    assert prepared.mean(axis=(0, 1)) == pytest.approx(raw.mean(axis=(1, 2)), abs=0.1)
+
+
+@pytest.mark.parametrize("env_name", ["ALE/Pong-v5", "PongNoFrameskip-v4"])
+def test_atari_is_four_grey_frames_with_each_action_held_for_four(env_name):
+    with environment.build(GymConfig(env_name=env_name)) as env:
+        _, before = env.reset(seed=0)
+        observation, *_, after = env.step(0)
+    assert observation.shape == (84, 84, 4)
+    assert after["frame_number"] - before["frame_number"] == 4
+
+
+def test_vizdoom_is_its_screen():
+    pytest.importorskip("vizdoom")
+    seen = collect(settings("VizdoomHealthGathering-v1", image_size=36), steps=2)["observations"]
+    assert seen.shape == (2, 36, 36, 3)
+    assert seen.std() > 5
+
+
+@pytest.mark.parametrize(
+    ("spaces", "message"),
+    [
+        ({"actions": "dict"}, "the actions of .* are Dict"),
+        ({"actions": "integer_box"}, "a Box of floats"),
+        ({"observations": "sequence"}, "observes Sequence"),
+        ({"observations": "dict_with_image"}, "takes one image"),
+        ({"colour": "red"}, "refuses --env_kwargs=.*colour"),
+    ],
+)
+def test_what_cannot_be_learned_is_refused(spaces, message):
+    with pytest.raises(UserError, match=message):
+        anything(**spaces)

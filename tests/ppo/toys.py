@@ -1,0 +1,104 @@
+"""Tasks whose best actions and true values are known. Tests name them as a user would, `module:Id`."""
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from tfdist.ppo import environment
+from tfdist.ppo.config import GymConfig
+
+SPACES = {
+    "discrete": spaces.Discrete(3, start=-1),
+    "multi_discrete": spaces.MultiDiscrete([[2, 3]], start=[[0, 5]]),
+    "multi_binary": spaces.MultiBinary(2),
+    "box": spaces.Box(np.array([0, -np.inf, 1]), np.array([10, np.inf, np.inf]), dtype=np.float64),
+    "huge_box": spaces.Box(-np.finfo(np.float32).max, np.finfo(np.float32).max, (1, 2)),
+    "scalar_box": spaces.Box(-2, 2, ()),
+    "integer_box": spaces.Box(0, 9, (2,), np.int64),
+    "dict": spaces.Dict(cell=spaces.Discrete(3), speed=spaces.Box(-1, 1, (2,))),
+    "sequence": spaces.Sequence(spaces.Discrete(2)),
+    "grid": spaces.Box(0, 9, (7, 7, 3), np.uint8),
+    "grey": spaces.Box(0, 255, (50, 60), np.uint8),
+    "channels_first": spaces.Box(0, 255, (3, 50, 60), np.uint8),
+    "frames": spaces.Box(0, 255, (2, 50, 60, 3), np.uint8),
+    "dict_with_image": spaces.Dict(screen=spaces.Box(0, 255, (50, 60, 3), np.uint8)),
+}
+
+
+class Anything(gymnasium.Env):
+    """Has any of the spaces above, and insists on legal actions."""
+
+    def __init__(self, observations="box", actions="discrete"):
+        self.observation_space, self.action_space = SPACES[observations], SPACES[actions]
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space.seed(0)
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(np.asarray(action)), action
+        return self.observation_space.sample(), 0.0, False, False, {}
+
+
+class Clock(gymnasium.Env):
+    """Pays `reward` at every step. Observes the time, or 0 if `blind`, always in the same array."""
+
+    observation_space = spaces.Box(0, np.inf, (1,))
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, ends_at=None, blind=False, reward=1.0, tick=1.0):
+        self._ends_at, self._reward, self._tick = ends_at, reward, 0 if blind else tick
+        self._observation = np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self._observation[0] = self._time = 0
+        return self._observation, {}
+
+    def step(self, action):
+        self._time += 1
+        self._observation += self._tick
+        return self._observation, self._reward, self._time == self._ends_at, False, {}
+
+
+class Aim(gymnasium.Env):
+    """One step: observe 1000 + x / 10, answer 50 + 20 x. Only normalised inputs can tell one x from another."""
+
+    observation_space = spaces.Box(999, 1001, (1,))
+    action_space = spaces.Box(0, 100, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._x = self.np_random.uniform(-1, 1)
+        return np.float32([1000 + self._x / 10]), {}
+
+    def step(self, action):
+        return np.float32([1000]), -abs(action[0] - 50 - 20 * self._x), True, False, {}
+
+
+class Sides(gymnasium.Env):
+    """One step: say which half of the picture is red."""
+
+    observation_space = spaces.Box(0, 255, (40, 48, 3), np.uint8)
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._side = self.np_random.integers(2)
+        self._picture = np.zeros(self.observation_space.shape, np.uint8)
+        self._picture[:, 24 * self._side : 24 * (self._side + 1), 0] = 255
+        return self._picture, {}
+
+    def step(self, action):
+        return self._picture, float(action == self._side), True, False, {}
+
+
+for _toy in (Anything, Clock, Aim, Sides):
+    gymnasium.register(f"{_toy.__name__}-v0", _toy)
+
+
+def toy(name):
+    return f"{__name__}:{name}-v0"
+
+
+def settings(env_name, **values):
+    return environment.with_spaces(GymConfig.of(env_name=env_name, **values))

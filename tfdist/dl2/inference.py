@@ -1,0 +1,103 @@
+"""A DL2 checkpoint outside training."""
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+from tfdist.checkpoint import Checkpoint
+from tfdist.dl2 import loading, network
+from tfdist.dl2.architecture import Architecture
+from tfdist.dl2.config import DL2Config
+from tfdist.dl2.playing import run_policy
+from tfdist.dl2.settings import POLICY, VALUE
+from tfdist.envs.scheduling.settings import SIZE_FLAGS
+from tfdist.envs.scheduling.simulation import mean_figures
+from tfdist.envs.scheduling.traces import generate_traces
+from tfdist.errors import UserError
+from tfdist.nn.layout import Params
+from tfdist.rl.model import Model, Serving, Trial
+
+
+class DL2Model(Model[DL2Config]):
+    """A policy, a critic, or both."""
+
+    system = "dl2"
+    config_class = DL2Config
+
+    def __init__(self, checkpoint: Checkpoint, config: DL2Config) -> None:
+        super().__init__(checkpoint, _completed(config, checkpoint))
+        scopes = [scope for scope in (POLICY, VALUE) if loading.holds(checkpoint, scope)]
+        self._networks = {scope: Architecture(self.config, scope) for scope in scopes}
+        self._weights: dict[str, np.ndarray] = {}
+        for architecture in self._networks.values():
+            self._weights |= architecture.take(checkpoint.arrays, str(checkpoint.path))
+
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        return loading.holds(checkpoint, POLICY) or loading.holds(checkpoint, VALUE)
+
+    def predict(self, states: npt.ArrayLike) -> dict[str, np.ndarray]:
+        """For [N, rows, window] states, a policy's unmasked `probs` [N, actions] and a critic's `values` [N, 1]."""
+        states = np.asarray(states, np.float32)
+        if states.shape[1:] != self.config.state_shape:
+            rows, columns = self.config.state_shape
+            raise UserError(
+                f"states have the shape {list(states.shape)}, and this network takes [N, {rows}, {columns}]"
+            )
+        return {name: tensor.numpy() for name, tensor in self._outputs(self._weights, tf.constant(states)).items()}
+
+    def describe(self) -> dict[str, Any]:
+        config = self.config
+        variants = ("bidding", "nn_shortcut_conn", "job_central_representation", "attribute_central_representation")
+        facts = {
+            "networks": ", ".join(self._networks),
+            "variant": next((name for name in variants if getattr(config, name)), "dense"),
+            "state": list(config.state_shape),
+            "inputs": ",".join(config.inputs),
+            "actions": config.num_actions,
+            "hidden_layers": [config.hidden_units] * config.num_fcn_layers,
+            "parameters": sum(array.size for array in self._weights.values()),
+        }
+        step = loading.step_in_name(self.checkpoint)
+        return facts if step is None else facts | {"step": step}
+
+    def evaluate(self, trial: Trial) -> dict[str, Any]:
+        """An episode is a generated trace, and its return the mean reward of a slot: the sum is the number of jobs."""
+        if trial.record or trial.env_name or trial.difficulty is not None:
+            raise UserError("DL2 has no --video, --env_name or --difficulty. tfdist dl2_compare --plot draws its work.")
+        if POLICY not in self._networks:
+            raise UserError(f"{self.checkpoint.path} is a critic, which cannot schedule. Name a policy's checkpoint.")
+        traces = generate_traces(self.config, trial.seed, trial.episodes or 10)
+        settings = loading.widened(self.config, traces).replace(max_ts_len=trial.max_steps or self.config.max_ts_len)
+        figures = mean_figures(run_policy(settings, self._weights, traces, trial.seed))
+        return {"episodes": len(traces), "mean_return": figures["reward"], **figures}
+
+    def serving(self) -> Serving:
+        return Serving(self._outputs, {"states": tf.TensorSpec([None, *self.config.state_shape])}, self._weights)
+
+    def _outputs(self, weights: Params, states: tf.Tensor) -> Params:
+        outputs = {}
+        if POLICY in self._networks:
+            outputs["probs"] = tf.nn.softmax(network.logits(self._networks[POLICY], weights, states))
+        if VALUE in self._networks:
+            outputs["values"] = network.values(self._networks[VALUE], weights, states)[:, None]
+        return outputs
+
+
+def _completed(config: DL2Config, checkpoint: Checkpoint) -> DL2Config:
+    """Resolves the settings without undoing what the checkpoint stores."""
+    if checkpoint.command is None:
+        config = loading.adopt(config.resolved(), checkpoint)
+        # The original's window tells its preset.
+        if config.sched_window_size == 20 and not config.given.intersection(SIZE_FLAGS):
+            return loading.adopt(config.replace(large_scale=False).resolved(), checkpoint)
+        return config
+    settled = set(config.flags())
+    if config.given & {"large_scale", "testbed"}:
+        config = config.with_defaults(**{name: getattr(DL2Config, name) for name in SIZE_FLAGS})
+        settled -= set(SIZE_FLAGS)
+    # The rows of the run's own speed file are in the checkpoint, so that file need not exist any more.
+    config = config.replace(measurements=()) if "speed_file" in config.given else config.replace(speed_file=None)
+    return config.replace(given=config.given | settled, randomness=False).resolved().replace(given=config.given)

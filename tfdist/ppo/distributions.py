@@ -1,0 +1,103 @@
+"""What the policy's output, its head [N, width], means for discrete and for continuous actions.
+
+Acting is in NumPy and learning in TensorFlow. Both use the policy's own actions [N, numbers]: choices counted from 0,
+or unclipped numbers for which -1 and 1 are the bounds. `for_env` translates them.
+"""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.ppo.config import GymConfig
+from tfdist.rl import losses
+
+_HALF_LOG_TAU = 0.5 * math.log(math.tau)
+
+
+class Categorical:
+    """Independent choices, whose logits lie side by side in the head."""
+
+    dtype: Any = np.int32
+
+    def __init__(self, config: GymConfig) -> None:
+        self._shape = [-1, *config.action_shape]
+        self._low, high = np.array(config.action_bounds, np.int64).T
+        edges = [0, *np.cumsum(high - self._low + 1).tolist()]
+        self._parts = list(itertools.starmap(slice, itertools.pairwise(edges)))
+        self.width: int = edges[-1]
+
+    def choose(self, head: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        """A sample for each row; without `rng`, the most likely action."""
+        scores = head if rng is None else head + rng.gumbel(size=head.shape)
+        return np.array([scores[:, part].argmax(axis=1) for part in self._parts], self.dtype).T
+
+    def for_env(self, actions: np.ndarray) -> np.ndarray:
+        return (actions + self._low).reshape(self._shape)
+
+    def log_prob(self, head: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+        return tf.add_n([losses.log_prob(probs, actions[:, i]) for i, probs in enumerate(self._probs(head))])
+
+    def entropy(self, head: tf.Tensor) -> tf.Tensor:
+        return tf.add_n([losses.entropy(probs) for probs in self._probs(head)])
+
+    def serve(self, head: tf.Tensor) -> dict[str, tf.Tensor]:
+        """The most likely actions as the environment takes them, and the probabilities."""
+        best = tf.stack([tf.argmax(head[:, part], axis=1) for part in self._parts], axis=1)
+        return {"actions": tf.reshape(best + self._low, self._shape), "probs": tf.concat(self._probs(head), axis=1)}
+
+    def _probs(self, head: tf.Tensor) -> list[tf.Tensor]:
+        return [tf.nn.softmax(head[:, part]) for part in self._parts]
+
+
+class Gaussian:
+    """Independent normals. The head holds their means, and then the logarithms of their deviations."""
+
+    dtype: Any = np.float32
+
+    def __init__(self, config: GymConfig) -> None:
+        self._shape = [-1, *config.action_shape]
+        low, high = np.array(config.action_bounds, float).T  # None becomes NaN.
+        self._centre, self._radius = np.nan_to_num((high + low) / 2), np.nan_to_num((high - low) / 2, nan=1.0)
+        self._low, self._high = np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf)
+        self._size = len(low)
+        self.width = 2 * self._size
+
+    def choose(self, head: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        """A sample for each row; without `rng`, the most likely action."""
+        mean, log_std = self._halves(head)
+        return mean if rng is None else mean + np.exp(log_std) * rng.standard_normal(mean.shape, np.float32)
+
+    def for_env(self, actions: np.ndarray) -> np.ndarray:
+        return (self._centre + self._radius * actions).clip(self._low, self._high).reshape(self._shape)
+
+    def log_prob(self, head: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+        mean, log_std = self._halves(head)
+        return -tf.reduce_sum(0.5 * tf.square((actions - mean) * tf.exp(-log_std)) + log_std + _HALF_LOG_TAU, axis=1)
+
+    def entropy(self, head: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(tf.reduce_sum(self._halves(head)[1] + _HALF_LOG_TAU + 0.5, axis=1))
+
+    def serve(self, head: tf.Tensor) -> dict[str, tf.Tensor]:
+        """The most likely actions, and the normals before clipping, all in the environment's units."""
+        mean, log_std = self._halves(head)
+        mean = mean * self._radius + self._centre
+        outputs = {
+            "actions": tf.minimum(tf.maximum(mean, self._low), self._high),
+            "mean": mean,
+            "std": tf.exp(log_std) * self._radius,
+        }
+        return {name: tf.reshape(value, self._shape) for name, value in outputs.items()}
+
+    def _halves(self, head: Any) -> tuple[Any, Any]:
+        return head[:, : self._size], head[:, self._size :]
+
+
+Distribution = Categorical | Gaussian
+
+
+def distribution_of(config: GymConfig) -> Distribution:
+    """The distribution over the environment's actions."""
+    return Categorical(config) if config.discrete else Gaussian(config)

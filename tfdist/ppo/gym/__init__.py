@@ -1,1 +1,0 @@
-"""`tfdist ppo`: PPO on any Gymnasium environment."""

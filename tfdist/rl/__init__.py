@@ -1,0 +1,1 @@
+"""What reinforcement-learning algorithms share: returns, losses, distributions, rollouts and evaluation."""

@@ -1,0 +1,67 @@
+"""From played games to the samples of one share."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tfdist.rl.returns import discounted_sums, generalised_advantages, standardise
+from tfdist.thought_sc2.config import AgentConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class Played:
+    """Whole games side by side. The arrays are [longest game, games, ...]; what follows a game's end is ignored.
+
+    Attributes:
+        inputs: The network's raw inputs, by name.
+        probs: The probability that the policy gave the action taken.
+        lengths: [games] actions taken.
+        results: [games] 1, 0 or -1.
+        final_values: [games] the value of the last observation, which counts after a draw.
+    """
+
+    inputs: Mapping[str, np.ndarray]
+    actions: np.ndarray
+    probs: np.ndarray
+    values: np.ndarray
+    rewards: np.ndarray
+    lengths: np.ndarray
+    results: np.ndarray
+    final_values: np.ndarray
+
+    def games(self, chosen: slice) -> "Played":
+        """Some of the games."""
+        by_step = {name: getattr(self, name)[:, chosen] for name in ("actions", "probs", "values", "rewards")}
+        by_game = {name: getattr(self, name)[chosen] for name in ("lengths", "results", "final_values")}
+        return Played({name: array[:, chosen] for name, array in self.inputs.items()}, **by_step, **by_game)
+
+
+def sample_actions(probs: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+    """One action a row, by inverting the cumulative distribution at `uniforms`."""
+    return (np.cumsum(probs[:, :-1], axis=1) <= uniforms[:, None]).sum(axis=1)
+
+
+def make_share(played: Played, config: AgentConfig) -> dict[str, Any]:
+    """What `collect` returns for one share: its samples, game after game, and how the games went."""
+    live = np.arange(len(played.actions))[:, None] < played.lengths
+    r_t, v_t = played.rewards * live, played.values * live
+    v_tp1 = np.roll(v_t, -1, axis=0)
+    v_tp1[-1] = 0
+    v_tp1[played.lengths - 1, np.arange(len(played.lengths))] = played.final_values * (played.results == 0)
+    gaes = generalised_advantages(r_t, v_t, v_tp1, config.gamma, config.gae_lambda)
+    returns = discounted_sums(r_t, config.gamma)
+
+    def flat(array: np.ndarray) -> np.ndarray:
+        return array.swapaxes(0, 1)[live.T]
+
+    samples = {
+        **{name: flat(array) for name, array in played.inputs.items()},
+        "old_log_probs": np.log(np.clip(flat(played.probs), 1e-10, 1)),
+        "advantages": standardise(flat(gaes)),
+        "returns": flat(returns),
+    }
+    samples = {name: array.astype(np.float32, copy=False) for name, array in samples.items()}
+    samples["actions"] = flat(played.actions).astype(np.int32)
+    return {"samples": samples, "results": played.results, "mean_return": returns[0].mean()}

@@ -1,0 +1,34 @@
+"""What `source_game` takes from the checkpoint that it is told to start from."""
+
+from tfdist.checkpoint import Checkpoint
+from tfdist.console import say
+from tfdist.thought_sc2 import architecture, scaling
+from tfdist.thought_sc2.architecture import CONTROLLER, POLICY, RESNET
+from tfdist.thought_sc2.source_game.config import SourceGameConfig
+
+_ADDED_LAYERS = (f"{CONTROLLER}/DenseLayer3/", f"{CONTROLLER}/output/add_output_layer/", f"{RESNET}/")
+_OUTPUT_LAYER = f"{CONTROLLER}/output/"
+# Weights that were learnt on scaled inputs are too small for Adam's steps on raw ones.
+_CARRIED_OVER = ("scale_inputs", "corrected")
+
+
+def is_transfer(config: SourceGameConfig) -> bool:
+    """From the thought game into a network with additions. Any other restore loads every variable."""
+    extended = config.ob_space_add or config.act_space_add or config.add_image
+    return bool(extended) and (config.restore_from, config.restore_to) == ("mini", "source")
+
+
+def transfer(checkpoint: Checkpoint, config: SourceGameConfig) -> Checkpoint:
+    """The checkpoint's policy with fresh additions, and without its optimiser and counters."""
+    checkpoint = architecture.modernise(checkpoint)
+    settings = {name: value for name, value in checkpoint.settings.items() if name in _CARRIED_OVER}
+    config = architecture.match(config.inherit(settings), checkpoint, additions=False)
+    if any(name.startswith(_ADDED_LAYERS) for name in checkpoint.arrays):
+        say(f"Warning: a transfer leaves out the added layers of {checkpoint.path}. --restore_from=source loads them.")
+    new_layers = _ADDED_LAYERS if config.partial_restore else (*_ADDED_LAYERS, _OUTPUT_LAYER)
+    fresh = scaling.to_raw(architecture.initial_weights(config), config)
+    arrays = {name: array for name, array in fresh.items() if name.startswith(new_layers)}
+    for name, array in checkpoint.arrays.items():
+        if name.startswith(POLICY) and not name.startswith(new_layers):
+            arrays[name] = array
+    return Checkpoint(checkpoint.path, arrays, settings=settings)

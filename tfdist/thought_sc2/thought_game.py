@@ -1,0 +1,98 @@
+"""`tfdist thought_game`: PPO in the thought game, under a rising level."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tfdist.checkpoint import Checkpoint
+from tfdist.cluster.worker import WorkerContext
+from tfdist.console import show
+from tfdist.envs.thought_game.games import Games
+from tfdist.errors import UserError
+from tfdist.thought_sc2 import architecture, playing
+from tfdist.thought_sc2.config import ThoughtGameConfig
+from tfdist.thought_sc2.samples import make_share
+from tfdist.thought_sc2.trainer import WIN_RATE_TAG, AgentTrainer, IterationLogHook, KeepBestHook
+from tfdist.thought_sc2.worker import AgentWorker
+from tfdist.training.hooks import Hook
+from tfdist.training.launch import train
+from tfdist.training.session import Session
+from tfdist.training.system import Report
+
+
+class ThoughtGameWorker(AgentWorker[ThoughtGameConfig]):
+    """Plays all the games of a unit as one batch."""
+
+    def __init__(self, config: ThoughtGameConfig, context: WorkerContext) -> None:
+        super().__init__(config, context)
+        Games(1).step(np.zeros(1))  # Compiles.
+
+    def collect(self, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
+        """Plays each share's `games` from its `seed`."""
+        config, sizes = self.config, [share["games"] for share in shares]
+        rngs = [np.random.default_rng(share["seed"]) for share in shares]
+        played = playing.play(
+            Games(sum(sizes), difficulty, config.max_distance, config.max_agent_steps),
+            lambda obs: self.predict({"obs": obs}),
+            lambda: np.concatenate([rng.random(size) for rng, size in zip(rngs, sizes, strict=True)]),
+        )
+        if config.debug_mode:
+            show(playing.describe_decisions(played))
+        bounds = itertools.pairwise([0, *np.cumsum(sizes)])
+        return [make_share(played.games(slice(*bound)), config) for bound in bounds]
+
+
+class CurriculumHook(Hook):
+    """After an iteration that wins more than the threshold, everybody goes up one level."""
+
+    def after_run(self, session: Session, report: Report) -> None:
+        session.state["difficulty"] = report.extras["difficulty"]
+        if report.scalars[WIN_RATE_TAG] > session.config.win_rate_threshold:
+            session.state["difficulty"] += 1
+            show(f"Up to level {session.state['difficulty']}, after {report.extras['games']:,} games.")
+
+
+class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
+    """The thought-game trainer."""
+
+    name = "thought_game"
+    config_class = ThoughtGameConfig
+    worker_class = ThoughtGameWorker
+
+    @classmethod
+    def configure(cls, config: ThoughtGameConfig, checkpoint: Checkpoint | None) -> ThoughtGameConfig:
+        if config.debug_mode:
+            limit = ThoughtGameConfig.max_agent_steps
+            config = config.replace(parallel=1, thread_num=1, num_for_update=1, train_iters=1, max_agent_steps=limit)
+        if checkpoint is None:
+            return config
+        config = architecture.match(config, architecture.modernise(checkpoint))
+        if config.ob_space_add or config.act_space_add:
+            raise UserError(f"{checkpoint.path} has the real game's added inputs or actions; train it with source_game")
+        return config
+
+    def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
+        checkpoint = super().restore(checkpoint, resuming)
+        if "initial_diff" in self.config.given and self.config.initial_diff != checkpoint.settings.get("initial_diff"):
+            return checkpoint.replace(state={**checkpoint.state, "difficulty": self.config.initial_diff})
+        return checkpoint
+
+    @property
+    def last_step(self) -> int:
+        return self.config.train_iters
+
+    def hooks(self) -> Sequence[Hook]:
+        return [IterationLogHook(), KeepBestHook(), CurriculumHook()]
+
+    def difficulty(self, session: Session) -> int:
+        return session.state.get("difficulty", self.config.initial_diff)
+
+    def evaluation_command(self, run_dir: str) -> str:
+        return f"tfdist evaluate {run_dir} --difficulty=7"
+
+
+def main(config: ThoughtGameConfig) -> None:
+    """Runs the command."""
+    train(ThoughtGame, config)

@@ -1,0 +1,1 @@
+"""`tfdist display` and `tfdist visualize`."""
