@@ -7,18 +7,16 @@ import signal
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster import processes
 from tfdist.cluster.executors import Executor
-from tfdist.cluster.groups import Group
 from tfdist.cluster.supervisor import Outcome
 from tfdist.console import say, show
 from tfdist.errors import TfdistError, UserError
 from tfdist.training import hooks as standard
-from tfdist.training import saving
+from tfdist.training import restoring, saving
 from tfdist.training.config import TrainingConfig
 from tfdist.training.reporting import ProgressHook, SummarySaverHook
 from tfdist.training.run_directory import RunDirectory
@@ -73,7 +71,9 @@ def run(launch: Launch, connect: Callable[[], Executor]) -> Outcome:
 def _create_session(
     launch: Launch, connect: Callable[[], Executor], interruption: Interruption
 ) -> tuple[Session, list[standard.Hook]]:
-    system, groups, start, resumed = _restore(launch)
+    system, groups, start, resumed = restoring.restore(
+        launch.system, launch.config, launch.directory, recovering=launch.has_trained
+    )
     hooks = _all_hooks(launch, system, start)
     for hook in hooks:
         hook.begin()
@@ -99,37 +99,6 @@ def _create_session(
     if not launch.has_trained:
         launch.first_seconds.value = start.seconds
     return session, hooks
-
-
-def _restore(launch: Launch) -> tuple[System[Any], Sequence[Group], Checkpoint, bool]:
-    """The system, its groups, the values and counters that they start from, and whether those are the run's own."""
-    system_class, config, path = launch.system, launch.config, launch.directory.path
-    own = saving.newest(launch.directory, system_class.checkpoint_name)
-    if own and own.command not in (None, system_class.name):
-        raise UserError(f"{path} is a run of {own.command}, not of {system_class.name}: choose another --run_dir")
-    found = own or system_class.warm_start(config)
-    if found and found.command == system_class.name:
-        config = config.inherit(found.settings)
-    system = system_class(system_class.configure(config, found))
-    groups = system_class.groups(system.config)
-    weights = {name: array for group in groups for name, array in group.weights.items()}
-    slots = {name: array for group in groups for name, array in group.optimizer_state().items()}
-    if found is None:
-        say(f"Starting from fresh weights in {path}.")
-        return system, groups, Checkpoint(path, weights | slots), False
-
-    start = system.restore(own or found.replace(step=0, env_steps=0, seconds=0.0, state={}), resuming=own is not None)
-    stored_slots = {name: array for name, array in slots.items() if name in start.arrays}
-    arrays = slots | start.take(weights | stored_slots)
-    if broken := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
-        raise UserError(f"the checkpoint {found.path} cannot be trained on: {broken[0]} is NaN or infinite")
-    say(f"Resuming from {found.path} at step {start.step:,}." if own else f"Starting from {found.path} in {path}.")
-    if len(stored_slots) < len(slots):
-        say(f"The optimiser starts afresh{' for some variables' if stored_slots else ''}.")
-    changes = system.config.differences(own.settings) if own and not launch.has_trained else {}
-    if changes:
-        say("Changed since: " + ", ".join(f"--{name} {old} -> {new}" for name, (new, old) in changes.items()) + ".")
-    return system, groups, start.replace(arrays=arrays), own is not None
 
 
 def _all_hooks(launch: Launch, system: System[Any], start: Checkpoint) -> list[standard.Hook]:
