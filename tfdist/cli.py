@@ -59,7 +59,7 @@ COMMANDS = {
     ),
     "dl2": Command("Train the DL2 cluster scheduler.", "tfdist.dl2.config:DL2Config", "tfdist.dl2.trainer:main"),
     "dl2_compare": Command(
-        "Run a workload through every scheduler.", "tfdist.dl2.config:CompareConfig", "tfdist.dl2.compare:main"
+        "Run a workload through every scheduler.", "tfdist.dl2.compare_config:CompareConfig", "tfdist.dl2.compare:main"
     ),
     "evaluate": Command(
         "Play a checkpoint or a run. Flags of the command that trained it override its stored settings.",

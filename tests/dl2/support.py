@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tfdist.dl2.settings import LearningSettings
+from tfdist.dl2.config import LearningSettings
 from tfdist.envs.scheduling.models import find_model
 from tfdist.envs.scheduling.traces import Job
 

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 
 from tests.dl2.support import job, rng, tiny
-from tfdist.dl2 import schedules
-from tfdist.dl2.actor import Actor
+from tfdist.dl2.acting.actor import Actor
+from tfdist.dl2.acting.folded_policy import fold
+from tfdist.dl2.acting.teacher import Teacher
 from tfdist.dl2.architecture import Architecture
-from tfdist.dl2.experience import Explorer
-from tfdist.dl2.policy import fold
-from tfdist.dl2.replay import Memory, PrioritisedMemory
-from tfdist.dl2.settings import POLICY
-from tfdist.dl2.teacher import Teacher
+from tfdist.dl2.config import POLICY
+from tfdist.dl2.learning import schedules
+from tfdist.dl2.learning.agents import Explorer
+from tfdist.dl2.learning.replay import Memory, PrioritisedMemory
 from tfdist.envs.scheduling.speeds import speed_table
 from tfdist.errors import UserError
 

@@ -11,11 +11,11 @@ from tests.dl2.support import random_weights, rng, tiny
 from tests.helpers import save_with_tf1
 from tests.legacy import legacy
 from tfdist.dl2 import losses, network
-from tfdist.dl2.actor import Actor
+from tfdist.dl2.acting.actor import Actor
+from tfdist.dl2.acting.folded_policy import fold
 from tfdist.dl2.architecture import Architecture
-from tfdist.dl2.objective import Objective
-from tfdist.dl2.policy import fold
-from tfdist.dl2.settings import POLICY, VALUE
+from tfdist.dl2.config import POLICY, VALUE
+from tfdist.dl2.learning.objective import Objective
 from tfdist.envs.scheduling.traces import generate_traces
 from tfdist.errors import UserError
 

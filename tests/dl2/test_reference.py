@@ -8,7 +8,7 @@ import pytest
 
 from tests.dl2.support import recorded_settings, recorded_trace, rng
 from tests.legacy import legacy
-from tfdist.dl2.choosing import NO_ACTION, begin_slot, choose, new_chooser
+from tfdist.dl2.acting.choosing import NO_ACTION, begin_slot, choose, new_chooser
 from tfdist.envs.scheduling.baselines import BASELINES
 from tfdist.envs.scheduling.settings import SimulatorSettings
 from tfdist.envs.scheduling.simulation import Simulation

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from tfdist.dl2.settings import VALUE, PolicySettings
+from tfdist.dl2.config import VALUE, PolicySettings
 from tfdist.errors import UserError
 from tfdist.nn.initializers import normal, truncated_normal
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from tfdist.console import say, show
-from tfdist.dl2.config import CompareConfig
-from tfdist.dl2.playing import run_baseline, run_policy
+from tfdist.dl2.acting.playing import run_baseline, run_policy
+from tfdist.dl2.compare_config import CompareConfig
 from tfdist.dl2.plot import Plot
 from tfdist.envs.scheduling.settings import HEURISTICS, MAX_JOBS, MAX_SLOTS
 from tfdist.envs.scheduling.simulation import Outcome, UnfinishedError, mean_figures, shortest_jcts

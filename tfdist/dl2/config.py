@@ -1,18 +1,214 @@
-"""The flags of `tfdist dl2` and `tfdist dl2_compare`."""
+"""The flags of `tfdist dl2`: what a policy is, how it learns, and what belongs to a run."""
 
 import dataclasses
 from pathlib import Path
 from typing import Self
 
-from tfdist.dl2.settings import LearningSettings, PolicySettings
-from tfdist.envs.scheduling.settings import SimulatorSettings
+from tfdist.envs.scheduling.settings import HEURISTICS, EnvSettings, SimulatorSettings
 from tfdist.errors import UserError
 from tfdist.settings import flag
 from tfdist.settings.flagfiles import flag_line
 from tfdist.training.config import Places, TrainingConfig
 
-_MAX_SEED = 2**32 - 1
-_MAX_TRACES = 10_000
+POLICY, VALUE = "policy_net", "value_net"
+MAX_SEED = 2**32 - 1
+MAX_TRACES = 10_000
+
+_TRAINING_WINDOW_OF_BIDDERS = 128
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PolicySettings(EnvSettings):
+    """The network, and how an action is picked from its output."""
+
+    num_fcn_layers: int = flag(2, "Hidden layers.", minimum=1, maximum=16, sticky=True)
+    num_neurons_per_fcn: int | None = flag(
+        None, "Units in a hidden layer. Default: two thirds of a state's size.", minimum=1, maximum=8192, sticky=True
+    )
+    batch_normalization: bool = flag(True, "Follow each hidden layer with a trained scale and shift.", sticky=True)
+    job_central_representation: bool = flag(False, "Start with one small layer for each column.", sticky=True)
+    attribute_central_representation: bool = flag(False, "Start with one small layer for each input.", sticky=True)
+    first_layer_tanh: bool = flag(False, "Those small layers use tanh, not ReLU.", sticky=True)
+    nn_shortcut_conn: bool = flag(False, "A column's actions also read that column's own layer.", sticky=True)
+    bidding: bool = flag(
+        False,
+        "Apply one network to every job. It bids for the job's next task, and RL trains it by Q-learning.",
+        sticky=True,
+    )
+    bid_temperature: float = flag(0.01, "The gain in log speed that makes one logit of a bid.", above=0, sticky=True)
+    select_action_max_prob: bool = flag(
+        False, "Outside training, take the likeliest action instead of drawing one.", sticky=True
+    )
+    rand_range: int = flag(100000, "The resolution at which actions are drawn.", minimum=2, maximum=2**31)
+
+    def resolved(self) -> Self:
+        settings = super().resolved()
+        if self.nn_shortcut_conn and not self.job_central_representation:
+            raise UserError("--nn_shortcut_conn needs --job_central_representation.")
+        if self.attribute_central_representation and self.unary_inputs:
+            raise UserError("--attribute_central_representation takes one row per input, so not --unary_inputs.")
+        if not self.bidding:
+            return settings
+        if self.job_central_representation or self.attribute_central_representation:
+            raise UserError("--bidding is a network of its own. Leave out the --*_central_representation flags.")
+        needed = {"TYPE", "WORKERS", "PS"} if self.ps_worker else {"TYPE", "WORKERS"}
+        if not (self.skip_ts and self.zero_padding and needed <= set(self.inputs)):
+            raise UserError(
+                f"--bidding needs --skip_ts, --zero_padding, and {', '.join(sorted(needed))} in --inputs_gate."
+            )
+        return settings.with_defaults(sched_window_size=min(settings.tot_num_jobs, _TRAINING_WINDOW_OF_BIDDERS))
+
+    @property
+    def hidden_units(self) -> int:
+        """The width of a hidden layer."""
+        rows, columns = self.state_shape
+        return self.num_neurons_per_fcn or (128 if self.bidding else max(rows * columns * 2 // 3, 1))
+
+
+_SL_DEFAULTS = {
+    "learning_rate": 0.005,
+    "checkpoint_interval": 100,
+    "val_interval": 50,
+    "priority_replay": False,
+    "job_order_shuffle": True,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LearningSettings(PolicySettings):
+    """Imitation (SL) and reinforcement learning (RL). A step is one update of the weights."""
+
+    training_mode: str = flag(
+        "RL",
+        "SL imitates --heuristic, RL learns from rewards, SL+RL does one after the other.",
+        choices=("RL", "SL", "SL+RL"),
+    )
+    tot_num_steps: int = flag(1000000, "Steps to reach, those of both phases counted. SL: 100000.", minimum=0)
+    sl_steps: int = flag(
+        200, "In SL+RL, the steps of imitation. Unless given, at most half of all steps.", minimum=1, sticky=True
+    )
+    num_agents: int = flag(
+        1, "The shares of an update. This and the number of workers default to each other.", minimum=1, maximum=256
+    )
+    mini_batch_size: int | None = flag(None, "Samples in one agent's gradient. Default: 256 // agents.", minimum=1)
+    train_epoch_size: int = flag(100, "Traces that an agent plays in turn.", minimum=1, maximum=10**6)
+    tot_train_epochs: int = flag(2000, "Training ends when an agent has played its traces this often.", minimum=1)
+    changing_job_types: bool = flag(False, "Train on 4 models at first, 6 from step 1000, and all 8 from step 2000.")
+    val_interval: int = flag(200, "Steps between validations. SL: 50.", minimum=1)
+    checkpoint_interval: int = flag(10000, "Steps between checkpoints. SL: 100.", minimum=1)
+
+    optimizer: str = flag("Adam", "The update rule.", choices=("Adam", "RMSProp"), sticky=True)
+    learning_rate: float = flag(0.0001, "For both networks. SL: 0.005. In SL+RL, the rate of RL.", minimum=0)
+    sl_learning_rate: float = flag(0.005, "In SL+RL, the rate of imitation.", minimum=0)
+    fix_learning_rate: bool = flag(True, "False halves the learning rate at each of --adjust_lr_steps.")
+    adjust_lr_steps: tuple[int, ...] = flag((5000,), "Steps from the start of a phase.", minimum=0)
+
+    heuristic: str = flag("DRF", "The scheduler that SL imitates.", choices=HEURISTICS)
+    sl_loss_function: str = flag(
+        "Cross_Entropy", "The loss of SL.", choices=("Cross_Entropy", "Mean_Square", "Absolute_Difference")
+    )
+    complete_labels: bool = flag(
+        False, "Teach skip and bundles too, and drop the samples that have no label. --corrected implies it."
+    )
+
+    value_net: bool = flag(True, "Train a critic in RL.")
+    step_train_critic_net: int = flag(0, "Steps at the start of RL that train the critic only.", minimum=0)
+    entropy_weight: float = flag(0.1, "The weight of the entropy bonus.", minimum=0)
+    entropy_eps: float = flag(1e-6, "Added inside the entropy's logarithm.", above=0)
+    fix_entropy_weight: bool = flag(True, "False anneals the weight from --max_entropy_weight down to 0.1.")
+    max_entropy_weight: float = flag(10.0, "Where the annealed entropy weight starts.", minimum=0)
+    annealing_temperature: float = flag(500.0, "The time scale, in steps, of annealed entropy and epsilon.", above=0)
+    lt_reward_in_ts: bool = flag(False, "Credit a decision with its discounted return, not with its slot's reward.")
+    discount_factor: float = flag(0.99, "Per decision, for --lt_reward_in_ts.", minimum=0, maximum=1)
+    ts_reward_plus_job_reward: bool = flag(False, "Credit a decision with the progress of the job that it served.")
+    lt_reward_num_ts: int = flag(1, "Slots whose decisions are credited together.", minimum=1)
+    num_ts_per_update: int = flag(1, "Slots per step in RL.", minimum=1)
+
+    mask_prob: float = flag(1.0, "How often a training decision leaves out senseless actions.", minimum=0, maximum=1)
+    epsilon_greedy: bool = flag(False, "Take random actions, ever more rarely.")
+    varying_epsilon: bool = flag(True, "Agents with higher numbers take more random actions.")
+    epsilon: float = flag(0.1, "Epsilon follows --annealing_temperature.", inert=True)
+    inject_samples: bool = flag(True, "In training, overrule the policy where a job's tasks look unbalanced.")
+    job_resr_balance: bool = flag(True, "Injection also helps the job with the fewest tasks.")
+    varying_ps_worker_ratio: bool = flag(True, "Injection draws the ratio that it tolerates, 3 to 7. False: 5.")
+    varying_skip_num_workers: bool = flag(True, "Injection draws the workers after which it skips. False: 8.")
+    sample_injection_prob: float = flag(
+        0.1, "How often skip is injected, and with --corrected any action.", minimum=0, maximum=1
+    )
+    min_action_prob_for_skip: float = flag(1e-20, "No less likely action is ever injected.", minimum=0, maximum=1)
+    probe_rate: float = flag(
+        0.3, "With --bidding, the share of jobs that get a random allocation in a training slot.", minimum=0, maximum=1
+    )
+    target_period: int = flag(
+        100, "With --bidding, the steps for which Q-learning's targets come from the same weights.", minimum=1
+    )
+    task_cost: float = flag(0.005, "With --bidding, the gain in log speed that a task must bring.", minimum=0)
+
+    replay_memory_size: int = flag(8192, "Samples in an agent's memory.", minimum=1, maximum=2**24)
+    random_fill_memory: bool = flag(False, "Store only one minibatch of each slot's samples.")
+    priority_replay: bool = flag(True, "In RL, replay surprising samples more often.")
+    priority_memory_sort_reward: bool = flag(True, "A new sample's priority follows from its reward.")
+    mean_reward_baseline: bool = flag(True, "Measure rewards against their mean in the memory.")
+    priority_memory_evict_priority: bool = flag(False, "Overwrite the sample of lowest priority, not the oldest.")
+    priority_memory_sort_weighted_reward_gradients: bool = flag(False, "Another order of priority.", inert=True)
+
+    def resolved(self) -> Self:
+        settings = super().resolved()
+        conflicts = {
+            "--fix_entropy_weight=false and --epsilon_greedy": not self.fix_entropy_weight and self.epsilon_greedy,
+            "--lt_reward_in_ts and --ts_reward_plus_job_reward": self.lt_reward_in_ts
+            and self.ts_reward_plus_job_reward,
+            "--priority_memory_sort_reward and --priority_memory_sort_weighted_reward_gradients": (
+                self.priority_memory_sort_reward and self.priority_memory_sort_weighted_reward_gradients
+            ),
+            "--mean_reward_baseline and --priority_memory_sort_reward=false": (
+                self.mean_reward_baseline and not self.priority_memory_sort_reward
+            ),
+            "--step_train_critic_net and training without a critic": self.step_train_critic_net and not self.has_critic,
+        }
+        for pair, conflict in conflicts.items():
+            if conflict:
+                raise UserError(f"{pair} exclude each other.")
+        if self.batch_size > self.replay_memory_size:
+            raise UserError(
+                f"--replay_memory_size={self.replay_memory_size} is less than a minibatch of {self.batch_size}."
+            )
+        if self.training_mode == "SL+RL":
+            return settings.with_defaults(sl_steps=max(min(self.sl_steps, self.tot_num_steps // 2), 1))
+        return settings.with_defaults(tot_num_steps=100000) if self.training_mode == "SL" else settings
+
+    @property
+    def batch_size(self) -> int:
+        """The samples in one agent's gradient."""
+        return self.mini_batch_size or 256 // self.num_agents
+
+    @property
+    def has_critic(self) -> bool:
+        """Whether the run has a value network."""
+        return self.value_net and self.training_mode != "SL" and not self.bidding
+
+    def trained_scopes(self, mode: str) -> tuple[str, ...]:
+        """The networks that SL or RL trains."""
+        return (POLICY, VALUE) if mode == "RL" and self.has_critic else (POLICY,)
+
+    def phase_start(self, mode: str) -> int:
+        """The steps that come before SL or RL."""
+        return self.sl_steps if (self.training_mode, mode) == ("SL+RL", "RL") else 0
+
+    def is_due(self, step: int, interval: int) -> bool:
+        """Whether `step` is a multiple of `interval`, or the last of imitation."""
+        return step % interval == 0 or step == self.phase_start("RL")
+
+    def mode_after(self, steps: int) -> str:
+        """SL or RL: how the step after `steps` learns."""
+        return "SL" if self.training_mode == "SL" or steps < self.phase_start("RL") else "RL"
+
+    def phase(self, mode: str) -> Self:
+        """The settings in force during SL or RL."""
+        if mode == "RL":
+            return self
+        settings = self.with_defaults(**_SL_DEFAULTS)
+        return settings.replace(learning_rate=self.sl_learning_rate) if self.training_mode == "SL+RL" else settings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,16 +226,16 @@ class DL2Config(LearningSettings, TrainingConfig):
         9973,
         "Seeds the traces and all sampling, and the weights too.",
         minimum=0,
-        maximum=_MAX_SEED,
+        maximum=MAX_SEED,
         aliases=("np_seed",),
     )
-    tf_seed: int = flag(53, "Seeds the weights. Default: --seed, if that is given.", minimum=0, maximum=_MAX_SEED)
-    val_seed: int | None = flag(None, "Seeds the validation traces. Default: --seed.", minimum=0, maximum=_MAX_SEED)
+    tf_seed: int = flag(53, "Seeds the weights. Default: --seed, if that is given.", minimum=0, maximum=MAX_SEED)
+    val_seed: int | None = flag(None, "Seeds the validation traces. Default: --seed.", minimum=0, maximum=MAX_SEED)
     trace_seed: int = flag(103, "Traces follow --seed.", inert=True)
     randomness: bool = flag(False, "Draw --seed at random. flags.txt records it.")
     corrected: bool = flag(False, "Repair the original's defects that change results.", sticky=True)
 
-    val_dataset: int = flag(10, "Validation traces. With 0 there is no validation.", minimum=0, maximum=_MAX_TRACES)
+    val_dataset: int = flag(10, "Validation traces. With 0 there is no validation.", minimum=0, maximum=MAX_TRACES)
     skip_first_val: bool = flag(False, "Do not validate before the first step.")
     val_on_master: bool = flag(True, "Validate on the chief's cores. False hands the traces to the workers.")
 
@@ -89,17 +285,5 @@ class DL2Config(LearningSettings, TrainingConfig):
     def comparison_flags(self) -> str:
         """What makes `dl2_compare` use this run's simulator, on traces that played no part in the run."""
         given = [name for name in SimulatorSettings.flags() if name in self.given]
-        values = {name: getattr(self, name) for name in given} | {"seed": (self.validation_seed + 1) % _MAX_SEED}
+        values = {name: getattr(self, name) for name in given} | {"seed": (self.validation_seed + 1) % MAX_SEED}
         return " ".join(flag_line(name, value) for name, value in values.items())
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class CompareConfig(PolicySettings):
-    """A comparison of schedulers. The window and network flags matter only for a checkpoint of the original."""
-
-    trace: str | None = flag(None, "Your own workload, as CSV or JSON. Without it, generated traces.")
-    checkpoint: str | None = flag(None, "A policy to run beside the baselines. A run's folder means its best.")
-    val_dataset: int = flag(10, "How many traces to generate.", minimum=1, maximum=_MAX_TRACES)
-    seed: int = flag(9973, "Seeds the traces and all sampling.", minimum=0, maximum=_MAX_SEED, aliases=("np_seed",))
-    json: bool = flag(False, "Print JSON in place of the table.")
-    plot: str | None = flag(None, "Draw the JCTs and the cluster's use into this image file.")

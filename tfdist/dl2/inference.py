@@ -8,10 +8,9 @@ import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.dl2 import loading, network
+from tfdist.dl2.acting.playing import run_policy
 from tfdist.dl2.architecture import Architecture
-from tfdist.dl2.config import DL2Config
-from tfdist.dl2.playing import run_policy
-from tfdist.dl2.settings import POLICY, VALUE
+from tfdist.dl2.config import POLICY, VALUE, DL2Config
 from tfdist.envs.scheduling.settings import SIZE_FLAGS
 from tfdist.envs.scheduling.simulation import mean_figures
 from tfdist.envs.scheduling.traces import generate_traces

@@ -9,8 +9,8 @@ import numpy as np
 from tfdist.checkpoint import Checkpoint, finding, reading
 from tfdist.console import say
 from tfdist.dl2.architecture import AnySettings, Architecture, fitted
-from tfdist.dl2.config import CompareConfig, DL2Config
-from tfdist.dl2.settings import POLICY, VALUE
+from tfdist.dl2.compare_config import CompareConfig
+from tfdist.dl2.config import POLICY, VALUE, DL2Config
 from tfdist.envs.scheduling.settings import MAX_WINDOW
 from tfdist.envs.scheduling.traces import Trace
 from tfdist.errors import UserError

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from tfdist.dl2.architecture import NORM_SCALE, Architecture, Layer
-from tfdist.dl2.settings import POLICY
+from tfdist.dl2.config import POLICY
 from tfdist.nn.layout import Params
 
 # A logit that gives no probability, and is finite so that gradients stay so.

@@ -11,13 +11,13 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
 from tfdist.console import say
-from tfdist.dl2 import loading, schedules
+from tfdist.dl2 import loading
 from tfdist.dl2.architecture import Architecture
-from tfdist.dl2.config import DL2Config
-from tfdist.dl2.original_files import OriginalFilesHook
-from tfdist.dl2.settings import POLICY, VALUE
-from tfdist.dl2.tags import TagsHook, central_scalars
-from tfdist.dl2.validating import ValidationHook
+from tfdist.dl2.config import POLICY, VALUE, DL2Config
+from tfdist.dl2.learning import schedules
+from tfdist.dl2.legacy.files import OriginalFilesHook
+from tfdist.dl2.legacy.tags import TagsHook, central_scalars
+from tfdist.dl2.validation import ValidationHook
 from tfdist.dl2.worker import DL2Worker
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam, RMSProp

@@ -1,22 +1,36 @@
-"""Playing the validation traces, on the chief or on a worker."""
+"""Measuring the policy against the baselines during training, and keeping the best one."""
 
+import contextlib
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfdist.checkpoint import reading
+from tfdist.console import say, show
 from tfdist.dl2 import losses, network
-from tfdist.dl2.actor import Actor, Decisions
+from tfdist.dl2.acting.actor import Actor, Decisions
+from tfdist.dl2.acting.playing import on_all_cores, play, run_baseline
+from tfdist.dl2.acting.teacher import Teacher
 from tfdist.dl2.architecture import Architecture
-from tfdist.dl2.config import DL2Config
-from tfdist.dl2.playing import play
-from tfdist.dl2.settings import POLICY
-from tfdist.dl2.teacher import Teacher
+from tfdist.dl2.config import POLICY, DL2Config
+from tfdist.dl2.legacy.files import LogFiles
+from tfdist.dl2.loading import BEST
+from tfdist.envs.scheduling.settings import SimulatorSettings
 from tfdist.envs.scheduling.simulation import UnfinishedError, mean_figures
 from tfdist.envs.scheduling.traces import Trace, generate_traces
 from tfdist.nn.layout import Arrays
+from tfdist.training.hooks import Hook
+from tfdist.training.session import Session
+from tfdist.training.system import Report
 
+_BASELINES = ("DRF", "SRTF", "FIFO", "Tetris", "Optimus")
+_TAGS = {"jct": "Central Val JCT", "makespan": "Central Val Makespan", "reward": "Central Val Reward"}
+_JCT = "validation_jct"
+# The settings that a JCT depends on, apart from the policy.
+_CONDITIONS = {*SimulatorSettings().as_dict(), "seed", "val_seed", "val_dataset"} - {"speed_file"}
 _DECISIONS_PER_EXAMPLE = 50
 _MAX_LOSS_SAMPLES = 2048
 
@@ -71,3 +85,130 @@ class ImitationLoss:
     def __call__(self, weights: Arrays) -> float:
         probs = tf.nn.softmax(network.logits(Architecture(self._config, POLICY), weights, self._states))
         return float(losses.imitation_loss(probs, self._actions, self._config.sl_loss_function))
+
+
+class ValidationHook(Hook):
+    """Validates at the start, on a schedule, between the phases and at the end.
+
+    Attributes:
+        latest: The latest JCT and the best, for the progress bar.
+    """
+
+    def __init__(self, config: DL2Config) -> None:
+        self._config = config
+        self._traces = validation_traces(config)
+        self._imitation_loss: ImitationLoss | None = None
+        self._best = math.inf
+        self._best_is_unsaved = False
+        self.latest: dict[str, float] = {}
+
+    def after_create_session(self, session: Session) -> None:
+        self._logs = LogFiles(session)
+        self._validated_step = session.step
+        if session.resumed:
+            self._best = self._jct_of_best(session)
+        if session.step == 0:
+            self._compare_with_baselines(session)
+
+    def before_run(self, session: Session) -> None:
+        # Not at once: a folder that held nothing but the best checkpoint could not be resumed.
+        if self._best_is_unsaved:
+            self._save_best(session)
+
+    def after_run(self, session: Session, report: Report) -> None:
+        config = self._config
+        if report.steps and config.is_due(session.step, config.phase(config.mode_after(session.step - 1)).val_interval):
+            self._validate(session)
+            self.before_run(session)
+
+    def end(self, session: Session) -> None:
+        if session.finished and session.step > self._validated_step:
+            self._validate(session)
+            self.before_run(session)
+        if session.finished and self._best < math.inf:
+            show(f"The best validation JCT is {self._best:.3f}, saved as {session.run_dir / BEST}.")
+
+    def _compare_with_baselines(self, session: Session) -> None:
+        lines = {}
+        for name in _BASELINES:
+            try:
+                outcomes = run_baseline(self._config, name, self._traces, self._config.validation_seed)
+            except UnfinishedError as error:
+                lines[name] = str(error)
+                continue
+            lines[name] = _line(mean_figures(outcomes))
+            if name == "DRF":
+                self._logs.write("DRF_JCTs.txt", [str(outcome.job_jcts.tolist()) for outcome in outcomes])
+        self._tell("\n".join(f"{name:<8} {line}" for name, line in lines.items()))
+        if not self._config.skip_first_val and (figures := self._validate(session)):
+            lines["Init_NN"] = _line(figures)
+        named = self._config.synchronous
+        self._logs.write("baselines.txt", [f"{name}:  {line}" if named else line for name, line in lines.items()])
+        for name, line in lines.items():
+            session.summaries.text(f"{name}: ", line, step=1)
+
+    def _validate(self, session: Session) -> dict[str, float]:
+        step, summaries = session.step, session.summaries
+        mode = self._config.mode_after(max(step - 1, 0))
+        config, weights = self._config.phase(mode), session.read(POLICY)
+        self._validated_step = step
+        if mode == "SL":
+            self._imitation_loss = self._imitation_loss or ImitationLoss(config, self._traces)
+            summaries.scalar("Central Val Loss", self._imitation_loss(weights))
+        if config.val_on_master:
+            results = self._play(config, weights)
+        else:
+            numbers = range(len(self._traces))
+            results = session.wait(session.submit("validate", reads=[POLICY], mode=mode, number=n) for n in numbers)
+        if error := next((result["error"] for result in results if "error" in result), None):
+            say(f"Validation at step {step} failed: {error}")
+            summaries.text("validation error", error)
+            return {}
+
+        figures = {name: float(np.mean([result[name] for result in results])) for name in _TAGS}
+        for name, tag in _TAGS.items():
+            summaries.scalar(tag, figures[name])
+        self._logs.append(f"{mode.lower()}_validation.txt", f"step {step}: {' '.join(map(str, figures.values()))}")
+        self._logs.append("DL2_JCTs.txt", str({"step": step, "jcts": [result["job_jcts"] for result in results]}))
+        self._write_first_trace(session, results[0])
+        self._best_is_unsaved = figures["jct"] < self._best
+        self._best = min(self._best, figures["jct"])
+        self.latest = {"val_jct": figures["jct"], "best_val_jct": self._best}
+        self._tell(f"{mode} step {step}: validation JCT {figures['jct']:.3f}, best {self._best:.3f}")
+        return figures
+
+    def _play(self, config: DL2Config, weights: Arrays) -> list[dict[str, Any]]:
+        return on_all_cores(lambda n: validate_trace(config, weights, self._traces[n], n), len(self._traces))
+
+    def _write_first_trace(self, session: Session, result: dict[str, Any]) -> None:
+        step = session.step
+        states = [list(map(tuple, allocation)) for allocation in result["allocations"]]
+        self._logs.append("DL2_states.txt", str({"step": step, "states": states}))
+        table = [f"| {slot} | {', '.join(map(str, jobs))} |" for slot, jobs in enumerate(states)]
+        header = ["| Slot | (id, type, workers, ps tasks) |", "|---|---|"]
+        session.summaries.text(f"rl:resr_allocation:0{step}", "\n".join(header + table))
+        for slot, count, text in result["examples"]:
+            session.summaries.text(f"rl:input+output+action:{step}_0_{slot}_{count}.0", text)
+
+    def _save_best(self, session: Session) -> None:
+        session.state[_JCT] = self._best
+        session.save(BEST)
+        self._best_is_unsaved = False
+
+    def _jct_of_best(self, session: Session) -> float:
+        """Read from the file, which may be newer than the checkpoint that the run resumed from."""
+        with contextlib.suppress(reading.DamagedError):
+            best = reading.read(session.run_dir / BEST)
+            stored = DL2Config.from_dict(best.settings)
+            if all(getattr(stored, name) == getattr(self._config, name) for name in _CONDITIONS):
+                return best.state[_JCT]
+            return float(np.mean([result.get("jct", math.inf) for result in self._play(self._config, best.arrays)]))
+        return math.inf
+
+    def _tell(self, message: str) -> None:
+        if self._config.log_mode != "ERROR":
+            show(message)
+
+
+def _line(figures: dict[str, float]) -> str:
+    return f"JCT: {figures['jct']} Makespan: {figures['makespan']} Reward: {figures['reward']}"

@@ -8,13 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster.worker import Worker, WorkerContext
-from tfdist.dl2 import schedules
+from tfdist.dl2.acting.folded_policy import fold
 from tfdist.dl2.architecture import Architecture
-from tfdist.dl2.config import DL2Config
-from tfdist.dl2.experience import Agent, OutOfTracesError, agent_class
-from tfdist.dl2.objective import Objective
-from tfdist.dl2.policy import fold
-from tfdist.dl2.settings import POLICY
+from tfdist.dl2.config import POLICY, DL2Config
+from tfdist.dl2.learning import schedules
+from tfdist.dl2.learning.agents import Agent, OutOfTracesError, agent_class
+from tfdist.dl2.learning.objective import Objective
 from tfdist.dl2.validation import validate_trace, validation_traces
 from tfdist.envs.scheduling.simulation import Outcome, mean_figures
 

@@ -7,10 +7,10 @@ from typing import TypeVar
 import numpy as np
 
 from tfdist.cluster.config import usable_cores
-from tfdist.dl2.actor import Actor, Decisions
+from tfdist.dl2.acting.actor import Actor, Decisions
+from tfdist.dl2.acting.folded_policy import Arrays, fold
 from tfdist.dl2.architecture import Architecture
-from tfdist.dl2.policy import Arrays, fold
-from tfdist.dl2.settings import POLICY, PolicySettings
+from tfdist.dl2.config import POLICY, PolicySettings
 from tfdist.envs.scheduling.baselines import BASELINES
 from tfdist.envs.scheduling.settings import SimulatorSettings
 from tfdist.envs.scheduling.simulation import Outcome, Simulation

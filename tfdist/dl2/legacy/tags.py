@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.dl2 import schedules
-from tfdist.dl2.config import DL2Config
-from tfdist.dl2.settings import POLICY
+from tfdist.dl2.config import POLICY, DL2Config
+from tfdist.dl2.learning import schedules
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.session import Session
 from tfdist.training.system import Report

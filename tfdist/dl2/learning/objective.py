@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from tfdist.dl2 import losses, network
 from tfdist.dl2.architecture import Architecture
-from tfdist.dl2.settings import POLICY, VALUE, LearningSettings
+from tfdist.dl2.config import POLICY, VALUE, LearningSettings
 from tfdist.nn.layout import Params
 
 Tensors = Mapping[str, tf.Tensor]

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfdist.dl2.settings import LearningSettings
+from tfdist.dl2.config import LearningSettings
 from tfdist.envs.scheduling.baselines import BASELINES
 from tfdist.envs.scheduling.cluster import BUNDLE, PS, WORKER, Cluster, dominant_share
 from tfdist.envs.scheduling.compiled import inner

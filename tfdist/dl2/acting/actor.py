@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfdist.dl2.choosing import NO_ACTION, Chooser, begin_slot, choose, new_chooser, randint
-from tfdist.dl2.policy import Policy, forget, predict
-from tfdist.dl2.settings import LearningSettings, PolicySettings
+from tfdist.dl2.acting.choosing import NO_ACTION, Chooser, begin_slot, choose, new_chooser, randint
+from tfdist.dl2.acting.folded_policy import Policy, forget, predict
+from tfdist.dl2.config import LearningSettings, PolicySettings
 from tfdist.envs.scheduling.cluster import BUNDLE, PS, WORKER, Cluster, below_cap, dominant_share, request
 from tfdist.envs.scheduling.compiled import inner
 from tfdist.envs.scheduling.simulation import Simulation

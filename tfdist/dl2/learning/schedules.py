@@ -2,7 +2,7 @@
 
 import math
 
-from tfdist.dl2.settings import LearningSettings
+from tfdist.dl2.config import LearningSettings
 
 _LEAST_ANNEALED_ENTROPY_WEIGHT = 0.1
 

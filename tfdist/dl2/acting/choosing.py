@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfdist.dl2.settings import LearningSettings, PolicySettings
+from tfdist.dl2.config import LearningSettings, PolicySettings
 from tfdist.envs.scheduling.cluster import BUNDLE, PS, WORKER, Cluster
 from tfdist.envs.scheduling.compiled import Record, inner, inner_allocating
 from tfdist.envs.scheduling.window import EMPTY, Window, has_choice

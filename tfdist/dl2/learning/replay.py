@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tfdist.dl2.settings import LearningSettings
+from tfdist.dl2.config import LearningSettings
 
 # Arrays by name, with one sample to a row.
 Samples = Mapping[str, np.ndarray]

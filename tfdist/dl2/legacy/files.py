@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 from tfdist.checkpoint import finding, writing
-from tfdist.dl2.config import DL2Config
-from tfdist.dl2.settings import VALUE
+from tfdist.dl2.config import VALUE, DL2Config
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.training.hooks import Hook

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.dl2 import schedules
-from tfdist.dl2.actor import Actor, Decisions
-from tfdist.dl2.policy import Policy
-from tfdist.dl2.replay import Memory, PrioritisedMemory, Samples
-from tfdist.dl2.settings import LearningSettings
-from tfdist.dl2.teacher import Teacher
+from tfdist.dl2.acting.actor import Actor, Decisions
+from tfdist.dl2.acting.folded_policy import Policy
+from tfdist.dl2.acting.teacher import Teacher
+from tfdist.dl2.config import LearningSettings
+from tfdist.dl2.learning import schedules
+from tfdist.dl2.learning.replay import Memory, PrioritisedMemory, Samples
 from tfdist.envs.scheduling.simulation import Outcome
 from tfdist.envs.scheduling.traces import Trace, generate_trace
 from tfdist.envs.scheduling.window import EMPTY
