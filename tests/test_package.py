@@ -1,6 +1,7 @@
 """The package as a whole: how it installs, and which part may import which."""
 
 import ast
+import graphlib
 import os
 import shutil
 import subprocess
@@ -36,6 +37,24 @@ def test_imports_point_one_way():
             assert top != "keras" and (top, second) != ("tensorflow", "python"), path
             assert part != "envs" or top != "tensorflow", path
             assert top != "tfdist" or second in ("", part) or level[second] < level[part], (path, second)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "tfdist").rglob("*.py")
+    }
+    imports = {module: set() for module in paths}
+    for module, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):  # Also inside functions and under TYPE_CHECKING.
+            if isinstance(node, ast.Import):
+                imports[module].update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, path
+                names = (f"{node.module}.{alias.name}" for alias in node.names)
+                imports[module].update(name if name in paths else node.module for name in names)
+    assert "tfdist.cluster.network" in imports["tfdist.cluster.spec"]
+    graphlib.TopologicalSorter(imports).prepare()  # Its error names the circle.
 
 
 def test_a_wheel_built_from_the_source_distribution_works_outside_the_checkout(tmp_path):

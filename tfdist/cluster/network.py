@@ -1,28 +1,52 @@
-"""Ports: finding free ones, asking whether a task answers on one, and keeping one private."""
-
-from __future__ import annotations
+"""Tasks' addresses: finding free ports, asking whether a task answers on one, and keeping one private."""
 
 import contextlib
+import dataclasses
 import enum
+import ipaddress
 import os
 import socket
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
 
 import psutil
 
 from tfdist.console import say
 from tfdist.errors import UserError
 
-if TYPE_CHECKING:
-    from tfdist.cluster.spec import Task
-
 # HTTP/2's opening and an empty SETTINGS frame. The kernel accepts connections for a frozen process too, so a task only
 # counts as present once it has sent something back.
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _PROBE_SECONDS = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """One process of a cluster."""
+
+    job: str
+    index: int
+    host: str
+    port: int
+
+    @property
+    def name(self) -> str:
+        return "chief" if self.job == "chief" else f"{self.job} {self.index}"
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.address}"
 
 
 class Answer(enum.Enum):

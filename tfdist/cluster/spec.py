@@ -1,9 +1,6 @@
 """Which tasks a cluster has and which of them this process is, from flags or `TF_CONFIG`."""
 
-from __future__ import annotations
-
 import dataclasses
-import ipaddress
 import json
 import os
 import re
@@ -12,38 +9,11 @@ from typing import Any
 
 from tfdist.cluster import network
 from tfdist.cluster.config import ClusterConfig
+from tfdist.cluster.network import Task
 from tfdist.errors import UserError
 
 LOOPBACK = "127.0.0.1"
 _JOBS = {"ps": "ps", "worker": "worker", "chief": "chief", "master": "chief"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Task:
-    """One process of a cluster."""
-
-    job: str
-    index: int
-    host: str
-    port: int
-
-    @property
-    def name(self) -> str:
-        return "chief" if self.job == "chief" else f"{self.job} {self.index}"
-
-    @property
-    def address(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-    @property
-    def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host.lower() == "localhost"
-
-    def __str__(self) -> str:
-        return f"{self.name} at {self.address}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,6 +39,12 @@ class WorkerContext:
     count: int
     replicas: Mapping[str, Replica]
     rng: np.random.Generator
+    _opened: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack, init=False, repr=False)
+
+    def closing(self, resource: T) -> T:
+        """Returns `resource`, whose `close()` is called after the worker's own, or when the constructor fails."""
+        self._opened.enter_context(contextlib.closing(resource))  # type: ignore[type-var]
+        return resource
 
 
 class Worker(Generic[C]):
@@ -113,6 +119,9 @@ class WorkerHost:
         if worker is not None:
             with contextlib.suppress(Exception):
                 worker.close()
+        if self._identity is not None:
+            with contextlib.suppress(Exception):
+                self._context._opened.close()
 
     def _unit(
         self,

@@ -9,8 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist.console import say, show
-from tfdist.training.session import NotFiniteError, Session
-from tfdist.training.system import Report
+from tfdist.training.session import NotFiniteError, Report, Session
 
 
 def passed(before: float, now: float, period: float | None) -> bool:

@@ -1,13 +1,12 @@
 """The monitored session: what a system and its hooks see of a run."""
 
-from __future__ import annotations
-
 import concurrent.futures
 import copy
+import dataclasses
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,9 +17,6 @@ from tfdist.errors import TfdistError
 from tfdist.nn.layout import Arrays
 from tfdist.training.run_directory import RunDirectory
 from tfdist.training.summaries import Summaries
-
-if TYPE_CHECKING:
-    from tfdist.training.system import System
 
 _STALL_SECONDS = 30.0
 
@@ -77,10 +73,30 @@ class Interruption:
                 say(f"Still waiting for the workers, after {stalls * _STALL_SECONDS:.0f} s.")
 
 
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """What one `System.step` did.
+
+    Attributes:
+        steps: How far the global step advances.
+        env_steps: Agent decisions taken.
+        scalars: Values by TensorBoard tag. Unless the system has `iterations`, they are averaged over about 10 s.
+        extras: Values for `metrics.jsonl` and the progress bar only; the latest counts.
+        data: Anything else that the system's own hooks need.
+    """
+
+    steps: int = 1
+    env_steps: int = 0
+    scalars: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    data: Any = None
+
+
 class Session:
     """A run in progress, on the chief.
 
     Attributes:
+        system: The `System` that is being trained.
         config: The run's settings.
         run_dir: The folder of its checkpoints.
         step: The global step, counted from the reports of finished steps.
@@ -92,7 +108,7 @@ class Session:
 
     def __init__(
         self,
-        system: System[Any],
+        system: Any,
         executor: Executor,
         directory: RunDirectory,
         start: checkpoint.Checkpoint,

@@ -1,49 +1,36 @@
 """What an algorithm tells the runtime."""
 
-from __future__ import annotations
-
 import abc
-import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, TypeVar
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.cluster.worker import Worker
 from tfdist.nn.layout import Arrays
 from tfdist.training.config import TrainingConfig
-
-if TYPE_CHECKING:
-    from tfdist.training.hooks import Hook
-    from tfdist.training.session import Session
+from tfdist.training.hooks import Hook
+from tfdist.training.session import Report, Session
 
 C = TypeVar("C", bound=TrainingConfig)
 
 
-@dataclasses.dataclass(frozen=True)
-class Report:
-    """What one `System.step` did.
-
-    Attributes:
-        steps: How far the global step advances.
-        env_steps: Agent decisions taken.
-        scalars: Values by TensorBoard tag. Unless the system has `iterations`, they are averaged over about 10 s.
-        extras: Values for `metrics.jsonl` and the progress bar only; the latest counts.
-        data: Anything else that the system's own hooks need.
-    """
-
-    steps: int = 1
-    env_steps: int = 0
-    scalars: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    data: Any = None
-
-
 class System(abc.ABC, Generic[C]):
-    """An algorithm, as the chief sees it: its variables, and how to take a step.
+    """An algorithm, as the chief sees it: its shared variables, and how to take one step of training.
 
-    The chief's process is replaced whenever a task is lost or comes back. Keep whatever must outlive that in
-    `session.state`, and change it only once a step's results are all in, since a step can be abandoned half way.
+    A subclass must give `name`, `worker_class`, `groups` and `step`. Saving, summaries, stopping and recovery belong to
+    the loop, which uses a system in this order:
+
+        checkpoint = the run's newest, or warm_start(config)
+        system = System(configure(config, checkpoint))
+        variables = groups(system.config), with the values of system.restore(checkpoint) if there is a checkpoint
+        every worker builds a worker_class
+        until last_step, a hook's request or a signal:
+            before_run of every hook; report = system.step(session); after_run of every hook
+        end of every hook; save checkpoint_arrays(...)
+
+    All of that starts again in a new process whenever a task is lost or comes back. So an attribute of a system lasts
+    no longer than that: keep what must outlive it in `session.state`.
 
     Attributes:
         name: The command's name, stored in checkpoints.
@@ -69,18 +56,25 @@ class System(abc.ABC, Generic[C]):
 
     @classmethod
     def warm_start(cls, config: C) -> Checkpoint | None:
-        """The checkpoint to start from while the run has none of its own."""
+        """The checkpoint to start from while the run has none of its own. With None, `groups` gives the weights."""
         return None
 
     @classmethod
     def configure(cls, config: C, checkpoint: Checkpoint | None) -> C:
-        """Completes the settings from the checkpoint's shapes or the environment. Every worker gets the result."""
+        """Completes the settings from the checkpoint's shapes or the environment.
+
+        It runs on the chief alone. The result becomes `self.config`, goes to every worker and is stored in checkpoints.
+        Raise `UserError` for settings that cannot work.
+        """
         return config
 
     @classmethod
     @abc.abstractmethod
     def groups(cls, config: C) -> Sequence[Group]:
-        """The shared variables with their initial values. Workers call this too, for the names and shapes."""
+        """The variables that live on the parameter servers, with their initial values and optimisers.
+
+        Every worker calls this too, to lay out its replicas, so names and shapes must follow from `config` alone.
+        """
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         """Translates a checkpoint into today's names, and sets the counters that an old one implies.
@@ -96,16 +90,27 @@ class System(abc.ABC, Generic[C]):
 
     @property
     def last_step(self) -> int | None:
-        """The global step at which the run is finished."""
+        """The global step at which the run is finished, over all launches. With None, a hook or a signal ends it."""
         return None
 
     def hooks(self) -> Sequence[Hook]:
-        """The system's own hooks. A `CheckpointSaverHook` among them replaces the default one."""
+        """Hooks that run before the caller's. A `CheckpointSaverHook` among them replaces the default one."""
         return ()
 
     @abc.abstractmethod
     def step(self, session: Session) -> Report:
-        """Sends out some work, waits for it, and says what came of it."""
+        """Sends out some work, waits for it, and says what came of it.
+
+        A synchronous step calls `session.submit` for each unit and `session.wait` for them all. An asynchronous one
+        takes a single result from `session.stream`. Hooks run only between steps, so a step should last seconds at
+        most, or have `iterations` set.
+
+        A signal or a lost task can end a step inside any call to the session. The run is then saved as it stands, with
+        the updates that had reached the ps. So change `session.state` only once the last result is in.
+
+        Returns:
+            The report, from which the loop advances `session.step` and `session.env_steps` and writes summaries.
+        """
 
     def evaluation_command(self, run_dir: str) -> str | None:
         """The command that the end of a run suggests for trying the result."""
