@@ -1,5 +1,6 @@
 """Named tensors laid end to end in one vector, which crosses the network and meets an optimiser in one piece."""
 
+import itertools
 import math
 from collections.abc import Mapping
 
@@ -15,19 +16,17 @@ class Layout:
 
     def __init__(self, arrays: Arrays) -> None:
         self.shapes = {name: np.shape(array) for name, array in arrays.items()}
-        self.sizes = [math.prod(shape) for shape in self.shapes.values()]
-        self.size = sum(self.sizes)
+        ends = list(itertools.accumulate(map(math.prod, self.shapes.values()), initial=0))
+        self.size = ends[-1]
+        self._places = dict(zip(self.shapes, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))
 
     def pack(self, tensors: Params) -> tf.Tensor:
         """Joins the tensors of this layout; any others in `tensors` are ignored."""
         return tf.concat([tf.reshape(tensors[name], [-1]) for name in self.shapes], axis=0)
 
     def unpack(self, vector: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Inverts `pack`."""
-        pieces = tf.split(vector, self.sizes)
-        return {
-            name: tf.reshape(piece, shape) for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)
-        }
+        """Inverts `pack`. A piece that starts at an aligned address is not copied."""
+        return {name: tf.reshape(vector[place], self.shapes[name]) for name, place in self._places.items()}
 
     def pack_arrays(self, arrays: Arrays) -> np.ndarray:
         """`pack` in NumPy."""
@@ -35,5 +34,4 @@ class Layout:
 
     def unpack_arrays(self, vector: np.ndarray) -> dict[str, np.ndarray]:
         """`unpack` in NumPy. The results are views of `vector`."""
-        pieces = np.split(vector, np.cumsum(self.sizes)[:-1])
-        return {name: piece.reshape(shape) for (name, shape), piece in zip(self.shapes.items(), pieces, strict=True)}
+        return {name: vector[place].reshape(self.shapes[name]) for name, place in self._places.items()}

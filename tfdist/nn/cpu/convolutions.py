@@ -1,0 +1,188 @@
+"""Convolutions that read the images where they lie.
+
+A convolution is `patches @ kernel`, where row m of `patches` is a copy of the window under output m. For a thin kernel,
+making those copies and packing them for BLAS takes longer than the arithmetic. But entry (m, k) of that matrix is
+simply `pixels[corners[m] + offsets[k]]`, which `products.accumulate` reads in place. Swap the two lists, and the same
+code gives the transposed product that the kernel's gradient needs. See Dukhan, "The Indirect Convolution Algorithm",
+arXiv 1907.02129.
+
+Images go through a few at a time, so that whatever is made of them stays in the cache.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from tfdist.jit import compiled
+from tfdist.nn.cpu.kernel import Kernel, empty
+from tfdist.nn.cpu.products import LANES, accumulate
+from tfdist.nn.init import Shape
+
+_CHUNK = 3  # Images at a time.
+
+
+class _Windows:
+    """The windows that a VALID convolution lays over images of one shape, and the three products with them."""
+
+    def __init__(self, image_shape: Shape, size: int, stride: int) -> None:
+        height, width, channels = self.image_shape = image_shape
+        image, row, column = np.ogrid[:_CHUNK, : height - size + 1 : stride, : width - size + 1 : stride]
+        i, j, channel = np.ogrid[:size, :size, :channels]
+        self.grid = (row.size, column.size)
+        self.corners = (((image * height + row) * width + column) * channels).reshape(_CHUNK, -1)
+        self.offsets = ((i * width + j) * channels + channel).reshape(size, -1)
+
+    def convolve(self, images: np.ndarray, kernel: np.ndarray, bias: np.ndarray, relu: bool) -> np.ndarray:
+        """The convolution, plus the bias."""
+        outputs = empty(len(images), *self.grid, len(bias))
+        matrix = kernel.reshape(self.offsets.size, len(bias))
+        _convolve(self._flat(images), self.corners, self.offsets.ravel(), matrix, bias, relu, self._rows(outputs))
+        return outputs
+
+    def kernel_gradient(self, images: np.ndarray, d_outputs: np.ndarray) -> np.ndarray:
+        """Its gradient by the kernel."""
+        size, filters = len(self.offsets), d_outputs.shape[-1]
+        gradient = np.zeros((self.offsets.size, filters), np.float32)
+        _kernel_gradient(self._flat(images), self.corners, self.offsets.ravel(), self._rows(d_outputs), gradient)
+        return gradient.reshape(size, size, -1, filters)
+
+    def spread(self, outputs: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+        """Its transpose, and so its gradient by the images."""
+        images = empty(len(outputs), *self.image_shape)
+        matrix = kernel.reshape(self.offsets.size, -1).T
+        for first in range(0, len(images), 4 * _CHUNK):
+            part = slice(first, first + 4 * _CHUNK)
+            windows = np.dot(outputs[part].reshape(-1, len(matrix)), matrix)
+            windows = windows.reshape(-1, self.corners.shape[1], *self.offsets.shape)
+            _add_windows(windows, self.corners[0], self.offsets, self._flat(images[part]))
+        return images
+
+    def _flat(self, images: np.ndarray) -> np.ndarray:
+        """Compiled code checks no bounds, so this checks the shape."""
+        if images.shape[1:] != self.image_shape:
+            raise ValueError(f"expected images of shape {self.image_shape}, not {images.shape[1:]}")
+        dtype = np.uint8 if images.dtype == np.uint8 else np.float32
+        return np.ascontiguousarray(images, dtype).reshape(len(images), -1)
+
+    def _rows(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs.reshape(len(outputs), self.corners.shape[1], outputs.shape[-1])
+
+
+class Conv2DKernel(Kernel):
+    """`layers.Conv2D`."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer)
+        *sides, channels = layer.input_shape
+        covered = [(count - 1) * layer.stride + layer.size for count in layer.output_shape[:2]]
+        missing = [max(needed - side, 0) for needed, side in zip(covered, sides, strict=True)]
+        self._padding = [(0, 0), *((pad // 2, pad - pad // 2) for pad in missing), (0, 0)] if any(missing) else None
+        self._windows = _Windows((sides[0] + missing[0], sides[1] + missing[1], channels), layer.size, layer.stride)
+        self._scale = np.float32(1 / 255 if layer.pixels else 1)
+
+    def fits(self) -> bool:
+        return self.layer.output_shape[-1] % LANES == 0 and self.layer.activation in (None, "relu")
+
+    def forward(self, *arguments: np.ndarray) -> list[np.ndarray]:
+        images, kernel, bias = arguments
+        relu = self.layer.activation == "relu"
+        return [self._windows.convolve(self._padded(images), kernel * self._scale, bias.copy(), relu)]
+
+    def backward(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        images, kernel, _, outputs, d_outputs = arrays
+        d_outputs, d_bias = _before_activation(self.layer, outputs, d_outputs)
+        d_kernel = self._windows.kernel_gradient(self._padded(images), d_outputs) * self._scale
+        if self.layer.pixels:
+            return [np.zeros(0, np.float32), d_kernel, d_bias]
+        d_images = self._windows.spread(d_outputs, kernel)
+        if self._padding:
+            (top, _), (left, _) = self._padding[1:3]
+            d_images = d_images[:, top : top + images.shape[1], left : left + images.shape[2]]
+        return [d_images, d_kernel, d_bias]
+
+    def _padded(self, images: np.ndarray) -> np.ndarray:
+        return np.pad(images, self._padding) if self._padding else images
+
+
+class Conv2DTransposeKernel(Kernel):
+    """`layers.Conv2DTranspose`: the same products, with forwards and backwards exchanged."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__(layer)
+        self._windows = _Windows(layer.output_shape, layer.size, layer.stride)
+
+    def fits(self) -> bool:
+        return self.layer.input_shape[-1] % LANES == 0 and self.layer.activation in (None, "relu")
+
+    def forward(self, *arguments: np.ndarray) -> list[np.ndarray]:
+        images, kernel, bias = arguments
+        outputs = self._windows.spread(images, kernel)
+        outputs += np.tile(bias, (outputs.shape[2], 1))  # A line at a time: NumPy is slow over a short last axis.
+        return [np.maximum(outputs, 0, out=outputs) if self.layer.activation else outputs]
+
+    def backward(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        images, kernel, _, outputs, d_outputs = arrays
+        d_outputs, d_bias = _before_activation(self.layer, outputs, d_outputs)
+        d_images = self._windows.convolve(d_outputs, kernel, np.zeros(kernel.shape[-1], np.float32), relu=False)
+        return [d_images, self._windows.kernel_gradient(d_outputs, images), d_bias]
+
+
+def _before_activation(layer: Any, outputs: np.ndarray, d_outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The gradient by the activation's input, and its sum for each channel, which is the gradient by the bias."""
+    if layer.activation:
+        d_outputs = _where_positive(outputs.ravel(), d_outputs.ravel()).reshape(outputs.shape)
+    return d_outputs, d_outputs.sum(axis=0).sum(axis=0).sum(axis=0)
+
+
+@compiled
+def _where_positive(outputs: np.ndarray, d_outputs: np.ndarray) -> np.ndarray:
+    result = np.empty_like(d_outputs)
+    for i in range(len(result)):
+        result[i] = d_outputs[i] * (outputs[i] > 0)
+    return result
+
+
+@compiled
+def _convolve(
+    images: np.ndarray,
+    corners: np.ndarray,
+    offsets: np.ndarray,
+    matrix: np.ndarray,
+    bias: np.ndarray,
+    relu: bool,
+    outputs: np.ndarray,
+) -> None:
+    for first in range(0, len(images), _CHUNK):
+        pixels = images[first : first + _CHUNK]
+        rows = outputs[first : first + _CHUNK].reshape(-1, len(bias))
+        for row in range(len(rows)):
+            for column in range(len(bias)):
+                rows[row, column] = bias[column]
+        accumulate(np.asarray(pixels.ravel(), np.float32), corners[: len(pixels)].ravel(), offsets, matrix, rows)
+        if relu:
+            numbers = rows.ravel()
+            for i in range(len(numbers)):
+                numbers[i] = 0 if numbers[i] < 0 else numbers[i]
+
+
+@compiled
+def _kernel_gradient(
+    images: np.ndarray, corners: np.ndarray, offsets: np.ndarray, d_outputs: np.ndarray, gradient: np.ndarray
+) -> None:
+    for first in range(0, len(images), _CHUNK):
+        pixels = images[first : first + _CHUNK]
+        rows = d_outputs[first : first + _CHUNK].reshape(-1, gradient.shape[1])
+        accumulate(np.asarray(pixels.ravel(), np.float32), offsets, corners[: len(pixels)].ravel(), rows, gradient)
+
+
+@compiled
+def _add_windows(windows: np.ndarray, corners: np.ndarray, offsets: np.ndarray, images: np.ndarray) -> None:
+    """Makes each image the sum of its [windows, lines, length] numbers. Each line of a window lies in one piece."""
+    for image in range(len(images)):
+        pixels = images[image]
+        pixels[:] = 0
+        for window, corner in enumerate(corners):
+            for line in range(len(offsets)):
+                start = np.uint64(corner + offsets[line, 0])  # Unsigned: a test for negative indices prevents vectors.
+                for i in range(offsets.shape[1]):
+                    pixels[start + np.uint64(i)] += windows[image, window, line, i]

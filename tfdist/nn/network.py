@@ -1,0 +1,89 @@
+"""What a layer and a network are.
+
+Neither holds any values. A layer knows its weights' names, shapes and initialisers, and is called with a mapping from
+those names to tensors. So one declaration serves a worker's copy of the weights, a checkpoint and an export.
+"""
+
+import abc
+import contextlib
+import contextvars
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from tfdist.nn.init import Initializer, Shape
+from tfdist.nn.layout import Params
+
+Substitutes = Mapping["Layer", Callable[..., Any]]
+_substitutes: contextvars.ContextVar[Substitutes] = contextvars.ContextVar("substitutes")
+
+
+class Weight(NamedTuple):
+    """How one variable starts."""
+
+    shape: Shape
+    initializer: Initializer
+
+
+class Layer(abc.ABC):
+    """A function of some inputs and of its own weights.
+
+    Attributes:
+        weights: By checkpoint name, in the order in which `forward` takes them.
+    """
+
+    weights: dict[str, Weight]
+
+    @abc.abstractmethod
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        """The layer's definition, in TensorFlow. It takes the inputs, and then the weights."""
+
+    def __call__(self, params: Params, *inputs: Any, **options: Any) -> Any:
+        forward = _substitutes.get({}).get(self, self.forward)
+        return forward(*inputs, *[params[name] for name in self.weights], **options)
+
+
+L = TypeVar("L", bound=Layer)
+
+
+class Network:
+    """A subclass declares its layers with `add` when it is built, and calls them in its methods."""
+
+    def __init__(self) -> None:
+        self.layers: list[Layer] = []
+
+    def add(self, layer: L) -> L:
+        """Makes `layer` a part of the network. Fresh weights are drawn in the order of these calls."""
+        self.layers.append(layer)
+        return layer
+
+    @property
+    def weights(self) -> dict[str, Weight]:
+        """The weights of all layers, by checkpoint name."""
+        return {name: weight for layer in self.layers for name, weight in layer.weights.items()}
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        """Their shapes."""
+        return {name: weight.shape for name, weight in self.weights.items()}
+
+    @property
+    def size(self) -> int:
+        """How many numbers they hold."""
+        return sum(map(math.prod, self.shapes.values()))
+
+    def initial_weights(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Draws fresh weights."""
+        return {name: np.asarray(draw(rng, shape), np.float32) for name, (shape, draw) in self.weights.items()}
+
+
+@contextlib.contextmanager
+def substituting(substitutes: Substitutes) -> Iterator[None]:
+    """Inside the block, each of these layers calls its substitute in place of its `forward`."""
+    token = _substitutes.set(substitutes)
+    try:
+        yield
+    finally:
+        _substitutes.reset(token)
