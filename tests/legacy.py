@@ -1,15 +1,21 @@
-"""The originals' checkpoints and reference outputs, which are not part of this repository."""
+"""The originals' checkpoints and reference outputs. Two pieces are in `recorded/`; the rest is kept elsewhere."""
 
 import os
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(os.environ.get("TFDIST_LEGACY", Path(__file__).resolve().parents[2] / "shared" / "legacy"))
+RECORDED = Path(__file__).parent / "recorded"
+_BESIDE_THE_CHECKOUT = Path(__file__).resolve().parents[2] / "shared" / "legacy"
 
 
 def legacy(relative):
-    """The path of a piece of reference data. Skips the calling test where it is absent."""
-    if not ROOT.is_dir():
-        pytest.skip(f"the originals' reference data is not in {ROOT}; set TFDIST_LEGACY to its folder")
-    return ROOT / relative
+    """The path of a piece of reference data. Without it the calling test skips, or fails if TFDIST_LEGACY is set."""
+    named = os.environ.get("TFDIST_LEGACY")
+    root = Path(named) if named else _BESIDE_THE_CHECKOUT
+    for path in (RECORDED / relative, root / relative):
+        if path.exists() or path.with_name(f"{path.name}.index").exists():
+            return path
+    if named:
+        pytest.fail(f"TFDIST_LEGACY is {named}, which has no {relative}")
+    pytest.skip(f"the originals' reference data is not in {root}; set TFDIST_LEGACY to its folder")

@@ -1,0 +1,64 @@
+"""What users stored with the release loads, predicts the same and resumes."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tfdist
+from tests import helpers
+from tests.release import probes, runs
+
+EXPECTED = json.loads((Path(__file__).parent / "runs.json").read_text())
+# The others share their trainer's code for resuming with one of these, and take longer to compile.
+QUICK = ("thought_game", "ppo_discrete", "async_q_vectors", "dl2_sl")
+
+
+@pytest.fixture(params=runs.RUNS)
+def name(request):
+    return request.param
+
+
+def test_it_loads_and_predicts_the_same(name, tmp_path):
+    run, run_dir = runs.RUNS[name], runs.unpack(name, tmp_path / "run")
+    for prefix, outputs in EXPECTED[name]["outputs"].items():
+        predicted = runs.predict(run, run_dir / prefix)
+        for key, values in outputs.items():
+            np.testing.assert_allclose(predicted[key], values, atol=2e-5 * np.abs(values).max(), rtol=0, err_msg=prefix)
+    facts = helpers.tfdist("inspect", run_dir, "--json").json()
+    assert facts.pop("settings").items() >= {"seed": 7}.items()
+    facts |= {"checkpoint": Path(facts["checkpoint"]).name, "settings": {}}
+    assert facts.items() >= EXPECTED[name]["inspect"].items()
+
+
+def test_its_flags_parse_to_the_same_values(name):
+    config = probes.parsed(runs.RUNS[name].command, f"--flagfile={runs.FOLDER / name / 'flags.txt'}")
+    assert probes.values(config, EXPECTED[name]["flags"]) == EXPECTED[name]["flags"]
+
+
+def test_its_seed_draws_the_same_fresh_weights(name):
+    fresh = probes.fresh_weights(runs.RUNS[name].command, *runs.RUNS[name].argv)
+    assert fresh.keys() == EXPECTED[name]["fresh"].keys()
+    for key, (norm, projection) in EXPECTED[name]["fresh"].items():
+        assert fresh[key] == pytest.approx([norm, projection], abs=1e-4 * norm), key
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in runs.RUNS])
+def test_it_plays_and_resumes(name, tmp_path):
+    run, run_dir, expected = runs.RUNS[name], runs.unpack(name, tmp_path / "run"), EXPECTED[name]
+    assert runs.evaluate(run, run_dir).keys() >= set(expected["evaluate"])
+
+    before, lines = tfdist.load_checkpoint(run_dir), helpers.metrics(run_dir)
+    result = runs.resume(run, run_dir)
+    after, all_lines = tfdist.load_checkpoint(run_dir), helpers.metrics(run_dir)
+    assert "afresh" not in result.err and "fresh weights" not in result.err
+    assert after.step == expected["resumed_step"] > before.step
+    assert after.env_steps >= before.env_steps and after.seconds > before.seconds
+    assert all_lines[: len(lines)] == lines
+    assert {key for line in all_lines[len(lines) :] for key in line} >= set(expected["metrics"])
+    assert all(after.arrays[key].shape == array.shape for key, array in before.arrays.items())
+    changes = [
+        np.abs(after.arrays[key] - before.arrays[key]).mean() for key in expected["fresh"] if key in after.arrays
+    ]
+    assert 0 < np.median([change for change in changes if change]) < 0.02  # Trained on, and not drawn again.
