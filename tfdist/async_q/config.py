@@ -3,10 +3,11 @@
 import dataclasses
 import os
 
+from tfdist.async_q import directories
 from tfdist.cluster.config import LocalShape
 from tfdist.errors import UserError
 from tfdist.settings import flag
-from tfdist.training.config import TrainingConfig
+from tfdist.training.config import Places, TrainingConfig
 
 SMALLEST_SIDE = 20  # The convolutions leave one pixel of it.
 _DEFAULT_ACTORS = 8
@@ -99,7 +100,7 @@ class AsyncQConfig(TrainingConfig):
         "0.0.0.0:2223,0.0.0.0:2224", "host:port of each worker, comma-separated. Worker 0 is the chief.", per_task=True
     )
 
-    is_train: bool = flag(True, "False plays the newest checkpoint instead, with no cluster.")
+    is_train: bool = flag(True, "False plays the newest checkpoint instead, with no cluster.", kept=False)
     n_episode: int = flag(100, "Episodes to play.", minimum=1)
     n_step: int = flag(10_000, "Most steps of an episode that is played.", minimum=1)
     test_ep: float | None = flag(
@@ -119,14 +120,18 @@ class AsyncQConfig(TrainingConfig):
     num_actions: int | None = None
     frame_shape: tuple[int, ...] = ()
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_combination(self) -> None:
+        super().check_combination()
         if self.train_frequency % self.actors:
             raise UserError(f"--num_actors={self.num_actors}: must divide --train_frequency={self.train_frequency}")
         if self.min_reward > self.max_reward:
             raise UserError(f"--min_reward={self.min_reward}: must be at most --max_reward={self.max_reward}")
         if not self.ep_end_choices:
             raise UserError("--ep_end_choices: must list at least one probability")
+
+    def default_places(self, command: str) -> Places:
+        folder = str(directories.locate(self))
+        return Places(folder, folder)
 
     def local_shape(self) -> LocalShape:
         """Honours the variables of the original's launcher, unless a flag says otherwise."""

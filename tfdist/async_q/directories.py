@@ -2,11 +2,12 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tfdist.async_q.config import AsyncQConfig
 from tfdist.errors import UserError
+from tfdist.settings import Settings
 
 _KEYS = (
     *("action_repeat", "backend", "batch_size", "beta", "cnn_format", "decay", "discount", "double_q", "dueling"),
@@ -14,24 +15,26 @@ _KEYS = (
     *("learning_rate", "max_delta", "max_reward", "max_step", "min_delta", "min_reward", "model", "momentum"),
     *("random_start", "scale", "screen_height", "screen_width", "target_q_update_step", "train_frequency"),
 )
-_TRAINED_ON = ("env_name", "action_repeat", "random_start", "screen_height", "screen_width")
+_TRAINED_ON = {"env_name": str, "action_repeat": int, "random_start": int, "screen_height": int, "screen_width": int}
 
 
-def locate(config: AsyncQConfig) -> Path:
+def locate(config: Settings) -> Path:
     """The folder to train in or to play from.
 
     That is the nested run with these very settings, below `--run_dir` or else logs/<env_name>. Failing that, training
     without `--run_dir` starts such a run; anything else takes the only run there is.
     """
-    top = Path(config.run_dir).expanduser() if config.run_dir else Path("logs", config.env_name)
-    if config.run_dir and (top / "checkpoint").exists():
+    settings = config.as_dict()
+    run_dir = settings["run_dir"]
+    top = Path(run_dir).expanduser() if run_dir else Path("logs", settings["env_name"])
+    if run_dir and (top / "checkpoint").exists():
         return top
-    names = _folder_names(config)
+    names = _folder_names(settings)
     runs = _runs_below(top)
     for run in runs:
         if set(_nesting(run)) == set(names):  # Python 2 nested them in hash order.
             return run
-    if config.is_train and not config.run_dir:
+    if settings["is_train"] and not run_dir:
         return top.joinpath(*names)
     if len(runs) > 1:
         listing = "".join(f"\n  {', '.join(sorted(set(_nesting(run)) - set(names)))}" for run in runs[:10])
@@ -44,20 +47,19 @@ def locate(config: AsyncQConfig) -> Path:
 
 def settings_in_name(directory: Path) -> dict[str, Any]:
     """How an old run saw its game, which only the names of its folders record."""
-    defaults = AsyncQConfig()
     settings = {}
     for name in _nesting(directory):
         key, _, value = name.partition("-")
         if key in _TRAINED_ON and value:
             with contextlib.suppress(ValueError):
-                settings[key] = type(getattr(defaults, key))(value)
+                settings[key] = _TRAINED_ON[key](value)
     return settings
 
 
-def _folder_names(config: AsyncQConfig) -> list[str]:
-    values = {key: getattr(config, key) for key in _KEYS}
+def _folder_names(settings: Mapping[str, Any]) -> list[str]:
+    values = {key: settings[key] for key in _KEYS}
     # As the original wrote them: its draw of a floor came too late for the name, and it overwrote the format.
-    values |= {"ep_end": 0.1 if config.ep_end is None else config.ep_end, "cnn_format": "NHWC"}
+    values |= {"ep_end": 0.1 if settings["ep_end"] is None else settings["ep_end"], "cnn_format": "NHWC"}
     values |= {key: f"{values[key]:g}" for key in ("min_delta", "max_delta")}
     return [f"{key}-{value}".replace("/", "_") for key, value in values.items()]
 

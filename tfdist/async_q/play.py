@@ -15,8 +15,7 @@ def play_mode(config: AsyncQConfig) -> None:
         say("Playing needs no parameter server, so this one has nothing to do.")
         return
     checkpoint = load(directories.locate(config))
-    given = {name: getattr(config, name) for name in config.given}
-    model = AsyncQModel(checkpoint, AsyncQConfig.from_dict(checkpoint.settings).overridden(**given))
+    model = AsyncQModel(checkpoint, config.inherit(checkpoint.settings, same_run=True))
     say(f"Loaded {checkpoint.path}.")
     best_score, best_episode = 0.0, 0
     for episode, score in enumerate(model.play(model.config)):

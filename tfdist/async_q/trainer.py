@@ -19,6 +19,7 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import RMSProp
+from tfdist.training import restoring
 from tfdist.training.hooks import Hook
 from tfdist.training.launch import train
 from tfdist.training.saving import CheckpointSaverHook
@@ -32,8 +33,10 @@ def main(config: AsyncQConfig) -> None:
         play_mode(config)
         return
     if config.job_name != "ps":
-        environment.fit_to_environment(config)  # One that cannot work is refused before it has a folder and a cluster.
-        config = config.replace(run_dir=str(directories.locate(config)))
+        if config.run_dir:
+            config = config.replace(run_dir=str(directories.locate(config)))
+        # One that cannot work is refused before it has a folder and a cluster.
+        environment.fit_to_environment(restoring.preview(AsyncQ, config))
     train(AsyncQ, config)
 
 

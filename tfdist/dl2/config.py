@@ -1,13 +1,14 @@
 """The flags of `tfdist dl2`: what a policy is, how it learns, and what belongs to a run."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from tfdist.envs.scheduling.settings import HEURISTICS, EnvSettings, SimulatorSettings
 from tfdist.errors import UserError
 from tfdist.settings import flag
-from tfdist.settings.flagfiles import flag_line
+from tfdist.settings.fields import shell_flags
 from tfdist.training.config import Places, TrainingConfig
 
 POLICY, VALUE = "policy_net", "value_net"
@@ -65,6 +66,7 @@ class PolicySettings(EnvSettings):
         return self.num_neurons_per_fcn or (128 if self.bidding else max(rows * columns * 2 // 3, 1))
 
 
+_SL_STEPS = 100000
 _SL_DEFAULTS = {
     "learning_rate": 0.005,
     "checkpoint_interval": 100,
@@ -76,7 +78,11 @@ _SL_DEFAULTS = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LearningSettings(PolicySettings):
-    """Imitation (SL) and reinforcement learning (RL). A step is one update of the weights."""
+    """Imitation (SL) and reinforcement learning (RL). A step is one update of the weights.
+
+    Attributes:
+        sl_defaults: The settings that nobody chose, and for which imitation has defaults of its own.
+    """
 
     training_mode: str = flag(
         "RL",
@@ -152,6 +158,17 @@ class LearningSettings(PolicySettings):
     priority_memory_evict_priority: bool = flag(False, "Overwrite the sample of lowest priority, not the oldest.")
     priority_memory_sort_weighted_reward_gradients: bool = flag(False, "Another order of priority.", inert=True)
 
+    sl_defaults: tuple[str, ...] = tuple(_SL_DEFAULTS)
+
+    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
+        names, imitated = super().outdated(stored), stored.get("training_mode") == "SL"
+        if imitated:
+            names.update(stored.get("sl_defaults", ()))
+        default_budget = _SL_STEPS if imitated else LearningSettings.tot_num_steps
+        if self.changes("training_mode", stored) and stored.get("tot_num_steps") == default_budget:
+            names.add("tot_num_steps")
+        return names
+
     def resolved(self) -> Self:
         settings = super().resolved()
         conflicts = {
@@ -173,9 +190,12 @@ class LearningSettings(PolicySettings):
             raise UserError(
                 f"--replay_memory_size={self.replay_memory_size} is less than a minibatch of {self.batch_size}."
             )
+        # Checkpoints without `sl_defaults` store RL's default wherever the user chose nothing.
+        unchosen = tuple(name for name in self.sl_defaults if name not in self.given and name not in self.non_default())
+        settings = settings.replace(sl_defaults=unchosen)
         if self.training_mode == "SL+RL":
             return settings.with_defaults(sl_steps=max(min(self.sl_steps, self.tot_num_steps // 2), 1))
-        return settings.with_defaults(tot_num_steps=100000) if self.training_mode == "SL" else settings
+        return settings.phase("SL").with_defaults(tot_num_steps=_SL_STEPS) if self.training_mode == "SL" else settings
 
     @property
     def batch_size(self) -> int:
@@ -207,7 +227,7 @@ class LearningSettings(PolicySettings):
         """The settings in force during SL or RL."""
         if mode == "RL":
             return self
-        settings = self.with_defaults(**_SL_DEFAULTS)
+        settings = self.replace(**{name: _SL_DEFAULTS[name] for name in self.sl_defaults})
         return settings.replace(learning_rate=self.sl_learning_rate) if self.training_mode == "SL+RL" else settings
 
 
@@ -219,8 +239,8 @@ class DL2Config(LearningSettings, TrainingConfig):
     exchange_period: int = flag(
         25, "Steps that an agent takes on its own copy of the weights. 1 is the original's protocol.", minimum=1
     )
-    policy_nn_model: str | None = flag(None, "A checkpoint to start the policy from.", per_task=True)
-    value_nn_model: str | None = flag(None, "A checkpoint to start the critic from.", per_task=True)
+    policy_nn_model: str | None = flag(None, "A checkpoint to start the policy from.", per_task=True, kept=True)
+    value_nn_model: str | None = flag(None, "A checkpoint to start the critic from.", per_task=True, kept=True)
 
     seed: int = flag(
         9973,
@@ -232,7 +252,7 @@ class DL2Config(LearningSettings, TrainingConfig):
     tf_seed: int = flag(53, "Seeds the weights. Default: --seed, if that is given.", minimum=0, maximum=MAX_SEED)
     val_seed: int | None = flag(None, "Seeds the validation traces. Default: --seed.", minimum=0, maximum=MAX_SEED)
     trace_seed: int = flag(103, "Traces follow --seed.", inert=True)
-    randomness: bool = flag(False, "Draw --seed at random. flags.txt records it.")
+    randomness: bool = flag(False, "Draw --seed at random. flags.txt records it.", kept=False)
     corrected: bool = flag(False, "Repair the original's defects that change results.", sticky=True)
 
     val_dataset: int = flag(10, "Validation traces. With 0 there is no validation.", minimum=0, maximum=MAX_TRACES)
@@ -243,9 +263,11 @@ class DL2Config(LearningSettings, TrainingConfig):
         None,
         "The folder for text files, in place of backup. It turns off per-agent tags and histograms.",
         per_task=True,
+        kept=True,
+        place=True,
     )
-    model_dir: str = flag("Models/", "Without --run_dir, the folder for checkpoints.", per_task=True)
-    summary_dir: str = flag("TensorBoard/", "Without --run_dir, the folder for events.", per_task=True)
+    model_dir: str = flag("Models/", "Without --run_dir, the folder for checkpoints.", per_task=True, place=True)
+    summary_dir: str = flag("TensorBoard/", "Without --run_dir, the folder for events.", per_task=True, place=True)
     save_value_model: bool = flag(True, "Write value_*.ckpt files. With --value_nn_model: false.")
     max_num_checkpoints: int = flag(10, "Checkpoints to keep of each network. 0 keeps all.", minimum=0)
     log_mode: str = flag(
@@ -259,6 +281,10 @@ class DL2Config(LearningSettings, TrainingConfig):
 
     def default_workers(self) -> int:
         return self.num_agents
+
+    @property
+    def names_its_folder(self) -> bool:
+        return super().names_its_folder or self.model_dir != DL2Config.model_dir or bool(self.experiment_name)
 
     def default_places(self, command: str) -> Places:
         """A folder for each mode, so that an RL run after an SL run does not resume it."""
@@ -284,6 +310,7 @@ class DL2Config(LearningSettings, TrainingConfig):
 
     def comparison_flags(self) -> str:
         """What makes `dl2_compare` use this run's simulator, on traces that played no part in the run."""
-        given = [name for name in SimulatorSettings.flags() if name in self.given]
-        values = {name: getattr(self, name) for name in given} | {"seed": (self.validation_seed + 1) % MAX_SEED}
-        return " ".join(flag_line(name, value) for name, value in values.items())
+        size = {name: getattr(self, name) for name in ("large_scale", "testbed") if name in self.non_default()}
+        usual = SimulatorSettings.of(**size).resolved()
+        values = size | {name: ours for name, (_, ours) in usual.differences(self.as_dict()).items()}
+        return shell_flags(values | {"seed": (self.validation_seed + 1) % MAX_SEED})

@@ -86,17 +86,13 @@ class DL2Model(Model[DL2Config]):
 
 
 def _completed(config: DL2Config, checkpoint: Checkpoint) -> DL2Config:
-    """Resolves the settings without undoing what the checkpoint stores."""
+    """Fills in what neither the flags nor the checkpoint's settings say."""
     if checkpoint.command is None:
         config = loading.adopt(config.resolved(), checkpoint)
         # The original's window tells its preset.
         if config.sched_window_size == 20 and not config.given.intersection(SIZE_FLAGS):
             return loading.adopt(config.replace(large_scale=False).resolved(), checkpoint)
         return config
-    settled = set(config.flags())
-    if config.given & {"large_scale", "testbed"}:
-        config = config.with_defaults(**{name: getattr(DL2Config, name) for name in SIZE_FLAGS})
-        settled -= set(SIZE_FLAGS)
-    # The rows of the run's own speed file are in the checkpoint, so that file need not exist any more.
-    config = config.replace(measurements=()) if "speed_file" in config.given else config.replace(speed_file=None)
-    return config.replace(given=config.given | settled, randomness=False).resolved().replace(given=config.given)
+    config = config.resolved()
+    # Imitation shuffles the columns to learn from them; a policy plays them in order.
+    return config.replace(job_order_shuffle=False) if "job_order_shuffle" in config.sl_defaults else config

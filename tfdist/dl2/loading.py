@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -42,14 +43,22 @@ def adopt(settings: AnySettings, checkpoint: Checkpoint) -> AnySettings:
     """Resolved settings, with the checkpoint's window, inputs and network wherever the user left them open."""
     if checkpoint.command != COMMAND:
         return fitted(settings, checkpoint.arrays, POLICY if holds(checkpoint, POLICY) else VALUE)
-    return settings.inherit(checkpoint.settings)
+    return settings.inherit(policy_settings(checkpoint))
+
+
+def policy_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The stored settings, for a use of the weights outside their run. A bidding network fits any window."""
+    settings = dict(checkpoint.settings)
+    if settings.get("bidding"):
+        del settings["sched_window_size"]
+    return settings
 
 
 def widened(settings: AnySettings, traces: Sequence[Trace]) -> AnySettings:
     """A bidding network fits any window, so let it see every job."""
-    if not settings.bidding:
+    if not settings.bidding or "sched_window_size" in settings.given:
         return settings
-    return settings.with_defaults(sched_window_size=min(max(map(len, traces)), MAX_WINDOW))
+    return settings.replace(sched_window_size=min(max(map(len, traces)), MAX_WINDOW))
 
 
 def load_policy(

@@ -50,19 +50,23 @@ class DL2(System[DL2Config]):
         paths = {POLICY: config.policy_nn_model, VALUE: config.value_nn_model}
         found = {scope: loading.load_network(path, scope) for scope, path in paths.items() if path}
         arrays = {name: array for scope, one in found.items() for name, array in _network_of(one, scope).items()}
-        return next(iter(found.values())).replace(arrays=arrays) if found else None
+        if not found:
+            return None
+        first = next(iter(found.values()))
+        return first.replace(arrays=arrays, settings=loading.policy_settings(first))
 
     @classmethod
     def configure(cls, config: DL2Config, checkpoint: Checkpoint | None) -> DL2Config:
         cluster = spec.resolve(config)
         config = config.with_defaults(num_agents=len(cluster.workers) if cluster else config.num_threads or 1)
+        if config.randomness and "seed" in config.inherited:  # A run draws once.
+            config = config.replace(randomness=False, given=config.given - {"randomness"})
         if config.randomness:
-            resumes = checkpoint and checkpoint.settings.get("randomness")
-            config = config.replace(
-                seed=checkpoint.settings["seed"] if checkpoint and resumes else secrets.randbits(32)
-            )
+            config = config.replace(seed=secrets.randbits(32))
         config = config.resolved()
-        return loading.adopt(config, checkpoint) if checkpoint and not config.bidding else config
+        if checkpoint and checkpoint.command is None and not config.bidding:
+            return loading.adopt(config, checkpoint)
+        return config
 
     @classmethod
     def groups(cls, config: DL2Config) -> Sequence[Group]:

@@ -15,7 +15,7 @@ _FIXED_BY_WEIGHTS = ("hidden_sizes", "image_size", "normalize_observations", "no
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GymConfig(TrainingConfig):
-    """`tfdist ppo`. The flags are sticky, so that `--run_dir` alone resumes a run as it was.
+    """`tfdist ppo`.
 
     Attributes:
         observation_shape: What the network takes, after `environments.build` has prepared it.
@@ -27,11 +27,9 @@ class GymConfig(TrainingConfig):
 
     env_name: str = flag("", "A Gymnasium id, or module:Id to import the module that registers it.", sticky=True)
     env_kwargs: str = flag("", 'Arguments for the environment, as JSON: {"max_episode_steps": 200}.', sticky=True)
-    total_steps: int = flag(
-        1_000_000, "Environment steps in all, counting those before a resume.", minimum=0, sticky=True
-    )
-    num_envs: int = flag(8, "Environments over the whole cluster.", minimum=1, sticky=True)
-    rollout_steps: int = flag(256, "Steps of each environment between updates.", minimum=1, sticky=True)
+    total_steps: int = flag(1_000_000, "Environment steps in all, counting those before a resume.", minimum=0)
+    num_envs: int = flag(8, "Environments over the whole cluster.", minimum=1)
+    rollout_steps: int = flag(256, "Steps of each environment between updates.", minimum=1)
 
     hidden_sizes: tuple[int, ...] = flag(
         (64, 64), "For vectors: the tanh layers of the policy, and of the value function.", minimum=1, sticky=True
@@ -44,17 +42,17 @@ class GymConfig(TrainingConfig):
         True, "Learn values in units of the returns' running deviation, whatever the rewards' scale.", sticky=True
     )
 
-    learning_rate: float = flag(3e-4, "Adam's step size.", above=0, sticky=True)
-    anneal: bool = flag(True, "Lower the learning rate linearly, to 0 at --total_steps.", sticky=True)
-    adam_epsilon: float = flag(1e-5, "Adam's epsilon.", above=0, sticky=True)
-    max_grad_norm: float = flag(0.5, "Longer gradients are scaled down to this length.", above=0, sticky=True)
-    gamma: float = flag(0.99, "Discount.", minimum=0, maximum=1, sticky=True)
-    gae_lambda: float = flag(0.95, "Lambda of generalised advantage estimation.", minimum=0, maximum=1, sticky=True)
-    clip_range: float = flag(0.2, "How far the probability ratio may leave 1.", above=0, sticky=True)
-    value_weight: float = flag(0.5, "Weight of the value loss.", minimum=0, sticky=True)
-    entropy_weight: float = flag(0.0, "Weight of the entropy bonus.", minimum=0, sticky=True)
-    batch_size: int = flag(64, "Samples in a minibatch; at most a whole rollout's.", minimum=1, sticky=True)
-    epochs: int = flag(10, "Passes over each rollout.", minimum=1, sticky=True)
+    learning_rate: float = flag(3e-4, "Adam's step size.", above=0)
+    anneal: bool = flag(True, "Lower the learning rate linearly, to 0 at --total_steps.")
+    adam_epsilon: float = flag(1e-5, "Adam's epsilon.", above=0)
+    max_grad_norm: float = flag(0.5, "Longer gradients are scaled down to this length.", above=0)
+    gamma: float = flag(0.99, "Discount.", minimum=0, maximum=1)
+    gae_lambda: float = flag(0.95, "Lambda of generalised advantage estimation.", minimum=0, maximum=1)
+    clip_range: float = flag(0.2, "How far the probability ratio may leave 1.", above=0)
+    value_weight: float = flag(0.5, "Weight of the value loss.", minimum=0)
+    entropy_weight: float = flag(0.0, "Weight of the entropy bonus.", minimum=0)
+    batch_size: int = flag(64, "Samples in a minibatch; at most a whole rollout's.", minimum=1)
+    epochs: int = flag(10, "Passes over each rollout.", minimum=1)
     corrected: bool = flag(True, "This command has none of the original's defects to keep.", inert=True)
 
     observation_shape: tuple[int, ...] = ()
@@ -85,8 +83,11 @@ class GymConfig(TrainingConfig):
         for name, (ours, theirs) in self.differences(stored).items():
             if name in _FIXED_BY_WEIGHTS:
                 raise UserError(f"--{name} cannot be {ours}: the checkpoint's weights were trained with {theirs}")
-        # One environment's arguments mean nothing to another.
-        return self if self.env_name == stored["env_name"] else self.with_defaults(env_kwargs="")
+        return self
+
+    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
+        """One environment's arguments mean nothing to another."""
+        return super().outdated(stored) | ({"env_kwargs"} if self.changes("env_name", stored) else set())
 
     def default_workers(self) -> int:
         return min(super().default_workers(), self.num_envs)

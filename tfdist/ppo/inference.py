@@ -64,8 +64,8 @@ class GymModel(Model[PlayingConfig]):
     def evaluate(self, trial: Trial) -> dict[str, Any]:
         if trial.difficulty is not None:
             raise UserError("""--difficulty is for thought_game runs; here write --env_kwargs='{"difficulty": 2}'""")
-        config = self.config.replace(env_name=trial.env_name or self.config.env_name)
-        config = environment.with_spaces(config.continuing(self.checkpoint.settings))
+        config = self.config.overridden(env_name=trial.env_name or self.config.env_name)
+        config = environment.with_spaces(config.inherit(self.checkpoint.settings, same_run=True))
         environment.require_fit(config, GymConfig.from_dict(self.checkpoint.settings))
         actor = network.Actor(config, self._weights)
         rng = None if config.greedy else np.random.default_rng([trial.seed, 1])  # Apart from the environment's.

@@ -1,14 +1,16 @@
-"""Frozen, validated settings. A field made with `flag` is also a command-line flag."""
-
-from __future__ import annotations
+"""Declaring a flag: a dataclass field with its help, its bounds and how long its value lasts."""
 
 import dataclasses
 import difflib
 import math
+import re
+import shlex
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any
 
 from tfdist.errors import UserError
+
+_URL = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.-]*://")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,13 @@ class FlagInfo:
     sticky: bool = False
     inert: bool = False
     per_task: bool = False
+    kept: bool | None = None
+    place: bool = False
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether a resume takes the stored value when the flag is not given."""
+        return self.sticky or (not self.per_task if self.kept is None else self.kept)
 
     def check(self, name: str, value: object) -> None:
         """Raises `UserError` unless `value` is allowed."""
@@ -33,8 +42,10 @@ class FlagInfo:
         elif isinstance(value, str):
             if self.choices and value not in self.choices:
                 raise UserError(f"--{name}={value}: must be one of {', '.join(self.choices)}")
+            if self.place and _URL.match(value):
+                raise UserError(f"--{name}={value}: must be a path on this machine, not a URL. Mount the storage.")
         elif isinstance(value, int | float):
-            if not math.isfinite(value):
+            if isinstance(value, float) and not math.isfinite(value):
                 raise UserError(f"--{name}={value}: must be a finite number")
             if self.minimum is not None and value < self.minimum:
                 raise UserError(f"--{name}={value}: must be at least {self.minimum}")
@@ -54,9 +65,10 @@ def flag(default: Any, help: str, **options: Any) -> Any:
         default: The value when the flag is not given.
         help: One or two sentences for `--help` and the manual.
         **options: `minimum`, `maximum` (inclusive) and `above` (exclusive) bound a number; `choices` lists the allowed
-            words; `aliases` are other spellings. `sticky` marks what trained weights depend on: unless the flag is
-            given, it takes the value stored in the checkpoint. `inert` marks an original's flag that never did
-            anything. `per_task` marks a flag that may differ between the tasks of a cluster.
+            words; `aliases` are other spellings. `sticky` marks what trained weights depend on: it follows them into a
+            run that starts from them. `inert` marks an original's flag that never did anything. `per_task` marks a flag
+            that may differ between the tasks of a cluster. `kept` says whether a resume takes the stored value; by
+            default it does, except for `per_task` flags. `place` marks a file or folder to write.
     """
     return dataclasses.field(default=default, metadata={"flag": FlagInfo(help, **options)})
 
@@ -67,77 +79,13 @@ def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
     return f" Did you mean {prefix}{close[0]}?" if close else ""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
-    """Base of every command's settings.
-
-    Plain fields are not flags: they hold what a program works out from a checkpoint or an environment. Every value must
-    survive JSON, because the chief sends the settings to its workers and stores them in checkpoints.
-
-    Attributes:
-        given: The names that the user set, on the command line or through a flagfile or preset.
-    """
-
-    given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)
-
-    def __post_init__(self) -> None:
-        for name, info in self.flags().items():
-            info.check(name, getattr(self, name))
-
-    @classmethod
-    def flags(cls) -> dict[str, FlagInfo]:
-        """The fields that are flags, by name."""
-        return {field.name: field.metadata["flag"] for field in dataclasses.fields(cls) if "flag" in field.metadata}
-
-    @classmethod
-    def _names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls) if field.name != "given"]
-
-    @classmethod
-    def of(cls, **values: Any) -> Self:
-        """Builds settings from Python as if `values` had been given as flags."""
-        cls._require_known(values)
-        return cls(given=frozenset(values), **values)
-
-    def overridden(self, **values: Any) -> Self:
-        """A copy with `values` changed as if they had been given as flags."""
-        self._require_known(values)
-        return self.replace(given=self.given.union(values), **values)
-
-    @classmethod
-    def _require_known(cls, names: Iterable[str]) -> None:
-        for name in names:
-            if name not in cls._names():
-                raise UserError(f"unknown setting {name!r}.{suggest(name, cls._names())}")
-
-    def as_dict(self) -> dict[str, Any]:
-        """Every value by name, ready for JSON."""
-        return {name: getattr(self, name) for name in self._names()}
-
-    @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        """Inverts `as_dict` after a trip through JSON. Settings that are newer than `stored` take their defaults."""
-        return cls(**{name: _freeze(stored[name]) for name in cls._names() if name in stored})
-
-    def replace(self, **values: Any) -> Self:
-        """A copy with `values` changed."""
-        return dataclasses.replace(self, **values)
-
-    def with_defaults(self, **values: Any) -> Self:
-        """A copy with `values` changed, except those that the user gave."""
-        return self.replace(**{name: _freeze(value) for name, value in values.items() if name not in self.given})
-
-    def inherit(self, stored: Mapping[str, Any]) -> Self:
-        """A copy in which the sticky flags that the user did not give take a checkpoint's values."""
-        sticky = [name for name, info in self.flags().items() if info.sticky and name in stored]
-        return self.with_defaults(**{name: stored[name] for name in sticky})
-
-    def differences(self, other: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-        """The flags, per-task ones aside, that `other` has with another value, as name -> (ours, theirs)."""
-        shared = [name for name, info in self.flags().items() if name in other and not info.per_task]
-        pairs = {name: (getattr(self, name), _freeze(other[name])) for name in shared}
-        return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+def flag_text(value: object) -> str:
+    """A value as it is typed after `--name=`."""
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return "" if value is None else str(value)
 
 
-def _freeze(value: Any) -> Any:
-    return tuple(map(_freeze, value)) if isinstance(value, list) else value
+def shell_flags(values: Mapping[str, object]) -> str:
+    """Flags to paste into a shell."""
+    return " ".join(f"--{name}={shlex.quote(flag_text(value))}" for name, value in values.items())

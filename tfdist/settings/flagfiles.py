@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from tfdist.errors import UserError
-from tfdist.settings import suggest
+from tfdist.settings.fields import flag_text, suggest
 
 _MAX_BYTES = 1 << 20
 _QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
@@ -56,7 +56,7 @@ def read_flagfile(path: Path) -> list[str]:
 
 def flag_line(name: str, value: object) -> str:
     """The line that `read_flagfile` turns back into this value."""
-    text = ",".join(map(str, value)) if isinstance(value, tuple) else "" if value is None else str(value)
+    text = flag_text(value)
     if re.search(r"""\s|^["']""", text):
         text = f"'{text}'" if '"' in text else f'"{text}"'
     return f"--{name}={text}"

@@ -1,10 +1,14 @@
 """The flags of Thought-SC2's trainers."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from tfdist.cluster.config import LocalShape
 from tfdist.settings import flag
 from tfdist.training.config import STAMP, Places, TrainingConfig
+
+_SET_BY_DEBUG_MODE = {"parallel", "thread_num", "num_for_update", "train_iters", "max_iters"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,11 +23,14 @@ class AgentConfig(TrainingConfig):
     port_num: int | None = flag(
         None, "A local cluster's first port; by default free ports.", minimum=1, maximum=65535, per_task=True
     )
-    debug_mode: bool = flag(False, "One worker plays one game in one iteration, and prints every decision.")
+    debug_mode: bool = flag(False, "One worker plays one game in one iteration, and prints every decision.", kept=False)
 
     restore_model: bool = flag(True, "Start from --restore_model_path, if there is one.")
     restore_model_path: str = flag(
-        "", "A checkpoint, or a folder whose `mini` is meant. A run's own checkpoint wins over it.", per_task=True
+        "",
+        "A checkpoint, or a folder whose `mini` is meant. A run's own checkpoint wins over it.",
+        per_task=True,
+        kept=True,
     )
     restore_from: str = flag("mini", "Which trainer wrote that checkpoint.", choices=("mini", "source"))
     restore_to: str = flag("mini", "Which trainer it is for.", choices=("mini", "source"))
@@ -67,6 +74,10 @@ class AgentConfig(TrainingConfig):
     act_space_add: int = 0
     add_image: bool = False
     weighted_sum_type: str = "AddWeight"
+
+    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
+        was_debugging = stored.get("debug_mode") or not stored.get("on_server", True)
+        return super().outdated(stored) | (_SET_BY_DEBUG_MODE if was_debugging else set())
 
     def default_workers(self) -> int:
         if self.debug_mode:

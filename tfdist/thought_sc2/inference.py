@@ -17,10 +17,9 @@ from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays, Params
 from tfdist.rl.model import Model, Serving, Trial
 from tfdist.thought_sc2 import architecture, network, playing
-from tfdist.thought_sc2.config import ThoughtGameConfig
 from tfdist.thought_sc2.samples import Played
 from tfdist.thought_sc2.source_game import arenas
-from tfdist.thought_sc2.source_game.config import ModelConfig, SourceGameConfig
+from tfdist.thought_sc2.source_game.config import ModelConfig
 
 _DEFAULT_GAMES = 1000
 _GAMES_AT_ONCE = 2000
@@ -37,7 +36,9 @@ class ThoughtModel(Model[ModelConfig]):
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
         modern = architecture.modernise(checkpoint)
-        super().__init__(checkpoint, architecture.match(config, modern))
+        super().__init__(checkpoint, architecture.match(config, modern).with_step_limits(checkpoint.command))
+        # Only source_game stores where it trained. Any other checkpoint gets the simplest game that fits it.
+        self.config = self.config.with_defaults(env_name=STAND_IN if self._is_extended else arenas.THOUGHT_GAME)
         self._weights = modern.take(architecture.initial_weights(self.config))
         self._specs = network.input_specs(self.config)
         params = {name: tf.constant(array) for name, array in self._weights.items()}
@@ -81,7 +82,7 @@ class ThoughtModel(Model[ModelConfig]):
     def evaluate(self, trial: Trial) -> dict[str, Any]:
         if trial.record:
             raise UserError("--video: Thought-SC2's games have no pictures. For StarCraft II, use --save_replay.")
-        env_name = trial.env_name or self._default_env()
+        env_name = trial.env_name or self.config.env_name
         if find_spec(env_name).id == arenas.THOUGHT_GAME and not self._is_extended:
             return self._play_thought_game(trial)
         return self._play_source_game(trial, env_name)
@@ -97,22 +98,10 @@ class ThoughtModel(Model[ModelConfig]):
     def _is_extended(self) -> bool:
         return bool(self.config.ob_space_add or self.config.act_space_add)
 
-    def _default_env(self) -> str:
-        """Where it was trained. An original's checkpoint does not say, and gets the simplest game that fits it."""
-        if self.checkpoint.command == "source_game" or "env_name" in self.config.given:
-            return self.config.env_name
-        return STAND_IN if self._is_extended else arenas.THOUGHT_GAME
-
-    def _limit(self, command: str, default: int) -> int:
-        """`max_agent_steps` for one trainer's game. The other trainer counts it in another unit."""
-        applies = self.checkpoint.command == command or "max_agent_steps" in self.config.given
-        return self.config.max_agent_steps if applies else default
-
     def _play_thought_game(self, trial: Trial) -> dict[str, Any]:
         config = self.config
         difficulty = trial.difficulty or self.checkpoint.state.get("difficulty", config.initial_diff)
-        limit = self._limit("thought_game", ThoughtGameConfig.max_agent_steps)
-        limit = trial.max_steps + 1 if trial.max_steps else limit
+        limit = trial.max_steps + 1 if trial.max_steps else config.thought_game_steps
         rng, outcomes = np.random.default_rng(trial.seed), []
         for count in _batches(trial.episodes or _DEFAULT_GAMES, _GAMES_AT_ONCE):
             games = Games(count, difficulty, config.max_distance, limit)
@@ -131,7 +120,7 @@ class ThoughtModel(Model[ModelConfig]):
         config = self.config.replace(
             env_name=env_name,
             difficulty=str(trial.difficulty or self.config.difficulty),
-            max_agent_steps=self._limit("source_game", SourceGameConfig.max_agent_steps),
+            max_agent_steps=self.config.source_game_steps,
             num_for_update=episodes,
         )
         outcomes = []

@@ -10,6 +10,7 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.worker import WorkerContext
 from tfdist.console import show
 from tfdist.envs.thought_game.games import Games
+from tfdist.envs.thought_game.rules import HARDEST_LEVEL
 from tfdist.errors import UserError
 from tfdist.thought_sc2 import architecture, playing
 from tfdist.thought_sc2.config import ThoughtGameConfig
@@ -49,9 +50,15 @@ class CurriculumHook(Hook):
 
     def after_run(self, session: Session, report: Report) -> None:
         session.state["difficulty"] = report.extras["difficulty"]
-        if report.scalars[WIN_RATE_TAG] > session.config.win_rate_threshold:
-            session.state["difficulty"] += 1
-            show(f"Up to level {session.state['difficulty']}, after {report.extras['games']:,} games.")
+        if report.scalars[WIN_RATE_TAG] <= session.config.win_rate_threshold:
+            return
+        session.state["difficulty"] += 1
+        level = session.state["difficulty"]
+        if level <= HARDEST_LEVEL:
+            show(f"Up to level {level}, after {report.extras['games']:,} games.")
+        elif not session.state.get("beat_hardest"):
+            session.state["beat_hardest"] = True
+            show(f"Beat level {HARDEST_LEVEL}, after {report.extras['games']:,} games. Higher levels are no harder.")
 
 
 class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
@@ -75,7 +82,7 @@ class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         checkpoint = super().restore(checkpoint, resuming)
-        if "initial_diff" in self.config.given and self.config.initial_diff != checkpoint.settings.get("initial_diff"):
+        if self.config.initial_diff != checkpoint.settings.get("initial_diff"):
             return checkpoint.replace(state={**checkpoint.state, "difficulty": self.config.initial_diff})
         return checkpoint
 

@@ -62,7 +62,7 @@ def require_model_class(checkpoint: Checkpoint) -> type[Model[Any]]:
 
 def build_model(model: type[Model[Any]], checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Model[Any]:
     """The model, with `settings` over the stored ones."""
-    config = model.config_class.from_dict(checkpoint.settings).overridden(**settings)
+    config = model.config_class.of(**settings).inherit(checkpoint.settings, same_run=True)
     built = model(checkpoint, config)
     say(f"Loaded {checkpoint.path}.")
     return built

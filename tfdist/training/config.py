@@ -24,6 +24,7 @@ class TrainingConfig(ClusterConfig):
         "",
         "Folder for checkpoints, events, flags.txt and metrics.jsonl. Running again in it resumes.",
         per_task=True,
+        place=True,
     )
     seed: int = flag(0, "Seeds the weights, the environments and all sampling.", minimum=0, maximum=2**32 - 1)
     max_seconds: float | None = flag(
@@ -31,11 +32,16 @@ class TrainingConfig(ClusterConfig):
     )
     corrected: bool = flag(False, "Repair the defects in the original's learning maths.", sticky=True)
     recovery_secs: float = flag(
-        20.0, "Seconds between the checkpoints that a lost ps or chief goes back to.", above=0, per_task=True
+        20.0, "Seconds between the checkpoints that a lost ps or chief goes back to.", above=0, per_task=True, kept=True
     )
     profile_step: int | None = flag(
         None, "From this step, record a second of every task for TensorBoard's profiler.", minimum=0, per_task=True
     )
+
+    @property
+    def names_its_folder(self) -> bool:
+        """Whether the user chose the run's folder, as opposed to leaving it to the command."""
+        return bool(self.run_dir)
 
     def default_places(self, command: str) -> Places:
         """Where a run goes without `--run_dir`."""

@@ -17,7 +17,7 @@ from tfdist.cluster.spec import Cluster, Task
 from tfdist.cluster.supervisor import Outcome, Supervisor
 from tfdist.cluster.tensorflow_setup import one_blas_thread, quiet_tensorflow
 from tfdist.console import say
-from tfdist.training import loop, run_directory
+from tfdist.training import loop, restoring, run_directory
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook
 from tfdist.training.system import System
@@ -38,13 +38,16 @@ def train(system: type[System[Any]], config: TrainingConfig, *, hooks: Sequence[
     cluster = spec.resolve(config)
     if cluster and cluster.me and not cluster.leads:
         processes.run_and_exit(functools.partial(serve, system, config, cluster, cluster.me))
-    workers = len(cluster.workers) if cluster else config.num_threads or config.default_workers()
+    expected = restoring.preview(system, config)
+    cluster = spec.resolve(expected)  # The number of workers may follow from stored settings.
+    workers = len(cluster.workers) if cluster else config.num_threads or expected.default_workers()
     with run_directory.claim(system.name, config) as directory:
         first_seconds = multiprocessing.RawValue("d", -1.0)
         launch = loop.Launch(system, config, directory, hooks, workers, uuid.uuid4().hex, first_seconds)
-        outcome = _on_cluster(launch, cluster) if cluster else _on_threads(launch)
-        if outcome is Outcome.FINISHED:
-            directory.mark_finished()
+        if cluster:
+            _on_cluster(launch, cluster)
+        else:
+            _on_threads(launch)
 
 
 def _on_threads(launch: loop.Launch) -> Outcome:

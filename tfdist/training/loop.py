@@ -18,6 +18,7 @@ from tfdist.errors import TfdistError, UserError
 from tfdist.training import hooks as standard
 from tfdist.training import restoring, saving
 from tfdist.training.config import TrainingConfig
+from tfdist.training.flags_file import FlagsHook
 from tfdist.training.reporting import ProgressHook, SummarySaverHook
 from tfdist.training.run_directory import RunDirectory
 from tfdist.training.session import Abandoned, Interruption, NotFiniteError, Session
@@ -64,8 +65,18 @@ def run(launch: Launch, connect: Callable[[], Executor]) -> Outcome:
             if not session.restarting:
                 _print_summary(session)
             if session.finished:
+                if not _is_out_of_time(launch, session):
+                    launch.directory.mark_finished()
                 return Outcome.FINISHED
         return Outcome.DISCONNECTED if interruption.restart else Outcome.STOPPED
+
+
+def _is_out_of_time(launch: Launch, session: Session) -> bool:
+    """Whether `--max_seconds` ended the launch before the budget did, so that the next one has to go on."""
+    limit, last_step = launch.config.max_seconds, session.system.last_step
+    if limit is None or (last_step is not None and session.step >= last_step):
+        return False
+    return session.seconds >= launch.first_seconds.value + limit
 
 
 def _create_session(
@@ -92,7 +103,6 @@ def _create_session(
         say(f"{'. '.join(conflicts)}. Going on without it.")  # It leaves, and the next coordinator does not see it.
         interruption.request(restart=True)
         raise Abandoned
-    launch.directory.write_flags(system.name, system.config.replace(given=launch.config.given))
     session = Session(system, executor, launch.directory, start, resumed, interruption)
     for hook in hooks:
         hook.after_create_session(session)
@@ -113,7 +123,7 @@ def _all_hooks(launch: Launch, system: System[Any], start: Checkpoint) -> list[s
         hooks.append(standard.StopAfterTimeHook(first_seconds + config.max_seconds))
     if config.profile_step is not None and not launch.has_trained:
         hooks.append(standard.ProfilerHook(config.profile_step))
-    return [*hooks, SummarySaverHook(), ProgressHook(), savers[-1]]
+    return [*hooks, FlagsHook(), SummarySaverHook(), ProgressHook(), savers[-1]]
 
 
 def _step_until_stopped(session: Session, hooks: Sequence[standard.Hook]) -> None:

@@ -1,18 +1,44 @@
 """What a coordinator starts from: the run's own checkpoint, another run's weights, or fresh ones."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tfdist.checkpoint import Checkpoint
+from tfdist.checkpoint import Checkpoint, finding, reading
 from tfdist.cluster.groups import Group
 from tfdist.console import say
 from tfdist.errors import UserError
+from tfdist.settings.base import blaming_stored
+from tfdist.settings.fields import shell_flags
 from tfdist.training import saving
 from tfdist.training.config import TrainingConfig
-from tfdist.training.run_directory import RunDirectory
-from tfdist.training.system import System
+from tfdist.training.run_directory import RunDirectory, places
+from tfdist.training.system import C, System
+
+
+def preview(system_class: type[System[C]], config: C) -> C:
+    """The settings that the run will have, as far as they are known before it has a folder and a cluster.
+
+    Raises:
+        UserError: They do not go together, or the default folder holds the run of another seed.
+    """
+    path = Path(places(system_class.name, config).checkpoints).expanduser()
+    stored: Mapping[str, Any] = {}
+    for prefix in finding.in_directory(path) if path.is_dir() else ():
+        with contextlib.suppress(UserError):  # `restore` says what is wrong with it.
+            if (checkpoint := reading.read(prefix)).command == system_class.name:
+                stored = checkpoint.settings
+            break
+    if stored and config.changes("seed", stored) and not config.names_its_folder:
+        raise UserError(
+            f"{path} holds the run of --seed={stored['seed']}. Give each seed a folder of its own, such as "
+            f"{shell_flags({'run_dir': f'runs/{system_class.name}-seed{config.seed}'})}, or name that one as --run_dir "
+            "to continue it."
+        )
+    return config.inherit(stored, same_run=True)
 
 
 def restore(
@@ -24,9 +50,12 @@ def restore(
     if own and own.command not in (None, system_class.name):
         raise UserError(f"{path} is a run of {own.command}, not of {system_class.name}: choose another --run_dir")
     found = own or system_class.warm_start(config)
-    if found and found.command == system_class.name:
-        config = config.inherit(found.settings)
-    system = system_class(system_class.configure(config, found))
+    stored = found.settings if found and found.command == system_class.name else {}
+    config = config.inherit(stored, same_run=own is not None)
+    with blaming_stored(config.inherited_values()):
+        config = system_class.configure(config, found)
+        config.check_combination()
+    system = system_class(config)
     groups = system_class.groups(system.config)
     weights = {name: array for group in groups for name, array in group.weights.items()}
     slots = {name: array for group in groups for name, array in group.optimizer_state().items()}
@@ -39,10 +68,37 @@ def restore(
     arrays = slots | start.take(weights | stored_slots)
     if broken := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
         raise UserError(f"the checkpoint {found.path} cannot be trained on: {broken[0]} is NaN or infinite")
+    changes = _changes(system.config, own) if own and not recovering else {}
+    if changes and system.last_step is not None and start.step >= system.last_step:
+        _refuse_or_warn(config, path, changes)
+        changes = {}
     say(f"Resuming from {found.path} at step {start.step:,}." if own else f"Starting from {found.path} in {path}.")
     if len(stored_slots) < len(slots):
         say(f"The optimiser starts afresh{' for some variables' if stored_slots else ''}.")
-    changes = system.config.differences(own.settings) if own and not recovering else {}
     if changes:
-        say("Changed since: " + ", ".join(f"--{name} {old} -> {new}" for name, (new, old) in changes.items()) + ".")
+        say(f"Changed since: {_listed(changes)}.")
     return system, groups, start.replace(arrays=arrays), own is not None
+
+
+def _changes(config: TrainingConfig, own: Checkpoint) -> dict[str, tuple[Any, Any]]:
+    """The settings of the run that this launch changes, as name -> (new, old)."""
+    flags = config.flags()
+    pairs = config.differences(own.settings)
+    return {name: pair for name, pair in pairs.items() if flags[name].is_kept and not flags[name].inert}
+
+
+def _listed(changes: Mapping[str, tuple[Any, Any]]) -> str:
+    return ", ".join(f"--{name} {old} -> {new}" for name, (new, old) in changes.items())
+
+
+def _refuse_or_warn(config: TrainingConfig, path: Path, changes: Mapping[str, tuple[Any, Any]]) -> None:
+    """A finished run must not pass for the one that these flags describe."""
+    asked = {name: pair for name, pair in changes.items() if name in config.given}
+    if not asked:
+        return
+    if "seed" in asked or not config.names_its_folder:
+        raise UserError(
+            f"{path} holds a finished run with other settings ({_listed(asked)}). Choose another --run_dir, or raise "
+            "the budget to continue that one."
+        )
+    say(f"Warning: the run is finished, so these change nothing: {_listed(asked)}.")

@@ -31,33 +31,27 @@ class RunDirectory:
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
-    def write_flags(self, command: str, config: TrainingConfig) -> None:
-        """Writes the flagfile that reruns the job. Defaults are comments: to give a flag can change its meaning."""
-        values = {name: getattr(config, name) for name in config.flags() if name not in ("job_name", "task_index")}
-        given = config.given | {"run_dir"}
-        values["run_dir"] = str(self.path.resolve())
-        lines = [f"# tfdist {command} --flagfile=flags.txt"]
-        lines += [flag_line(name, value) for name, value in values.items() if name in given]
-        lines += ["", "# Not given: defaults, or taken from the checkpoint."]
-        lines += [f"# {flag_line(name, value)}" for name, value in values.items() if name not in given]
-        write_text(self.path / "flags.txt", "\n".join(lines) + "\n")
-
     def mark_finished(self) -> None:
         """After this, the same command line starts a new time-stamped run."""
         (self.path / _UNFINISHED).unlink(missing_ok=True)
 
 
+def places(command: str, config: TrainingConfig) -> Places:
+    """Where the run goes, before any time stamp is filled in."""
+    return Places(config.run_dir, config.run_dir) if config.run_dir else config.default_places(command)
+
+
 @contextlib.contextmanager
 def claim(command: str, config: TrainingConfig) -> Iterator[RunDirectory]:
     """Finds or makes the run's folder, and locks it."""
-    places = Places(config.run_dir, config.run_dir) if config.run_dir else config.default_places(command)
-    stamped = STAMP in places.checkpoints and not config.run_dir
+    folders = places(command, config)
+    stamped = STAMP in folders.checkpoints and not config.run_dir
     shared = sorted(name for name, info in config.flags().items() if name in config.given and not info.per_task)
     job = "\n".join([command, *(flag_line(name, getattr(config, name)) for name in shared)])
     if stamped:
-        stamp = _unfinished_stamp(places.checkpoints, job) or _new_stamp(places.checkpoints)
-        places = Places(*(place.replace(STAMP, stamp) for place in places))
-    path, events = (Path(place).expanduser() for place in places)
+        stamp = _unfinished_stamp(folders.checkpoints, job) or _new_stamp(folders.checkpoints)
+        folders = Places(*(folder.replace(STAMP, stamp) for folder in folders))
+    path, events = (Path(folder).expanduser() for folder in folders)
     link = path / _EVENTS_LINK
     if config.run_dir and link.is_symlink() and link.is_dir():
         events = link.resolve()
@@ -95,7 +89,8 @@ def _unfinished_stamp(pattern: str, job: str) -> str | None:
     """The newest run that the same flags began, that did not reach its end, and that nobody is training."""
     before, after = Path(pattern).name.split(STAMP)
     for marker in sorted(Path(pattern).parent.glob(f"{before}*{after}/{_UNFINISHED}"), reverse=True):
-        with contextlib.suppress(OSError), marker.with_name(_LOCK).open() as lock:
+        # NFS grants an exclusive lock only on a file that is open for writing.
+        with contextlib.suppress(OSError), marker.with_name(_LOCK).open("a") as lock:
             if marker.read_text(encoding="utf-8") == job and _acquire(lock, patience=0):
                 return marker.parent.name.removeprefix(before).removesuffix(after)
     return None

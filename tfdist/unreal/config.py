@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 from tfdist.errors import UserError
 from tfdist.settings import Settings, flag
@@ -42,11 +43,15 @@ class AgentSettings(Settings):
     use_value_replay: bool = flag(True, "Value replay's loss.", sticky=True)
     use_reward_prediction: bool = flag(True, "Reward prediction: its head and its loss.", sticky=True)
     checkpoint_dir: str = flag(
-        "/tmp/unreal_checkpoints", "Where checkpoints are kept, without --run_dir.", per_task=True
+        "/tmp/unreal_checkpoints", "Where checkpoints are kept, without --run_dir.", per_task=True, place=True
     )
 
     num_actions: int | None = None
     action_input: bool = True
+
+    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
+        leaves_maze = stored.get("env_type") == "maze" and self.changes("env_name", stored)
+        return super().outdated(stored) | ({"env_type"} if leaves_maze else set())
 
     def with_env_type(self) -> Self:
         """A copy in which a name without a type means a Lab level, unless a checkpoint has said otherwise."""
@@ -64,7 +69,9 @@ class UnrealConfig(AgentSettings, TrainingConfig):
     local_t_max: int = flag(20, "The longest rollout, and the length of replayed sequences.", minimum=1)
     rmsp_alpha: float = flag(0.99, "RMSProp's decay.", minimum=0, maximum=1)
     rmsp_epsilon: float = flag(0.1, "RMSProp's epsilon, inside the root.", above=0)
-    log_file: str = flag("/tmp/unreal_log/unreal_log", "TensorBoard's directory, without --run_dir.", per_task=True)
+    log_file: str = flag(
+        "/tmp/unreal_log/unreal_log", "TensorBoard's directory, without --run_dir.", per_task=True, place=True
+    )
     initial_alpha_low: float = flag(1e-4, "The low end of the range of learning rates.", above=0)
     initial_alpha_high: float = flag(5e-3, "The high end of that range.", above=0)
     initial_alpha_log_rate: float = flag(0.5, "Where in that range the learning rate starts, on a log scale.")
@@ -88,8 +95,8 @@ class UnrealConfig(AgentSettings, TrainingConfig):
     save_interval_step: int = flag(100_000, "Steps between checkpoints.", minimum=1)
     grad_norm_clip: float = flag(40.0, "The limit on the gradient's global norm.", above=0)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_combination(self) -> None:
+        super().check_combination()
         if self.replays and self.experience_history_size < self.local_t_max + 3:
             raise UserError(
                 f"--experience_history_size={self.experience_history_size}: must be at least --local_t_max + 3, "
@@ -104,6 +111,10 @@ class UnrealConfig(AgentSettings, TrainingConfig):
     def replays(self) -> bool:
         """Whether any auxiliary task is on."""
         return self.use_pixel_change or self.use_value_replay or self.use_reward_prediction
+
+    @property
+    def names_its_folder(self) -> bool:
+        return super().names_its_folder or self.checkpoint_dir != AgentSettings.checkpoint_dir
 
     def default_places(self, command: str) -> Places:
         return Places(self.checkpoint_dir, self.log_file)
@@ -144,9 +155,9 @@ class DisplayConfig(ViewerSettings):
     """`tfdist display`."""
 
     recording: bool = flag(False, "Also write the video out.mov in the working directory.")
-    video: str = flag("", "Also write this video, such as play.mp4. Needs the video extra.")
+    video: str = flag("", "Also write this video, such as play.mp4. Needs the video extra.", place=True)
     frame_saving: bool = flag(False, "Also write 000000.png, 000001.png and so on.")
-    frame_save_dir: str = flag("/tmp/unreal_frames", "The folder for those.")
+    frame_save_dir: str = flag("/tmp/unreal_frames", "The folder for those.", place=True)
     headless: bool = flag(False, "Open no window, and record at full speed. It is implied where there is no screen.")
     steps: int | None = flag(
         None, "Stop after this many steps; by default when the window closes, or after 450 without one.", minimum=1
@@ -158,4 +169,6 @@ class DisplayConfig(ViewerSettings):
 class VisualizeConfig(ViewerSettings):
     """`tfdist visualize`."""
 
-    output: str = flag("", "Write the figure to this file, such as filters.png, in place of opening a window.")
+    output: str = flag(
+        "", "Write the figure to this file, such as filters.png, in place of opening a window.", place=True
+    )

@@ -88,7 +88,7 @@ class UnrealModel(Model[UnrealConfig]):
             raise UserError("--difficulty is for the thought game; UNREAL's environments have none")
         config = self.config
         if trial.env_name:
-            config = config.replace(env_name=trial.env_name)
+            config = config.overridden(env_name=trial.env_name).inherit(self.checkpoint.settings, same_run=True)
             if config.env_type == "maze":
                 config = config.with_defaults(env_type="gym")
         agent = Agent(self.weights, np.random.default_rng(trial.seed), clip_rewards=config.corrected)

@@ -1,7 +1,8 @@
 """Settings of the cluster, its workload, and a learned scheduler's view of them. Importing this is quick."""
 
 import dataclasses
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 from tfdist.envs.scheduling.models import MODELS
 from tfdist.envs.scheduling.speed_file import Measurement, read_speed_file
@@ -83,6 +84,14 @@ class SimulatorSettings(Settings):
 
     measurements: tuple[Measurement, ...] = dataclasses.field(default=(), repr=False)
 
+    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
+        names = super().outdated(stored)
+        if self.changes("large_scale", stored) or self.changes("testbed", stored):
+            names.update(SIZE_FLAGS)
+        if "speed_file" in self.given or not self.real_speed_trace:
+            names.update(("speed_file", "measurements"))
+        return names
+
     def resolved(self) -> Self:
         """Fills in the defaults that depend on other flags, checks the combination, and reads the speed file."""
         for name in ("job_arrival_pattern", "job_len_pattern"):
@@ -97,7 +106,9 @@ class SimulatorSettings(Settings):
             settings = self.with_defaults(large_scale=False, **_TESTBED)
         elif not self.large_scale:
             settings = self.with_defaults(**_SMALL)
-        return settings.replace(measurements=read_speed_file(self.speed_file)) if self.speed_file else settings
+        if not self.speed_file or self.measurements:  # A run stores the rows, so its file need not exist any more.
+            return settings
+        return settings.replace(measurements=read_speed_file(self.speed_file))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

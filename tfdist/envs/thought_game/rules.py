@@ -22,6 +22,7 @@ _SUPPLY = (0, 0, 0, 0, 0, 1, 2, 2)
 _BUILDING_HP = (0, 200, 500, 300, 550)
 
 _PROGRESS = 9
+HARDEST_LEVEL = 9  # No level above it brings more reinforcements.
 _MAP_MINERALS, _MAP_GAS = 10_000, 3_000
 _QUEUE = 5
 _MAX_GATEWAYS = (_MAP_MINERALS + 50) // _MINERALS[GATEWAY]
@@ -207,7 +208,7 @@ def _observe(game: Game, out: np.ndarray) -> None:
 def _reinforcements(time: int, level: int) -> int:
     if time % 5 != 1:
         return 0
-    early = (level >= 3 and time >= 15) + (level >= 9 and time >= 15)
+    early = (level >= 3 and time >= 15) + (level >= HARDEST_LEVEL and time >= 15)
     return 1 + early + (level >= 5 and time >= 25) + 2 * (level >= 7 and time >= 35)
 
 

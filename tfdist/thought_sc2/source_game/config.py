@@ -1,6 +1,7 @@
 """The flags of `tfdist source_game`."""
 
 import dataclasses
+from typing import Self
 
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT, StarCraftSettings
 from tfdist.errors import UserError
@@ -26,7 +27,7 @@ class SourceGameConfig(AgentConfig, StarCraftSettings):
         5, "Games that a worker plays at once, each in its own StarCraft II. The stand-in batches them all.", minimum=1
     )
     training: bool = flag(True, "False only plays, and reports the win rate.", sticky=True)
-    on_server: bool = flag(True, "False is --debug_mode without its printing.")
+    on_server: bool = flag(True, "False is --debug_mode without its printing.", kept=False)
 
     restore_to: str = flag(
         "source",
@@ -61,8 +62,8 @@ class SourceGameConfig(AgentConfig, StarCraftSettings):
     profile: bool = flag(False, "The original ignores it too; see --profile_step.", inert=True)
     trace: bool = flag(False, "The original ignores it too.", inert=True)
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check_combination(self) -> None:
+        super().check_combination()
         if self.scale_inputs and self.ob_space_add not in (0, REAL_ADDED_INPUTS):
             raise UserError(
                 f"only the real game's 4 added inputs can be scaled, not {self.ob_space_add}: give --scale_inputs=False"
@@ -77,4 +78,20 @@ class SourceGameConfig(AgentConfig, StarCraftSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig(SourceGameConfig, ThoughtGameConfig):
-    """What a loaded checkpoint can be told: the flags of both trainers, since it can play either's game."""
+    """What a loaded checkpoint can be told: the flags of both trainers, since it can play either's game.
+
+    Attributes:
+        thought_game_steps: `max_agent_steps` in the thought game, which counts actions.
+        source_game_steps: `max_agent_steps` in the real game, which counts game loops.
+    """
+
+    thought_game_steps: int = ThoughtGameConfig.max_agent_steps
+    source_game_steps: int = SourceGameConfig.max_agent_steps
+
+    def with_step_limits(self, trained_by: str | None) -> Self:
+        """A stored limit holds in its own trainer's game, and a given one in both."""
+        limits = {}
+        for command in ("thought_game", "source_game"):
+            if command == trained_by or "max_agent_steps" in self.given:
+                limits[f"{command}_steps"] = self.max_agent_steps
+        return self.replace(**limits)

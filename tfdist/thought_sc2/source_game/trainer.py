@@ -130,8 +130,9 @@ class SourceGame(AgentTrainer[SourceGameConfig]):
         config = _without_idle_image(config)
         if checkpoint is None:
             return config
-        # The runtime only inherits from this command's own checkpoints.
-        return architecture.match(config.inherit(checkpoint.settings), architecture.modernise(checkpoint))
+        if checkpoint.command != cls.name:  # The runtime only inherits from this command's own checkpoints.
+            config = config.inherit(checkpoint.settings)
+        return architecture.match(config, architecture.modernise(checkpoint))
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         training = self.config.training

@@ -21,7 +21,7 @@ def load_viewed(settings: AgentSettings) -> UnrealModel:
     if not UnrealModel.recognises(checkpoint):
         raise UserError(f"{checkpoint.path} is not an UNREAL checkpoint; tfdist inspect says what it is")
     given = {name: getattr(settings, name) for name in AgentSettings.flags() if name in settings.given}
-    model = UnrealModel(checkpoint, UnrealConfig.from_dict(checkpoint.settings).overridden(**given))
+    model = UnrealModel(checkpoint, UnrealConfig.of(**given).inherit(checkpoint.settings, same_run=True))
     show(f"checkpoint loaded: {checkpoint.path}")
     return model
 
