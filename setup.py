@@ -45,6 +45,7 @@ setup(
         "opencv-python-headless>=4.10",
         "pillow>=10",
         "psutil>=6",
+        "python-dateutil>=2.8",
         "tensorboard>=2.21",
         "tensorflow>=2.21",
         "threadpoolctl>=3.5",

@@ -53,8 +53,10 @@ def test_every_spelling_of_a_trace_is_the_same_trace(saved, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CLEAN.replace("dssm", "bert"), "row 3, column model: unknown model 'bert'"),
-        (CLEAN.replace(",3,", ",1.5,"), "row 3, column arrv_time: 1.5 is not a slot"),
+        (CLEAN.replace("dssm", "bert"), "row 3, column model: unknown model 'bert'.*--workload"),
+        (CLEAN.replace(",3,", ",3e5,"), "row 3, column arrv_time: 3e5 is not a slot.*--workload"),
+        (HEADER + '1,dssm,0,5,"6\n2,wlm,0,5,6\n', "row 2, column 5: a quote opens here"),
+        ("id,submit_time,gpus,duration\n1,0,1,5", "has no column model.*--workload"),
         (CLEAN.replace(",3,", ",-1,"), "row 3, column arrv_time"),
         (CLEAN.replace("990.25", "0"), "row 3, column num_epochs"),
         (CLEAN.replace("990.25", "nan"), "row 3, column num_epochs: 'nan' is not a number"),
@@ -112,7 +114,7 @@ def test_speed_file(saved):
         (SPEEDS + "\nprint('run')", "line 3: expected eight fields"),
         (SPEEDS.replace("[9]", "[9,5]"), "line 2: 2 speeds for 1 workers"),
         (SPEEDS.replace("[9]", "[-9]"), "line 2: the sixth field"),
-        (SPEEDS + "\n" + SPEEDS.replace("4.5", "5"), "line 3: a second speed for wlm"),
+        (SPEEDS + "\n" + SPEEDS.replace("4.5", "5"), "line 3, column speed: a second speed for wlm"),
         ("", "holds no speeds"),
     ],
 )

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from tfdist.envs.tables.text import letters
+
 # Every task needs two CPUs. Only workers need GPUs, and only for some models.
 TASK_CPUS = 2
 
@@ -53,12 +55,10 @@ def find_model(name: str) -> int:
     try:
         return _POSITIONS[letters(name)]
     except KeyError:
-        raise ValueError(f"unknown model {name!r}; the models are {', '.join(MODEL_NAMES)}") from None
-
-
-def letters(name: str) -> str:
-    """What is left of a name when letter case, spaces and punctuation do not count."""
-    return "".join(filter(str.isalnum, name.lower()))
+        raise ValueError(
+            f"unknown model {name!r}; the original's simulator has {', '.join(MODEL_NAMES)}. For models of your own, "
+            "use --workload with --throughputs."
+        ) from None
 
 
 _POSITIONS = {letters(name): position for position, name in enumerate(MODEL_NAMES)}

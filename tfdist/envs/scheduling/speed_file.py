@@ -1,60 +1,100 @@
-"""The original's file of measured speeds.
+"""Measured speeds for the original's simulator: its own file, or a table of model, ps, workers and speed.
 
-Each line is a tuple: model, synchronisation mode, batch size, ps tasks, workers, each worker's speed, and two lists of
-CPU use. Only the model, the two counts and the sum of the speeds matter.
+In its own file each line is a tuple: model, synchronisation mode, batch size, ps tasks, workers, each worker's speed,
+and two lists of CPU use. Only the model, the two counts and the sum of the speeds matter.
 """
 
 import ast
 import collections
 import math
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from tfdist.console import say
 from tfdist.envs.scheduling.models import MODEL_NAMES, find_model
-from tfdist.envs.scheduling.text_file import read_text
-from tfdist.errors import UserError
+from tfdist.envs.tables.numbers import ExactNumber
+from tfdist.envs.tables.records import NoHeaderError, Records, Rows, find_records
+from tfdist.envs.tables.table import Table, find_columns
+from tfdist.envs.tables.text import reading
 
-# The model's position in `MODELS`, ps tasks, workers, and the job's steps per second.
+# The model's position in `MODELS`, ps tasks (0 for a job without any), workers, and the job's steps per second.
 Measurement = tuple[int, int, int, float]
 
 MAX_ROWS_PER_MODEL = 2000
+_MAX_ROWS = 200_000
 _EXAMPLE = "('vgg-16', 'dist_sync', 32, 1, 2, [3.1, 3.0], [], [])"
+_NAMES = {
+    "model": ["model", "modelname"],
+    "ps": ["ps", "numps", "pstasks", "parameterservers"],
+    "workers": ["workers", "numworkers", "worker", "numworker"],
+    "speed": ["speed", "stepspersecond", "iterationspersecond", "throughput"],
+}
 
 
 def read_speed_file(path: str | Path) -> tuple[Measurement, ...]:
     """Parses a speed file. Blank lines, comments and the order of the lines do not matter."""
-    speeds: dict[tuple[int, int, int], float] = {}
-    for number, line in enumerate(read_text(path, max_megabytes=8).split("\n"), start=1):
-        if not line.strip() or line.lstrip().startswith("#"):
-            continue
-        try:
-            model, ps, workers, speed = _parse(line.strip())
-        except ValueError as error:
-            raise UserError(f"{path}, line {number}: {error}") from None
-        if speeds.setdefault((model, ps, workers), speed) != speed:
-            raise UserError(
-                f"{path}, line {number}: a second speed for {MODEL_NAMES[model]} with {ps} ps tasks and {workers} "
-                "workers. Keep one."
-            )
-    if not speeds:
-        raise UserError(f"{path} holds no speeds. A line looks like {_EXAMPLE}")
-    model, rows = collections.Counter(model for model, _, _ in speeds).most_common(1)[0]
-    if rows > MAX_ROWS_PER_MODEL:
-        raise UserError(f"{path} has {rows} speeds for {MODEL_NAMES[model]}; the limit is {MAX_ROWS_PER_MODEL}.")
+    with reading(path, max_megabytes=8) as text:
+        tuples = bool(re.search(r"""^\s*\(\s*u?['"\u2018\u201c]""", text, re.MULTILINE))
+        records = Records(list(_NAMES), "line 1", _tuple_rows(text), "line") if tuples else _table_records(text)
+        table = Table(records, find_columns(records.header, _NAMES), _MAX_ROWS, "speeds")
+        speeds: dict[tuple[int, int, int], float] = {}
+        for row, (model, ps, workers, speed) in enumerate(_measurements(table)):
+            if speeds.setdefault((model, ps, workers), speed) != speed:
+                problem = f"a second speed for {MODEL_NAMES[model]} with {ps} ps tasks and {workers} workers. Keep one."
+                raise table.error("speed", row, problem)
+        model, rows = collections.Counter(model for model, _, _ in speeds).most_common(1)[0]
+        if rows > MAX_ROWS_PER_MODEL:
+            raise ValueError(f"{rows} speeds for {MODEL_NAMES[model]}; the limit is {MAX_ROWS_PER_MODEL}.")
+    if not tuples:
+        say(table.report(path, len(speeds)))
     return tuple((*key, speed) for key, speed in sorted(speeds.items()))
 
 
-def _parse(line: str) -> Measurement:
+def _measurements(table: Table) -> Iterator[Measurement]:
+    for row in range(len(table)):
+        model = table.parse("model", row, find_model)
+        ps = table.parse("ps", row, table.count) if "ps" in table.cells else 0
+        workers, speed = table.parse("workers", row, table.count), table.parse("speed", row, table.number)
+        if workers == 0:
+            raise table.error("workers", row, "a job has at least one worker")
+        if not 0 <= speed < 1e18:
+            raise table.error("speed", row, f"{speed:g} is not a number of steps per second")
+        yield model, ps, workers, speed
+
+
+def _table_records(text: str) -> Records:
+    def missing(header: Sequence[str]) -> list[str]:
+        return [field for field in ("model", "workers", "speed") if field not in find_columns(header, _NAMES)]
+
+    try:
+        return find_records(text, missing)
+    except NoHeaderError as error:
+        raise ValueError(
+            f"{error if error.header else 'it holds no speeds.'} Give lines such as {_EXAMPLE}, or a table of "
+            f"{', '.join(_NAMES)}. For speeds by GPU count, use --workload with --throughputs."
+        ) from None
+
+
+def _tuple_rows(text: str) -> Rows:
+    for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
+        if line and not line.startswith("#"):
+            try:
+                yield number, _cells(line.removesuffix(","))
+            except ValueError as error:
+                raise ValueError(f"line {number}: {error}") from None
+
+
+def _cells(line: str) -> list[str]:
     try:
         fields = ast.literal_eval(line)
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         fields = None
     match fields:
         case (str(name), _, _, int(ps), int(workers), [*speeds], _, _):
-            if not (1 <= ps <= 10**6 and 1 <= workers <= 10**6):
-                raise ValueError(f"{ps} ps tasks and {workers} workers: both must be from 1 to a million")
             if not speeds or not all(isinstance(speed, int | float) and 0 <= speed < 1e12 for speed in speeds):
                 raise ValueError("the sixth field must list the workers' speeds, as numbers from 0 up")
             if len(speeds) > workers:
                 raise ValueError(f"{len(speeds)} speeds for {workers} workers. Write decimals with a point.")
-            return find_model(name), ps, workers, math.fsum(speeds)
+            return [name, str(ps), str(workers), ExactNumber(math.fsum(speeds))]
     raise ValueError(f"expected eight fields, as in {_EXAMPLE}")

@@ -22,6 +22,10 @@ _FORMULAS = (
 
 # At a measured speed of 0 the interpolation leaves rounding noise of either sign, and Optimus divides by it.
 _SLOWEST = 1e-12
+# The original measured a model this often or more, for the counts that its default cap needs. Under a higher cap, so
+# dense a file is extrapolated as the original does.
+_ORIGINAL_ROWS = 50
+_ORIGINAL_COUNTS = 17
 
 
 def speed_table(settings: SimulatorSettings) -> np.ndarray:
@@ -33,6 +37,13 @@ def speed_table(settings: SimulatorSettings) -> np.ndarray:
     if settings.corrected:
         # A speed of 0 is a run that failed, not a measurement.
         measurements = tuple(row for row in measurements if row[3] > 0)
+    # The simulator looks a job without ps tasks up under as many ps tasks as workers.
+    without_ps = set() if settings.ps_worker else {model for model, ps, _, _ in measurements if ps == 0}
+    measurements = tuple(
+        (model, ps or workers, workers, speed)
+        for model, ps, workers, speed in measurements
+        if (ps == 0) == (model in without_ps)
+    )
     return _table(measurements if settings.measurements else None, settings.max_num_workers + 1)
 
 
@@ -56,10 +67,22 @@ def _formula(model: int, ps: np.ndarray, workers: np.ndarray) -> np.ndarray:
 
 
 def _interpolate(rows: np.ndarray, ps: np.ndarray, workers: np.ndarray) -> np.ndarray:
-    """A sum of cones, one on each (ps tasks, workers, speed) row, that passes through all of them."""
+    """A sum of cones, one on each (ps tasks, workers, speed) row, that passes through all of them.
+
+    Away from a few rows, cones rise without end. If they leave the range of the measured speeds, they are held to it,
+    and a count beyond the measured ones gets the speed of the nearest.
+    """
 
     def distances(ps: np.ndarray, workers: np.ndarray) -> np.ndarray:
         return np.hypot(ps[:, None] - rows[:, 0], workers[:, None] - rows[:, 1])
 
+    def cones(ps: np.ndarray, workers: np.ndarray) -> np.ndarray:
+        return np.array([distances(*line) @ heights for line in zip(ps, workers, strict=True)])
+
     heights = np.linalg.solve(distances(rows[:, 0], rows[:, 1]), rows[:, 2])
-    return np.maximum([distances(*line) @ heights for line in zip(ps, workers, strict=True)], _SLOWEST)
+    lowest, highest = rows.min(axis=0), rows.max(axis=0)
+    speeds = cones(ps, workers)
+    judged = speeds[:_ORIGINAL_COUNTS, :_ORIGINAL_COUNTS] if len(rows) >= _ORIGINAL_ROWS else speeds
+    if judged.max() > highest[2] * (1 + 1e-9) or judged.min() < lowest[2] - 1e-9 * highest[2]:
+        speeds = cones(ps.clip(lowest[0], highest[0]), workers.clip(lowest[1], highest[1])).clip(lowest[2], highest[2])
+    return np.maximum(speeds, _SLOWEST)

@@ -1,0 +1,113 @@
+"""The four schedulers that choose each job's size. Each returns the counts of one round's active jobs."""
+
+import heapq
+from collections.abc import Callable
+
+import numpy as np
+
+from tfdist.envs.gpu_cluster.allocator import allocate, empty_heap
+from tfdist.envs.gpu_cluster.cluster import Cluster, active_jobs, count_table, rate
+from tfdist.envs.scheduling.compiled import Record, inner
+from tfdist.jit import compiled
+
+# Without a job's length, `elastic_blind` expects it to need as much again as it has had, and this many GPU-seconds.
+_PRIOR_SERVICE = 3600.0
+
+
+@compiled
+def drf(cluster: Cluster) -> np.ndarray:
+    """Equal shares: always serves the job that holds the least, up to its fastest count."""
+    active, free, heap = active_jobs(cluster), cluster.rules.capacity, empty_heap()
+    counts = np.zeros(len(active), np.int64)
+    for row in range(len(active)):
+        heapq.heappush(heap, (0.0, row))
+    while heap and free > 0:
+        _, row = heapq.heappop(heap)
+        job = cluster.jobs[active[row]]
+        target = _next_count(cluster, job, counts[row])
+        if target <= job.fastest and target - counts[row] <= free:
+            free -= target - counts[row]
+            counts[row] = target
+            heapq.heappush(heap, (float(target), row))
+    return counts
+
+
+@compiled
+def optimus(cluster: Cluster) -> np.ndarray:
+    """Starts jobs in order, and then gives each GPU to the job whose remaining time it shortens most."""
+    active, free, heap = active_jobs(cluster), cluster.rules.capacity, empty_heap()
+    counts = np.zeros(len(active), np.int64)
+    for row, index in enumerate(active):
+        job = cluster.jobs[index]
+        if job.smallest <= free:
+            free -= job.smallest
+            counts[row] = job.smallest
+            heapq.heappush(heap, (-_seconds_saved(cluster, job, counts[row]), row))
+    while heap and heap[0][0] < 0 and free > 0:
+        _, row = heapq.heappop(heap)
+        job = cluster.jobs[active[row]]
+        target = _next_count(cluster, job, counts[row])
+        if target - counts[row] <= free:
+            free -= target - counts[row]
+            counts[row] = target
+            heapq.heappush(heap, (-_seconds_saved(cluster, job, target), row))
+    return counts
+
+
+@inner
+def _next_count(cluster: Cluster, job: Record, count: int) -> int:
+    """The job's next count above `count`, or one past its largest."""
+    count = max(count + 1, job.smallest)
+    while count < job.largest and rate(cluster, job, count) == 0:
+        count += 1
+    return count
+
+
+@inner
+def _seconds_saved(cluster: Cluster, job: Record, count: int) -> float:
+    """What the step to the job's next count saves, for each GPU that it takes."""
+    if count == job.largest:
+        return 0.0
+    target = _next_count(cluster, job, count)
+    return job.left * (1 / rate(cluster, job, count) - 1 / rate(cluster, job, target)) / (target - count)
+
+
+@compiled
+def heuristic_values(cluster: Cluster, known: bool) -> np.ndarray:
+    """[active job, count] values for `allocate`: speedup^power / work^0.3, so short jobs that scale well come first.
+
+    The work is what the job has left, in seconds on one GPU, or if lengths are not `known` a guess from its service.
+    A change of count is worth less: it costs a restart, and a margin keeps jobs from changing back and forth.
+    """
+    power, keep = (1.1, 0.95) if known else (1.0, 0.8)
+    values = count_table(cluster, -np.inf)
+    for row, index in enumerate(active_jobs(cluster)):
+        job = cluster.jobs[index]
+        work = job.left / job.unit_rate if known else job.service + _PRIOR_SERVICE
+        discount = work**0.3
+        values[row, 0] = 0.0
+        for count in range(job.smallest, job.largest + 1):
+            speedup = rate(cluster, job, count) / job.unit_rate
+            if speedup > 0:
+                if count != job.held:
+                    speedup = work / (work / (keep * speedup) + cluster.rules.restart_seconds)
+                values[row, count] = speedup**power / discount
+    return values
+
+
+def elastic_blind(cluster: Cluster) -> np.ndarray:
+    """`allocate` by the jobs' curves and their service so far."""
+    return allocate(heuristic_values(cluster, False), cluster.rules.capacity)
+
+
+def elastic_known(cluster: Cluster) -> np.ndarray:
+    """`allocate` by the jobs' curves and their remaining lengths."""
+    return allocate(heuristic_values(cluster, True), cluster.rules.capacity)
+
+
+SCHEDULERS: dict[str, Callable[[Cluster], np.ndarray]] = {
+    "drf": drf,
+    "optimus": optimus,
+    "elastic_blind": elastic_blind,
+    "elastic_known": elastic_known,
+}

@@ -1,0 +1,69 @@
+"""From the settings to the workloads that they name."""
+
+from pathlib import Path
+
+import numpy as np
+
+from tfdist.console import say
+from tfdist.envs.gpu_cluster.columns import Columns
+from tfdist.envs.gpu_cluster.generated import generate_workload
+from tfdist.envs.gpu_cluster.settings import GENERATED, MAX_JOBS, WorkloadSettings
+from tfdist.envs.gpu_cluster.throughput_file import read_throughputs
+from tfdist.envs.gpu_cluster.workload import Workload
+from tfdist.envs.gpu_cluster.workload_file import read_workload
+from tfdist.envs.tables.text import natural_order
+from tfdist.errors import UserError
+
+_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".swf", ".log", ".out", ".trace")
+_MAX_FILES = 10_000
+_GENERATED_WORKLOADS = 8
+
+
+def load_workloads(settings: WorkloadSettings, seed: int = 0) -> list[Workload]:
+    """Reads `--workload`, and says what it read. Without one, or for `generated`, draws workloads from `seed`."""
+    if settings.workload in (None, GENERATED):
+        if settings.throughputs or settings.columns:
+            raise UserError("--throughputs and --columns describe your own jobs. Name those with --workload=FILE.")
+        rng = np.random.default_rng(seed)
+        return [generate_workload(rng, settings.capacity, f"{GENERATED}-{i + 1}") for i in range(_GENERATED_WORKLOADS)]
+
+    columns, paths = Columns(settings.columns), _files(settings)
+    throughputs = read_throughputs(settings.throughputs) if settings.throughputs else {}
+    workloads: list[Workload] = []
+    jobs = 0
+    for path in paths:
+        workload, report = read_workload(path, columns, throughputs, settings.capacity)
+        workloads.append(workload)
+        jobs += len(workload)
+        if jobs > MAX_JOBS:
+            raise UserError(f"{settings.workload} has more than {MAX_JOBS:,} jobs, which is the limit.")
+        # Of a folder's files, only those with more to say than their number of jobs get a line.
+        if len(paths) == 1 or not report.endswith(f"{path}."):
+            say(report)
+    if len(paths) > 1:
+        say(f"Read {jobs:,} jobs in {len(paths):,} workloads from {settings.workload}.")
+    return workloads
+
+
+def _files(settings: WorkloadSettings) -> list[Path]:
+    """The file, or the tables at and below the folder."""
+    if not settings.workload:
+        raise UserError("--workload is empty: name a file or a folder.")
+    root = Path(settings.workload).expanduser()
+    if not root.is_dir():
+        return [root]
+    throughputs = Path(settings.throughputs or "").expanduser().resolve()
+    paths: list[Path] = []
+    others: list[Path] = []
+    for path in root.rglob("*"):
+        hidden = any(part.startswith((".", "~$", "__")) for part in path.relative_to(root).parts)
+        if path.is_file() and not hidden and path.resolve() != throughputs:
+            is_table = path.suffix.lower() in _SUFFIXES and path.stem.lower() not in ("readme", "license", "licence")
+            (paths if is_table else others).append(path)
+        if len(paths) + len(others) > _MAX_FILES:
+            raise UserError(f"{root} holds more than {_MAX_FILES:,} files, which is the limit.")
+    if not paths:
+        raise UserError(f"{root} holds no workload: no name ends in {', '.join(_SUFFIXES)}.")
+    if others:
+        say(f"Files in {root} that are not read as workloads: {len(others):,}, such as {min(others).name}.")
+    return sorted(paths, key=lambda path: natural_order(str(path)))

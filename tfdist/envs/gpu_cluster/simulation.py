@@ -1,0 +1,59 @@
+"""Running a workload from its first round to its last."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tfdist.envs.gpu_cluster.cluster import MAX_STALLED_ROUNDS, Cluster, done, new_cluster, over, stalled, step
+from tfdist.envs.gpu_cluster.elastic import SCHEDULERS
+from tfdist.envs.gpu_cluster.metrics import Outcome, outcome_of, requested_seconds
+from tfdist.envs.gpu_cluster.rigid import run_rigid
+from tfdist.envs.gpu_cluster.settings import MAX_ROUNDS, RIGID, WorkloadSettings
+from tfdist.envs.gpu_cluster.workload import Workload
+from tfdist.envs.scheduling.simulation import UnfinishedError
+from tfdist.errors import UserError
+
+# The rounds in which each job runs, summed over the jobs: what the rigid schedulers' time depends on.
+MAX_JOB_ROUNDS = 5_000_000_000
+
+# From a cluster to the counts of its active jobs, as int64.
+Scheduler = Callable[[Cluster], np.ndarray]
+
+
+def simulate(settings: WorkloadSettings, workload: Workload, name: str, scheduler: Scheduler | None = None) -> Outcome:
+    """Plays a workload under `scheduler`, or else under the hand-written scheduler called `name`.
+
+    Raises:
+        UnfinishedError: There is no end.
+    """
+    cluster = new_cluster(settings, workload)
+    _check_size(cluster, workload)
+    if scheduler is None and name in RIGID:
+        run_rigid(cluster, name)
+    else:
+        scheduler = scheduler or SCHEDULERS[name]
+        while not over(cluster):
+            step(cluster, scheduler(cluster))
+    if not done(cluster):
+        job = f"job {workload.ids[int(cluster.jobs['finished'].argmin())]} of {workload.name}"
+        if stalled(cluster):
+            raise UnfinishedError(
+                f"{name} never finishes {job}: for {MAX_STALLED_ROUNDS:,} rounds, every job has waited or restarted."
+            )
+        raise UnfinishedError(f"{name} has not finished {job} after {MAX_ROUNDS:,} rounds, which is the limit.")
+    return outcome_of(cluster)
+
+
+def _check_size(cluster: Cluster, workload: Workload) -> None:
+    """Refuses at once what would take too long at the requested sizes."""
+    rules = cluster.rules
+    rounds = (rules.restart_seconds + requested_seconds(cluster)) / rules.round_seconds
+    ends = (workload.submit_times - workload.submit_times[0]) / rules.round_seconds + rounds
+    advice = "Check the units of its times, raise --round_seconds, or take a part of it."
+    if (needed := max(ends.max(), rounds @ workload.gpus / rules.capacity)) > MAX_ROUNDS:
+        raise UserError(f"{workload.name} needs {needed:.3g} rounds or more; the limit is {MAX_ROUNDS:,}. {advice}")
+    if rounds.sum() > MAX_JOB_ROUNDS:
+        raise UserError(
+            f"the jobs of {workload.name} run for {rounds.sum():.3g} rounds in all; the limit is {MAX_JOB_ROUNDS:,}. "
+            + advice
+        )

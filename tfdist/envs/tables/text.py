@@ -1,0 +1,44 @@
+"""A user's file as text."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from tfdist.errors import UserError
+
+
+@contextlib.contextmanager
+def reading(path: str | Path, max_megabytes: int) -> Iterator[str]:
+    """Gives a UTF-8 file's text, with newlines for all line ends, and reports a `ValueError` as the file's fault."""
+    limit = max_megabytes * 2**20
+    try:
+        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(limit + 1)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UserError(
+            f"{path} is not UTF-8 text. Unpack it if it is compressed; from a spreadsheet, save it as CSV UTF-8."
+        ) from None
+    if len(text) > limit:
+        raise UserError(f"{path} is larger than the limit of {max_megabytes} MB.")
+    try:
+        yield text
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path}: {error}") from None
+
+
+def lines(text: str) -> Iterator[str]:
+    """The lines with their ends, one at a time."""
+    return (match[0] for match in re.finditer(r".*\n|.+", text))
+
+
+def letters(name: str) -> str:
+    """What is left of a name when letter case, spaces and punctuation do not count."""
+    return "".join(filter(str.isalnum, name.lower()))
+
+
+def natural_order(name: str) -> list[tuple[int, str]]:
+    """Sorts 2 before 10, and job2 before job10."""
+    return [(int(part) if part.isdecimal() else -1, part) for part in re.split(r"(\d+)", name)]
