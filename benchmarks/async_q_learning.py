@@ -16,6 +16,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from measure import read_metrics
 
 from tfdist.cluster.tensorflow_setup import claim_devices, quiet_tensorflow
@@ -24,8 +25,9 @@ quiet_tensorflow()
 
 import tfdist  # noqa: E402
 from tfdist.async_q.config import AsyncQConfig  # noqa: E402
-from tfdist.async_q.environment import make_game  # noqa: E402
+from tfdist.async_q.environment import make_environment  # noqa: E402
 from tfdist.async_q.trainer import AsyncQ  # noqa: E402
+from tfdist.rl import evaluation  # noqa: E402
 from tfdist.rl.model import Trial  # noqa: E402
 from tfdist.settings import arguments  # noqa: E402
 
@@ -44,20 +46,13 @@ def train_and_play(seed: int, flags: list[str]) -> dict[str, Any]:
 
 def blind_scores(config: AsyncQConfig, episodes: int, action: int | None) -> list[float]:
     """The scores of holding one action, or with None of uniform actions."""
-    scores = []
-    with make_game(config, training=False) as game:
-        game.action_space.seed(0)
-        for episode in range(episodes):
-            game.reset(seed=None if episode else 0)
-            scores.append(0.0)
-            for _ in range(config.n_step):
-                _, reward, terminated, truncated, _ = game.step(
-                    game.action_space.sample() if action is None else action
-                )
-                scores[-1] += float(reward)
-                if terminated or truncated:
-                    break
-    return scores
+    rng = np.random.default_rng(0)
+
+    def policy(_: np.ndarray) -> tuple[np.ndarray, dict]:
+        return rng.integers(config.num_actions, size=1) if action is None else np.array([action]), {}
+
+    env = make_environment(config, training=False)
+    return [score for score, *_ in evaluation.play(env, lambda: policy, Trial(episodes), config.n_step)]
 
 
 def judge(run_dir: Path, picture: str | None) -> None:

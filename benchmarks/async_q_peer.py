@@ -17,7 +17,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFram
 from torch import nn
 
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.async_q.environment import make_game
+from tfdist.async_q.environment import make_environment
 
 BATCH = 32
 
@@ -38,10 +38,10 @@ class Torso(BaseFeaturesExtractor):
 
 
 def breakout() -> gymnasium.Env:
-    """Grey frames with a channel axis, which marks them as pictures."""
-    game = make_game(AsyncQConfig(), training=True)
+    """Grey frames with their channel axis first."""
+    game = make_environment(AsyncQConfig(history_length=1, corrected=True), training=True)
     return gymnasium.wrappers.TransformObservation(
-        game, functools.partial(np.expand_dims, axis=0), gymnasium.spaces.Box(0, 255, (1, 84, 84), np.uint8)
+        game, functools.partial(np.transpose, axes=(2, 0, 1)), gymnasium.spaces.Box(0, 255, (1, 84, 84), np.uint8)
     )
 
 

@@ -4,7 +4,6 @@ The runs are kept in --runs. Running this again resumes those that are unfinishe
 """
 
 import argparse
-import contextlib
 import json
 import subprocess
 import sys
@@ -85,16 +84,16 @@ def episodes(run_dir: Path) -> tuple[np.ndarray, np.ndarray]:
 
 def random_scores(config: object, count: int) -> np.ndarray:
     """The scores of uniformly random actions."""
-    from tfdist.unreal.environment import Environment
+    from tfdist.rl import evaluation
+    from tfdist.rl.model import Trial
+    from tfdist.unreal.environment import make_environment
 
-    rng, scores = np.random.default_rng(0), []
-    with contextlib.closing(Environment(config, seed=1)) as environment:
-        for _ in range(count):
-            environment.reset()
-            while not environment.step(int(rng.integers(environment.num_actions))):
-                pass
-            scores.append(environment.score)
-    return np.array(scores)
+    rng, env = np.random.default_rng(0), make_environment(config)
+
+    def policy(_: object) -> tuple[np.ndarray, dict]:
+        return rng.integers(env.action_space.n, size=1), {}
+
+    return np.array([score for score, *_ in evaluation.play(env, lambda: policy, Trial(count, seed=1), 10_000)])
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ MULTIPLY_ADDS_PER_UPDATE = (
 def profile(settings: dict[str, str], units: int) -> dict[str, Any]:
     """CPU microseconds for each step of one worker with one actor, without a cluster."""
     profiling.use_one_core()
-    from tfdist.unreal.environment import Environment
+    from tfdist.rl.rollouts import Actor
     from tfdist.unreal.learner import CpuLearner
     from tfdist.unreal.trainer import Unreal
 
@@ -40,7 +40,7 @@ def profile(settings: dict[str, str], units: int) -> dict[str, Any]:
     while not worker.train(0)["steps"]:
         pass
     parts = {
-        "simulator": [(Environment, "step"), (Environment, "reset")],
+        "simulator": [(Actor, "step"), (Actor, "restart")],
         "acting": [(CpuLearner, "act")],
         "learning": [(CpuLearner, "gradient"), (CpuLearner, "apply")],
     }

@@ -1,6 +1,5 @@
 """What an actor sees, does and reports."""
 
-import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -8,10 +7,12 @@ from gymnasium import spaces
 from tests.async_q import tasks
 from tests.envs.test_atari import Scripted
 from tfdist.async_q import environment, schedules
-from tfdist.async_q.actor import Actor, epsilon_greedy
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.envs.atari import GameRules
+from tfdist.async_q.legacy.report import Reporter
+from tfdist.async_q.trainer import AsyncQ
 from tfdist.errors import UserError
+from tfdist.rl.distributions import epsilon_greedy
+from tfdist.rl.rollouts import Actor, collect
 
 RGB = np.full((30, 40, 3), (200, 72, 72), np.uint8)  # Its grey is 99.
 SCREEN = spaces.Box(0, 255, RGB.shape, np.uint8)
@@ -19,7 +20,8 @@ SCREEN = spaces.Box(0, 255, RGB.shape, np.uint8)
 
 def game_of(**kwargs):
     name = tasks.register("Seen-v0", tasks.Constant, **kwargs)
-    return environment.make_game(AsyncQConfig(env_name=name, screen_height=24, screen_width=20), training=True)
+    config = AsyncQConfig(env_name=name, screen_height=24, screen_width=20, history_length=1)
+    return environment.make_environment(config, training=True)
 
 
 @pytest.mark.parametrize(
@@ -29,12 +31,15 @@ def game_of(**kwargs):
         (spaces.Box(0, 255, (3, 30, 40), np.uint8), RGB.transpose(2, 0, 1)),
         (spaces.Box(0, 255, (30, 40), np.uint8), np.full((30, 40), 99, np.uint8)),
         (spaces.Box(0, 1, RGB.shape), RGB / 255),
-        (spaces.Dict(automap=SCREEN, health=spaces.Discrete(2), screen=SCREEN), {"automap": 0 * RGB, "screen": RGB}),
+        (
+            spaces.Dict(automap=SCREEN, health=spaces.Discrete(2), screen=SCREEN),
+            {"automap": 0 * RGB, "health": 1, "screen": RGB},
+        ),
     ],
 )
-def test_pictures_become_small_grey_frames(space, observation):
+def test_images_become_small_grey_frames(space, observation):
     frame, _ = game_of(space=space, observation=observation).reset()
-    np.testing.assert_array_equal(frame, np.full((24, 20), 99, np.uint8), strict=True)
+    np.testing.assert_array_equal(frame, np.full((24, 20, 1), 99, np.uint8), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +53,7 @@ def test_pictures_become_small_grey_frames(space, observation):
 )
 def test_everything_else_becomes_a_vector(space, observation, expected):
     frame, _ = game_of(space=space, observation=observation).reset()
-    np.testing.assert_array_equal(frame, np.array(expected, np.float32), strict=True)
+    np.testing.assert_array_equal(frame, np.array(expected, np.float32)[:, None], strict=True)
 
 
 def test_actions_need_not_be_numbered_from_zero():
@@ -68,39 +73,39 @@ def test_spaces_that_cannot_work_are_named():
     ("flags", "frame_shape", "history_length", "random_start", "corrected"),
     [
         ({"env_name": "Pong-v0"}, (84, 84), 4, 30, False),
+        ({"env_name": "ALE/Backgammon-v5"}, (84, 84), 4, 0, False),  # Its first action is FIRE.
         ({"env_name": "Pong-ram-v0"}, (128,), 1, 30, False),
         ({"env_name": "CartPole-v1"}, (4,), 1, 0, True),
         ({"env_name": "CartPole-v1", "history_length": 4}, (4,), 4, 0, True),
     ],
 )
 def test_defaults_suit_the_environment(flags, frame_shape, history_length, random_start, corrected):
-    config = environment.with_suitable_defaults(environment.fit_to_environment(AsyncQConfig.of(**flags)))
+    config = AsyncQ.configure(AsyncQConfig.of(**flags), None)
     assert config.state_shape == (*frame_shape, history_length)
     assert (config.random_start, config.corrected) == (random_start, corrected)
 
 
 def play_scripted(corrected):
     """Two lives of ten steps, each worth 2, and a first step of the next game."""
-    game = GameRules(Scripted(), action_repeat=1, random_start=0, episodic_lives=True)
-    game = gymnasium.wrappers.TransformObservation(game, lambda time: np.array([time]), None)
-    actor = Actor(game, AsyncQConfig(history_length=3, corrected=corrected, max_reward=1.5), seed=0)
-    assert actor.state.tolist() == [[0, 0, 0]]
-    return [actor.act(1) for _ in range(21)]
+    name = tasks.register("Scripted-v0", Scripted)
+    config = AsyncQConfig(env_name=name, history_length=3, random_start=0, corrected=corrected)
+    actor = Actor(environment.make_environment(config, training=True), seed=0)
+    rollout = collect([actor], lambda _: (np.ones(1, int), {}), 21)
+    return rollout, rollout.observations[:, 0].argmax(axis=1).tolist(), Reporter(1, corrected).count(rollout, 0, 0)
 
 
 def test_the_originals_stack_slides_across_episodes_and_its_report_counts_lives():
-    steps = play_scripted(corrected=False)
-    assert [step.state.tolist() for step in steps[19:]] == [[[18, 19, 20]], [[19, 20, 1]]]
-    assert [(step.reward, step.terminal) for step in steps[8:10]] == [(1.5, False), (1, True)]
-    assert [(step.logged_action, step.logged_reward) for step in steps[8:10]] == [(1, 2), (0, 0)]
-    assert [step.episode_return for step in steps if step.episode_return is not None] == [18, 18]
+    rollout, times, report = play_scripted(corrected=False)
+    assert [times[0], *times[20:]] == [[0, 0, 0], [18, 19, 20], [19, 20, 1]]
+    assert (rollout.rewards[8:10, 0].tolist(), rollout.terminated[8:10, 0].tolist()) == ([2, 1], [False, True])
+    assert (report.actions[8:10], report.reward, report.returns) == ([1, 0], 38, [18, 18])
+    assert rollout.episodes == [(40, 20)]
 
 
 def test_the_corrected_stack_is_refilled_and_its_report_counts_games():
-    steps = play_scripted(corrected=True)
-    assert [step.state.tolist() for step in steps[19:]] == [[[18, 19, 20]], [[0, 0, 1]]]
-    assert {(step.logged_action, step.logged_reward) for step in steps} == {(1, 2)}
-    assert [step.episode_return for step in steps if step.episode_return is not None] == [40]
+    _, times, report = play_scripted(corrected=True)
+    assert times[19:] == [[17, 18, 19], [0, 0, 0], [0, 0, 1]]
+    assert (set(report.actions), report.reward, report.returns) == ({1}, 42, [40])
 
 
 def test_each_row_explores_at_its_own_rate():

@@ -36,8 +36,7 @@ def update(learner_class, config, online, target, batch, learning_rate):
     learner = learner_class(config, replica, Replica(Group("target", as_target(target))))
     learner.synchronise()
     batch = losses.Batch(*map(np.array, batch))
-    activations = [learner.forward(half)[1] for half in np.split(batch.states_tm1, 2)]
-    numbers = learner.update(batch, activations, learning_rate)
+    numbers = learner.update(batch, learning_rate)
     return numbers, *map(replica.layout.unpack_arrays, replica.changes(replica.layout.pack_arrays(online))[:2])
 
 
@@ -80,8 +79,7 @@ def test_the_update_equals_the_originals(folder, case, bonus):
     online = tensors(weights)
 
     targets = losses.targets(online, online, batch, 0.99, False)
-    _, known = q_values(online, batch.states_tm1)
-    loss, _, gradients = losses.loss_and_gradients(online, batch, targets, known)
+    loss, _, gradients = losses.loss_and_gradients(online, batch, targets)
     (worker_loss, _), change, mean_square = update(
         CpuLearner, AsyncQConfig(), weights, weights, batch, float(golden["learning_rate"])
     )
@@ -143,21 +141,6 @@ def test_each_gradient_is_clipped_on_its_own():
     }
 
 
-@pytest.mark.parametrize("dueling", [False, True])
-def test_kept_activations_give_the_same_gradients(dueling):
-    rng = np.random.default_rng(0)
-    online = tensors(
-        initial_weights(AsyncQConfig(frame_shape=(36, 30), history_length=2, num_actions=3, dueling=dueling))
-    )
-    states = tf.constant(rng.integers(256, size=(4, 36, 30, 2), dtype=np.uint8))
-    batch = losses.Batch(states, tf.constant([0, 1, 2, 1]), None, None, None)
-    *_, fresh = losses.loss_and_gradients(online, batch, tf.ones(4))
-    *_, kept = losses.loss_and_gradients(online, batch, tf.ones(4), q_values(online, states)[1])
-    for name in online:
-        assert np.any(fresh[name])
-        np.testing.assert_array_equal(kept[name], fresh[name])
-
-
 @pytest.mark.parametrize(
     "flags", [{"frame_shape": (37, 30), "dueling": True, "double_q": True}, {"frame_shape": (5,)}], ids=str
 )
@@ -165,7 +148,7 @@ def test_the_two_learners_update_alike(flags):
     rng = np.random.default_rng(0)
     config = AsyncQConfig(history_length=3, num_actions=3, hidden_size=24, initializer="he", clip_norm=2.0, **flags)
     shape = (2, 10, *config.state_shape)
-    before, after = rng.integers(256, size=shape, dtype=np.uint8) if config.pictures else rng.random(shape, np.float32)
+    before, after = rng.integers(256, size=shape, dtype=np.uint8) if config.images else rng.random(shape, np.float32)
     batch = (before, rng.integers(3, size=10, dtype=np.int32), rng.random(10, np.float32), np.arange(10) < 3, after)
     weights = initial_weights(config), initial_weights(config.replace(seed=1))
     ours, theirs = (tf.nest.flatten(update(kind, config, *weights, batch, 0.1)) for kind in (CpuLearner, GpuLearner))

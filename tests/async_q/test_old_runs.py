@@ -10,10 +10,11 @@ from tests.async_q import tasks
 from tests.helpers import save_with_tf1, tfdist
 from tests.legacy import legacy
 from tfdist import checkpoint, load_model
-from tfdist.async_q import directories
 from tfdist.async_q.architecture import weight_shapes
 from tfdist.async_q.config import AsyncQConfig
+from tfdist.async_q.legacy import directories
 from tfdist.errors import UserError
+from tfdist.rl.model import Trial
 
 PYTHON_2_NESTING = (
     "min_delta--1/max_delta-1/history_length-4/train_frequency-32/target_q_update_step-40000/double_q-False/"
@@ -94,7 +95,7 @@ def test_play_mode_needs_no_ps_and_prints_the_best_game():
     assert "nothing to do" in tfdist("async_q", "--is_train=False", "--job_name=ps").err
     result = tfdist("async_q", "--is_train=False", "--job_name=worker", "--n_episode=3", "--test_ep=1")
     model = load_model("logs", n_episode=3, test_ep=1.0)
-    scores = list(model.play(model.config))
+    scores = [score for score, *_ in model.play(model.config, Trial(3, model.config.seed))]
     assert max(scores) > 0
     best = [f" [{np.argmax(scores[:count])}] Best reward : {int(max(scores[:count]))}" for count in (1, 2, 3)]
     assert result.out.splitlines() == [line for row in best for line in ("=" * 30, row, "=" * 30)]
@@ -111,8 +112,8 @@ def test_a_six_action_game_is_recorded():
 def test_what_cannot_be_played_or_predicted_is_named():
     old_run(num_actions=2)
     lock = f"--env_name={tasks.LOCK}"
-    assert "frames of shape [84, 84]" in tfdist("evaluate", "logs", lock, status=2).err
-    assert "draws no pictures" in tfdist("evaluate", "logs", lock, "--video=game.mp4", status=2).err
+    assert "frame(s) of shape [84, 84]" in tfdist("evaluate", "logs", lock, status=2).err
+    assert "draws no images" in tfdist("evaluate", "logs", lock, "--display", status=2).err
     model = load_model("logs")
     with pytest.raises(UserError, match=r"\[N, 84, 84, 4\], not \[84, 84, 4\]"):
         model.predict(np.zeros((84, 84, 4), np.uint8))

@@ -74,11 +74,17 @@ def test_the_report_has_the_originals_tags_and_line(tmp_path):
     written, prefix = events(tmp_path), f"{tasks.TREADMILL}-detail/"
     averages = ["average.reward", "average.loss", "average.q", "training.learning_rate"]
     episodes = [f"episode.{name}" for name in ("max reward", "min reward", "avg reward", "num of game")]
-    assert set(written.Tags()["scalars"]) == {"step/sec", *(prefix + tag for tag in averages + episodes)}
+    assert set(written.Tags()["scalars"]) == {
+        "step/sec",
+        "episode/return",
+        "episode/length",
+        *(prefix + tag for tag in averages + episodes),
+    }
     assert set(written.Tags()["histograms"]) == {"episode.rewards", "episode.actions"}
     rates = [(event.step, event.value) for event in written.Scalars(prefix + "training.learning_rate")]
     assert rates == [(512, pytest.approx(0.02 * 513 / 1024)), (1024, pytest.approx(0.02 / 1024))]
     assert [event.step for event in written.Scalars("step/sec")] == list(range(128, 1025, 128))
+    assert metrics(tmp_path)[-1].items() >= {"episode/return": 6, "episode/length": 2, "episodes": 512}.items()
     assert metrics(tmp_path)[-1].items() >= {"step": 1024, "env_steps": 1024, prefix + "average.reward": 1.5}.items()
 
 
@@ -111,5 +117,10 @@ def test_both_protocols_take_the_same_steps_and_a_seed_fixes_them(tmp_path):
 
 
 def test_a_nan_stops_the_run_unsaved(tmp_path):
-    assert "the loss is NaN" in train(tmp_path, env_name=tasks.BROKEN, status=1).err
+    assert "gave a reward that is NaN" in train(tmp_path, env_name=tasks.BROKEN, status=2).err
     assert checkpoint.load(tmp_path).step == 0
+    assert (
+        "is NaN or infinite at step"
+        in train(tmp_path / "diverged", "--learning_rate=1e30", env_name=tasks.TREADMILL, status=1).err
+    )
+    assert checkpoint.load(tmp_path / "diverged").step == 0

@@ -7,6 +7,8 @@ import pytest
 from tests.legacy import legacy
 from tfdist.envs import atari
 from tfdist.envs.making import make_env
+from tfdist.envs.wrappers import SAME_GAME, SCORE, GameRules
+from tfdist.rl.rollouts import Actor, collect
 
 
 class Scripted(gymnasium.Env):
@@ -35,14 +37,14 @@ class Scripted(gymnasium.Env):
 
 
 def rules(env, action_repeat=1, random_start=0, episodic_lives=True):
-    return atari.GameRules(env, action_repeat=action_repeat, random_start=random_start, episodic_lives=episodic_lives)
+    return GameRules(env, action_repeat=action_repeat, random_start=random_start, episodic_lives=episodic_lives)
 
 
 def finish_episode(game):
     while True:
         time, reward, terminated, truncated, info = game.step(1)
         if terminated or truncated:
-            return time, reward, terminated, info["score"], info["game_over"]
+            return time, reward, terminated, info[SCORE]
 
 
 @pytest.mark.parametrize("folder", ["breakout_plain_v1", "breakout_dueling_v2"])
@@ -60,15 +62,15 @@ def test_grey_is_truncated():
 
 
 def test_only_pillow_sees_a_line_between_the_samples():
-    picture = np.zeros((8, 16), np.uint8)
-    picture[:, 7] = 240
-    assert atari.resize(picture, 2, 4, "opencv").tolist() == [[0, 0, 0, 0]] * 2
-    assert atari.resize(picture, 2, 4, "pillow").tolist() == [[0, 38, 23, 0]] * 2  # Weights 5/32 and 3/32.
+    image = np.zeros((8, 16), np.uint8)
+    image[:, 7] = 240
+    assert atari.resize(image, 2, 4, "opencv").tolist() == [[0, 0, 0, 0]] * 2
+    assert atari.resize(image, 2, 4, "pillow").tolist() == [[0, 38, 23, 0]] * 2  # Weights 5/32 and 3/32.
 
 
 @pytest.mark.parametrize("env_id", ["Breakout-v0", "Seaquest-v0"])
 def test_the_palette_table_equals_the_arithmetic(env_id):
-    env = atari.GreyScreen(make_env(env_id, obs_type="ram"))
+    env = atari.GreyScreen(make_env(env_id, defaults={"obs_type": "ram"}))
     env.reset(seed=0)
     for action in np.random.default_rng(0).integers(env.action_space.n, size=200):
         grey, *_ = env.step(action)
@@ -78,10 +80,10 @@ def test_the_palette_table_equals_the_arithmetic(env_id):
 def test_a_lost_life_costs_one_and_the_game_goes_on():
     game = rules(env := Scripted())
     game.reset()
-    assert finish_episode(game) == (10, 1.0, True, 2.0, False)
-    assert (game.reset()[0], env.resets) == (10, 1)
-    assert finish_episode(game) == (20, 1.0, True, 2.0, True)
-    assert (game.reset()[0], env.resets) == (0, 2)
+    assert finish_episode(game) == (10, 1.0, True, 2.0)
+    assert (game.reset(), env.resets) == ((10, {"lives": 1, SCORE: 0, SAME_GAME: True}), 1)
+    assert finish_episode(game) == (20, 1.0, True, 2.0)
+    assert (game.reset(), env.resets) == ((0, {"lives": 2, SCORE: 0, SAME_GAME: False}), 2)
 
 
 @pytest.mark.parametrize(("lives", "episodic_lives", "length"), [(2, False, 20), (0, True, 10)])
@@ -89,7 +91,7 @@ def test_without_the_life_rule_an_episode_is_a_game(lives, episodic_lives, lengt
     game = rules(Scripted(lives), episodic_lives=episodic_lives)
     for _ in range(2):
         assert game.reset()[0] == 0
-        assert finish_episode(game) == (length, 2.0, True, 2.0, True)
+        assert finish_episode(game) == (length, 2.0, True, 2.0)
 
 
 def test_repeats_are_summed_and_stop_at_a_lost_life():
@@ -102,13 +104,22 @@ def test_a_time_limit_starts_a_new_game_with_lives_left():
     game = rules(gymnasium.wrappers.TimeLimit(Scripted(), 3))
     for _ in range(2):
         assert game.reset()[0] == 0
-        assert finish_episode(game) == (3, 2.0, False, 2.0, True)
+        assert finish_episode(game) == (3, 2.0, False, 2.0)
 
 
 def test_random_starts_idle_for_one_to_the_limit():
     game = rules(env := Scripted(), random_start=5)
     assert {game.reset(seed=seed)[0] for seed in range(60)} == {1, 2, 3, 4, 5}
     assert set(env.actions) == {0}
+
+
+def test_a_game_keeps_its_own_whole_score_when_it_ends_during_a_random_start():
+    actor = Actor(rules(Scripted(), random_start=1), seed=0)  # The first idle step belongs to no game.
+    episodes = collect([actor], lambda _: (np.ones(1, int), {}), 36).episodes
+    assert episodes == [(38, 18)] * 2
+    actor = Actor(rules(Scripted(), random_start=15), seed=0)
+    episodes = collect([actor], lambda _: (np.ones(1, int), {}), 300).episodes
+    assert max(score for score, _ in episodes) == 40  # All of one game, and never more.
 
 
 def test_a_random_start_never_leaves_a_finished_game():

@@ -5,9 +5,10 @@ import contextlib
 import numpy as np
 import pytest
 
+from tfdist.rl.rollouts import Actor
 from tfdist.settings import arguments
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.environment import Environment
+from tfdist.unreal.environment import make_environment
 
 pytest.importorskip("vizdoom")
 
@@ -21,25 +22,24 @@ def leaves_nothing_behind(tmp_path, monkeypatch):
 
 def episode(flags, policy, seed=0):
     config = arguments.parse(UnrealConfig, flags, "unreal").settings
-    with contextlib.closing(Environment(config, seed)) as doom:
-        doom.reset()
-        seen, ended = [], False
-        while not ended:
-            ended = doom.step(policy(len(seen)))
+    with contextlib.closing(Actor(make_environment(config), seed)) as doom:
+        seen, ending = [], (False, False)
+        while not any(ending):
+            ending = doom.step(policy(len(seen)))[1:]
             seen.append(doom.observation)
-        return seen, doom.score
+        return seen, doom.score, ending
 
 
 def test_standing_still_dies_with_the_games_own_rewards():
-    seen, score = episode(["--preset=health_gathering", "--nohealth_reward"], lambda t: 0)
+    seen, score, ending = episode(["--preset=health_gathering", "--nohealth_reward"], lambda t: 0)
     assert [observation.reward for observation in seen] == [4] * 95 + [-96]
-    assert score == 284
+    assert (score, ending) == (284, (True, False))
     assert seen[-1].frame.any() and np.array_equal(seen[-1].frame, seen[-2].frame)
 
 
 def test_health_reward_pays_for_medkits_and_keeps_the_score():
     actions = np.random.default_rng(0).choice([1, 1, 1, 2], 600).tolist()
-    (plain, plain_score), (shaped, score) = (
+    (plain, plain_score, _), (shaped, score, _) = (
         episode(["--preset=health_gathering", flag], actions.__getitem__, seed=3)
         for flag in ("--nohealth_reward", "--health_reward")
     )
@@ -49,6 +49,12 @@ def test_health_reward_pays_for_medkits_and_keeps_the_score():
 
 
 def test_my_way_home_times_out():
-    seen, score = episode(["--preset=my_way_home"], lambda t: 0)
+    seen, score, ending = episode(["--preset=my_way_home"], lambda t: 0)
     assert (len(seen), seen[0].frame.shape) == (525, (84, 84, 3))
     assert score == pytest.approx(-0.21)
+    assert ending == (False, True) and seen[-1].frame.any()
+
+
+def test_arguments_reach_the_engine():
+    seen, _, ending = episode(["--preset=my_way_home", '--env_kwargs={"episode_timeout": 40}'], lambda t: 0)
+    assert len(seen) <= 10 and ending == (False, True)

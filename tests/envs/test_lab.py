@@ -8,8 +8,9 @@ import pytest
 
 from tfdist.envs.lab import LabEnv
 from tfdist.errors import UserError
+from tfdist.rl.rollouts import Actor
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.environment import Environment
+from tfdist.unreal.environment import make_environment
 
 
 @pytest.fixture(params=["RGB_INTERLACED", "RGB_INTERLEAVED"])
@@ -27,6 +28,9 @@ def steps(request, monkeypatch):
 
         def observation_spec(self):
             return [{"name": request.param, "dtype": np.uint8, "shape": (84, 84, 3)}]
+
+        def action_spec(self):
+            return [{"name": f"CONTROL_{index}", "min": -512, "max": 512} for index in range(9)]  # Some levels add two.
 
         def reset(self, episode=-1, seed=None):
             assert type(seed) is int
@@ -53,10 +57,9 @@ def steps(request, monkeypatch):
 
 
 def test_an_episode_holds_actions_and_repeats_its_last_frame(steps):
-    lab = Environment(UnrealConfig(env_type="lab"), seed=1)
-    lab.reset()
-    assert [(lab.step(4), lab.observation.frame.max()) for _ in range(3)] == [(False, 4), (False, 8), (True, 8)]
-    assert (lab.num_actions, lab.score, len(steps)) == (6, 30, 3)
+    lab = Actor(make_environment(UnrealConfig(env_type="lab")), seed=1)
+    assert [(lab.step(4)[1], lab.observation.frame.max()) for _ in range(3)] == [(False, 4), (False, 8), (True, 8)]
+    assert (lab.env.action_space.n, lab.score, len(steps)) == (6, 30, 3)
 
 
 @pytest.mark.parametrize(
@@ -69,11 +72,11 @@ def test_an_episode_holds_actions_and_repeats_its_last_frame(steps):
     ],
 )
 def test_actions_of_each_revision(steps, settings, expected):
-    lab = Environment(UnrealConfig(env_type="lab", **settings))
-    for action in range(lab.num_actions):
+    lab = make_environment(UnrealConfig(env_type="lab", **settings))
+    for action in range(lab.action_space.n):
         lab.reset()
         lab.step(action)
-    assert steps == [[value * (index == component) for index in range(7)] for component, value in expected]
+    assert steps == [[value * (index == component) for index in range(9)] for component, value in expected]
 
 
 def test_unknown_level(steps):

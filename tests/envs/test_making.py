@@ -42,7 +42,7 @@ def test_an_old_id_is_built_in_silence(env_id, capfd):
 
 
 def test_six_actions_drive_todays_breakout():
-    env = make_env("Breakout-v0", num_actions=6)
+    env = make_env("Breakout-v0", num_actions=6).env
     meanings = env.unwrapped.get_action_meanings()
     assert [meanings[env.action(index)] for index in range(env.action_space.n)] == [
         *["NOOP", "FIRE", "RIGHT", "LEFT", "RIGHTFIRE", "LEFTFIRE"]

@@ -151,7 +151,10 @@ def test_evaluate_cuts_off_and_records(cartpole, aim, tmp_path):
         "episodes": 2,
         "mean_return": 5,
         "std_return": 0,
+        "min_return": 5,
+        "max_return": 5,
         "mean_length": 5,
+        "cut_off": 2,
     }
     assert "has no rgb_array render mode" in tfdist("evaluate", aim, video, status=2).err
     with imageio.get_reader(tmp_path / "play.mp4", format="FFMPEG") as reader:

@@ -9,12 +9,11 @@ import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.ppo.toys import settings, toy
+from tests.ppo.toys import collector, settings, toy
 from tfdist.errors import UserError
 from tfdist.ppo import moments, network
 from tfdist.ppo.config import GymConfig
 from tfdist.ppo.distributions import distribution_of
-from tfdist.ppo.rollouts import Rollouts
 from tfdist.ppo.worker import shuffled_batches
 
 
@@ -40,11 +39,21 @@ def test_normals_are_scaled_to_two_bounds_and_clipped_to_any():
     log_prob = normals.log_prob(tf.constant(head), tf.constant([[2.5, -30, 2]]))
     assert log_prob.numpy() == pytest.approx([-0.5 - 2 - math.log(2) - 1.5 * math.log(math.tau)])
     assert normals.entropy(tf.constant(head)).numpy() == pytest.approx(math.log(2) + 1.5 * math.log(math.tau * math.e))
-    assert normals.for_env(np.float32([[0.5, -30, 0], [3, 1, 7]])).tolist() == [[7.5, -30, 1], [10, 1, 7]]
+    assert normals.for_env(np.float32([[0.5, -30, 0], [3, 1, 7]])).tolist() == [[7.5, -30, 2], [10, 1, 9]]
+    assert normals.for_env(np.float32([[0, 0, -3]])).tolist() == [[5, 0, 1]]
     served = {name: value.numpy()[0].tolist() for name, value in normals.serve(tf.constant(head)).items()}
-    assert served == {"actions": [7.5, -30, 1], "mean": [7.5, -30, 0], "std": pytest.approx([10, 1, 1])}
+    assert served == {"actions": [7.5, -30, 2], "mean": [7.5, -30, 2], "std": pytest.approx([10, 1, 1])}
     drawn = normals.choose(head.repeat(10_000, axis=0), np.random.default_rng(0))
     assert [*drawn.mean(axis=0), *drawn.std(axis=0)] == pytest.approx([0.5, -30, 0, 2, 1, 1], abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "old_reading", "start"),
+    [((10, None), False, 11), ((None, -10), False, -11), ((-1000, None), False, 0), ((-0.5, None), True, 0)],
+)
+def test_an_action_with_one_bound_starts_inside_it(bounds, old_reading, start):
+    config = GymConfig(discrete=False, action_bounds=(bounds,), old_reading=old_reading)
+    assert distribution_of(config).for_env(np.zeros((1, 1))).tolist() == [start]
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=5))
@@ -76,17 +85,22 @@ def test_the_towers_in_numpy_are_those_in_tensorflow():
     weights |= {name: np.abs(array) for name, array in weights.items() if name.endswith("variance")}
     observations = np.float32([[0.1, -0.2, 0.3], [1, 0, 500]])
     in_tensorflow = network.forward(tf.nest.map_structure(tf.constant, weights), tf.constant(observations), config)
-    for ours, theirs in zip(network.Actor(config, weights)(observations), in_tensorflow, strict=True):
+    for ours, theirs in zip(network.Forward(config, weights)(observations), in_tensorflow, strict=True):
         assert ours == pytest.approx(theirs.numpy(), abs=1e-5)
 
 
+class TenTimesTheTime:
+    def load(self, weights):
+        pass
+
+    def __call__(self, observations):
+        return np.zeros((len(observations), 2)), 10 * observations[:, 0]
+
+
 def clock_rollouts(**kwargs):
-    config = settings(toy("Clock"), env_kwargs=json.dumps(kwargs), gamma=0.5, gae_lambda=1.0)
-    return Rollouts(config, np.random.default_rng(0))
-
-
-def ten_times_the_time(observations):
-    return np.zeros((len(observations), 2)), 10 * observations[:, 0]
+    worker = collector(settings(toy("Clock"), env_kwargs=json.dumps(kwargs), gamma=0.5, gae_lambda=1.0))
+    worker._forward = TenTimesTheTime()
+    return lambda envs, steps: tuple(worker.collect(envs, steps).values())
 
 
 @pytest.mark.parametrize(
@@ -98,18 +112,23 @@ def ten_times_the_time(observations):
     ],
 )
 def test_only_a_time_limit_bootstraps_and_from_the_last_observation(kwargs, first_episode):
-    samples, episodes = clock_rollouts(**kwargs).collect(ten_times_the_time, envs=1, steps=3)
+    samples, episodes = clock_rollouts(**kwargs)(envs=1, steps=3)
     assert samples["observations"].ravel().tolist() == [0, 1, 0]
     assert samples["returns"].tolist() == [*first_episode, 1 + 0.5 * 10]
-    assert episodes == [(2, 2)]
+    assert episodes == [[2, 2]]
 
 
 def test_episodes_run_on_across_rollouts_while_the_share_changes():
     rollouts = clock_rollouts(ends_at=3)
-    assert rollouts.collect(ten_times_the_time, envs=1, steps=2)[1] == []
-    samples, episodes = rollouts.collect(ten_times_the_time, envs=2, steps=2)
+    assert rollouts(envs=1, steps=2)[1] == []
+    samples, episodes = rollouts(envs=2, steps=2)
     assert samples["observations"].ravel().tolist() == [2, 0, 0, 1]
-    assert episodes == [(3, 3)]
+    assert episodes == [[3, 3]]
+
+
+def test_the_first_returns_are_in_the_rewards_own_scale():
+    config = settings(toy("Clock"), env_kwargs='{"reward": 1e-6}', gamma=0.5, gae_lambda=1.0)
+    assert collector(config).collect(1, 2)["samples"]["returns"] == pytest.approx([1.5e-6, 1e-6], rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -117,4 +136,4 @@ def test_episodes_run_on_across_rollouts_while_the_share_changes():
 )
 def test_an_environment_that_gives_nonsense_is_named(kwargs, what):
     with pytest.raises(UserError, match=f"Clock-v0 gave {what} that is NaN or infinite"):
-        clock_rollouts(**kwargs).collect(ten_times_the_time, envs=1, steps=2)
+        clock_rollouts(**kwargs)(envs=1, steps=2)

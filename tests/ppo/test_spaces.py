@@ -5,11 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from tests.ppo.toys import settings, toy
+from tests.ppo.toys import collector, settings, toy
 from tfdist.errors import UserError
-from tfdist.ppo import environment, moments, network
+from tfdist.ppo import environment
 from tfdist.ppo.config import GymConfig
-from tfdist.ppo.rollouts import Rollouts
 
 
 def anything(**spaces):
@@ -18,10 +17,9 @@ def anything(**spaces):
 
 def collect(config, steps):
     config = GymConfig.from_dict(json.loads(json.dumps(config.as_dict(), allow_nan=False)))  # As a worker gets it.
-    actor = network.Actor(config, network.initial_weights(config) | moments.initial(config))
-    rollouts = Rollouts(config, np.random.default_rng(0))
-    samples, _ = rollouts.collect(actor, envs=1, steps=steps)
-    rollouts.close()
+    worker = collector(config)
+    samples = worker.collect(envs=1, steps=steps)["samples"]
+    worker.context._opened.close()
     return samples
 
 
@@ -52,19 +50,31 @@ def test_observations_become_one_array(observations, shape, dtype):
     assert (seen.shape, seen.dtype) == ((2, *shape), dtype)
 
 
-def test_a_picture_keeps_its_channels_when_they_move_last():
-    with environment.build(anything(observations="channels_first")) as env:
+def test_an_image_keeps_its_channels_when_they_move_last():
+    with environment.make_environment(anything(observations="channels_first")) as env:
         raw, prepared = env.unwrapped.reset()[0], env.reset()[0]
     assert prepared.mean(axis=(0, 1)) == pytest.approx(raw.mean(axis=(1, 2)), abs=0.1)
 
 
-@pytest.mark.parametrize("env_name", ["ALE/Pong-v5", "PongNoFrameskip-v4"])
+@pytest.mark.parametrize("env_name", ["ALE/Pong-v5", "PongNoFrameskip-v4", "ALE/Backgammon-v5"])
 def test_atari_is_four_grey_frames_with_each_action_held_for_four(env_name):
-    with environment.build(GymConfig(env_name=env_name)) as env:
+    with environment.make_environment(GymConfig(env_name=env_name)) as env:
         _, before = env.reset(seed=0)
         observation, *_, after = env.step(0)
     assert observation.shape == (84, 84, 4)
     assert after["frame_number"] - before["frame_number"] == 4
+
+
+def test_an_id_that_skips_frames_is_max_pooled_and_keeps_its_time_limit():
+    def frames(env_name, env_kwargs, **settings):
+        with environment.make_environment(GymConfig(env_name=env_name, env_kwargs=env_kwargs, **settings)) as env:
+            env.reset(seed=0)
+            return [env.step(1) for _ in range(40)]
+
+    skipping = frames("ALE/Breakout-v5", '{"repeat_action_probability": 0, "max_episode_steps": 40}')
+    np.testing.assert_array_equal(skipping[30][0], frames("BreakoutNoFrameskip-v4", "")[30][0])
+    assert [truncated for *_, truncated, _ in skipping].index(True) >= 32  # Up to 30 idle frames count too.
+    assert frames("ALE/Breakout-v5", "", old_reading=True)[0][4]["frame_number"] > skipping[0][4]["frame_number"]
 
 
 def test_vizdoom_is_its_screen():

@@ -1,11 +1,16 @@
 """Tasks whose best actions and true values are known. Tests name them as a user would, `module:Id`."""
 
+from unittest import mock
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from tfdist.ppo import environment
+from tfdist import WorkerContext
+from tfdist.cluster.replica import Replica
 from tfdist.ppo.config import GymConfig
+from tfdist.ppo.trainer import GymPPO
+from tfdist.ppo.worker import GymWorker
 
 SPACES = {
     "discrete": spaces.Discrete(3, start=-1),
@@ -21,7 +26,7 @@ SPACES = {
     "grey": spaces.Box(0, 255, (50, 60), np.uint8),
     "channels_first": spaces.Box(0, 255, (3, 50, 60), np.uint8),
     "frames": spaces.Box(0, 255, (2, 50, 60, 3), np.uint8),
-    "dict_with_image": spaces.Dict(screen=spaces.Box(0, 255, (50, 60, 3), np.uint8)),
+    "dict_with_image": spaces.Dict(screen=spaces.Box(0, 255, (50, 60, 3), np.uint8), speed=spaces.Box(-1, 1)),
 }
 
 
@@ -101,4 +106,11 @@ def toy(name):
 
 
 def settings(env_name, **values):
-    return environment.with_spaces(GymConfig.of(env_name=env_name, **values))
+    return GymPPO.configure(GymConfig.of(env_name=env_name, **values), None)
+
+
+def collector(config):
+    """A worker with fresh weights and without the compiled update."""
+    replicas = {group.name: Replica(group) for group in GymPPO.groups(config)}
+    with mock.patch("tfdist.ppo.worker.MinibatchLoop"):
+        return GymWorker(config.replace(num_envs=1), WorkerContext(0, 1, replicas, np.random.default_rng(0)))

@@ -1,6 +1,7 @@
 """The replay buffer, and the actor that fills it and makes rollouts."""
 
 import collections
+import json
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ from hypothesis import strategies as st
 
 from tests.unreal.fixtures import gym_config
 from tfdist.errors import UserError
-from tfdist.unreal.actor import Actor, rollout_sequence, sample
-from tfdist.unreal.environment import Observation
+from tfdist.unreal.environment import Observation, make_environment
+from tfdist.unreal.experience import Experience, rollout_sequence, sample
 from tfdist.unreal.replay import Replay
 
 UNIFORM = np.full(4, 0.25)
@@ -109,8 +110,29 @@ def test_sampling_follows_the_probabilities():
     assert counts[1] == counts[3] == 0 and 340 < counts[0] < 460
 
 
+def experience_of(name, **flags):
+    config = gym_config(name, **flags)
+    return Experience(config, make_environment(config), np.random.default_rng(0))
+
+
+@pytest.mark.parametrize(
+    ("corrected", "length", "terminal"),
+    [(False, 20, (True, False)), (True, 20, (False, False)), (True, 3, (True, True))],
+)
+def test_a_time_limit_is_an_ending_unless_corrected(corrected, length, terminal):
+    limit = json.dumps({"max_episode_steps": 3, "length": length})
+    actor = experience_of("Beacon", env_kwargs=limit, corrected=corrected, local_t_max=5, experience_history_size=12)
+    while not actor.ready:
+        actor.fill(UNIFORM, BUSY_STATE)
+    actor.begin_rollout()
+    while actor.rolling:
+        actor.act(UNIFORM, BUSY_STATE)
+    batch = actor.batch()
+    assert (batch.rollout.length, batch.rollout.terminal, batch.value_replay.terminal) == (3, *terminal)
+
+
 def test_actor_fills_then_rolls_out_to_the_end_of_an_episode():
-    actor = Actor(gym_config("Jackpot", local_t_max=5, experience_history_size=10), np.random.default_rng(0))
+    actor = experience_of("Jackpot", local_t_max=5, experience_history_size=10)
     for _ in range(10):
         assert not actor.ready
         actor.fill(UNIFORM, BUSY_STATE)
@@ -123,13 +145,13 @@ def test_actor_fills_then_rolls_out_to_the_end_of_an_episode():
         batches.append(actor.batch())
     assert [(batch.rollout.length, batch.rollout.terminal) for batch in batches] == [(5, False), (2, True)]
     assert [batch.state[0].any() for batch in batches] == [False, True]
-    assert actor.score == sum(batch.rollout.rewards.sum() for batch in batches) > 1
+    assert actor.episode.score == sum(batch.rollout.rewards.sum() for batch in batches) > 1
     _, action_reward, c, h = actor.inputs()
     assert action_reward.tolist() == [1, 0, 0, 0, 0] and not c.any() and not h.any()
 
 
 def test_a_buffer_that_can_never_fill_is_an_error():
-    actor = Actor(gym_config("Instant", experience_history_size=30), np.random.default_rng(0))
+    actor = experience_of("Instant", experience_history_size=30)
     with pytest.raises(UserError, match="ends at its first step"):
         for _ in range(2000):
             actor.fill(UNIFORM, BUSY_STATE)

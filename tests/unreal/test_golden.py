@@ -9,10 +9,11 @@ import tensorflow as tf
 import tfdist
 from tests.legacy import legacy
 from tests.unreal.fixtures import make_learner
+from tfdist.rl.rollouts import Actor
 from tfdist.unreal import frames, losses, network
 from tfdist.unreal.batch import Batch, RewardSample, Sequence
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.environment import Environment
+from tfdist.unreal.environment import make_environment
 
 
 def assert_close(actual, expected):
@@ -115,12 +116,11 @@ def test_default_learning_rate():
 
 def test_maze_episode():
     golden = np.load(legacy("unreal/maze/golden.npz"))
-    maze = Environment(UnrealConfig())
-    maze.reset()
+    maze = Actor(make_environment(UnrealConfig()), seed=0)
     np.testing.assert_array_equal(maze.observation.frame, golden["maze_frames"][0])
     for t, action in enumerate(golden["maze_actions"]):
         before = maze.observation.frame
-        assert maze.step(action) == golden["maze_terminals"][t]
+        assert maze.step(action)[1] == golden["maze_terminals"][t]
         assert maze.observation.reward == golden["maze_rewards"][t]
         np.testing.assert_array_equal(maze.observation.frame, golden["maze_frames"][t + 1])
         assert_close(frames.pixel_change(before, maze.observation.frame), golden["maze_pixel_change"][t])

@@ -10,11 +10,12 @@ import pytest
 
 from tests.helpers import metrics, tfdist
 from tests.unreal.fixtures import gym_config
+from tfdist.envs import hosting
 from tfdist.envs.making import find_spec
 from tfdist.errors import UserError
-from tfdist.unreal import hosted
+from tfdist.rl.rollouts import Actor
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.environment import Environment
+from tfdist.unreal.environment import make_environment, make_hosted_environment
 
 BREAKOUT = UnrealConfig(env_type="gym", env_name="Breakout-v0")
 
@@ -25,48 +26,53 @@ def games():
             return process.cmdline()
         return []
 
-    return [child for child in psutil.Process().children() if hosted.__name__ in command(child)]
+    return [child for child in psutil.Process().children() if hosting.__name__ in command(child)]
 
 
 def test_a_programs_own_atari_id_plays_the_same_in_a_child(monkeypatch):
     spec = dataclasses.replace(find_spec("Breakout-v0"), id="ShortBreakout-v0", max_episode_steps=100)
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
     config = BREAKOUT.replace(env_name=spec.id, num_actions=6)
-    here, there = Environment(config, 3), hosted.HostedEnvironment(config, 3)
+    here, there = Actor(make_environment(config), 3), Actor(make_hosted_environment(config), 3)
     scores = []
     with contextlib.closing(there):
-        assert there.num_actions == 6
+        assert there.env.action_space.n == 6
         for actions in np.random.default_rng(0).integers(6, size=(4, 25)).tolist():
-            here.reset()
-            there.reset()
             for action in actions:
-                terminal = here.step(action)
-                assert there.step(action) == terminal
+                outcome = here.step(action)
+                assert there.step(action) == outcome
                 assert (there.observation[1:], there.score) == (here.observation[1:], here.score)
                 np.testing.assert_array_equal(there.observation.frame, here.observation.frame)
-            assert terminal
+            assert any(outcome[1:])
             scores.append(there.score)
+            assert there.restart() == here.restart()
     assert max(scores) > 0 and not games()
 
 
 def test_only_plain_atari_games_are_hosted(monkeypatch):
     wrapped = dataclasses.replace(
-        find_spec("Breakout-v0"), id="Wrapped-v0", additional_wrappers=(gymnasium.wrappers.ClipReward.wrapper_spec(),)
+        find_spec("Breakout-v0"),
+        id="Wrapped-v0",
+        additional_wrappers=(gymnasium.wrappers.ClipReward.wrapper_spec(max_reward=1),),
     )
     monkeypatch.setitem(gymnasium.registry, wrapped.id, wrapped)
-    assert hosted.can_host(BREAKOUT)
-    others = [UnrealConfig(), UnrealConfig(env_type="lab"), gym_config("Beacon"), BREAKOUT.replace(env_name=wrapped.id)]
-    assert not any(map(hosted.can_host, others))
+    others = [
+        UnrealConfig(),
+        BREAKOUT.replace(env_wrappers=("gymnasium:Wrapper",)),
+        gym_config("Beacon"),
+        BREAKOUT.replace(env_name=wrapped.id),
+    ]
+    assert not any(isinstance(make_hosted_environment(other), hosting.HostedEnv) for other in others)
 
 
 def test_a_mistake_in_the_child_reaches_the_user():
     with pytest.raises(UserError, match="5 actions"):
-        hosted.HostedEnvironment(BREAKOUT.replace(num_actions=5), 0)
+        make_hosted_environment(BREAKOUT.replace(num_actions=5))
     assert not games()
 
 
 def test_threads_train_with_a_child_each_and_replace_one_that_dies(tmp_path, monkeypatch):
-    step, seen = hosted.HostedEnvironment.step, []
+    step, seen = hosting.HostedEnv.step, []
 
     def step_after_one_kill(self, action):
         if not seen:
@@ -74,7 +80,7 @@ def test_threads_train_with_a_child_each_and_replace_one_that_dies(tmp_path, mon
             seen[0].kill()
         return step(self, action)
 
-    monkeypatch.setattr(hosted.HostedEnvironment, "step", step_after_one_kill)
+    monkeypatch.setattr(hosting.HostedEnv, "step", step_after_one_kill)
     shape = ["--num_workers=0", "--num_threads=2", "--parallel_size=2", "--exchange_period=2"]
     flags = ["--preset=breakout", "--preset=a3c", *shape, f"--run_dir={tmp_path}", "--max_time_step=200"]
     assert "Breakout-v0 failed: its process has ended" in tfdist("unreal", *flags).err

@@ -72,7 +72,8 @@ def test_a_partial_checkpoint_lists_what_is_missing(tmp_path):
 def test_evaluate_cuts_off_an_agent_that_only_walks_into_the_wall(tmp_path):
     save_with_tf1(tmp_path / "checkpoint-1", random_weights() | {weights.POLICY[1]: np.float32([0, 0, 99, 0])})
     result = tfdist("evaluate", tmp_path, "--episodes=2", "--max_episode_steps=15", "--json").json()
-    assert result == {"episodes": 2, "mean_return": -15, "std_return": 0, "mean_length": 15, "cut_off": 2}
+    returns = {"mean_return": -15, "std_return": 0, "min_return": -15, "max_return": -15}
+    assert result == {"env_name": "tfdist/Maze-v0", "episodes": 2, **returns, "mean_length": 15, "cut_off": 2}
 
 
 def test_evaluate_takes_a_gymnasium_id(saved):

@@ -121,7 +121,7 @@ def test_a_lost_wall_t_is_only_a_warning(tmp_path, wall_t):
 def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path):
     save_with_tf1(tmp_path / "checkpoint-90", random_weights(num_actions=6, pixel_control=False))
     assert "--nouse_pixel_change" in train(tmp_path, 200, "--use_pixel_change", status=2).err
-    assert "6 actions, but the maze has 4" in train(tmp_path, 200, status=2).err
+    assert "6 actions, but those of tfdist/Maze-v0 are Discrete(4)" in train(tmp_path, 200, status=2).err
 
 
 @pytest.mark.parametrize(

@@ -2,15 +2,17 @@
 
 import itertools
 
+import gymnasium
 import numpy as np
 import pytest
 from PIL import Image
 
 from tests.helpers import save_with_tf1, tfdist
 from tests.unreal.fixtures import gym_config, random_weights
+from tfdist.rl.rollouts import Actor
 from tfdist.unreal import weights
 from tfdist.unreal.agent import Agent
-from tfdist.unreal.environment import Environment
+from tfdist.unreal.environment import make_environment
 from tfdist.unreal.viewers import display, panels, visualize
 
 WHITE, PINK, BLUE = (255, 255, 255), (255, 192, 192), (128, 128, 255)
@@ -83,14 +85,15 @@ def test_the_window_shows_the_picture_until_it_is_closed(run_dir, monkeypatch):
 
 
 def test_each_episode_starts_from_nothing():
-    class SameEveryTime(Environment):
-        def reset(self):
-            self._seed = 0
-            super().reset()
+    class SameEveryTime(gymnasium.Wrapper):
+        def reset(self, **_):
+            return self.env.reset(seed=0)
 
     config = gym_config("Jackpot")
     agent = Agent(random_weights(), np.random.default_rng(0), clip_rewards=True)
-    first, *_, next_first = itertools.islice(display.play(agent, SameEveryTime(config), config), 8)
+    first, *_, next_first = itertools.islice(
+        display.play(agent, Actor(SameEveryTime(make_environment(config)), 0), config), 8
+    )
     assert first.values[-1] == next_first.values[-1]
     np.testing.assert_array_equal(first.reward_prediction[0], next_first.reward_prediction[0])
 

@@ -24,7 +24,7 @@ def weight_shapes(config: AsyncQConfig) -> dict[str, tuple[int, ...]]:
         shapes[f"{SCOPE}/{layer}/Matrix"], shapes[f"{SCOPE}/{layer}/bias"] = (inputs, outputs), (outputs,)
         return outputs
 
-    if config.pictures:
+    if config.images:
         height, width, channels = config.state_shape
         for layer, (side, stride, filters) in CONVOLUTIONS.items():
             shapes[f"{SCOPE}/{layer}/w"] = (side, side, channels, filters)

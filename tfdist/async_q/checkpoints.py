@@ -1,8 +1,8 @@
 """What a checkpoint, the original's or ours, says about the settings."""
 
-from tfdist.async_q import directories
 from tfdist.async_q.architecture import SCOPE, STEP, output_layer
 from tfdist.async_q.config import AsyncQConfig
+from tfdist.async_q.legacy import directories
 from tfdist.checkpoint import Checkpoint
 from tfdist.errors import UserError
 

@@ -3,34 +3,36 @@
 import dataclasses
 import os
 
-from tfdist.async_q import directories
+from tfdist.async_q.legacy import directories
 from tfdist.cluster.config import LocalShape
+from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.settings import flag
 from tfdist.training.config import Places, TrainingConfig
 
-SMALLEST_SIDE = 20  # The convolutions leave one pixel of it.
+_SMALLEST_SIDE = 20  # The convolutions leave one pixel of it.
 _DEFAULT_ACTORS = 8
 _ONLY_NAMED = "It only named the original's directory."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AsyncQConfig(TrainingConfig):
+class AsyncQConfig(EnvSettings, TrainingConfig):
     """Trains asynchronous one-step Q-learning, or plays what it has learnt.
 
     Attributes:
         num_actions: The network's outputs, from the checkpoint or else the environment.
         frame_shape: One preprocessed observation: (height, width), or (size,) for a vector.
+        planes: How many of those one observation gives: more than one for a stack, or for channels other than RGB.
     """
 
     env_name: str = flag("Breakout-v0", "A gymnasium id, or module:Id, with discrete actions.", sticky=True)
     action_repeat: int = flag(1, "Environment steps per action, on top of the id's frame skip.", minimum=1, sticky=True)
     random_start: int = flag(
-        30, "Most idle steps before an episode. Outside Atari the default is 0.", minimum=0, sticky=True
+        30, "Most idle steps before an episode. Without Atari's NOOP the default is 0.", minimum=0, sticky=True
     )
-    history_length: int = flag(4, "Frames in a state. For vectors the default is 1.", minimum=1, sticky=True)
-    screen_width: int = flag(84, "Width of a resized frame.", minimum=SMALLEST_SIDE, sticky=True)
-    screen_height: int = flag(84, "Height of a resized frame.", minimum=SMALLEST_SIDE, sticky=True)
+    history_length: int = flag(4, "Frames in a state. For vectors and stacks the default is 1.", minimum=1, sticky=True)
+    screen_width: int = flag(84, "Width of a resized frame.", minimum=_SMALLEST_SIDE, sticky=True)
+    screen_height: int = flag(84, "Height of a resized frame.", minimum=_SMALLEST_SIDE, sticky=True)
     resize_filter: str = flag(
         "opencv",
         "How frames are resized. Choose pillow for an old run that had SciPy installed.",
@@ -119,6 +121,7 @@ class AsyncQConfig(TrainingConfig):
 
     num_actions: int | None = None
     frame_shape: tuple[int, ...] = ()
+    planes: int = 1
 
     def check_combination(self) -> None:
         super().check_combination()
@@ -153,14 +156,14 @@ class AsyncQConfig(TrainingConfig):
         return next(value for value in (self.test_ep, self.ep_end, 0.1) if value is not None)
 
     @property
-    def pictures(self) -> bool:
-        """Whether frames are grey pictures, as opposed to vectors."""
+    def images(self) -> bool:
+        """Whether frames are grey images, as opposed to vectors."""
         return len(self.frame_shape) == 2
 
     @property
     def state_shape(self) -> tuple[int, ...]:
         """The network's input: frames along the last axis, oldest first."""
-        return (*self.frame_shape, self.history_length)
+        return (*self.frame_shape, self.history_length * self.planes)
 
 
 def _variable(name: str, maximum: int) -> int | None:

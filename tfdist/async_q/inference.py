@@ -1,23 +1,22 @@
 """A trained Q network, for `tfdist.load_model` and the commands built on it."""
 
-from collections.abc import Callable, Iterator
+import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
-from tqdm import tqdm
 
 from tfdist.async_q import architecture, checkpoints, environment
-from tfdist.async_q.actor import epsilon_greedy, fill, slide
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.network import q_values
 from tfdist.checkpoint import Checkpoint
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
+from tfdist.rl import evaluation
+from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.model import Model, Serving, Trial
-
-_DEFAULT_EPISODES = 10
 
 
 class AsyncQModel(Model[AsyncQConfig]):
@@ -31,7 +30,7 @@ class AsyncQModel(Model[AsyncQConfig]):
         shapes = architecture.weight_shapes(self.config)
         self._weights = checkpoint.take({name: np.empty(shape) for name, shape in shapes.items()})
         self._params = {name: tf.Variable(array) for name, array in self._weights.items()}
-        self._states = tf.TensorSpec([None, *self.config.state_shape], tf.uint8 if self.config.pictures else tf.float32)
+        self._states = tf.TensorSpec([None, *self.config.state_shape], tf.uint8 if self.config.images else tf.float32)
         self._predict = tf.function(lambda states: _outputs(self._params, states), [self._states], autograph=False)
 
     @classmethod
@@ -51,7 +50,7 @@ class AsyncQModel(Model[AsyncQConfig]):
         if states.shape[1:] != shape:
             raise UserError(f"states must have the shape [N, {', '.join(map(str, shape))}], not {list(states.shape)}")
         converted = states.astype(self._states.dtype.as_numpy_dtype)
-        if self.config.pictures and not np.array_equal(converted, states):
+        if self.config.images and not np.array_equal(converted, states):
             raise UserError("states must be whole grey levels from 0 to 255; the network does the scaling")
         return {"q": self._predict(converted)["q"].numpy()}
 
@@ -67,49 +66,32 @@ class AsyncQModel(Model[AsyncQConfig]):
         }
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
-        config = self.config.replace(
-            env_name=trial.env_name or self.config.env_name,
-            n_step=trial.max_steps or self.config.n_step,
-            n_episode=trial.episodes or _DEFAULT_EPISODES,
-            seed=trial.seed,
-        )
-        returns = list(self.play(config, trial.record))
-        return {
-            "env_name": config.env_name,
-            "episodes": len(returns),
-            "mean_return": float(np.mean(returns)),
-            "std_return": float(np.std(returns)),
-            "min_return": min(returns),
-            "max_return": max(returns),
-        }
+        config = self.config.overridden(env_name=trial.env_name or self.config.env_name)
+        config = config.inherit(self.checkpoint.settings, same_run=True)
+        return evaluation.summarise(list(self.play(config, trial)), config.env_name)
 
     def serving(self) -> Serving:
         return Serving(_outputs, {"states": self._states}, self._weights)
 
-    def play(self, config: AsyncQConfig, record: Callable[[np.ndarray], None] | None = None) -> Iterator[float]:
-        """Yields the scores of whole games, in which a lost life neither costs nor ends anything."""
-        rng = np.random.default_rng(config.seed)
+    def play(self, config: AsyncQConfig, trial: Trial) -> Iterator[tuple[float, int, bool]]:
+        """`evaluation.play` of whole games, in which a lost life neither costs nor ends anything."""
+        rng = np.random.default_rng(trial.seed)
         forward = tf.function(lambda states: q_values(self._params, states)[0], jit_compile=True, autograph=False)
         forward = forward.get_concrete_function(tf.TensorSpec([1, *config.state_shape], self._states.dtype))
-        render_mode = "rgb_array" if record else "human" if config.display else None
-        with environment.make_game(config, training=False, render_mode=render_mode) as game:
-            if game.observation_space.shape != config.frame_shape:
-                raise UserError(
-                    f"the network sees frames of shape {list(config.frame_shape)}, but those of {config.env_name} "
-                    f"are {list(game.observation_space.shape or ())}"
-                )
-            for episode in range(config.n_episode):
-                frame, _ = game.reset(seed=None if episode else int(rng.integers(2**31)))
-                state, score = fill(frame, config.history_length), 0.0
-                for _ in tqdm(range(config.n_step), f"episode {episode}", leave=False, ncols=70, disable=None):
-                    (action,) = epsilon_greedy(forward(state[None]).numpy(), config.play_exploration, rng).tolist()
-                    frame, reward, terminated, truncated, _ = game.step(action)
-                    state, score = slide(state, frame), score + float(reward)
-                    if record:
-                        record(np.asarray(game.render()))
-                    if terminated or truncated:
-                        break
-                yield score
+
+        def policy(states: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+            return epsilon_greedy(forward(states).numpy(), config.play_exploration, rng), {}
+
+        render_mode = "rgb_array" if trial.record else "human" if config.display else None
+        env = environment.make_environment(config, training=False, render_mode=render_mode)
+        if (seen := environment.fit_to_environment(config, env)).state_shape != config.state_shape:
+            env.close()
+            raise UserError(
+                f"the network sees {config.planes} frame(s) of shape {list(config.frame_shape)} a step, but "
+                f"{config.env_name} gives {seen.planes} of {list(seen.frame_shape)}"
+            )
+        trial = dataclasses.replace(trial, seed=int(rng.integers(2**31)))
+        return evaluation.play(env, lambda: policy, trial, config.n_step)
 
 
 def _outputs(params: Params, states: tf.Tensor) -> Params:

@@ -1,12 +1,7 @@
-"""A worker's two networks: Q values for its actors, and the update of its copy of the weights.
-
-The weights do not change while a batch is collected. The pass that chose each action is therefore the very pass that
-the gradient needs, and its activations are kept instead of being computed twice.
-"""
+"""A worker's two networks: Q values for its actors, and the update of its copy of the weights."""
 
 import abc
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -32,12 +27,12 @@ class Learner(abc.ABC):
         """Takes up what the replicas have pulled."""
 
     @abc.abstractmethod
-    def forward(self, states: np.ndarray) -> tuple[np.ndarray, Any]:
-        """The Q values of one state for each actor, and the activations behind them."""
+    def forward(self, states: np.ndarray) -> np.ndarray:
+        """The Q values of one state for each actor."""
 
     @abc.abstractmethod
-    def update(self, batch: losses.Batch, activations: Sequence[Any], learning_rate: float) -> tuple[float, float]:
-        """Steps the online replica, given what `forward` kept of the states. Returns the loss and the mean Q."""
+    def update(self, batch: losses.Batch, learning_rate: float) -> tuple[float, float]:
+        """Steps the online replica. Returns the loss and the mean Q."""
 
 
 class CpuLearner(Learner):
@@ -52,19 +47,18 @@ class CpuLearner(Learner):
         self._target_layers.load(self._target.vector())
 
     @np.errstate(all="ignore")  # The trainer reports a NaN.
-    def forward(self, states: np.ndarray) -> tuple[np.ndarray, Any]:
-        return numpy_network.q_values(self._layers, states)[:2]
+    def forward(self, states: np.ndarray) -> np.ndarray:
+        return numpy_network.q_values(self._layers, states)[0]
 
     @np.errstate(all="ignore")
-    def update(self, batch: losses.Batch, activations: Sequence[Any], learning_rate: float) -> tuple[float, float]:
+    def update(self, batch: losses.Batch, learning_rate: float) -> tuple[float, float]:
         """The same arithmetic as in `losses`."""
         config, layers, rows = self._config, self._layers, np.arange(len(batch.actions_tm1))
         q_t = numpy_network.q_values(self._target_layers, batch.states_t)[0]
         ranking = numpy_network.q_values(layers, batch.states_t)[0] if config.double_q else q_t
         targets = batch.rewards_t + np.where(batch.terminals_t, 0, config.discount * q_t[rows, ranking.argmax(axis=1)])
 
-        known = {layer: np.concatenate([part[layer] for part in activations]) for layer in activations[0]}
-        q_tm1, _, pullback = numpy_network.q_values(layers, batch.states_tm1, known)
+        q_tm1, _, pullback = numpy_network.q_values(layers, batch.states_tm1)
         errors = targets - q_tm1[rows, batch.actions_tm1]
         dq = np.zeros_like(q_tm1)
         dq[rows, batch.actions_tm1] = -2 * errors / len(rows)
@@ -87,30 +81,26 @@ class GpuLearner(Learner):
         self._target_params = {name: tf.Variable(variable) for name, variable in self._params.items()}
         compiled = tf.function(jit_compile=True, autograph=False)
         self._synchronise, self._update = compiled(self._trace_synchronise), compiled(self._trace_update)
-        self._forward = compiled(lambda states: network.q_values(self._params, states))
+        self._forward = compiled(lambda states: network.q_values(self._params, states)[0])
 
     def synchronise(self) -> None:
         self._synchronise()
 
-    def forward(self, states: np.ndarray) -> tuple[np.ndarray, Any]:
-        q, activations = self._forward(states)
-        return q.numpy(), activations
+    def forward(self, states: np.ndarray) -> np.ndarray:
+        return self._forward(states).numpy()
 
-    def update(self, batch: losses.Batch, activations: Sequence[Any], learning_rate: float) -> tuple[float, float]:
-        loss, mean_q = self._update(batch, activations, np.array(learning_rate, np.float32)).numpy().tolist()
+    def update(self, batch: losses.Batch, learning_rate: float) -> tuple[float, float]:
+        loss, mean_q = self._update(batch, np.array(learning_rate, np.float32)).numpy().tolist()
         return loss, mean_q
 
     def _trace_synchronise(self) -> None:
         _assign(self._params, self._online.params())
         _assign(self._target_params, self._target.params(), TARGET_SCOPE)
 
-    def _trace_update(
-        self, batch: losses.Batch, activations: Sequence[network.Activations], learning_rate: tf.Tensor
-    ) -> tf.Tensor:
+    def _trace_update(self, batch: losses.Batch, learning_rate: tf.Tensor) -> tf.Tensor:
         config, online = self._config, self._params
-        known = tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *activations)
         targets = losses.targets(online, self._target_params, batch, config.discount, config.double_q)
-        loss, q, gradients = losses.loss_and_gradients(online, batch, targets, known)
+        loss, q, gradients = losses.loss_and_gradients(online, batch, targets)
         self._online.apply(losses.clip_each(gradients, config.clip_norm), learning_rate)
         _assign(online, self._online.params())
         return tf.stack([loss, tf.reduce_mean(q)])

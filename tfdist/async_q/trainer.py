@@ -1,26 +1,28 @@
 """`tfdist async_q`."""
 
-import collections
 import math
-import statistics
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
-from tfdist.async_q import architecture, checkpoints, directories, environment, hooks
+from tfdist.async_q import architecture, checkpoints, environment
 from tfdist.async_q.config import AsyncQConfig
+from tfdist.async_q.legacy import directories
+from tfdist.async_q.legacy.play import play_mode
+from tfdist.async_q.legacy.report import ReportHook, Statistics, StepRateHook
 from tfdist.async_q.network import initial_weights
-from tfdist.async_q.play import play_mode
-from tfdist.async_q.statistics import Statistics
 from tfdist.async_q.worker import ONLINE, TARGET, AsyncQWorker
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
+from tfdist.console import say
+from tfdist.envs.wrappers import describe_reading
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import RMSProp
+from tfdist.rl import episodes
 from tfdist.training import restoring
-from tfdist.training.hooks import Hook
+from tfdist.training.hooks import Hook, passed
 from tfdist.training.launch import train
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
@@ -36,8 +38,16 @@ def main(config: AsyncQConfig) -> None:
         if config.run_dir:
             config = config.replace(run_dir=str(directories.locate(config)))
         # One that cannot work is refused before it has a folder and a cluster.
-        environment.fit_to_environment(restoring.preview(AsyncQ, config))
+        environment.make_environment(restoring.preview(AsyncQ, config), training=False).close()
     train(AsyncQ, config)
+
+
+class TargetCopyHook(Hook):
+    """Copies the online network to the target network. Only the chief does, so a joining worker changes nothing."""
+
+    def after_run(self, session: Session, report: Report) -> None:
+        if passed(session.step - report.steps, session.step, session.config.target_q_update_step):
+            session.assign(TARGET, architecture.as_target(session.read(ONLINE)))
 
 
 class AsyncQ(System[AsyncQConfig]):
@@ -51,13 +61,17 @@ class AsyncQ(System[AsyncQConfig]):
     def __init__(self, config: AsyncQConfig) -> None:
         super().__init__(config)
         self._handed_out = 0  # The global step once the units in flight are counted.
-        self._returns: collections.deque[float] = collections.deque(maxlen=100)
 
     @classmethod
     def configure(cls, config: AsyncQConfig, checkpoint: Checkpoint | None) -> AsyncQConfig:
-        if checkpoint is None:
-            return environment.with_suitable_defaults(environment.fit_to_environment(config))
-        return environment.fit_to_environment(checkpoints.fit_to_checkpoint(config, checkpoint))
+        if checkpoint is not None:
+            config = checkpoints.fit_to_checkpoint(config, checkpoint)
+        with environment.make_environment(config, training=False) as env:
+            config = environment.fit_to_environment(config, env)
+            if checkpoint is None:
+                config = environment.with_suitable_defaults(config, env)
+            say(describe_reading(env, config.state_shape))
+        return config
 
     @classmethod
     def groups(cls, config: AsyncQConfig) -> Sequence[Group]:
@@ -85,13 +99,13 @@ class AsyncQ(System[AsyncQConfig]):
 
     def hooks(self) -> Sequence[Hook]:
         saver = CheckpointSaverHook(save_secs=self.config.save_secs, max_to_keep=self.config.max_to_keep)
-        return [hooks.ReportHook(), hooks.TargetCopyHook(), hooks.StepRateHook(), saver]
+        return [ReportHook(), TargetCopyHook(), StepRateHook(), saver]
 
     def step(self, session: Session) -> Report:
-        unit = Statistics(**session.stream(lambda: self._submit(session)))
-        self._returns.extend(unit.returns)
-        extras = {"recent_return": statistics.fmean(self._returns)} if self._returns else {}
-        return Report(steps=unit.steps, env_steps=unit.steps, extras=extras, data=unit)
+        result = session.stream(lambda: self._submit(session))
+        unit = Statistics(**result["statistics"])
+        scalars = episodes.record(session.state, result["episodes"], recent=unit.returns)
+        return Report(unit.steps, unit.steps, scalars, episodes.progress(session.state), unit)
 
     def _submit(self, session: Session) -> Future[Any] | None:
         config, step = self.config, max(self._handed_out, session.step)

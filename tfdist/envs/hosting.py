@@ -1,16 +1,18 @@
-"""A simulator in a child process, whose methods are called over an inherited socket."""
+"""A Gymnasium environment in a child process, whose methods are called over an inherited socket."""
 
 import contextlib
 import os
+import pkgutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
+
+import gymnasium
 
 from tfdist.errors import UserError
 
@@ -18,13 +20,16 @@ _CLOSING_SECONDS = 10.0
 _QUOTED_BYTES = 2000
 
 
-class Hosted:
+class HostedEnv(gymnasium.Env):
     """The parent's end. The child leaves when it is closed or the parent dies."""
 
-    def __init__(self, name: str, module: str, *arguments: object) -> None:
-        """Runs `module`, which calls `serve`, and waits until it has opened the simulator with `arguments`.
+    def __init__(self, name: str, builder: str, *arguments: object) -> None:
+        """Starts the child, and waits until it has built the environment.
 
-        Errors speak of the simulator as `name`.
+        Args:
+            name: What errors call the environment.
+            builder: The `module:function` that gives it, as a context manager. Only the child imports that.
+            *arguments: For the function.
         """
         self._name = name
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts until `close`)
@@ -32,7 +37,7 @@ class Hosted:
         with theirs:
             # In a session of its own, Ctrl-C does not reach the child, and one signal can end all that it started.
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -42,17 +47,19 @@ class Hosted:
             )
         self._connection = Connection(os.dup(self._socket.fileno()))
         try:
-            self._ask(arguments)
+            self.observation_space, self.action_space = self._call(builder, *arguments)
         except BaseException:
             self.close()
             raise
 
-    def call(self, method: str, *arguments: object) -> Any:
-        """The result of the simulator's method. A failure, or the child's death, raises with its last output."""
-        return self._ask((method, arguments))
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        return self._call("reset", seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        return self._call("step", action)
 
     def close(self) -> None:
-        """Also wakes a thread that is waiting in `call`."""
+        """Also wakes a thread that is waiting for the child."""
         if self._log.closed:
             return
         with self._socket, self._log:
@@ -65,9 +72,10 @@ class Hosted:
                     os.killpg(self._child.pid, signal.SIGKILL)
                 self._child.wait()
 
-    def _ask(self, request: object) -> Any:
+    def _call(self, name: str, *arguments: object, **keywords: object) -> Any:
+        """A failure, or the child's death, raises with its last output."""
         try:
-            self._connection.send(request)
+            self._connection.send((name, arguments, keywords))
             error, value = self._connection.recv()
         except (EOFError, OSError):
             error = RuntimeError("its process has ended")
@@ -85,21 +93,26 @@ class Hosted:
         return text and f". Its output ends:\n{text}"
 
 
-def serve(open_simulator: Callable[..., contextlib.AbstractContextManager[object]]) -> None:
-    """The child's end: answers `(method, arguments)` with `(error, value)`, until the parent hangs up or dies."""
+def _serve() -> None:
+    """The child's end: answers each call with `(error, value)`, until the parent hangs up or dies."""
     parent = Connection(int(sys.argv[1]))
     try:
-        with open_simulator(*parent.recv()) as simulator:
-            value = None
+        builder, arguments, _ = parent.recv()
+        with pkgutil.resolve_name(builder)(*arguments) as env:
+            value = env.observation_space, env.action_space
             while True:
                 try:
                     parent.send((None, value))
-                    method, arguments = parent.recv()
+                    method, arguments, keywords = parent.recv()
                 except (EOFError, OSError):
                     return
-                value = getattr(simulator, method)(*arguments)
+                value = getattr(env, method)(*arguments, **keywords)
     except Exception as error:
         traceback.print_exc()
         reported = error if isinstance(error, UserError) else RuntimeError(f"{type(error).__name__}: {error}")
         with contextlib.suppress(OSError):
             parent.send((reported, None))
+
+
+if __name__ == "__main__":
+    _serve()

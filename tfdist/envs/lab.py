@@ -6,11 +6,12 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from tfdist.errors import UserError
 
 _SIDE = 84
-# Each is a component of Lab's seven-number action, and its value.
+# Each is a component of Lab's action, and its value.
 _CONTROLS = {
     "look_left": (0, -20),
     "look_right": (0, 20),
@@ -31,23 +32,32 @@ ACTION_SETS = {
 }
 
 
+def level_spec(level: str, action_set: str, frame_skip: int) -> EnvSpec:
+    """What `make_env` takes for a level, which has no Gymnasium id."""
+    arguments = {"level": level, "action_set": action_set, "frame_skip": frame_skip}
+    return EnvSpec("Lab", f"{__name__}:LabEnv", kwargs=arguments)
+
+
 class LabEnv(gymnasium.Env):
     """One level at 84x84 and 60 frames a second, with each action held for `frame_skip` frames."""
 
-    def __init__(self, level: str, action_set: str = "six", frame_skip: int = 4) -> None:
+    def __init__(self, level: str, action_set: str = "six", frame_skip: int = 4, **options: Any) -> None:
+        """`options` are Lab's `renderer`, and any further keys of its `config`."""
         simulator = _import_simulator(level)
-        settings = {"width": str(_SIDE), "height": str(_SIDE), "fps": "60"}
+        keywords = {"renderer": options.pop("renderer")} if "renderer" in options else {}
+        options = {"fps": 60, **options, "width": _SIDE, "height": _SIDE}
+        keywords["config"] = {key: str(value) for key, value in options.items()}
         try:
-            self._lab = simulator.Lab(level, [], config=settings)
+            self._lab = simulator.Lab(level, [], **keywords)
             offered = {spec["name"] for spec in self._lab.observation_spec()}
             self._lab.close()
             # Releases since 2018 spell it INTERLEAVED.
             self._observation = "RGB_INTERLEAVED" if "RGB_INTERLEAVED" in offered else "RGB_INTERLACED"
-            self._lab = simulator.Lab(level, [self._observation], config=settings)
+            self._lab = simulator.Lab(level, [self._observation], **keywords)
         except (RuntimeError, ValueError) as error:
             raise UserError(f"DeepMind Lab cannot load the level {level!r}: {error}") from error
         self._frame_skip = frame_skip
-        self._actions = np.zeros((len(ACTION_SETS[action_set]), 7), np.intc)
+        self._actions = np.zeros((len(ACTION_SETS[action_set]), len(self._lab.action_spec())), np.intc)
         for action, name in zip(self._actions, ACTION_SETS[action_set], strict=True):
             component, value = _CONTROLS[name]
             action[component] = value

@@ -1,12 +1,22 @@
-"""Builds a gymnasium environment from an id, in whichever process needs it."""
+"""The one factory: builds a Gymnasium environment from its id, in whichever process needs it."""
 
+import contextlib
+import dataclasses
 import importlib
+import os
 import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from tfdist.envs.checks import Checked
+from tfdist.envs.doom import DoomEndings
+from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.settings import suggest
 
@@ -16,49 +26,88 @@ _RAM_V5_ID = re.compile(r"(?P<game>ALE/\w+)-ram-v5")
 # NOOP, FIRE, RIGHT, LEFT, RIGHTFIRE and LEFTFIRE in the joystick's full set. Breakout lost the last two in May 2017.
 _OLD_BREAKOUT_ACTIONS = (0, 1, 3, 4, 11, 12)
 _JOYSTICK_ACTIONS = 18
+_ATARI = "ale_py.env:AtariEnv"
+_PLAIN = EnvSettings()
+_WHERE = "Put it in the current folder, install it, or add its folder to PYTHONPATH, on every machine."
 
 
-def make_env(env_id: str, *, num_actions: int | None = None, **kwargs: Any) -> gymnasium.Env:
-    """Like `gymnasium.make`, with the Atari and ViZDoom ids registered and gym's old Atari ids as they were in 2017.
+def make_env(
+    env_id: str | EnvSpec,
+    settings: EnvSettings = _PLAIN,
+    *,
+    num_actions: int | None = None,
+    render_mode: str | None = None,
+    prepare: Callable[[gymnasium.Env], gymnasium.Env] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> gymnasium.Env:
+    """The environment as its user has described it, inside `Checked`.
 
     Args:
-        env_id: A gymnasium id, or `module:Id` to import the module that registers it.
+        env_id: A Gymnasium id, one of gym's Atari ids as they were in 2017, or `module:Id` to import the module that
+            registers it.
+        settings: The user's arguments and wrappers.
         num_actions: The number of actions that a trained network expects. Six selects the old Breakout's actions and 18
             any Atari game's full set; any other mismatch is an error.
-        **kwargs: Passed to `gymnasium.make`.
+        render_mode: "human", or "rgb_array", which is dropped for an environment that cannot draw.
+        prepare: Wraps the environment before the user's wrappers do.
+        defaults: Arguments for the environment, unless the user's say otherwise.
 
     Raises:
-        UserError: The id is unknown or retired, its simulator is not installed, or `num_actions` does not fit it.
+        UserError: The id is unknown or retired, its simulator is not installed, or the settings do not fit it.
     """
-    spec = find_spec(env_id)
-    if is_atari(env_id):
-        _silence_emulator()
-        if num_actions == len(_OLD_BREAKOUT_ACTIONS) and spec.kwargs["game"] == "breakout":
-            env = _make(spec, **{**kwargs, "full_action_space": True})
-            six = gymnasium.spaces.Discrete(num_actions)
-            return gymnasium.wrappers.TransformAction(env, _OLD_BREAKOUT_ACTIONS.__getitem__, six)
-        if num_actions == _JOYSTICK_ACTIONS:
-            kwargs["full_action_space"] = True
-    env = _make(spec, **kwargs)
-    if num_actions is not None and getattr(env.action_space, "n", None) != num_actions:
+    spec, name = (find_spec(env_id), env_id) if isinstance(env_id, str) else (env_id, env_id.id)
+    wrappers = [_find_wrapper(wrapper) for wrapper in settings.env_wrappers]
+    arguments = {**(defaults or {}), **settings.env_arguments()}
+    joystick = None if wrappers else num_actions  # The count may be a wrapper's doing.
+    with _blaming(f"{name} refuses --env_kwargs={settings.env_kwargs}", bool(settings.env_kwargs)):
+        if render_mode:
+            with _build(spec, joystick, arguments) as env:
+                modes = env.metadata.get("render_modes", ())
+            if render_mode in modes or "rgb_array" in modes:  # Of which Gymnasium makes a window.
+                arguments["render_mode"] = render_mode
+            elif render_mode == "human":
+                raise UserError(f"{name} draws no images, so there is nothing to show")
+        env = _build(spec, joystick, arguments)
+    with closing_on_error(env):
+        env = prepare(env) if prepare else env
+        for wrapper_name, wrapper in zip(settings.env_wrappers, wrappers, strict=True):
+            with _blaming(f"--env_wrappers: {wrapper_name} cannot wrap {name}"):
+                env = wrapper(env)
+            if not isinstance(env, gymnasium.Env):
+                raise UserError(f"--env_wrappers: {wrapper_name} must return an environment, and gave {env!r}")
+        if num_actions is not None and getattr(env.action_space, "n", None) != num_actions:
+            raise UserError(
+                f"the network has {num_actions} actions, but those of {name} are {env.action_space}. "
+                "Name the environment that it was trained on with --env_name, and for UNREAL --env_type."
+            )
+        return Checked(env, name)
+
+
+@contextlib.contextmanager
+def closing_on_error(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
+    """For wrapping an environment that may yet be refused, so that its simulator is not left running."""
+    try:
+        yield env
+    except BaseException:
         env.close()
-        raise UserError(
-            f"the network has {num_actions} actions, but those of {env_id} are {env.action_space}. "
-            "Name the environment that it was trained on with --env_name."
-        )
-    return env
+        raise
 
 
 def is_atari(env_id: str) -> bool:
     """Whether the id names a game of ale-py."""
-    return find_spec(env_id).entry_point == "ale_py.env:AtariEnv"
+    return find_spec(env_id).entry_point == _ATARI
+
+
+def is_doom(env_id: str) -> bool:
+    """Whether the id names a scenario of ViZDoom."""
+    return str(find_spec(env_id).entry_point).startswith("vizdoom.")
 
 
 def find_spec(env_id: str) -> EnvSpec:
     """What an id stands for. It is a quick check of the id, since no environment is built."""
     module, _, name = env_id.rpartition(":")
     if module:
-        _import(module, f"It should register {name}; install it or add its folder to PYTHONPATH on every machine.")
+        _import_own(module, f"It should register {name}. {_WHERE}")
     elif name.startswith("Vizdoom"):
         _import("vizdoom.gymnasium_wrapper", f'{name} needs ViZDoom: pip install ".[vizdoom]" in the tfdist folder.')
     _import("ale_py", "Reinstall it: pip install --force-reinstall ale-py")
@@ -73,9 +122,28 @@ def find_spec(env_id: str) -> EnvSpec:
     return gymnasium.registry[name]
 
 
-def _import(module: str, advice: str) -> None:
+def _find_wrapper(name: str) -> Callable[[gymnasium.Env], Any]:
+    module_name, _, attribute = name.strip().rpartition(":")
+    if not module_name:
+        raise UserError(f"--env_wrappers={name}: write module:Name, such as gymnasium.wrappers:FlattenObservation")
+    module = _import_own(module_name, _WHERE)
+    if not callable(wrapper := getattr(module, attribute, None)):
+        raise UserError(f"--env_wrappers: {module_name} has no wrapper {attribute}.{suggest(attribute, dir(module))}")
+    return wrapper
+
+
+def _import_own(module: str, advice: str) -> ModuleType:
+    """Looks in the current folder too, as Python does for a script. It stays on the path for the module's imports."""
+    folder, top = Path.cwd(), module.partition(".")[0]
+    is_here = top and ((folder / top).is_dir() or (folder / f"{top}.py").is_file())
+    if is_here and top not in sys.modules and str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    return _import(module, advice)
+
+
+def _import(module: str, advice: str) -> ModuleType:
     try:
-        importlib.import_module(module)
+        return importlib.import_module(module)
     except (ImportError, TypeError) as error:  # A name that starts with a dot raises TypeError.
         raise UserError(f"cannot import {module} ({error}). {advice}") from error
 
@@ -115,16 +183,39 @@ def _versions(name: str) -> list[str]:
     return [known for known in gymnasium.registry if stem(known) == stem(name)]
 
 
-def _silence_emulator() -> None:
-    """Keeps the emulator from printing its banner."""
-    import ale_py
-
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-
-
-def _make(spec: EnvSpec, **kwargs: Any) -> gymnasium.Env:
-    # Given a spec instead of an id, gymnasium does not warn that a newer version exists.
+@contextlib.contextmanager
+def _blaming(culprit: str, guilty: bool = True) -> Iterator[None]:
+    """Turns the errors with which a constructor refuses its arguments into a message."""
     try:
-        return gymnasium.make(spec, **{"disable_env_checker": True, **kwargs})
+        yield
+    except (TypeError, ValueError, AssertionError, KeyError, gymnasium.error.Error) as error:
+        if not guilty:
+            raise
+        raise UserError(f"{culprit}: {error}") from error
+
+
+def _build(spec: EnvSpec, num_actions: int | None, arguments: dict[str, Any]) -> gymnasium.Env:
+    """Whatever a family of environments needs before it behaves like any other."""
+    if str(spec.entry_point).startswith("vizdoom."):
+        # The engine would leave its settings in the working directory.
+        return DoomEndings(_make(spec, {"doom_config_path": os.devnull, **arguments}))
+    if spec.entry_point == _ATARI:
+        import ale_py
+
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # Or it prints a banner.
+        if num_actions == len(_OLD_BREAKOUT_ACTIONS) and spec.kwargs["game"] == "breakout":
+            env = _make(spec, {**arguments, "full_action_space": True})
+            six = gymnasium.spaces.Discrete(num_actions)
+            return gymnasium.wrappers.TransformAction(env, _OLD_BREAKOUT_ACTIONS.__getitem__, six)
+        if num_actions == _JOYSTICK_ACTIONS:
+            return _make(spec, {**arguments, "full_action_space": True})
+    return _make(spec, arguments)
+
+
+def _make(spec: EnvSpec, arguments: dict[str, Any]) -> gymnasium.Env:
+    # Given a spec instead of an id, Gymnasium does not warn that a newer version exists. Its two checking wrappers are
+    # left out, since `Checked` and the actors do their work.
+    try:
+        return gymnasium.make(dataclasses.replace(spec, disable_env_checker=True, order_enforce=False), **arguments)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise UserError(f"{spec.id} cannot be built: {error}") from error

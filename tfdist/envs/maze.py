@@ -41,7 +41,7 @@ class MazeEnv(gymnasium.Env):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
         super().reset(seed=seed)
         self._place = _START
-        return self._picture(), {}
+        return self._image(), {}
 
     def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
         if not 0 <= action < len(_MOVES):
@@ -50,17 +50,17 @@ class MazeEnv(gymnasium.Env):
         mark = _CELLS.get(target, "#")
         if mark != "#":
             self._place = target
-        return self._picture(), {"#": -1.0, "G": 1.0}.get(mark, 0.0), mark == "G", False, {}
+        return self._image(), {"#": -1.0, "G": 1.0}.get(mark, 0.0), mark == "G", False, {}
 
     def render(self) -> Any:
-        return self._picture() if self.render_mode else None
+        return self._image() if self.render_mode else None
 
-    def _picture(self) -> np.ndarray:
-        picture = self._walls.copy()
-        _cell(picture, self._place)[..., 1] = 255
-        return picture
+    def _image(self) -> np.ndarray:
+        image = self._walls.copy()
+        _cell(image, self._place)[..., 1] = 255
+        return image
 
 
-def _cell(picture: np.ndarray, place: tuple[int, int]) -> np.ndarray:
+def _cell(image: np.ndarray, place: tuple[int, int]) -> np.ndarray:
     row, column = place
-    return picture[row * _CELL : (row + 1) * _CELL, column * _CELL : (column + 1) * _CELL]
+    return image[row * _CELL : (row + 1) * _CELL, column * _CELL : (column + 1) * _CELL]

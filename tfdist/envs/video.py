@@ -1,5 +1,6 @@
 """Records RGB frames as a video file."""
 
+import math
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -9,7 +10,7 @@ import numpy as np
 from tfdist.errors import UserError
 
 _CODECS = {".mp4": "libx264", ".mkv": "libx264", ".mov": "libx264", ".avi": "libx264", ".webm": "libvpx-vp9"}
-_SHORTEST_SIDE = 320  # Players blur a smaller picture when they enlarge it.
+_SHORTEST_SIDE = 320  # Players blur a smaller image when they enlarge it.
 
 
 class VideoWriter:
@@ -51,7 +52,7 @@ class VideoWriter:
 
     def add(self, frame: np.ndarray) -> None:
         """Appends a uint8 [height, width, 3] frame. All frames must have one size."""
-        zoom = -(-_SHORTEST_SIDE // min(frame.shape[:2]))
+        zoom = math.ceil(_SHORTEST_SIDE / min(frame.shape[:2]))
         frame = frame.repeat(zoom, axis=0).repeat(zoom, axis=1)
         # The codecs halve the colour resolution, and so need even sides.
         self._writer.append_data(np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], mode="edge"))

@@ -1,11 +1,11 @@
 """The flags of `tfdist ppo`."""
 
 import dataclasses
-import json
 import re
 from collections.abc import Mapping
 from typing import Any, Self
 
+from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.settings import flag
 from tfdist.training.config import Places, TrainingConfig
@@ -14,11 +14,11 @@ _FIXED_BY_WEIGHTS = ("hidden_sizes", "image_size", "normalize_observations", "no
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GymConfig(TrainingConfig):
+class GymConfig(EnvSettings, TrainingConfig):
     """`tfdist ppo`.
 
     Attributes:
-        observation_shape: What the network takes, after `environments.build` has prepared it.
+        observation_shape: What the network takes, after `make_environment` has prepared it.
         images: Whether that is uint8 [height, width, channels].
         action_shape: The shape of one action in the environment.
         discrete: Whether each number of an action is a choice among integers.
@@ -26,7 +26,6 @@ class GymConfig(TrainingConfig):
     """
 
     env_name: str = flag("", "A Gymnasium id, or module:Id to import the module that registers it.", sticky=True)
-    env_kwargs: str = flag("", 'Arguments for the environment, as JSON: {"max_episode_steps": 200}.', sticky=True)
     total_steps: int = flag(1_000_000, "Environment steps in all, counting those before a resume.", minimum=0)
     num_envs: int = flag(8, "Environments over the whole cluster.", minimum=1)
     rollout_steps: int = flag(256, "Steps of each environment between updates.", minimum=1)
@@ -61,33 +60,12 @@ class GymConfig(TrainingConfig):
     discrete: bool = True
     action_bounds: tuple[tuple[float | None, float | None], ...] = ()
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.env_arguments()
-
-    def env_arguments(self) -> dict[str, Any]:
-        """`--env_kwargs`, parsed."""
-        try:
-            arguments = json.loads(self.env_kwargs or "{}")
-        except ValueError:
-            arguments = None
-        if not isinstance(arguments, dict):
-            raise UserError(
-                f"--env_kwargs={self.env_kwargs}: must be a JSON object, such as "
-                """--env_kwargs='{"max_episode_steps": 200, "continuous": true}'"""
-            )
-        return arguments
-
     def continuing(self, stored: Mapping[str, Any]) -> Self:
         """These settings, for weights that were trained with `stored`."""
         for name, (ours, theirs) in self.differences(stored).items():
             if name in _FIXED_BY_WEIGHTS:
                 raise UserError(f"--{name} cannot be {ours}: the checkpoint's weights were trained with {theirs}")
         return self
-
-    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
-        """One environment's arguments mean nothing to another."""
-        return super().outdated(stored) | ({"env_kwargs"} if self.changes("env_name", stored) else set())
 
     def default_workers(self) -> int:
         return min(super().default_workers(), self.num_envs)

@@ -62,6 +62,9 @@ class Gaussian:
         low, high = np.array(config.action_bounds, float).T  # None becomes NaN.
         self._centre, self._radius = np.nan_to_num((high + low) / 2), np.nan_to_num((high - low) / 2, nan=1.0)
         self._low, self._high = np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf)
+        if not config.old_reading:  # With one bound, start at least a std inside it: beyond it all actions are alike.
+            one_bound = np.isnan(low) != np.isnan(high)
+            self._centre = np.where(one_bound, np.clip(0, self._low + 1, self._high - 1), self._centre)
         self._size = len(low)
         self.width = 2 * self._size
 

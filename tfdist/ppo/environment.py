@@ -1,60 +1,53 @@
-"""Builds a user's environment so that it observes one array, and reads its spaces into the settings."""
+"""Any Gymnasium environment, as PPO's network sees it, and its spaces as settings."""
 
 import functools
+import json
 from typing import Any, TypeVar
 
 import cv2
 import gymnasium
 import numpy as np
-from gymnasium import spaces, wrappers
+from gymnasium import spaces
 
-from tfdist.envs.doom import DoomEnv, is_doom
-from tfdist.envs.making import find_spec, is_atari, make_env
+from tfdist.envs import atari, doom, images, old_readings, wrappers
+from tfdist.envs.making import closing_on_error, find_spec, is_atari, is_doom, make_env
 from tfdist.errors import UserError
 from tfdist.ppo.config import GymConfig
 
 C = TypeVar("C", bound=GymConfig)
 
-_SMALLEST_IMAGE = 16  # Smaller grids of bytes are symbols, which resizing would blur.
 _UNBOUNDED = 1e18  # Some environments write the largest float for "no bound".
 _ATARI_REPEAT = _ATARI_FRAMES = 4
+_ATARI_IDLE_FRAMES = 30
 
 
-class _Pictures(wrappers.TransformObservation):
-    """Observes a square uint8 [height, width, channels]."""
-
-    def __init__(self, env: gymnasium.Env, side: int) -> None:
-        shape = env.observation_space.shape
-        assert shape is not None
-        channels = _channels_last(np.zeros(shape, np.uint8)).shape[2]
-        space = spaces.Box(0, 255, (side, side, channels), np.uint8)
-        super().__init__(env, functools.partial(_square, side=side), space)
-
-
-def build(config: GymConfig, **kwargs: Any) -> gymnasium.Env:
-    """The environment, observing either a square picture or an array of numbers."""
-    env = _make(config, {**config.env_arguments(), **kwargs})
-    space = env.observation_space
-    if _is_image(space):
-        return _Pictures(_atari(env, config) if is_atari(config.env_name) else env, config.image_size)
-    if isinstance(space, spaces.Box):
-        return env
-    if space.is_np_flattenable and not _holds_image(space):
-        return wrappers.FlattenObservation(env)
-    env.close()
-    raise UserError(
-        f"{config.env_name} observes {space}. PPO takes one image, or numbers of a fixed count: register the "
-        "environment with a wrapper that gives either."
-    )
+def make_environment(config: GymConfig, render_mode: str | None = None) -> gymnasium.Env:
+    """Observes a square uint8 [height, width, channels], or an array of float32."""
+    name = config.env_name
+    arguments = find_spec(name).kwargs | config.env_arguments()
+    is_screen = is_atari(name) and arguments.get("obs_type") != "ram" and not arguments.get("sound_obs")
+    if is_screen:
+        env = _make_atari(config, arguments, render_mode)
+    else:
+        env = make_env(name, config, render_mode=render_mode, defaults=doom.QUICK if is_doom(name) else None)
+    with closing_on_error(env):
+        space = env.observation_space
+        layout = images.find_image(env, old_readings.ppo if config.old_reading else images.image_layout)
+        if layout is None and isinstance(space, spaces.Box):
+            return env if space.dtype == np.float32 else wrappers.Numbers(env, space.shape)
+        if layout is None:
+            return wrappers.Numbers(env)
+        if len(list(images.leaves(space))) > 1 and not is_doom(name):
+            raise UserError(f"{name} observes {space}. PPO takes one image or numbers: choose with --env_wrappers.")
+        env = wrappers.Images(env, layout, functools.partial(_square, side=config.image_size))
+    return wrappers.FrameStack(env, _ATARI_FRAMES) if is_screen and not layout.frames else env
 
 
-def with_spaces(config: C) -> C:
+def with_spaces(config: C, env: gymnasium.Env) -> C:
     """The settings, with the environment's spaces in them."""
-    env = build(config)
-    env.close()
     return config.replace(
         observation_shape=env.observation_space.shape,
-        images=isinstance(env, _Pictures),
+        images=env.observation_space.dtype == np.uint8,
         action_shape=env.action_space.shape,
         discrete=not isinstance(env.action_space, spaces.Box),
         action_bounds=_action_bounds(env.action_space, config.env_name),
@@ -84,45 +77,29 @@ def describe_spaces(config: GymConfig) -> dict[str, str]:
     }
 
 
-def _make(config: GymConfig, kwargs: dict[str, Any]) -> gymnasium.Env:
-    try:
-        return (DoomEnv if is_doom(config.env_name) else make_env)(config.env_name, **kwargs)
-    except (TypeError, ValueError, AssertionError, KeyError) as error:
-        if not config.env_kwargs:
-            raise
-        raise UserError(f"{config.env_name} refuses --env_kwargs={config.env_kwargs}: {error}") from error
+def _make_atari(config: GymConfig, arguments: dict[str, Any], render_mode: str | None) -> gymnasium.Env:
+    """Grey frames after a random start. Each is the brighter of an action's last two, since sprites flicker."""
+    skip = arguments.get("frameskip", _ATARI_REPEAT)
+    repeat = _ATARI_REPEAT if skip == 1 else 1
+    if isinstance(skip, int) and skip > 1 and not config.old_reading:
+        # The wrapper must do the id's skipping to see both frames. A time limit then counts frames.
+        own, repeat = config.env_arguments() | {"frameskip": 1}, skip
+        if (limit := own.get("max_episode_steps", find_spec(config.env_name).max_episode_steps) or 0) > 0:
+            own["max_episode_steps"] = limit * skip
+        config = config.replace(env_kwargs=json.dumps(own))
 
+    def prepare(env: gymnasium.Env) -> gymnasium.Env:
+        idle_frames = _ATARI_IDLE_FRAMES if atari.can_idle(env) else 0
+        return gymnasium.wrappers.AtariPreprocessing(env, idle_frames, repeat, config.image_size)
 
-def _atari(env: gymnasium.Env, config: GymConfig) -> gymnasium.Env:
-    """Grey frames in stacks of four, after a random start. Actions are repeated unless the id already does so."""
-    skip = {**find_spec(config.env_name).kwargs, **config.env_arguments()}.get("frameskip")
-    env = wrappers.AtariPreprocessing(env, frame_skip=_ATARI_REPEAT if skip == 1 else 1, screen_size=config.image_size)
-    return wrappers.FrameStackObservation(env, _ATARI_FRAMES)
-
-
-def _is_image(space: gymnasium.Space) -> bool:
-    if not isinstance(space, spaces.Box) or space.dtype != np.uint8 or len(space.shape) not in (2, 3, 4):
-        return False
-    return min(_channels_last(space.low).shape[:2]) >= _SMALLEST_IMAGE
-
-
-def _holds_image(space: gymnasium.Space) -> bool:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return any(map(_holds_image, space.values() if isinstance(space, spaces.Dict) else space))
-    return _is_image(space)
-
-
-def _channels_last(image: np.ndarray) -> np.ndarray:
-    """From [H, W], [H, W, C], [C, H, W] or a stack [frames, H, W, C]."""
-    if image.ndim == 4:
-        return np.concatenate(image, axis=2)
-    if image.ndim == 3 and image.shape[0] < min(image.shape[1:]):
-        return image.transpose(1, 2, 0)
-    return np.atleast_3d(image)
+    return make_env(
+        config.env_name, config, render_mode=render_mode, prepare=prepare, defaults={"obs_type": "grayscale"}
+    )
 
 
 def _square(image: np.ndarray, side: int) -> np.ndarray:
-    image = _channels_last(np.asarray(image, np.uint8))
+    if image.dtype != np.uint8:
+        image = image.round().astype(np.uint8)
     if image.shape[:2] == (side, side):
         return image
     # OpenCV's area filter takes at most four channels at a time.
@@ -144,7 +121,7 @@ def _action_bounds(space: gymnasium.Space, env_name: str) -> tuple[tuple[float |
     else:
         raise UserError(
             f"the actions of {env_name} are {space}. PPO takes Discrete, MultiDiscrete, MultiBinary or a Box of "
-            "floats: register the environment with a wrapper that takes one of these."
+            "floats: give it one of these with --env_wrappers."
         )
     lows, highs = ([x if abs(x) < _UNBOUNDED else None for x in np.ravel(side).tolist()] for side in (low, high))
     return tuple(zip(lows, highs, strict=True))

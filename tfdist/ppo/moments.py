@@ -10,6 +10,7 @@ from tfdist.ppo.config import GymConfig
 
 OBSERVATIONS, RETURNS = "observations", "returns"
 _EPSILON = 1e-8
+_SMALLEST_VARIANCE = 1e-24
 
 
 def initial(config: GymConfig) -> dict[str, np.ndarray]:
@@ -24,6 +25,12 @@ def initial(config: GymConfig) -> dict[str, np.ndarray]:
         for name, shape in shapes.items()
         for moment, value in (("mean", 0), ("variance", 1))
     }
+
+
+def for_acting(arrays: Arrays) -> Arrays:
+    """Until a return has been seen, values are 0. Any other guess would enter the moments, and drown small rewards."""
+    is_initial = arrays.get(f"{RETURNS}/mean") == 0 and arrays[f"{RETURNS}/variance"] == 1
+    return {**arrays, f"{RETURNS}/variance": np.zeros((), np.float32)} if is_initial else arrays
 
 
 def merged(moments: Arrays, count: int, samples: Arrays) -> dict[str, np.ndarray]:
@@ -43,4 +50,6 @@ def mean_and_deviation(moments: Any, name: str) -> tuple[Any, Any]:
     """From arrays or tensors. They are 0 and 1 for what is not normalised."""
     if f"{name}/mean" not in moments:
         return 0.0, 1.0
-    return moments[f"{name}/mean"], (moments[f"{name}/variance"] + _EPSILON) ** 0.5
+    mean, variance = moments[f"{name}/mean"], moments[f"{name}/variance"]
+    floor = _EPSILON * mean**2 + _SMALLEST_VARIANCE if name == RETURNS else _EPSILON  # Rewards have no natural unit.
+    return mean, (variance + floor) ** 0.5

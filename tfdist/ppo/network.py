@@ -86,7 +86,7 @@ def observation_spec(config: GymConfig) -> tf.TensorSpec:
     return tf.TensorSpec([None, *config.observation_shape], observation_dtype(config))
 
 
-class Actor:
+class Forward:
     """`forward` from arrays to arrays, for the few observations of one step.
 
     A call into TensorFlow costs ten times what the towers do, so they run in NumPy.

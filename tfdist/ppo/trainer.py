@@ -9,22 +9,24 @@ import numpy as np
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
+from tfdist.console import say
 from tfdist.envs.making import find_spec
+from tfdist.envs.wrappers import describe_reading
 from tfdist.errors import UserError
 from tfdist.nn.optimizers import Adam
 from tfdist.ppo import environment, moments, network
 from tfdist.ppo.config import GymConfig
 from tfdist.ppo.worker import MOMENTS, WEIGHTS, GymWorker
+from tfdist.rl import episodes
 from tfdist.training.launch import train
 from tfdist.training.session import Session
 from tfdist.training.system import Report, System
 
-_RECENT_EPISODES = 100
 _NO_ENVIRONMENT = "name an environment with --env_name, such as --env_name=CartPole-v1, or choose a --preset"
 
 
 class GymPPO(System[GymConfig]):
-    """The global step counts environment steps. `session.state` has `episodes` and the `recent_returns`."""
+    """The global step counts environment steps."""
 
     name = "ppo"
     config_class = GymConfig
@@ -37,14 +39,15 @@ class GymPPO(System[GymConfig]):
 
     @classmethod
     def configure(cls, config: GymConfig, checkpoint: Checkpoint | None) -> GymConfig:
-        if checkpoint is None:
-            if not config.env_name:
-                raise UserError(_NO_ENVIRONMENT)
-            return environment.with_spaces(config)
-        if checkpoint.command != cls.name:
+        if checkpoint is None and not config.env_name:
+            raise UserError(_NO_ENVIRONMENT)
+        if checkpoint is not None and checkpoint.command != cls.name:
             raise UserError(f"{checkpoint.path} was not written by tfdist ppo: choose another --run_dir")
-        config = environment.with_spaces(config.continuing(checkpoint.settings))
-        environment.require_fit(config, GymConfig.from_dict(checkpoint.settings))
+        with environment.make_environment(config) as env:
+            config = environment.with_spaces(config, env)
+            say(describe_reading(env))
+        if checkpoint is not None:
+            environment.require_fit(config.continuing(checkpoint.settings), GymConfig.from_dict(checkpoint.settings))
         return config
 
     @classmethod
@@ -60,18 +63,9 @@ class GymPPO(System[GymConfig]):
         config, left = self.config, self.config.total_steps - session.step
         steps = min(config.rollout_steps, math.ceil(left / config.num_envs))
         rate = config.learning_rate * (left / config.total_steps if config.anneal else 1)
-        episodes, scalars = self._iterate(session, steps, steps_before=session.step, learning_rate=rate)
-
-        state = session.state
-        state["episodes"] = state.get("episodes", 0) + len(episodes)
-        if episodes:
-            scalars["episode/return"], scalars["episode/length"] = np.mean(episodes, axis=0)
-            returns = [*state.get("recent_returns", []), *(score for score, _ in episodes)]
-            state["recent_returns"] = returns[-_RECENT_EPISODES:]
-        extras = {"episodes": state["episodes"]}
-        if recent := state.get("recent_returns"):
-            extras["recent_return"] = sum(recent) / len(recent)
-        return Report(steps * config.num_envs, steps * config.num_envs, scalars, extras)
+        ended, scalars = self._iterate(session, steps, steps_before=session.step, learning_rate=rate)
+        scalars |= episodes.record(session.state, ended)
+        return Report(steps * config.num_envs, steps * config.num_envs, scalars, episodes.progress(session.state))
 
     def evaluation_command(self, run_dir: str) -> str:
         return f"tfdist evaluate {run_dir}"

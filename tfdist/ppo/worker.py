@@ -8,13 +8,13 @@ import tensorflow as tf
 
 from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.nn.layout import Arrays, Params
-from tfdist.ppo import moments, network
+from tfdist.ppo import environment, moments, network
 from tfdist.ppo.config import GymConfig
 from tfdist.ppo.distributions import distribution_of
-from tfdist.ppo.rollouts import Rollouts
 from tfdist.rl import losses
 from tfdist.rl.minibatches import MinibatchLoop
-from tfdist.rl.returns import standardise
+from tfdist.rl.returns import generalised_advantages, standardise
+from tfdist.rl.rollouts import Actor, Rollout, collect
 
 WEIGHTS, MOMENTS = "weights", "moments"
 _LARGEST_CHUNK = 64
@@ -36,7 +36,7 @@ class GymWorker(Worker[GymConfig]):
         super().__init__(config, context)
         self._replicas = context.replicas
         self._distribution = distribution = distribution_of(config)
-        self._actor = network.Actor(config, self._arrays())
+        self._forward = network.Forward(config, self._arrays())
         samples = config.num_envs * config.rollout_steps
         self._batch_size = min(config.batch_size, samples)
         chunk = 1 if config.images else min(_LARGEST_CHUNK, math.ceil(config.epochs * samples / self._batch_size))
@@ -49,14 +49,15 @@ class GymWorker(Worker[GymConfig]):
         }
         self._loop.run(blank, np.zeros((1, self._batch_size), int), np.zeros(1))  # Compiles.
 
-        self._rollouts = Rollouts(config, context.rng)
-        self._rollouts.reserve(math.ceil(config.num_envs / context.count))
+        self._actors: list[Actor] = []
+        self._reserve(math.ceil(config.num_envs / context.count))
 
     def collect(self, envs: int, steps: int) -> dict[str, Any]:
-        """Steps that many of this worker's environments."""
-        self._actor.load(self._arrays())
-        samples, episodes = self._rollouts.collect(self._actor, envs, steps)
-        return {"samples": samples, "episodes": episodes}
+        """Steps that many of this worker's environments. Its share changes as other workers come and go."""
+        self._forward.load(moments.for_acting(self._arrays()))
+        self._reserve(envs)
+        rollout = collect(self._actors[:envs], self._policy, steps)
+        return {"samples": self._samples(rollout), "episodes": [list(episode) for episode in rollout.episodes]}
 
     def update(self, samples: Arrays, steps_before: int, learning_rate: float) -> dict[str, Any]:
         """Runs every epoch. Returns scalars by tag, most of them from the last minibatch."""
@@ -76,8 +77,31 @@ class GymWorker(Worker[GymConfig]):
         rollout = self.collect(envs, steps)
         return {"episodes": rollout["episodes"], "scalars": self.update(rollout["samples"], **schedule)}
 
-    def close(self) -> None:
-        self._rollouts.close()
+    def _reserve(self, envs: int) -> None:
+        while len(self._actors) < envs:
+            actor = Actor(environment.make_environment(self.config), int(self.context.rng.integers(2**31)))
+            self._actors.append(self.context.closing(actor))
+
+    def _policy(self, observations: np.ndarray) -> tuple[np.ndarray, Arrays]:
+        heads, values = self._forward(observations)
+        actions = self._distribution.choose(heads, self.context.rng)
+        return self._distribution.for_env(actions), {"old_heads": heads, "actions": actions, "values": values}
+
+    def _samples(self, rollout: Rollout) -> Arrays:
+        config, values, ends = self.config, rollout.extras["values"], rollout.terminated | rollout.truncated
+        # After a real ending nothing follows. After a time limit the task would have gone on from its last observation.
+        next_values = np.where(ends, 0, [*values[1:], self._forward(rollout.observations[-1])[1]])
+        if finals := rollout.final_observations:
+            next_values[rollout.truncated] = self._forward(np.stack(list(finals.values())))[1]
+        advantages = generalised_advantages(rollout.rewards, values, next_values, config.gamma, config.gae_lambda, ends)
+        samples = {
+            "observations": rollout.observations[:-1],
+            "old_heads": rollout.extras["old_heads"],
+            "actions": rollout.extras["actions"],
+            "advantages": advantages.astype(np.float32),
+            "returns": (advantages + values).astype(np.float32),
+        }
+        return {name: array.reshape(-1, *array.shape[2:]) for name, array in samples.items()}
 
     def _arrays(self) -> Arrays:
         return {name: array for replica in self._replicas.values() for name, array in replica.arrays().items()}

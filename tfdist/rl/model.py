@@ -22,7 +22,7 @@ class Trial:
     """What `Model.evaluate` is asked to play. None leaves the choice to the model.
 
     Attributes:
-        record: Takes each uint8 RGB picture. A model that has no pictures raises `UserError`.
+        record: Takes each uint8 RGB image. A model that has no images raises `UserError`.
     """
 
     episodes: int | None = None
@@ -69,7 +69,7 @@ class Model(abc.ABC, Generic[C]):
 
     @abc.abstractmethod
     def evaluate(self, trial: Trial) -> dict[str, Any]:
-        """Plays without a cluster. The result has at least `episodes` and `mean_return`."""
+        """Plays without a cluster. The result has at least the keys of `evaluation.summarise`."""
 
     @abc.abstractmethod
     def serving(self) -> Serving:

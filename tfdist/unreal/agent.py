@@ -4,9 +4,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.nn.layout import Arrays, Params
+from tfdist.rl.rollouts import Policy
 from tfdist.unreal import network, weights
-from tfdist.unreal.actor import sample, zero_state
 from tfdist.unreal.environment import Observation
+from tfdist.unreal.experience import sample, zero_state
 
 
 class Agent:
@@ -23,6 +24,11 @@ class Agent:
     def reset(self) -> None:
         """Forgets the last episode."""
         self._state = tuple(part[None] for part in zero_state())
+
+    def new_policy(self) -> Policy:
+        """The agent as the evaluation loop takes it, for one episode."""
+        self.reset()
+        return lambda observations: (np.array([self.act(observations[0])[0]]), {})
 
     def act(self, observation: Observation) -> tuple[int, np.ndarray, float]:
         """An action, the probabilities it was drawn from, and the observation's value."""

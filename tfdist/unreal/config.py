@@ -5,13 +5,14 @@ import math
 from collections.abc import Mapping
 from typing import Any, Self
 
+from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
-from tfdist.settings import Settings, flag
+from tfdist.settings import flag
 from tfdist.training.config import Places, TrainingConfig
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AgentSettings(Settings):
+class AgentSettings(EnvSettings):
     """What all three commands take.
 
     Attributes:

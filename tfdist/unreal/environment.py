@@ -1,12 +1,16 @@
-"""Any of UNREAL's worlds, as the agent meets it."""
+"""Any of UNREAL's worlds, as its network sees it."""
 
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
 
-from tfdist.envs import doom, lab
-from tfdist.envs.making import make_env
+from tfdist.envs import doom, images, lab, old_readings, wrappers
+from tfdist.envs.hosting import HostedEnv
+from tfdist.envs.making import closing_on_error, find_spec, is_atari, is_doom, make_env
 from tfdist.errors import UserError
 from tfdist.unreal import frames
 from tfdist.unreal.config import AgentSettings
@@ -34,74 +38,80 @@ def clipped(reward: float) -> float:
     return max(-1.0, min(1.0, reward))
 
 
-class Environment:
-    """Repeats actions, makes frames and keeps the score. The caller resets it before a step and after a terminal.
+def env_id(settings: AgentSettings) -> str:
+    """The Gymnasium id or the Lab level."""
+    return MAZE if settings.env_type == "maze" else settings.env_name
 
-    Attributes:
-        observation: What the agent sees now.
-        picture: The same at the environment's own size.
-        score: The game's return so far in this episode, never clipped.
+
+def make_environment(settings: AgentSettings) -> gymnasium.Env:
+    """Observes an `Observation`, and renders the image behind its frame."""
+    name = env_id(settings)
+    with closing_on_error(env := _open(settings, name)):
+        rule = old_readings.unreal if settings.old_reading else functools.partial(images.image_layout, lenient=True)
+        layout = images.find_image(env, rule)
+        if layout is None or layout.channels not in (1, 3, 4):
+            raise UserError(
+                f"UNREAL learns from one image, grey or in colour, but {name} observes {env.observation_space}. "
+                "Try tfdist ppo."
+            )
+        env = wrappers.numbered_actions(env, "UNREAL")
+        return _WithLastStep(wrappers.Images(env, layout, functools.partial(_frame, channels=layout.channels)))
+
+
+def make_hosted_environment(settings: AgentSettings) -> gymnasium.Env:
+    """The same, with an Atari game in a child process: the emulator holds Python's lock, so threads would take turns.
+
+    A program's own wrappers may not exist in another process, so a game that has any stays in this one.
     """
-
-    observation: Observation
-    picture: np.ndarray
-
-    def __init__(self, settings: AgentSettings, seed: int | None = None) -> None:
-        self._env, self._repeat = _open(settings)
-        self._seed = seed
-        self.score = 0.0
-        try:
-            self._read = frames.picture_reader(self._env.observation_space, settings.env_name)
-            self._first_action, self.num_actions = _actions(self._env.action_space, settings)
-        except UserError:
-            self.close()
-            raise
-
-    def reset(self) -> None:
-        """Starts an episode."""
-        self.picture = self._read(self._env.reset(seed=self._seed)[0])
-        self.observation = Observation(frames.preprocess(self.picture))
-        self._seed, self.score = None, 0.0
-
-    def step(self, action: int) -> bool:
-        """Takes one agent step. Returns whether the episode has ended, for whatever reason."""
-        total = 0.0
-        for _ in range(self._repeat):
-            observation, reward, terminated, truncated, info = self._env.step(self._first_action + action)
-            total += float(reward)
-            self.score += info["score"] if isinstance(self._env, doom.DoomEnv) else float(reward)
-            if terminated or truncated:
-                break
-        self.picture = self._read(observation)
-        self.observation = Observation(frames.preprocess(self.picture), action, total)
-        return bool(terminated or truncated)
-
-    def close(self) -> None:
-        """Stops the simulator."""
-        self._env.close()
+    name = env_id(settings)
+    if settings.env_type == "lab" or not is_atari(name) or settings.env_wrappers or find_spec(name).additional_wrappers:
+        return make_environment(settings)
+    return HostedEnv(name, f"{__name__}:_make_in_child", settings, find_spec(name))
 
 
-def _open(settings: AgentSettings) -> tuple[gymnasium.Env, int]:
-    """The environment, and how often to repeat an action on it."""
-    name = MAZE if settings.env_type == "maze" else settings.env_name
-    repeat = settings.action_repeat or (1 if name.endswith(MAZE) else 4)
-    if settings.env_type != "lab" and doom.is_doom(name):
-        return doom.DoomEnv(name, repeat, settings.health_reward), 1
+def _make_in_child(settings: AgentSettings, spec: EnvSpec) -> gymnasium.Env:
+    import ale_py  # noqa: F401 (it registers its ids, which the parent may have changed)
+
+    gymnasium.registry[spec.id] = spec
+    return make_environment(settings.replace(env_name=spec.id))
+
+
+def _open(settings: AgentSettings, name: str) -> gymnasium.Env:
+    """The environment, with each action repeated."""
+    repeat, num_actions = settings.action_repeat or (1 if name.endswith(MAZE) else 4), settings.num_actions
+    if settings.env_type != "lab" and is_doom(name):
+        env = make_env(name, settings, num_actions=num_actions, defaults=doom.QUICK | {"frame_skip": repeat})
+        return doom.HealthReward(env) if settings.health_reward else env
     if settings.health_reward:
         raise UserError(f"--health_reward is for ViZDoom, which {name} is not. Add --nohealth_reward.")
     if settings.env_type == "lab":
-        by_size = (key for key, actions in lab.ACTION_SETS.items() if len(actions) == settings.num_actions)
-        return lab.LabEnv(name, settings.lab_actions or next(by_size, "six"), repeat), 1
-    return make_env(name, num_actions=None if settings.env_type == "maze" else settings.num_actions), repeat
+        by_size = (key for key, actions in lab.ACTION_SETS.items() if len(actions) == num_actions)
+        level = lab.level_spec(name, settings.lab_actions or next(by_size, "six"), repeat)
+        return make_env(level, settings, num_actions=num_actions)
+    return wrappers.GameRules(make_env(name, settings, num_actions=num_actions), action_repeat=repeat)
 
 
-def _actions(space: gymnasium.Space, settings: AgentSettings) -> tuple[int, int]:
-    name = "the maze" if settings.env_type == "maze" else settings.env_name
-    if not isinstance(space, gymnasium.spaces.Discrete):
-        raise UserError(f"UNREAL chooses among discrete actions, but those of {name} are {space}")
-    if settings.num_actions not in (None, space.n):
+def _frame(image: np.ndarray, channels: int) -> np.ndarray:
+    """The network has three channels. Of a stack it gets the newest frame, since the LSTM has seen the others."""
+    image = image[..., -channels:]
+    if channels == 4 and image[..., 3].min() < 255:
         raise UserError(
-            f"the network has {settings.num_actions} actions, but {name} has {space.n}. "
-            "Name the environment that it was trained on with --env_type and --env_name."
+            "UNREAL's network has three channels, and the images have a fourth that is not an opaque alpha. Choose "
+            "three with --env_wrappers, or try tfdist ppo, which keeps them all."
         )
-    return int(space.start), int(space.n)
+    return frames.preprocess(image.repeat(3, axis=2) if channels == 1 else np.ascontiguousarray(image[..., :3]))
+
+
+class _WithLastStep(gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        reward = spaces.Box(-np.inf, np.inf, (), np.float64)
+        self.observation_space = spaces.Tuple([env.observation_space, env.action_space, reward])
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
+        frame, info = self.env.reset(seed=seed, options=options)
+        return Observation(frame), info
+
+    def step(self, action: int) -> tuple[Observation, Any, bool, bool, dict]:
+        frame, reward, terminated, truncated, info = self.env.step(action)
+        return Observation(frame, action, float(reward)), reward, terminated, truncated, info

@@ -1,6 +1,5 @@
 """An UNREAL checkpoint outside training."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,15 +11,15 @@ import tensorflow as tf
 from tfdist.checkpoint import Checkpoint
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
+from tfdist.rl import evaluation
 from tfdist.rl.model import Model, Serving, Trial
 from tfdist.unreal import frames as framing
 from tfdist.unreal import loading, network, weights
-from tfdist.unreal.actor import zero_state
 from tfdist.unreal.agent import Agent
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.environment import Environment
+from tfdist.unreal.environment import env_id, make_environment
+from tfdist.unreal.experience import zero_state
 
-_EPISODES = 10
 _MAX_EPISODE_STEPS = 10_000  # The maze has no limit of its own.
 
 
@@ -84,24 +83,14 @@ class UnrealModel(Model[UnrealConfig]):
         return facts
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
-        if trial.difficulty is not None:
-            raise UserError("--difficulty is for the thought game; UNREAL's environments have none")
         config = self.config
         if trial.env_name:
             config = config.overridden(env_name=trial.env_name).inherit(self.checkpoint.settings, same_run=True)
             if config.env_type == "maze":
                 config = config.with_defaults(env_type="gym")
         agent = Agent(self.weights, np.random.default_rng(trial.seed), clip_rewards=config.corrected)
-        with contextlib.closing(Environment(config, trial.seed)) as environment:
-            episodes = [_play(agent, environment, trial) for _ in range(trial.episodes or _EPISODES)]
-        scores, lengths, ended = np.array(episodes).T
-        return {
-            "episodes": len(episodes),
-            "mean_return": float(scores.mean()),
-            "std_return": float(scores.std()),
-            "mean_length": float(lengths.mean()),
-            "cut_off": int((1 - ended).sum()),
-        }
+        outcomes = evaluation.play(make_environment(config), agent.new_policy, trial, _MAX_EPISODE_STEPS)
+        return evaluation.summarise(list(outcomes), env_id(config))
 
     def serving(self) -> Serving:
         inputs = {
@@ -123,16 +112,3 @@ def _run_sequence(params: Params, frames: tf.Tensor, action_reward: tf.Tensor, c
     projected = network.project(params, network.features(params, frames), action_reward)
     c, h = network.unroll(params, projected[:, None], (c, h))
     return {"probs": network.policy(params, h[:, 0]), "values": network.value(params, h[:, 0]), "c": c[-1], "h": h[-1]}
-
-
-def _play(agent: Agent, environment: Environment, trial: Trial) -> tuple[float, int, bool]:
-    """An episode's score and length, and whether it ended by itself."""
-    environment.reset()
-    agent.reset()
-    steps, ended = 0, False
-    while not ended and steps < (trial.max_steps or _MAX_EPISODE_STEPS):
-        ended = environment.step(agent.act(environment.observation)[0])
-        steps += 1
-        if trial.record:
-            trial.record(environment.picture.astype(np.uint8))
-    return environment.score, steps, ended

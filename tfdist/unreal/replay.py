@@ -23,12 +23,13 @@ class Replay:
         self._actions = np.zeros(capacity, np.int32)
         self._rewards = np.zeros(capacity, np.float32)
         self._terminals = np.zeros(capacity, bool)
+        self._truncations = np.zeros(capacity, bool)
         self._changes = np.zeros((capacity if pixel_changes else 0, *frames.CELLS), np.float32)
 
     def __len__(self) -> int:
         return min(self._added, self._capacity)
 
-    def add(self, before: Observation, after: Observation, terminal: bool) -> bool:
+    def add(self, before: Observation, after: Observation, terminal: bool, truncated: bool = False) -> bool:
         """Records a step, unless it ends an episode of one step, which is no use as a sequence. Says whether it did."""
         slot = self._added % self._capacity
         if terminal and self._terminals[slot - 1]:
@@ -36,6 +37,7 @@ class Replay:
         self._frames[slot] = before.frame + 0.5  # The cast truncates.
         self._action_reward[slot] = before.action_reward(self._num_actions, clip=True)
         self._actions[slot], self._rewards[slot], self._terminals[slot] = after.action, clipped(after.reward), terminal
+        self._truncations[slot] = truncated
         if len(self._changes):
             self._changes[slot] = frames.pixel_change(before.frame, after.frame)
         self._added += 1
@@ -45,13 +47,14 @@ class Replay:
         """Up to `steps` consecutive steps of one episode, with their rewards or their pixel changes.
 
         The original keeps the last record for the bootstrap even when it is terminal, so that an episode's last step
-        is never learned. Corrected, that step is a target, and the bootstrap after it is 0.
+        is never learned. Corrected, that step is a target, and the bootstrap after it is 0. But a time limit's
+        last record stays the bootstrap, since the observation after it is not kept.
         """
         start = int(rng.integers(self._capacity - steps - 2))
         start += int(self._terminals[self._slots(start)])
         slots = self._slots(start + np.arange(steps + 1))
         ends = np.flatnonzero(self._terminals[slots[:-1]])
-        terminal = corrected and len(ends) > 0
+        terminal = corrected and len(ends) > 0 and not self._truncations[slots[ends[0]]]
         length = ends[0] + terminal if len(ends) else steps
         return Sequence(
             self._frames[slots],

@@ -1,7 +1,5 @@
 """`tfdist unreal`: UNREAL as a system of the runtime."""
 
-import collections
-import contextlib
 import statistics
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -11,17 +9,19 @@ import numpy as np
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
-from tfdist.console import show
+from tfdist.console import say, show
+from tfdist.envs.wrappers import describe_reading
 from tfdist.nn.optimizers import RMSProp
+from tfdist.rl import episodes
 from tfdist.training.hooks import Hook
 from tfdist.training.launch import train
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
 from tfdist.training.system import Report, System
-from tfdist.unreal import loading
+from tfdist.unreal import frames, loading
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.console import ConsoleHook
-from tfdist.unreal.environment import Environment
+from tfdist.unreal.environment import make_environment
+from tfdist.unreal.legacy.console import ConsoleHook
 from tfdist.unreal.worker import GROUP, UnrealWorker
 
 _TAGS = {
@@ -43,17 +43,14 @@ class Unreal(System[UnrealConfig]):
     worker_class = UnrealWorker
     checkpoint_name = "checkpoint"
 
-    def __init__(self, config: UnrealConfig) -> None:
-        super().__init__(config)
-        self._recent_scores: collections.deque[float] = collections.deque(maxlen=_RECENT_EPISODES)
-
     @classmethod
     def configure(cls, config: UnrealConfig, checkpoint: Checkpoint | None) -> UnrealConfig:
         config = config.with_env_type()
         if checkpoint is not None:
             config = loading.fitted(config, checkpoint)
-        with contextlib.closing(Environment(config)) as environment:
-            config = config.replace(num_actions=environment.num_actions)
+        with make_environment(config) as env:
+            say(describe_reading(env, frames.SHAPE))
+            config = config.replace(num_actions=int(env.get_wrapper_attr("action_space").n))
         show(f"checkpoint loaded: {checkpoint.path}" if checkpoint else "Could not find old checkpoint")
         return config
 
@@ -89,19 +86,16 @@ class Unreal(System[UnrealConfig]):
             return session.submit("train", trains=[GROUP], step=session.step)
 
         result = session.stream(submit)
-        for steps, score in result["episodes"]:
+        for steps, score, _ in result["episodes"]:
             session.summaries.scalar("score", score, session.step + steps)
-            self._recent_scores.append(score)
-        session.state["episodes"] = session.state.get("episodes", 0) + len(result["episodes"])
-        extras = {"episodes": session.state["episodes"]}
-        if self._recent_scores:
-            extras["recent_score"] = statistics.fmean(self._recent_scores)
+        ended = episodes.record(session.state, [(score, length) for _, score, length in result["episodes"]])
+        extras = episodes.progress(session.state, "recent_score", _RECENT_EPISODES)
         scalars = {
             tag: statistics.fmean(numbers)
             for key, tag in _TAGS.items()
             if (numbers := [update[key] for update in result["updates"] if key in update])
         }
-        return Report(result["steps"], result["steps"], scalars, extras, result)
+        return Report(result["steps"], result["steps"], scalars | ended, extras, result)
 
     def evaluation_command(self, run_dir: str) -> str:
         return f"tfdist evaluate {run_dir}"

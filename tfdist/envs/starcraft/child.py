@@ -17,7 +17,6 @@ from unittest import mock
 
 from absl import flags
 
-from tfdist.envs import hosting
 from tfdist.envs.starcraft.settings import StarCraftSettings
 from tfdist.errors import UserError
 
@@ -34,7 +33,8 @@ def import_pysc2() -> None:
 
 
 @contextlib.contextmanager
-def _running_match(fields: dict[str, Any]) -> Iterator[Any]:
+def running_match(fields: dict[str, Any]) -> Iterator[Any]:
+    """A `Match` with these `StarCraftSettings`, whose game ends with the block."""
     settings = StarCraftSettings.from_dict(fields)
     try:
         import_pysc2()
@@ -55,7 +55,3 @@ def _running_match(fields: dict[str, Any]) -> Iterator[Any]:
         raise UserError(f"StarCraft II cannot be started: {error}") from None
     with game:
         yield match.Match(game, settings)
-
-
-if __name__ == "__main__":
-    hosting.serve(_running_match)

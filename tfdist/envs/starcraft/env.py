@@ -8,13 +8,13 @@ from typing import Any
 
 import gymnasium
 
-from tfdist.envs.hosting import Hosted
+from tfdist.envs.hosting import HostedEnv
 from tfdist.envs.starcraft import spaces
 from tfdist.envs.starcraft.settings import STAND_IN, StarCraftSettings
 from tfdist.errors import UserError
 
 
-class StarCraftEnv(gymnasium.Env[Any, Any]):
+class StarCraftEnv(HostedEnv):
     """StarCraft II against the built-in bot; a step is one macro. A victory pays 1 and a defeat -1.
 
     The keywords are those of `StarCraftSettings`. Building it launches the game, and `close` ends it.
@@ -22,32 +22,27 @@ class StarCraftEnv(gymnasium.Env[Any, Any]):
 
     def __init__(self, render_mode: None = None, difficulty: int | str = 7, **settings: Any) -> None:
         if render_mode is not None:
-            raise ValueError("the game runs without pictures; use save_replay")
+            raise ValueError("the game runs without images; use save_replay")
         checked = StarCraftSettings.of(difficulty=str(difficulty), **settings)
         _require_installation()
-        self.observation_space, self.action_space = spaces.observation_space(), spaces.action_space()
         self._playing = False
-        self._game = Hosted("StarCraft II", "tfdist.envs.starcraft.child", checked.as_dict())
+        super().__init__("StarCraft II", "tfdist.envs.starcraft.child:running_match", checked.as_dict())
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[spaces.Observation, dict[str, Any]]:
-        super().reset(seed=seed)
+        gymnasium.Env.reset(self, seed=seed)
         self._playing = True
-        return self._game.call("reset", int(self.np_random.integers(2**63))), {}
+        return self._call("reset", int(self.np_random.integers(2**63))), {}
 
     def step(self, action: int) -> tuple[spaces.Observation, float, bool, bool, dict[str, Any]]:
         if not self._playing:
             raise gymnasium.error.ResetNeeded("the game is over: call reset")
         if not self.action_space.contains(action):
             raise ValueError(f"expected an action from 0 to {len(spaces.ACTION_NAMES) - 1}, got {action!r}")
-        observation, reward, terminated, truncated = self._game.call("step", int(action))
+        observation, reward, terminated, truncated = self._call("step", int(action))
         self._playing = not (terminated or truncated)
         return observation, reward, terminated, truncated, {}
-
-    def close(self) -> None:
-        """Also wakes a thread that is waiting for the game."""
-        self._game.close()
 
 
 def _require_installation() -> None:

@@ -10,7 +10,7 @@ from s2clientprotocol import sc2api_pb2
 
 from tfdist.envs.starcraft.macros import Function, Macros
 from tfdist.envs.starcraft.settings import CAMERA_WIDTH, MAPS, RACES, RESOLUTION, StarCraftSettings
-from tfdist.envs.starcraft.spaces import Observation
+from tfdist.envs.starcraft.spaces import Observation, action_space, observation_space
 from tfdist.envs.starcraft.view import View
 
 _LOOPS_BETWEEN_DECISIONS = 44.8  # Two seconds.
@@ -50,6 +50,7 @@ class Match:
     """
 
     def __init__(self, game: sc2_env.SC2Env, settings: StarCraftSettings) -> None:
+        self.observation_space, self.action_space = observation_space(), action_space()
         self.rng = np.random.default_rng()
         self._game = game
         self._level = settings.level

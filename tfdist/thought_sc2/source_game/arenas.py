@@ -90,7 +90,7 @@ def open_arena(config: SourceGameConfig, max_steps: int | None = None, label: st
         max_steps: Replaces the limit on a game's decisions.
         label: What starts the line about each game of StarCraft II.
     """
-    if find_spec(config.env_name).id == STAND_IN:
+    if find_spec(config.env_name).id == STAND_IN and not (config.env_kwargs or config.env_wrappers):
         return _StandInArena(config, max_steps or stand_in.steps_in(config.max_agent_steps))
     return _GymnasiumArena(config, max_steps or config.max_agent_steps, label)
 
@@ -186,7 +186,7 @@ class _GymnasiumArena(Arena):
             options = {name: getattr(config, name) for name in StarCraftSettings.flags()}
         elif self._id == THOUGHT_GAME:
             options = {"difficulty": config.level}
-        self._envs.append(env := make_env(config.env_name, **options))
+        self._envs.append(env := make_env(config.env_name, config, defaults=options))
         self._idle.put(env)
         return env
 

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Self
 
+from tfdist.envs.settings import EnvSettings
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT, StarCraftSettings
 from tfdist.errors import UserError
 from tfdist.settings import flag
@@ -13,7 +14,7 @@ REAL_ADDED_INPUTS = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SourceGameConfig(AgentConfig, StarCraftSettings):
+class SourceGameConfig(EnvSettings, AgentConfig, StarCraftSettings):
     """`tfdist source_game`."""
 
     env_name: str = flag(

@@ -12,12 +12,14 @@ from PIL import Image
 
 from tfdist.console import say, show
 from tfdist.envs.video import VideoWriter
+from tfdist.envs.wrappers import describe_reading
 from tfdist.errors import UserError
+from tfdist.rl.rollouts import Actor
 from tfdist.unreal import frames
 from tfdist.unreal.agent import Agent
 from tfdist.unreal.batch import reward_class
 from tfdist.unreal.config import AgentSettings, DisplayConfig
-from tfdist.unreal.environment import Environment
+from tfdist.unreal.environment import make_environment
 from tfdist.unreal.viewers import panels, viewing
 from tfdist.unreal.weights import RP_FRAMES
 
@@ -42,33 +44,34 @@ def main(config: DisplayConfig) -> None:
     agent = Agent(model.weights, np.random.default_rng(config.seed), clip_rewards=True)
     steps = config.steps or (None if windowed else _HEADLESS_STEPS)
     with contextlib.ExitStack() as stack:
-        environment = stack.enter_context(contextlib.closing(Environment(model.config, config.seed)))
+        actor = stack.enter_context(contextlib.closing(Actor(make_environment(model.config), config.seed)))
+        say(describe_reading(actor.env, frames.SHAPE))
         sinks = [_png_files(Path(config.frame_save_dir).expanduser())] if config.frame_saving else []
         if video:
             sinks.append(stack.enter_context(VideoWriter(video, _FPS)).add)
         if windowed:
             sinks.append(stack.enter_context(_window()))
         with contextlib.suppress(_WindowClosedError):
-            for view in itertools.islice(play(agent, environment, model.config), steps):
-                picture = panels.draw(view)
+            for view in itertools.islice(play(agent, actor, model.config), steps):
+                image = panels.draw(view)
                 for sink in sinks:
-                    sink(picture)
+                    sink(image)
     for written in filter(None, (video, config.frame_saving and config.frame_save_dir)):
         show(f"Wrote {written}.")
 
 
-def play(agent: Agent, environment: Environment, settings: AgentSettings) -> Iterator[panels.View]:
+def play(agent: Agent, actor: Actor, settings: AgentSettings) -> Iterator[panels.View]:
     """Episode after episode, a step at a time."""
     values: collections.deque[float] = collections.deque(maxlen=panels.VALUE_HISTORY)
     while True:
-        environment.reset()
         agent.reset()
-        history = collections.deque([environment.observation.frame] * RP_FRAMES, maxlen=RP_FRAMES)
+        history = collections.deque([actor.observation.frame] * RP_FRAMES, maxlen=RP_FRAMES)
         ended = False
         while not ended:
-            action, probabilities, value = agent.act(environment.observation)
-            ended = environment.step(action)
-            frame, _, reward = environment.observation
+            action, probabilities, value = agent.act(actor.observation)
+            _, terminated, truncated = actor.step(action)
+            ended = terminated or truncated
+            frame, _, reward = actor.observation
             values.append(value)
             pixel_control = reward_prediction = None
             if settings.use_pixel_change:
@@ -76,7 +79,8 @@ def play(agent: Agent, environment: Environment, settings: AgentSettings) -> Ite
             if settings.use_reward_prediction:
                 reward_prediction = (agent.reward_probabilities(np.stack(history)), reward_class(reward))
             history.append(frame)
-            yield panels.View(frame, environment.score, probabilities, list(values), pixel_control, reward_prediction)
+            yield panels.View(frame, actor.score, probabilities, list(values), pixel_control, reward_prediction)
+        actor.restart()
 
 
 def _png_files(directory: Path) -> Sink:
@@ -90,9 +94,9 @@ def _png_files(directory: Path) -> Sink:
         say(f"{directory} has frames already; the new ones start at {first:06d}.png.")
     numbers = itertools.count(first)
 
-    def save(picture: np.ndarray) -> None:
+    def save(image: np.ndarray) -> None:
         try:
-            Image.fromarray(picture).save(directory / f"{next(numbers):06d}.png")
+            Image.fromarray(image).save(directory / f"{next(numbers):06d}.png")
         except OSError as error:
             raise UserError(f"cannot write a frame in {directory}: {error.strerror}") from None
 
@@ -111,8 +115,8 @@ def _window() -> Iterator[Sink]:
     pygame.display.set_caption("UNREAL")
     clock = pygame.time.Clock()
 
-    def present(picture: np.ndarray) -> None:
-        pygame.surfarray.blit_array(screen, picture.swapaxes(0, 1))
+    def present(image: np.ndarray) -> None:
+        pygame.surfarray.blit_array(screen, image.swapaxes(0, 1))
         pygame.display.flip()
         clock.tick(_FPS)
         if any(event.type == pygame.QUIT for event in pygame.event.get()):

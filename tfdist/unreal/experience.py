@@ -1,20 +1,21 @@
-"""One of the original's threads, less its network: an environment, an LSTM state and a replay buffer."""
+"""One of the original's threads, less its network: an actor, an LSTM state and a replay buffer."""
 
+import gymnasium
 import numpy as np
 
 from tfdist.errors import UserError
+from tfdist.rl.rollouts import Actor, Episode
 from tfdist.unreal import frames, weights
 from tfdist.unreal.batch import Batch, Sequence
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.environment import Environment, Observation, clipped
-from tfdist.unreal.hosted import HostedEnvironment
+from tfdist.unreal.environment import Observation, clipped
 from tfdist.unreal.replay import Replay
 
 _HOPELESS_DROPS = 1000
 
 
-class Actor:
-    """Takes the steps that it is told to, and turns them into batches.
+class Experience:
+    """Turns one actor's steps into batches. A rollout stops where its episode ends, so `collect` does not serve here.
 
     Attributes:
         state: The LSTM's c and h before the current observation.
@@ -22,14 +23,15 @@ class Actor:
         dropped: How many records the replay buffer has refused.
     """
 
-    def __init__(self, config: UnrealConfig, rng: np.random.Generator, hosted: bool = False) -> None:
+    def __init__(self, config: UnrealConfig, env: gymnasium.Env, rng: np.random.Generator) -> None:
         self._config = config
         self._rng = rng
-        self._env = (HostedEnvironment if hosted else Environment)(config, seed=int(rng.integers(2**31)))
-        self._num_actions = self._env.num_actions
+        self._actor = Actor(env, seed=int(rng.integers(2**31)))
+        assert isinstance(env.action_space, gymnasium.spaces.Discrete)
+        self._num_actions = int(env.action_space.n)
         self._replay = Replay(config.experience_history_size, self._num_actions, config.use_pixel_change)
         self.steps = self.dropped = 0
-        self._reset()
+        self.state = zero_state()
         self.begin_rollout()
 
     @property
@@ -40,36 +42,38 @@ class Actor:
     @property
     def rolling(self) -> bool:
         """Whether the rollout wants another step."""
-        return self.score is None and len(self._seen) <= self._config.local_t_max
+        return self.episode is None and len(self._seen) <= self._config.local_t_max
 
     def inputs(self) -> tuple[np.ndarray, ...]:
         """What the network needs to choose an action: the frame, the previous action and reward, c and h."""
-        observation = self._env.observation
+        observation = self._actor.observation
         return observation.frame, observation.action_reward(self._num_actions, self._config.corrected), *self.state
 
     def fill(self, probabilities: np.ndarray, state: tuple[np.ndarray, np.ndarray]) -> None:
         """Takes a step that only goes into the replay buffer."""
-        if self._step(probabilities, state) or self.ready:
-            self._reset()
+        if any(self._step(probabilities, state)) or self.ready:
+            self._restart()
         if len(self._replay) == 1 and self.dropped >= _HOPELESS_DROPS:
             raise UserError(
                 f"every episode of {self._config.env_name} ends at its first step, so nothing can be replayed"
             )
 
     def begin_rollout(self) -> None:
-        """Starts a rollout here. If it ends an episode, `score` becomes that episode's."""
-        self._seen = [self._env.observation]
+        """Starts a rollout here. If it ends an episode, that becomes `episode`."""
+        self._seen = [self._actor.observation]
         self._first_state = self.state
-        self.score: float | None = None
+        self._terminal = False
+        self.episode: Episode | None = None
 
     def act(self, probabilities: np.ndarray, state: tuple[np.ndarray, np.ndarray]) -> None:
         """Takes a step of the rollout, given the network's outputs for `inputs`."""
-        terminal = self._step(probabilities, state)
-        self._seen.append(self._env.observation)
+        terminated, truncated = self._step(probabilities, state)
+        self._seen.append(self._actor.observation)
         self.steps += 1
-        if terminal:
-            self.score = self._env.score
-            self._reset()
+        if terminated or truncated:
+            # The original takes a time limit for an ending too.
+            self._terminal = terminated or not self._config.corrected
+            self.episode = self._restart()
 
     def batch(self) -> Batch:
         """The finished rollout, and a draw from the replay buffer for each auxiliary task."""
@@ -79,29 +83,24 @@ class Actor:
             return replay.sequence(rng, config.local_t_max, pixel_changes=pixel_changes, corrected=config.corrected)
 
         return Batch(
-            rollout_sequence(
-                self._seen, self.score is not None, config.local_t_max, self._num_actions, config.corrected
-            ),
+            rollout_sequence(self._seen, self._terminal, config.local_t_max, self._num_actions, config.corrected),
             self._first_state,
             sequence(pixel_changes=True) if config.use_pixel_change else None,
             sequence(pixel_changes=False) if config.use_value_replay else None,
             replay.reward_sample(rng, corrected=config.corrected) if config.use_reward_prediction else None,
         )
 
-    def close(self) -> None:
-        """Stops the environment."""
-        self._env.close()
-
-    def _step(self, probabilities: np.ndarray, state: tuple[np.ndarray, np.ndarray]) -> bool:
-        before, self.state = self._env.observation, state
-        terminal = self._env.step(sample(probabilities, self._rng))
+    def _step(self, probabilities: np.ndarray, state: tuple[np.ndarray, np.ndarray]) -> tuple[bool, bool]:
+        before, self.state = self._actor.observation, state
+        _, terminated, truncated = self._actor.step(sample(probabilities, self._rng))
         if self._config.replays:
-            self.dropped += not self._replay.add(before, self._env.observation, terminal)
-        return terminal
+            ended = terminated or truncated
+            self.dropped += not self._replay.add(before, self._actor.observation, ended, truncated and not terminated)
+        return terminated, truncated
 
-    def _reset(self) -> None:
-        self._env.reset()
+    def _restart(self) -> Episode | None:
         self.state = zero_state()
+        return self._actor.restart()
 
 
 def zero_state() -> tuple[np.ndarray, np.ndarray]:

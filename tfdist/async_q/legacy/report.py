@@ -1,14 +1,17 @@
-"""The target copy, the original's report, and its step rate."""
+"""The original's report and step rate, under its tags."""
+
+from __future__ import annotations
 
 import collections
+import dataclasses
 import math
 import statistics
 
+import numpy as np
+
 from tfdist.async_q import schedules
-from tfdist.async_q.architecture import as_target
-from tfdist.async_q.statistics import Statistics
-from tfdist.async_q.worker import ONLINE, TARGET
 from tfdist.console import show
+from tfdist.rl.rollouts import Rollout
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.session import NotFiniteError, Session
 from tfdist.training.system import Report
@@ -16,12 +19,44 @@ from tfdist.training.system import Report
 _RATE_EVERY_STEPS = 100
 
 
-class TargetCopyHook(Hook):
-    """Copies the online network to the target network. Only the chief does, so a joining worker changes nothing."""
+@dataclasses.dataclass
+class Statistics:
+    """What the actors did since the last report: sums that a worker starts and the chief continues."""
 
-    def after_run(self, session: Session, report: Report) -> None:
-        if passed(session.step - report.steps, session.step, session.config.target_q_update_step):
-            session.assign(TARGET, as_target(session.read(ONLINE)))
+    reward: float = 0.0
+    updates: int = 0
+    loss: float = 0.0
+    q: float = 0.0
+    actions: list[int] = dataclasses.field(default_factory=list)
+    returns: list[float] = dataclasses.field(default_factory=list)
+
+    @property
+    def steps(self) -> int:
+        return len(self.actions)
+
+    def add(self, other: Statistics) -> None:
+        """Counts all that `other` has counted."""
+        for name, value in vars(other).items():
+            vars(self)[name] += value
+
+
+class Reporter:
+    """Counts a worker's batches. The original takes each life for an episode, and blanks its last step."""
+
+    def __init__(self, actors: int, corrected: bool) -> None:
+        self._corrected = corrected
+        self._lives = np.zeros(actors)  # The score of each actor's life so far.
+
+    def count(self, rollout: Rollout, loss: float, mean_q: float) -> Statistics:
+        actions, scores, returns = rollout.actions, rollout.scores, [episode.score for episode in rollout.episodes]
+        if not self._corrected:
+            ends = rollout.terminated | rollout.truncated
+            actions, scores, returns = np.where(ends, 0, actions), np.where(ends, 0, scores), []
+            for scores_t, ends_t in zip(scores, ends, strict=True):
+                self._lives += scores_t
+                returns += self._lives[ends_t].tolist()
+                self._lives[ends_t] = 0
+        return Statistics(float(scores.sum()), 1, loss, mean_q, actions.ravel().tolist(), returns)
 
 
 class ReportHook(Hook):

@@ -1,10 +1,13 @@
 """`tfdist async_q --is_train=False`."""
 
-from tfdist.async_q import directories
+import math
+
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.inference import AsyncQModel
+from tfdist.async_q.legacy import directories
 from tfdist.checkpoint import load
 from tfdist.console import say, show
+from tfdist.rl.model import Trial
 
 _RULE = "=" * 30
 
@@ -16,9 +19,12 @@ def play_mode(config: AsyncQConfig) -> None:
         return
     checkpoint = load(directories.locate(config))
     model = AsyncQModel(checkpoint, config.inherit(checkpoint.settings, same_run=True))
+    config = model.config
     say(f"Loaded {checkpoint.path}.")
-    best_score, best_episode = 0.0, 0
-    for episode, score in enumerate(model.play(model.config)):
+    best_score, best_episode = -math.inf, 0
+    for episode, (score, _, cut_off) in enumerate(model.play(config, Trial(config.n_episode, config.seed))):
+        if cut_off:
+            say(f"Warning: episode {episode} was cut off by --n_step={config.n_step}.")
         if score > best_score:
             best_score, best_episode = score, episode
         show(f"{_RULE}\n [{best_episode}] Best reward : {int(best_score)}\n{_RULE}")

@@ -1,0 +1,102 @@
+"""Holds an environment to its own spaces."""
+
+import math
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from tfdist.envs.images import leaves
+from tfdist.errors import UserError
+
+_FULL_CHECKS = 20
+
+
+class Checked(gymnasium.Wrapper):
+    """Gives rewards as finite floats, refuses observations that are not of their space, and spreads the seed.
+
+    The first observations are checked in full, and later ones for their shape. Numbers may exceed their bounds.
+    """
+
+    def __init__(self, env: gymnasium.Env, name: str) -> None:
+        super().__init__(env)
+        self.env_name = name
+        self.read_space, self.raw_action_space = env.observation_space, env.action_space
+        self._shape = env.observation_space.shape if isinstance(env.observation_space, spaces.Box) else None
+        self._full_checks = _FULL_CHECKS
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            # `Env.reset` seeds the first in the same way, but not every environment calls it.
+            self.unwrapped.np_random = np.random.default_rng(seed)
+            self.unwrapped.observation_space.seed(seed + 1)
+            self.unwrapped.action_space.seed(seed + 2)
+        try:
+            result = self.env.reset(seed=seed, options=options)
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise UserError(f"{self.env_name} cannot be started: {error}") from error
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise UserError(f"the reset of {self.env_name} must return (observation, info), with a dictionary as info")
+        self._check(result[0])
+        return result
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        result = self.env.step(action)
+        if len(result) != 5 or not isinstance(result[4], dict):
+            raise UserError(
+                f"the step of {self.env_name} must return (observation, reward, terminated, truncated, info), with a "
+                "dictionary as info"
+            )
+        observation, reward, terminated, truncated, info = result
+        self._check(observation)
+        if type(reward) is not float:
+            number = np.asarray(reward)
+            if number.size != 1 or number.dtype.kind not in "biuf":
+                raise UserError(f"{self.env_name} gave the reward {reward!r}, but a reward must be one number")
+            reward = float(number.item())
+        if not math.isfinite(reward):
+            raise UserError(f"{self.env_name} gave a reward that is NaN or infinite")
+        return observation, reward, bool(terminated), bool(truncated), info
+
+    def render(self) -> Any:
+        if self.render_mode is None:
+            raise UserError(f"{self.env_name} has no rgb_array render mode and observes no image: nothing to record")
+        try:
+            return self.env.render()
+        except gymnasium.error.DependencyNotInstalled as error:
+            raise UserError(f"{self.env_name} cannot be drawn: {error}") from error
+
+    def _check(self, observation: Any) -> None:
+        if self._full_checks:
+            self._full_checks -= 1
+        elif self._shape is None or getattr(observation, "shape", None) == self._shape:
+            return
+        for keys, space in leaves(self.read_space):
+            if fault := _fault(observation, keys, space):
+                where = "".join(f"[{key!r}]" for key in keys)
+                raise UserError(f"{self.env_name} gave an observation{where} {fault}; its space is {space}")
+
+
+def _fault(observation: Any, keys: tuple[Any, ...], space: spaces.Space) -> str | None:
+    """What is wrong with one part of an observation."""
+    try:
+        for key in keys:
+            observation = observation[key]
+    except (LookupError, TypeError):
+        return "that is missing"
+    if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+        return None
+    try:
+        array = np.asarray(observation, np.float64)
+    except (TypeError, ValueError):
+        return "that is not an array of numbers"
+    if array.shape != space.shape:
+        return f"of shape {array.shape}"
+    if not np.isfinite(array).all():
+        return "that is NaN or infinite"
+    if np.issubdtype(space.dtype, np.integer) and (array != array.round()).any():
+        return "with fractions"
+    if not isinstance(space, spaces.Box) and array.astype(space.dtype)[()] not in space:
+        return f"of {observation}"
+    return None

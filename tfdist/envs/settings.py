@@ -1,0 +1,50 @@
+"""The flags of every trainer that takes a Gymnasium environment."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+from tfdist.errors import UserError
+from tfdist.settings import Settings, flag
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EnvSettings(Settings):
+    """Mixed into a system's settings, which declare `env_name` with their own default.
+
+    Attributes:
+        old_reading: The weights were trained under the rules of `old_readings`, and so keep them.
+    """
+
+    env_kwargs: str = flag("", 'Arguments for the environment, as JSON: {"max_episode_steps": 200}.', sticky=True)
+    env_wrappers: tuple[str, ...] = flag(
+        (), "Wrappers for the environment, as module:Name, innermost first. Each is called with it.", sticky=True
+    )
+
+    old_reading: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.env_arguments()
+
+    def env_arguments(self) -> dict[str, Any]:
+        """`--env_kwargs`, parsed."""
+        try:
+            arguments = json.loads(self.env_kwargs or "{}")
+        except ValueError:
+            arguments = None
+        if not isinstance(arguments, dict):
+            raise UserError(
+                f"--env_kwargs={self.env_kwargs}: must be a JSON object, such as "
+                """--env_kwargs='{"max_episode_steps": 200, "continuous": true}'"""
+            )
+        return arguments
+
+    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
+        """One environment's arguments mean nothing to another."""
+        return super().outdated(stored) | ({"env_kwargs"} if self.changes("env_name", stored) else set())
+
+    def inherit(self, stored: Mapping[str, Any], *, same_run: bool = False) -> Self:
+        """A checkpoint that stores settings, but not its reading, is older than today's rules."""
+        return super().inherit(stored, same_run=same_run).replace(old_reading=stored.get("old_reading", bool(stored)))

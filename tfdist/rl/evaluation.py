@@ -1,0 +1,75 @@
+"""Plays a trained policy, and sums up the episodes in the same way for every system."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gymnasium
+import numpy as np
+import numpy.typing as npt
+from tqdm import tqdm
+
+from tfdist.console import say
+from tfdist.envs.wrappers import describe_reading
+from tfdist.errors import UserError
+from tfdist.rl.model import Trial
+from tfdist.rl.rollouts import Actor, Policy, as_commands, require_finite
+
+_DEFAULT_EPISODES = 10
+
+
+def play(
+    env: gymnasium.Env, new_policy: Callable[[], Policy], trial: Trial, max_steps: int
+) -> Iterator[tuple[float, int, bool]]:
+    """Yields each episode's score, its length, and whether it was cut off. Closes `env` at the end.
+
+    Args:
+        env: What a system's recipe has made.
+        new_policy: Called before each episode, so that a policy with memory starts afresh.
+        trial: What to play.
+        max_steps: Where an episode is cut off, unless the trial says otherwise.
+    """
+    actor = Actor(env, trial.seed)
+    with env:
+        if trial.difficulty is not None:
+            raise UserError("""--difficulty is for Thought-SC2's runs; here write --env_kwargs='{"difficulty": 2}'""")
+        say(describe_reading(env))
+        for episode in range(trial.episodes or _DEFAULT_EPISODES):
+            if episode:
+                actor.restart()
+            policy, ended = new_policy(), False
+            for _ in tqdm(range(trial.max_steps or max_steps), f"episode {episode}", leave=False, disable=None):
+                actions, _ = policy(_batch_of_one(actor))
+                _, terminated, truncated = actor.step(as_commands(actions, actor)[0])
+                if trial.record:
+                    trial.record(np.asarray(env.render()))
+                if ended := terminated or truncated:
+                    break
+            yield actor.score, actor.length, not ended
+
+
+def summarise(outcomes: npt.ArrayLike, env_name: str, **more: Any) -> dict[str, Any]:
+    """The result of an evaluation, from rows as `play` gives them, with a system's own keys in `more`."""
+    scores, lengths, cut_off = np.asarray(outcomes, np.float64).T
+    if cut_off.any():
+        say(
+            f"Warning: {cut_off.sum():.0f} of {len(scores)} episodes were cut off before their end, and their returns "
+            "are those so far. --max_episode_steps sets the limit."
+        )
+    return {
+        "env_name": env_name,
+        "episodes": len(scores),
+        "mean_return": float(scores.mean()),
+        "std_return": float(scores.std()),
+        "min_return": float(scores.min()),
+        "max_return": float(scores.max()),
+        "mean_length": float(lengths.mean()),
+        "cut_off": int(cut_off.sum()),
+        **more,
+    }
+
+
+def _batch_of_one(actor: Actor) -> Any:
+    """An observation of several parts, which no array can hold, goes in a list."""
+    if isinstance(space := actor.env.observation_space, gymnasium.spaces.Box):
+        return require_finite(np.asarray([actor.observation], space.dtype), actor)
+    return [actor.observation]

@@ -1,0 +1,134 @@
+"""Actors, and the collector that steps several of them together."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+
+from tfdist.envs.wrappers import SAME_GAME, SCORE
+from tfdist.errors import UserError
+
+# From a batch of observations to the environments' actions, and any other arrays to keep, each with a row per actor.
+Policy = Callable[[np.ndarray], tuple[np.ndarray, Mapping[str, np.ndarray]]]
+
+
+class Episode(NamedTuple):
+    """A whole game: its own score, neither clipped nor shaped, and its length in actions."""
+
+    score: float
+    length: int
+
+
+class Actor:
+    """One environment, and its episode in progress.
+
+    Attributes:
+        observation: What the next action is chosen on.
+        info: What came with it.
+        score: Of the game so far.
+        length: The actions taken in it.
+    """
+
+    def __init__(self, env: gymnasium.Env, seed: int) -> None:
+        self.env = env
+        self.score, self.length = 0.0, 0
+        try:
+            self.observation, self.info = env.reset(seed=seed)
+        except BaseException:
+            env.close()
+            raise
+
+    def step(self, action: Any) -> tuple[Any, bool, bool]:
+        """The reward, terminated and truncated. After either, `observation` is the final one until `restart`."""
+        self.observation, reward, terminated, truncated, self.info = self.env.step(action)
+        self.score += self.info.get(SCORE, reward)
+        self.length += 1
+        return reward, terminated, truncated
+
+    def restart(self) -> Episode | None:
+        """Begins another episode. Gives the game that is over, unless it has only lost a life."""
+        self.observation, self.info = self.env.reset()
+        self.score += self.info.get(SCORE, 0.0)
+        if self.info.get(SAME_GAME):
+            return None
+        episode = Episode(self.score, self.length)
+        self.score, self.length = 0.0, 0
+        return episode
+
+    def close(self) -> None:
+        self.env.close()
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollout:
+    """T steps of N actors. Arrays are [T, N, ...].
+
+    Attributes:
+        observations: [T + 1, N, ...]. After an episode's end comes the next episode's first.
+        scores: The game's own rewards, where `rewards` are changed for learning.
+        terminated: Nothing follows the step.
+        truncated: The episode was cut there, and the task would have gone on. Never together with `terminated`.
+        final_observations: By (t, n), what each truncated step led to.
+        extras: Whatever else the policy returned.
+        episodes: The games that ended.
+    """
+
+    observations: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    scores: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    final_observations: dict[tuple[int, int], np.ndarray]
+    extras: dict[str, np.ndarray]
+    episodes: list[Episode]
+
+    def next_observations(self) -> np.ndarray:
+        """[T, N, ...] to bootstrap from: what each step led to, unless it is `terminated`."""
+        following = self.observations[1:].copy() if self.final_observations else self.observations[1:]
+        for place, observation in self.final_observations.items():
+            following[place] = observation
+        return following
+
+
+def collect(actors: Sequence[Actor], policy: Policy, steps: int) -> Rollout:
+    """Steps every actor `steps` times, across the ends of episodes. The next call goes on where this one stops."""
+    space, size = actors[0].env.observation_space, (steps, len(actors))
+    observations = np.empty((steps + 1, len(actors), *(space.shape or ())), space.dtype)
+    rewards, scores = np.empty(size), np.empty(size)
+    terminated, truncated = np.zeros(size, bool), np.zeros(size, bool)
+    finals, outputs, episodes = {}, [], []
+    for n, actor in enumerate(actors):
+        observations[0, n] = actor.observation
+    for t in range(steps):
+        actions, extras = policy(require_finite(observations[t], actors[0]))
+        outputs.append((actions, extras))
+        for n, (actor, action) in enumerate(zip(actors, as_commands(actions, actors[0]), strict=True)):
+            reward, ended, cut = actor.step(action)
+            rewards[t, n], scores[t, n] = reward, actor.info.get(SCORE, reward)
+            if ended or cut:
+                terminated[t, n], truncated[t, n] = ended, not ended
+                if not ended:  # A copy, since an environment may reuse its array in `reset`.
+                    finals[t, n] = require_finite(np.array(actor.observation, space.dtype), actor)
+                if episode := actor.restart():
+                    episodes.append(episode)
+            observations[t + 1, n] = actor.observation
+    require_finite(observations[-1], actors[0])
+    actions = np.array([actions for actions, _ in outputs])
+    extras = {name: np.array([extras[name] for _, extras in outputs]) for name in outputs[0][1]}
+    return Rollout(observations, actions, rewards, scores, terminated, truncated, finals, extras, episodes)
+
+
+def as_commands(actions: np.ndarray, actor: Actor) -> Any:
+    """A batch of actions in the space's own type. A single choice is a plain int, which is the quickest to check."""
+    space = actor.env.action_space
+    return actions.tolist() if isinstance(space, gymnasium.spaces.Discrete) else actions.astype(space.dtype)
+
+
+def require_finite(observations: np.ndarray, actor: Actor) -> np.ndarray:
+    """The observations, unless they hold a NaN. It is checked here, where one look serves a whole batch."""
+    if observations.dtype != np.uint8 and not np.isfinite(observations).all():
+        raise UserError(f"{actor.env.get_wrapper_attr('env_name')} gave an observation that is NaN or infinite")
+    return observations
