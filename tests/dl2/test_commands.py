@@ -16,7 +16,7 @@ from tfdist.envs.scheduling.models import MODEL_NAMES
 
 SIMULATOR = [f"--{name}={value}" for name, value in TINY.items()]
 QUICK = ["--num_workers=0", "--replay_memory_size=64", "--mini_batch_size=16", "--val_dataset=2"]
-BASELINES = ["DRF", "FIFO", "SRTF", "Tetris", "Optimus"]
+BASELINES = ["DRF", "FIFO", "SRTF", "Tetris", "Optimus", "TrueSRTF", "SpeedAware"]
 LAYER, VALUE_LAYER = f"{POLICY}/dense_net_1/W", f"{VALUE}/dense_net_1/W"
 
 

@@ -1,6 +1,6 @@
 """Running a workload from its first round to its last."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from tfdist.errors import UserError
 
 # The rounds in which each job runs, summed over the jobs: what the rigid schedulers' time depends on.
 MAX_JOB_ROUNDS = 5_000_000_000
+# The rounds in which each job is active, summed over the jobs: what any other scheduler's time depends on.
+MAX_ACTIVE_JOB_ROUNDS = 200_000_000
+# Those also keep a table with a column for each count.
+MAX_REQUEST_BY_ROUNDS = 4096
 
 # From a cluster to the counts of its active jobs, as int64.
 Scheduler = Callable[[Cluster], np.ndarray]
@@ -42,6 +46,21 @@ def simulate(settings: WorkloadSettings, workload: Workload, name: str, schedule
             )
         raise UnfinishedError(f"{name} has not finished {job} after {MAX_ROUNDS:,} rounds, which is the limit.")
     return outcome_of(cluster)
+
+
+def too_slow_by_rounds(settings: WorkloadSettings, workloads: Sequence[Workload]) -> str | None:
+    """Why a scheduler that looks at every active job in every round should not be tried, judging by `srtf`'s queue."""
+    if (largest := max(workload.gpus.max() for workload in workloads)) > MAX_REQUEST_BY_ROUNDS:
+        return (
+            f"a job requests {largest:,} GPUs, and only the rigid schedulers take more than {MAX_REQUEST_BY_ROUNDS:,}."
+        )
+    seconds = sum(simulate(settings, workload, "srtf").jobs["jct"].sum() for workload in workloads)
+    if (rounds := seconds / settings.round_seconds) > MAX_ACTIVE_JOB_ROUNDS:
+        return (
+            f"jobs are active for about {rounds:.2g} rounds in all, and only the rigid schedulers take more than "
+            f"{MAX_ACTIVE_JOB_ROUNDS:,}. Raise --nodes or --round_seconds, or take a part of the workload."
+        )
+    return None
 
 
 def _check_size(cluster: Cluster, workload: Workload) -> None:
