@@ -1,12 +1,14 @@
 """The settings of `tfdist async_q`."""
 
 import dataclasses
+import math
 import os
 
 from tfdist.async_q.legacy import directories
 from tfdist.cluster.config import LocalShape
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
+from tfdist.limits import IMAGE_ENVIRONMENT_BYTES, MAX_ENVIRONMENTS, MAX_IMAGE_SIDE
 from tfdist.settings import flag
 from tfdist.training.config import Places, TrainingConfig
 
@@ -31,8 +33,12 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
         30, "Most idle steps before an episode. Without Atari's NOOP the default is 0.", minimum=0, sticky=True
     )
     history_length: int = flag(4, "Frames in a state. For vectors and stacks the default is 1.", minimum=1, sticky=True)
-    screen_width: int = flag(84, "Width of a resized frame.", minimum=_SMALLEST_SIDE, sticky=True)
-    screen_height: int = flag(84, "Height of a resized frame.", minimum=_SMALLEST_SIDE, sticky=True)
+    screen_width: int = flag(
+        84, "Width of a resized frame.", minimum=_SMALLEST_SIDE, maximum=MAX_IMAGE_SIDE, sticky=True
+    )
+    screen_height: int = flag(
+        84, "Height of a resized frame.", minimum=_SMALLEST_SIDE, maximum=MAX_IMAGE_SIDE, sticky=True
+    )
     resize_filter: str = flag(
         "opencv",
         "How frames are resized. Choose pillow for an old run that had SciPy installed.",
@@ -67,6 +73,7 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
         f"Environments per worker, which fill each batch together; it must divide --train_frequency. The default is "
         f"the most that does, up to {_DEFAULT_ACTORS}. The original had 1.",
         minimum=1,
+        maximum=MAX_ENVIRONMENTS,
     )
     exchange_period: int = flag(
         8,
@@ -131,6 +138,14 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
             raise UserError(f"--min_reward={self.min_reward}: must be at most --max_reward={self.max_reward}")
         if not self.ep_end_choices:
             raise UserError("--ep_end_choices: must list at least one probability")
+
+    def memory_needs(self) -> dict[str, int]:
+        state = 4 * math.prod(self.state_shape)
+        return {
+            "the environments of --num_actors": self.actors * IMAGE_ENVIRONMENT_BYTES if self.images else 0,
+            "a batch of --train_frequency states of --history_length frames": 2 * self.train_frequency * state,
+            "the activations of --train_frequency times --hidden_size": 8 * self.train_frequency * self.hidden_size,
+        }
 
     def default_places(self, command: str) -> Places:
         folder = str(directories.locate(self))

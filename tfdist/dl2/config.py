@@ -1,6 +1,7 @@
 """The flags of `tfdist dl2`: what a policy is, how it learns, and what belongs to a run."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -285,6 +286,15 @@ class DL2Config(LearningSettings, TrainingConfig):
     @property
     def names_its_folder(self) -> bool:
         return super().names_its_folder or self.model_dir != DL2Config.model_dir or bool(self.experiment_name)
+
+    def memory_needs(self) -> dict[str, int]:
+        sample = 4 * (math.prod(self.state_shape) + self.num_actions)
+        return {
+            "the memories of --num_agents times --replay_memory_size": self.num_agents
+            * self.replay_memory_size
+            * sample,
+            "the traces of --val_dataset times --tot_num_jobs": 32 * self.val_dataset * self.tot_num_jobs,
+        }
 
     def default_places(self, command: str) -> Places:
         """A folder for each mode, so that an RL run after an SL run does not resume it."""

@@ -1,12 +1,14 @@
 """The flags of `tfdist ppo`."""
 
 import dataclasses
+import math
 import re
 from collections.abc import Mapping
 from typing import Any, Self
 
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
+from tfdist.limits import IMAGE_ENVIRONMENT_BYTES, MAX_ENVIRONMENTS, MAX_IMAGE_SIDE
 from tfdist.settings import flag
 from tfdist.training.config import Places, TrainingConfig
 
@@ -27,13 +29,19 @@ class GymConfig(EnvSettings, TrainingConfig):
 
     env_name: str = flag("", "A Gymnasium id, or module:Id to import the module that registers it.", sticky=True)
     total_steps: int = flag(1_000_000, "Environment steps in all, counting those before a resume.", minimum=0)
-    num_envs: int = flag(8, "Environments over the whole cluster.", minimum=1)
+    num_envs: int = flag(8, "Environments over the whole cluster.", minimum=1, maximum=MAX_ENVIRONMENTS)
     rollout_steps: int = flag(256, "Steps of each environment between updates.", minimum=1)
 
     hidden_sizes: tuple[int, ...] = flag(
         (64, 64), "For vectors: the tanh layers of the policy, and of the value function.", minimum=1, sticky=True
     )
-    image_size: int = flag(84, "For images: the side of the square that they are resized to.", minimum=36, sticky=True)
+    image_size: int = flag(
+        84,
+        "For images: the side of the square that they are resized to.",
+        minimum=36,
+        maximum=MAX_IMAGE_SIDE,
+        sticky=True,
+    )
     normalize_observations: bool = flag(
         True, "For vectors: standardise them by their running mean and variance.", sticky=True
     )
@@ -69,6 +77,16 @@ class GymConfig(EnvSettings, TrainingConfig):
 
     def default_workers(self) -> int:
         return min(super().default_workers(), self.num_envs)
+
+    def memory_needs(self) -> dict[str, int]:
+        samples = min(self.num_envs * self.rollout_steps, self.total_steps + self.num_envs)
+        observation = math.prod(self.observation_shape) * (1 if self.images else 4)
+        return {
+            "the environments of --num_envs": self.num_envs * IMAGE_ENVIRONMENT_BYTES if self.images else 0,
+            # A rollout exists where it is collected and where it is learnt from.
+            "a rollout of --num_envs times --rollout_steps": 2 * samples * (observation + 32),
+            "the order of a rollout's samples for --epochs": 4 * samples * self.epochs,
+        }
 
     def default_places(self, command: str) -> Places:
         folder = f"runs/{command}/" + re.sub(r"[^\w-]", "_", self.env_name)

@@ -5,10 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfdist.cluster.config import LocalShape
+from tfdist.limits import MAX_ENVIRONMENTS
 from tfdist.settings import flag
 from tfdist.training.config import STAMP, Places, TrainingConfig
 
 _SET_BY_DEBUG_MODE = {"parallel", "thread_num", "num_for_update", "train_iters", "max_iters"}
+_GAME_STEPS = 50  # Of a typical game.
+_SAMPLE_BYTES = 400  # An observation and what goes with it, on a worker and on the chief.
+_MINIMAP_BYTES = 25_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -17,9 +21,17 @@ class AgentConfig(TrainingConfig):
 
     num_for_update: int = flag(500, "Games in an iteration, over the whole cluster.", minimum=1)
     parallel: int = flag(
-        10, "Shares of an iteration's games, each updated on by itself. If given, also the local workers.", minimum=1
+        10,
+        "Shares of an iteration's games, each updated on by itself. If given, also the local workers.",
+        minimum=1,
+        maximum=1024,
     )
-    thread_num: int = flag(5, "Games that a worker plays at once. The thought game always batches them all.", minimum=1)
+    thread_num: int = flag(
+        5,
+        "Games that a worker plays at once. The thought game always batches them all.",
+        minimum=1,
+        maximum=MAX_ENVIRONMENTS,
+    )
     port_num: int | None = flag(
         None, "A local cluster's first port; by default free ports.", minimum=1, maximum=65535, per_task=True
     )
@@ -83,6 +95,15 @@ class AgentConfig(TrainingConfig):
         if self.debug_mode:
             return 1
         return self.parallel if "parallel" in self.given else min(super().default_workers(), self.parallel)
+
+    def memory_needs(self) -> dict[str, int]:
+        samples = self.num_for_update * _GAME_STEPS
+        sample = _SAMPLE_BYTES + 4 * self.ob_space_add + (_MINIMAP_BYTES if self.add_image else 0)
+        return {
+            "the games of --num_for_update": samples * sample,
+            "a minibatch of --batch_size": 64 * self.batch_size * _SAMPLE_BYTES,
+            "the order of the samples for --epochs": 8 * samples * self.epochs // self.parallel,
+        }
 
     def local_shape(self) -> LocalShape:
         return super().local_shape()._replace(first_port=self.port_num)

@@ -43,6 +43,13 @@ class TrainingConfig(ClusterConfig):
         """Whether the user chose the run's folder, as opposed to leaving it to the command."""
         return bool(self.run_dir)
 
+    def memory_needs(self) -> dict[str, int]:
+        """The least bytes, over all workers, of each large thing, under a description that names its flags.
+
+        It is asked before `configure`, when shapes may still be empty, and after it.
+        """
+        return {}
+
     def default_places(self, command: str) -> Places:
         """Where a run goes without `--run_dir`."""
         return Places(f"runs/{command}", f"runs/{command}")

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tfdist import limits
 from tfdist.checkpoint import Checkpoint, finding, reading
+from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
 from tfdist.console import say
 from tfdist.errors import UserError
@@ -38,7 +40,9 @@ def preview(system_class: type[System[C]], config: C) -> C:
             f"{shell_flags({'run_dir': f'runs/{system_class.name}-seed{config.seed}'})}, or name that one as --run_dir "
             "to continue it."
         )
-    return config.inherit(stored, same_run=True)
+    config = config.inherit(stored, same_run=True)
+    _require_room(config)
+    return config
 
 
 def restore(
@@ -55,6 +59,7 @@ def restore(
     with blaming_stored(config.inherited_values()):
         config = system_class.configure(config, found)
         config.check_combination()
+    _require_room(config)
     system = system_class(config)
     groups = system_class.groups(system.config)
     weights = {name: array for group in groups for name, array in group.weights.items()}
@@ -78,6 +83,15 @@ def restore(
     if changes:
         say(f"Changed since: {_listed(changes)}.")
     return system, groups, start.replace(arrays=arrays), own is not None
+
+
+def _require_room(config: TrainingConfig) -> None:
+    if needs := config.memory_needs():
+        cluster = spec.resolve(config)
+        machines = len({worker.host for worker in cluster.workers}) if cluster else 1
+        with blaming_stored(config.inherited_values()):
+            for what, size in needs.items():
+                limits.require_memory(what, size, machines)
 
 
 def _changes(config: TrainingConfig, own: Checkpoint) -> dict[str, tuple[Any, Any]]:

@@ -7,8 +7,12 @@ from typing import Any, Self
 
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
+from tfdist.limits import MAX_ENVIRONMENTS
 from tfdist.settings import flag
 from tfdist.training.config import Places, TrainingConfig
+
+_REPLAY_STEP_BYTES = 23_000
+_ROLLOUT_STEP_BYTES = 150_000  # A float32 frame and the convolutions' outputs.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,7 +67,9 @@ class AgentSettings(EnvSettings):
 class UnrealConfig(AgentSettings, TrainingConfig):
     """The trainer's settings. Steps are agent steps, counted over all actors."""
 
-    parallel_size: int = flag(8, "Actors in all, shared among the workers. Each worker has at least one.", minimum=1)
+    parallel_size: int = flag(
+        8, "Actors in all, shared among the workers. Each worker has at least one.", minimum=1, maximum=MAX_ENVIRONMENTS
+    )
     exchange_period: int = flag(
         16, "Updates that a worker makes between exchanges with the ps. 1 is the original's protocol.", minimum=1
     )
@@ -116,6 +122,14 @@ class UnrealConfig(AgentSettings, TrainingConfig):
     @property
     def names_its_folder(self) -> bool:
         return super().names_its_folder or self.checkpoint_dir != AgentSettings.checkpoint_dir
+
+    def memory_needs(self) -> dict[str, int]:
+        replayed = self.parallel_size * self.experience_history_size if self.replays else 0
+        rolled_out = self.parallel_size * self.local_t_max
+        return {
+            "the replay buffers of --parallel_size times --experience_history_size": replayed * _REPLAY_STEP_BYTES,
+            "the rollouts of --parallel_size times --local_t_max": rolled_out * _ROLLOUT_STEP_BYTES,
+        }
 
     def default_places(self, command: str) -> Places:
         return Places(self.checkpoint_dir, self.log_file)

@@ -1,0 +1,29 @@
+"""Sizes that cannot fit are refused before anything is allocated. docs/settings.md states these limits."""
+
+import psutil
+
+from tfdist.errors import UserError
+
+MAX_ENVIRONMENTS = 65_536  # Environments, actors or games that exist at once.
+IMAGE_ENVIRONMENT_BYTES = 2_000_000  # About the least that an emulator or a renderer takes.
+MAX_IMAGE_SIDE = 2048
+MAX_WEIGHTS = 500_000_000  # As float32 they fill one message between tasks.
+_BYTES_PER_WEIGHT = 32  # float32 on the ps, the chief and a worker, with the optimiser's slots and a gradient.
+
+
+def require_memory(what: str, size: int, machines: int = 1) -> None:
+    """Refuses `what`, which names its flags, if its bytes exceed the memory of so many machines like this one."""
+    memory = psutil.virtual_memory().total * machines
+    if size > memory:
+        owner = "this machine has" if machines == 1 else f"{machines} machines like this one have"
+        raise UserError(f"{what} would take {size // 10**9:,} GB or more, and {owner} {memory // 10**9:,} GB of memory")
+
+
+def require_network(weights: int) -> None:
+    """Refuses a network of so many weights if it is too large to train."""
+    if weights > MAX_WEIGHTS:
+        raise UserError(
+            f"the network would have {weights:,} weights, and the limit is {MAX_WEIGHTS:,}: choose narrower layers "
+            "or smaller inputs"
+        )
+    require_memory(f"training a network of {weights:,} weights", weights * _BYTES_PER_WEIGHT)
