@@ -42,12 +42,12 @@ setup(
         "gymnasium>=1.2",
         "numba>=0.61",
         "numpy>=2.0",
-        "opencv-python-headless>=4.10",
+        "opencv-python-headless>=4.10.0.84",  # The first that is built for NumPy 2.
         "pillow>=10",
         "psutil>=6",
         "python-dateutil>=2.8",
         "tensorboard>=2.21",
-        "tensorflow>=2.21",
+        "tensorflow>=2.22",  # After importing 2.21, OSMesa segfaults. DeepMind Lab draws with it.
         "threadpoolctl>=3.5",
         "tqdm>=4.66",
     ],

@@ -29,7 +29,7 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         for index, seed in enumerate(context.rng.integers(2**31, size=config.actors).tolist()):
             shown = config.display and index == 0
             env = make_environment(config, training=True, render_mode="human" if shown else None)
-            self._actors.append(context.closing(Actor(env, seed)))
+            self._actors.append(Actor(context.closing(env), seed))
         self._reporter = Reporter(config.actors, config.corrected)
         self._warm_up()
 

@@ -16,6 +16,7 @@ from tfdist.envs.scheduling.simulation import mean_figures
 from tfdist.envs.scheduling.traces import generate_traces
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
+from tfdist.rl import evaluation
 from tfdist.rl.model import Model, Serving, Trial
 
 
@@ -70,8 +71,9 @@ class DL2Model(Model[DL2Config]):
             raise UserError(f"{self.checkpoint.path} is a critic, which cannot schedule. Name a policy's checkpoint.")
         traces = generate_traces(self.config, trial.seed, trial.episodes or 10)
         settings = loading.widened(self.config, traces).replace(max_ts_len=trial.max_steps or self.config.max_ts_len)
-        figures = mean_figures(run_policy(settings, self._weights, traces, trial.seed))
-        return {"episodes": len(traces), "mean_return": figures["reward"], **figures}
+        outcomes = run_policy(settings, self._weights, traces, trial.seed)  # A trace that does not end is an error.
+        rows = [(outcome.reward, len(outcome.slots), False) for outcome in outcomes]
+        return evaluation.summarise(rows, "tfdist/ClusterScheduling-v0", **mean_figures(outcomes))
 
     def serving(self) -> Serving:
         return Serving(self._outputs, {"states": tf.TensorSpec([None, *self.config.state_shape])}, self._weights)

@@ -28,6 +28,11 @@ class EnvSettings(Settings):
         super().__post_init__()
         self.env_arguments()
 
+    @property
+    def alters_env(self) -> bool:
+        """Whether the environment is other than its id says, so that no shortcut may stand in for it."""
+        return bool(self.env_kwargs or self.env_wrappers)
+
     def env_arguments(self) -> dict[str, Any]:
         """`--env_kwargs`, parsed."""
         try:

@@ -79,8 +79,8 @@ class GymWorker(Worker[GymConfig]):
 
     def _reserve(self, envs: int) -> None:
         while len(self._actors) < envs:
-            actor = Actor(environment.make_environment(self.config), int(self.context.rng.integers(2**31)))
-            self._actors.append(self.context.closing(actor))
+            env = self.context.closing(environment.make_environment(self.config))
+            self._actors.append(Actor(env, int(self.context.rng.integers(2**31))))
 
     def _policy(self, observations: np.ndarray) -> tuple[np.ndarray, Arrays]:
         heads, values = self._forward(observations)

@@ -28,11 +28,11 @@ def play(
         trial: What to play.
         max_steps: Where an episode is cut off, unless the trial says otherwise.
     """
-    actor = Actor(env, trial.seed)
     with env:
         if trial.difficulty is not None:
             raise UserError("""--difficulty is for Thought-SC2's runs; here write --env_kwargs='{"difficulty": 2}'""")
         say(describe_reading(env))
+        actor = Actor(env, trial.seed)
         for episode in range(trial.episodes or _DEFAULT_EPISODES):
             if episode:
                 actor.restart()

@@ -34,11 +34,7 @@ class Actor:
     def __init__(self, env: gymnasium.Env, seed: int) -> None:
         self.env = env
         self.score, self.length = 0.0, 0
-        try:
-            self.observation, self.info = env.reset(seed=seed)
-        except BaseException:
-            env.close()
-            raise
+        self.observation, self.info = env.reset(seed=seed)
 
     def step(self, action: Any) -> tuple[Any, bool, bool]:
         """The reward, terminated and truncated. After either, `observation` is the final one until `restart`."""

@@ -10,14 +10,15 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
+from tfdist.console import say
 from tfdist.envs.making import find_spec
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT
 from tfdist.envs.thought_game.games import Games
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays, Params
+from tfdist.rl import evaluation
 from tfdist.rl.model import Model, Serving, Trial
 from tfdist.thought_sc2 import architecture, network, playing
-from tfdist.thought_sc2.samples import Played
 from tfdist.thought_sc2.source_game import arenas
 from tfdist.thought_sc2.source_game.config import ModelConfig
 
@@ -81,9 +82,9 @@ class ThoughtModel(Model[ModelConfig]):
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
         if trial.record:
-            raise UserError("--video: Thought-SC2's games have no pictures. For StarCraft II, use --save_replay.")
+            raise UserError("--video: Thought-SC2's games have no images. For StarCraft II, use --save_replay.")
         env_name = trial.env_name or self.config.env_name
-        if find_spec(env_name).id == arenas.THOUGHT_GAME and not self._is_extended:
+        if find_spec(env_name).id == arenas.THOUGHT_GAME and not (self._is_extended or self.config.alters_env):
             return self._play_thought_game(trial)
         return self._play_source_game(trial, env_name)
 
@@ -107,28 +108,31 @@ class ThoughtModel(Model[ModelConfig]):
             games = Games(count, difficulty, config.max_distance, limit)
             draw: Callable[[], Any] = functools.partial(rng.random, count)
             played = playing.play(games, lambda obs: self._policy({"obs": obs}), draw)
-            outcomes.append(_outcomes(played))
-        return _summary(outcomes, difficulty=difficulty)
+            outcomes.append([*played.episodes().T, played.results])
+        return _summary(outcomes, trial, arenas.THOUGHT_GAME, difficulty=difficulty)
 
     def _play_source_game(self, trial: Trial, env_name: str) -> dict[str, Any]:
         env_id = find_spec(env_name).id
         has_levels = env_id in (STARCRAFT, STAND_IN)
         if trial.difficulty and not has_levels:
-            raise UserError(f"--difficulty does not reach {env_name}; register it with the level that you want")
+            raise UserError(f"--difficulty does not reach {env_name}; choose its level with --env_kwargs")
         quick = env_id == STAND_IN and not self.config.add_image
         episodes = trial.episodes or (_DEFAULT_GAMES if quick else _DEFAULT_SLOW_GAMES)
+        keeps_arguments = env_name == self.config.env_name or "env_kwargs" not in self.config.inherited
         config = self.config.replace(
             env_name=env_name,
+            env_kwargs=self.config.env_kwargs if keeps_arguments else "",
             difficulty=str(trial.difficulty or self.config.difficulty),
             max_agent_steps=self.config.source_game_steps,
             num_for_update=episodes,
         )
         outcomes = []
         with contextlib.closing(arenas.open_arena(config, trial.max_steps)) as arena:
+            say(arena.reading)
             for index, count in enumerate(_batches(episodes, _GAMES_AT_ONCE if quick else _SLOW_GAMES_AT_ONCE)):
                 (played,) = arena.play(self._policy, [arenas.Series(count, [trial.seed, index])])
-                outcomes.append(_outcomes(played))
-        return _summary(outcomes, env_name=env_name, **({"difficulty": config.level} if has_levels else {}))
+                outcomes.append([*played.episodes().T, played.results])
+        return _summary(outcomes, trial, env_name, **({"difficulty": config.level} if has_levels else {}))
 
     def _policy(self, inputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
         outputs = self._predict(inputs)
@@ -139,18 +143,9 @@ def _batches(total: int, size: int) -> list[int]:
     return [min(size, total - first) for first in range(0, total, size)]
 
 
-def _outcomes(played: Played) -> np.ndarray:
-    """Rows of returns, results and lengths."""
-    return np.stack([played.rewards.sum(axis=0), played.results, played.lengths])
-
-
-def _summary(outcomes: Sequence[np.ndarray], **setting: Any) -> dict[str, Any]:
-    returns, results, lengths = np.concatenate(outcomes, axis=1)
-    return {
-        "episodes": len(results),
-        **setting,
-        "mean_return": returns.mean(),
-        "win_rate": (results > 0).mean(),
-        "loss_rate": (results < 0).mean(),
-        "mean_length": lengths.mean(),
-    }
+def _summary(outcomes: Sequence[Any], trial: Trial, env_name: str, **setting: Any) -> dict[str, Any]:
+    """From each batch's returns, lengths and results. A draw at the game's own time limit is not cut off."""
+    returns, lengths, results = np.concatenate(outcomes, axis=1)
+    cut_off = (results == 0) & (lengths == trial.max_steps)
+    rates = {"win_rate": (results > 0).mean(), "loss_rate": (results < 0).mean()}
+    return evaluation.summarise(np.column_stack([returns, lengths, cut_off]), env_name, **setting, **rates)

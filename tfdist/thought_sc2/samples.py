@@ -31,6 +31,10 @@ class Played:
     results: np.ndarray
     final_values: np.ndarray
 
+    def episodes(self) -> np.ndarray:
+        """A row for each game: its score and its length."""
+        return np.column_stack([self.rewards.sum(axis=0), self.lengths])
+
     def games(self, chosen: slice) -> "Played":
         """Some of the games."""
         by_step = {name: getattr(self, name)[:, chosen] for name in ("actions", "probs", "values", "rewards")}
@@ -64,4 +68,9 @@ def make_share(played: Played, config: AgentConfig) -> dict[str, Any]:
     }
     samples = {name: array.astype(np.float32, copy=False) for name, array in samples.items()}
     samples["actions"] = flat(played.actions).astype(np.int32)
-    return {"samples": samples, "results": played.results, "mean_return": returns[0].mean()}
+    return {
+        "samples": samples,
+        "results": played.results,
+        "episodes": played.episodes(),
+        "mean_return": returns[0].mean(),
+    }

@@ -13,6 +13,7 @@ from tfdist.console import say, show
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays, Layout
 from tfdist.nn.optimizers import Adam
+from tfdist.rl import episodes
 from tfdist.thought_sc2 import architecture, scaling
 from tfdist.thought_sc2.config import AgentConfig
 from tfdist.thought_sc2.worker import FIXED, OLD, TRAINED, minibatch_steps
@@ -123,11 +124,12 @@ class AgentTrainer(System[C]):
         state["tally"] = [wins, len(results), returns, len(shares)]
         state["games"] = state.get("games", 0) + len(results)
         state["minibatches"] = state.get("minibatches", 0) + minibatches
+        ended = episodes.record(state, np.concatenate([share["episodes"] for share in shares]))
         if (gradient := losses.pop("gradient", None)) is not None and session.step % _HISTOGRAM_PERIOD == 0:
             self._write_histograms(session, gradient)
         return Report(
             env_steps=sum(len(share["actions"]) for share in samples),
-            scalars={RETURN_TAG: returns / (len(shares) + 0.0001), WIN_RATE_TAG: wins / len(results)},
+            scalars={RETURN_TAG: returns / (len(shares) + 0.0001), WIN_RATE_TAG: wins / len(results), **ended},
             extras={"difficulty": difficulty, "win_rate": wins / len(results), "games": state["games"]},
             data=losses,
         )

@@ -18,6 +18,7 @@ from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT, StarCraftSetting
 from tfdist.envs.thought_game import stand_in
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
+from tfdist.rl.rollouts import Actor, require_finite
 from tfdist.thought_sc2 import architecture, network
 from tfdist.thought_sc2.samples import Played, sample_actions
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
@@ -42,6 +43,12 @@ class Arena(abc.ABC):
     def __init__(self, config: SourceGameConfig) -> None:
         self._config = config
         self._shapes = {name: tuple(spec.shape[1:]) for name, spec in network.input_specs(config).items()}
+
+    @property
+    def reading(self) -> str:
+        """One line on how the spaces are read."""
+        config, inputs = self._config, ", ".join(f"{name} {list(shape)}" for name, shape in self._shapes.items())
+        return f"{config.env_name} is read as {inputs}, with {architecture.ACTIONS + config.act_space_add} actions."
 
     @abc.abstractmethod
     def play(self, policy: Policy, series: Sequence[Series]) -> list[Played]:
@@ -90,7 +97,7 @@ def open_arena(config: SourceGameConfig, max_steps: int | None = None, label: st
         max_steps: Replaces the limit on a game's decisions.
         label: What starts the line about each game of StarCraft II.
     """
-    if find_spec(config.env_name).id == STAND_IN and not (config.env_kwargs or config.env_wrappers):
+    if find_spec(config.env_name).id == STAND_IN and not config.alters_env:
         return _StandInArena(config, max_steps or stand_in.steps_in(config.max_agent_steps))
     return _GymnasiumArena(config, max_steps or config.max_agent_steps, label)
 
@@ -186,6 +193,8 @@ class _GymnasiumArena(Arena):
             options = {name: getattr(config, name) for name in StarCraftSettings.flags()}
         elif self._id == THOUGHT_GAME:
             options = {"difficulty": config.level}
+        elif self._id == STAND_IN:
+            options = {"difficulty": config.level, "max_agent_steps": config.max_agent_steps}
         self._envs.append(env := make_env(config.env_name, config, defaults=options))
         self._idle.put(env)
         return env
@@ -204,21 +213,21 @@ class _GymnasiumArena(Arena):
     def _play_in(self, env: gymnasium.Env, policy: Policy, rng: np.random.Generator) -> _Game | None:
         if self._failed.is_set():
             return None
-        observation, _ = env.reset(seed=int(rng.integers(2**31)))
+        actor = Actor(env, seed=int(rng.integers(2**31)))
         seen: list[Arrays] = []
         steps: list[tuple[int, float, float, float]] = []
         reward, terminated, truncated = 0.0, False, False
         while not self._failed.is_set():
-            inputs = self._keep(_by_name(observation))
-            probs, (value,) = policy({name: array[None] for name, array in _widened(inputs).items()})
+            inputs = self._keep(_by_name(actor.observation))
+            probs, (value,) = policy({name: require_finite(x[None], actor) for name, x in _widened(inputs).items()})
             if terminated or truncated or len(steps) == self._max_steps:
                 actions, taken, values, rewards = map(np.array, zip(*steps, strict=True))
                 result = (reward > 0) - (reward < 0) if terminated else 0
                 return _Game(_stacked(seen), actions, taken, values, rewards, result, value)
             action = int(sample_actions(probs, rng.random(1))[0])
-            observation, paid, terminated, truncated, _ = env.step(action)
+            reward, terminated, truncated = actor.step(action)
             seen.append(inputs)
-            steps.append((action, probs[0, action], value, reward := float(paid)))
+            steps.append((action, probs[0, action], value, reward))
         return None
 
 

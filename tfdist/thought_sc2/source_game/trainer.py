@@ -11,6 +11,7 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.worker import WorkerContext
 from tfdist.console import say, show
 from tfdist.envs.making import find_spec
+from tfdist.envs.settings import EnvSettings
 from tfdist.envs.starcraft.settings import STARCRAFT, StarCraftSettings
 from tfdist.envs.starcraft.spaces import ACTION_NAMES
 from tfdist.errors import UserError
@@ -29,7 +30,7 @@ from tfdist.training.system import Report
 
 _INITIAL_TYPES = ("original", "normal", "xavier", "he", "zeros")
 # A resumed run keeps these. A new one that only borrows the weights takes the defaults, as in the original.
-_OF_THE_RUN = {"env_name", "training", *StarCraftSettings.flags()}
+_OF_THE_RUN = {"env_name", "training", *EnvSettings.flags(), *StarCraftSettings.flags()}
 
 
 def decayed_rates(minibatches: np.ndarray, config: SourceGameConfig) -> np.ndarray:
@@ -46,12 +47,10 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
 
     def __init__(self, config: SourceGameConfig, context: WorkerContext) -> None:
         # First, so that a missing game is reported without the wait for the compiler.
-        self._arena = arenas.open_arena(config, label=f"worker {context.index}: ")
-        try:
-            super().__init__(config, context)
-        except BaseException:
-            self.close()
-            raise
+        self._arena = context.closing(arenas.open_arena(config, label=f"worker {context.index}: "))
+        if context.index == 0:
+            say(self._arena.reading)
+        super().__init__(config, context)
 
     def collect(self, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
         """Plays each share's `games` from its `seed`. The arena already has the run's one difficulty."""
@@ -59,9 +58,6 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
         if self.config.debug_mode:
             show(playing.describe_decisions(played[0], ACTION_NAMES))
         return [self._share(games) for games in played]
-
-    def close(self) -> None:
-        self._arena.close()
 
     def _share(self, played: Played) -> dict[str, Any]:
         share = make_share(played, self.config)

@@ -44,7 +44,7 @@ def main(config: DisplayConfig) -> None:
     agent = Agent(model.weights, np.random.default_rng(config.seed), clip_rewards=True)
     steps = config.steps or (None if windowed else _HEADLESS_STEPS)
     with contextlib.ExitStack() as stack:
-        actor = stack.enter_context(contextlib.closing(Actor(make_environment(model.config), config.seed)))
+        actor = Actor(stack.enter_context(make_environment(model.config)), config.seed)
         say(describe_reading(actor.env, frames.SHAPE))
         sinks = [_png_files(Path(config.frame_save_dir).expanduser())] if config.frame_saving else []
         if video:
