@@ -147,7 +147,7 @@ def test_a_seed_reaches_the_generators_of_an_environment_that_ignores_it():
 @pytest.mark.parametrize(
     ("wrapper", "message"),
     [
-        ("FlattenObservation", "write module:Name"),
+        ("FlattenObservation", "write module:function"),
         ("nowhere:Wrapper", "cannot import nowhere"),
         ("gymnasium.wrappers:FlatenObservation", "Did you mean FlattenObservation"),
         ("gymnasium.wrappers:TimeLimit", "cannot wrap CartPole-v1.*max_episode_steps"),

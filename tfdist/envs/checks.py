@@ -23,7 +23,7 @@ class Checked(gymnasium.Wrapper):
         super().__init__(env)
         self.env_name = name
         self.read_space, self.raw_action_space = env.observation_space, env.action_space
-        self._shape = env.observation_space.shape if isinstance(env.observation_space, spaces.Box) else None
+        self._shape = env.observation_space.shape  # Neither a number nor a dictionary has one to compare.
         self._full_checks = _FULL_CHECKS
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -38,7 +38,8 @@ class Checked(gymnasium.Wrapper):
             raise UserError(f"{self.env_name} cannot be started: {error}") from error
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise UserError(f"the reset of {self.env_name} must return (observation, info), with a dictionary as info")
-        self._check(result[0])
+        if self._full_checks or (self._shape and getattr(result[0], "shape", None) != self._shape):
+            self._check(result[0])
         return result
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -49,7 +50,8 @@ class Checked(gymnasium.Wrapper):
                 "dictionary as info"
             )
         observation, reward, terminated, truncated, info = result
-        self._check(observation)
+        if self._full_checks or (self._shape and getattr(observation, "shape", None) != self._shape):
+            self._check(observation)
         if type(reward) is not float:
             number = np.asarray(reward)
             if number.size != 1 or number.dtype.kind not in "biuf":
@@ -68,10 +70,7 @@ class Checked(gymnasium.Wrapper):
             raise UserError(f"{self.env_name} cannot be drawn: {error}") from error
 
     def _check(self, observation: Any) -> None:
-        if self._full_checks:
-            self._full_checks -= 1
-        elif self._shape is None or getattr(observation, "shape", None) == self._shape:
-            return
+        self._full_checks = max(self._full_checks - 1, 0)
         for keys, space in leaves(self.read_space):
             if fault := _fault(observation, keys, space):
                 where = "".join(f"[{key!r}]" for key in keys)

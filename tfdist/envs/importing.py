@@ -10,14 +10,21 @@ from tfdist.errors import UserError
 from tfdist.settings import suggest
 
 
+def look_in_current_folder(module_name: str) -> None:
+    """If the module is there, puts the folder on the path, as Python does for a script. It stays for later imports."""
+    folder, top = Path.cwd(), module_name.partition(".")[0]
+    is_here = top and ((folder / top).is_dir() or (folder / f"{top}.py").is_file())
+    if is_here and top not in sys.modules and str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+
+
 def find_callable(flag: str, value: str) -> Callable[..., Any]:
-    """Looks in the current folder too, as Python does for a script. It stays on the path for the module's imports."""
+    """The function or class that `value` names. Messages blame `flag`."""
     module_name, _, name = value.strip().rpartition(":")
     module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
     if not module_name or not name:
         raise UserError(f"--{flag}={value}: write module:function, as in mine:schedule for a function in ./mine.py.")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.insert(0, str(Path.cwd()))
+    look_in_current_folder(module_name)
     try:
         module = importlib.import_module(module_name)
     except Exception as error:

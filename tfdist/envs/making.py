@@ -5,10 +5,7 @@ import dataclasses
 import importlib
 import os
 import re
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import gymnasium
@@ -16,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from tfdist.envs.checks import Checked
 from tfdist.envs.doom import DoomEndings
+from tfdist.envs.importing import find_callable, look_in_current_folder
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.settings import suggest
@@ -28,7 +26,6 @@ _OLD_BREAKOUT_ACTIONS = (0, 1, 3, 4, 11, 12)
 _JOYSTICK_ACTIONS = 18
 _ATARI = "ale_py.env:AtariEnv"
 _PLAIN = EnvSettings()
-_WHERE = "Put it in the current folder, install it, or add its folder to PYTHONPATH, on every machine."
 
 
 def make_env(
@@ -56,7 +53,7 @@ def make_env(
         UserError: The id is unknown or retired, its simulator is not installed, or the settings do not fit it.
     """
     spec, name = (find_spec(env_id), env_id) if isinstance(env_id, str) else (env_id, env_id.id)
-    wrappers = [_find_wrapper(wrapper) for wrapper in settings.env_wrappers]
+    wrappers = [find_callable("env_wrappers", wrapper) for wrapper in settings.env_wrappers]
     arguments = {**(defaults or {}), **settings.env_arguments()}
     joystick = None if wrappers else num_actions  # The count may be a wrapper's doing.
     with _blaming(f"{name} refuses --env_kwargs={settings.env_kwargs}", bool(settings.env_kwargs)):
@@ -107,7 +104,8 @@ def find_spec(env_id: str) -> EnvSpec:
     """What an id stands for. It is a quick check of the id, since no environment is built."""
     module, _, name = env_id.rpartition(":")
     if module:
-        _import_own(module, f"It should register {name}. {_WHERE}")
+        look_in_current_folder(module)
+        _import(module, f"It should register {name}. Every machine needs it in the current folder or on PYTHONPATH.")
     elif name.startswith("Vizdoom"):
         _import("vizdoom.gymnasium_wrapper", f'{name} needs ViZDoom: pip install ".[vizdoom]" in the tfdist folder.')
     _import("ale_py", "Reinstall it: pip install --force-reinstall ale-py")
@@ -122,28 +120,9 @@ def find_spec(env_id: str) -> EnvSpec:
     return gymnasium.registry[name]
 
 
-def _find_wrapper(name: str) -> Callable[[gymnasium.Env], Any]:
-    module_name, _, attribute = name.strip().rpartition(":")
-    if not module_name:
-        raise UserError(f"--env_wrappers={name}: write module:Name, such as gymnasium.wrappers:FlattenObservation")
-    module = _import_own(module_name, _WHERE)
-    if not callable(wrapper := getattr(module, attribute, None)):
-        raise UserError(f"--env_wrappers: {module_name} has no wrapper {attribute}.{suggest(attribute, dir(module))}")
-    return wrapper
-
-
-def _import_own(module: str, advice: str) -> ModuleType:
-    """Looks in the current folder too, as Python does for a script. It stays on the path for the module's imports."""
-    folder, top = Path.cwd(), module.partition(".")[0]
-    is_here = top and ((folder / top).is_dir() or (folder / f"{top}.py").is_file())
-    if is_here and top not in sys.modules and str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-    return _import(module, advice)
-
-
-def _import(module: str, advice: str) -> ModuleType:
+def _import(module: str, advice: str) -> None:
     try:
-        return importlib.import_module(module)
+        importlib.import_module(module)
     except (ImportError, TypeError) as error:  # A name that starts with a dot raises TypeError.
         raise UserError(f"cannot import {module} ({error}). {advice}") from error
 

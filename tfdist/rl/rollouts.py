@@ -33,6 +33,7 @@ class Actor:
 
     def __init__(self, env: gymnasium.Env, seed: int) -> None:
         self.env = env
+        self.action_space = env.action_space  # Every wrapper adds to the time that it takes to look up.
         self.score, self.length = 0.0, 0
         self.observation, self.info = env.reset(seed=seed)
 
@@ -93,33 +94,40 @@ def collect(actors: Sequence[Actor], policy: Policy, steps: int) -> Rollout:
     """Steps every actor `steps` times, across the ends of episodes. The next call goes on where this one stops."""
     space, size = actors[0].env.observation_space, (steps, len(actors))
     observations = np.empty((steps + 1, len(actors), *(space.shape or ())), space.dtype)
-    rewards, scores = np.empty(size), np.empty(size)
     terminated, truncated = np.zeros(size, bool), np.zeros(size, bool)
-    finals, outputs, episodes = {}, [], []
+    finals, outputs, rewards, scores, episodes = {}, [], [], [], []
     for n, actor in enumerate(actors):
         observations[0, n] = actor.observation
     for t in range(steps):
-        actions, extras = policy(require_finite(observations[t], actors[0]))
-        outputs.append((actions, extras))
-        for n, (actor, action) in enumerate(zip(actors, as_commands(actions, actors[0]), strict=True)):
-            reward, ended, cut = actor.step(action)
-            rewards[t, n], scores[t, n] = reward, actor.info.get(SCORE, reward)
+        outputs.append(policy(require_finite(observations[t], actors[0])))
+        commands, following = as_commands(outputs[t][0], actors[0]), observations[t + 1]
+        for n, actor in enumerate(actors):
+            reward, ended, cut = actor.step(commands[n])
+            rewards.append(reward)
+            scores.append(actor.info.get(SCORE, reward))
             if ended or cut:
                 terminated[t, n], truncated[t, n] = ended, not ended
                 if not ended:  # A copy, since an environment may reuse its array in `reset`.
                     finals[t, n] = require_finite(np.array(actor.observation, space.dtype), actor)
                 if episode := actor.restart():
                     episodes.append(episode)
-            observations[t + 1, n] = actor.observation
-    require_finite(observations[-1], actors[0])
-    actions = np.array([actions for actions, _ in outputs])
-    extras = {name: np.array([extras[name] for _, extras in outputs]) for name in outputs[0][1]}
-    return Rollout(observations, actions, rewards, scores, terminated, truncated, finals, extras, episodes)
+            following[n] = actor.observation
+    return Rollout(
+        observations=require_finite(observations, actors[0]),
+        actions=np.array([actions for actions, _ in outputs]),
+        rewards=np.reshape(rewards, size),
+        scores=np.reshape(scores, size),
+        terminated=terminated,
+        truncated=truncated,
+        final_observations=finals,
+        extras={name: np.array([extras[name] for _, extras in outputs]) for name in outputs[0][1]},
+        episodes=episodes,
+    )
 
 
 def as_commands(actions: np.ndarray, actor: Actor) -> Any:
     """A batch of actions in the space's own type. A single choice is a plain int, which is the quickest to check."""
-    space = actor.env.action_space
+    space = actor.action_space
     return actions.tolist() if isinstance(space, gymnasium.spaces.Discrete) else actions.astype(space.dtype)
 
 
