@@ -66,6 +66,11 @@ def test_what_is_an_image(space, layout):
     assert find_image(Constant(space)) == layout
 
 
+def test_ppo_takes_a_grid_of_floats_beside_other_parts_for_numbers():
+    space = spaces.Dict(grid=pixels(32, 32, high=1, dtype=np.float32), speed=spaces.Box(-1, 1))
+    assert first_input("ppo", space, space.sample()).shape == (32 * 32 + 1,)
+
+
 def test_a_stack_is_known_by_its_wrapper():
     assert find_image(FrameStackObservation(Constant(pixels(32, 32)), 3)) == Layout(3, 1, False)
     assert find_image(FrameStackObservation(Constant(pixels(128)), 32)) is None

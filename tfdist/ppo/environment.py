@@ -35,10 +35,13 @@ def make_environment(config: GymConfig, render_mode: str | None = None) -> gymna
         layout = images.find_image(env, old_readings.ppo if config.old_reading else images.image_layout)
         if layout is None and isinstance(space, spaces.Box):
             return env if space.dtype == np.float32 else wrappers.Numbers(env, space.shape)
+        parts = dict(images.leaves(space))
+        if layout and len(parts) > 1 and not is_doom(name):
+            if parts[layout.keys].dtype == np.uint8:
+                raise UserError(f"{name} observes {space}. PPO takes one image or numbers: choose with --env_wrappers.")
+            layout = None  # It may as well be a table.
         if layout is None:
             return wrappers.Numbers(env)
-        if len(list(images.leaves(space))) > 1 and not is_doom(name):
-            raise UserError(f"{name} observes {space}. PPO takes one image or numbers: choose with --env_wrappers.")
         env = wrappers.Images(env, layout, functools.partial(_square, side=config.image_size))
     return wrappers.FrameStack(env, _ATARI_FRAMES) if is_screen and not layout.frames else env
 
