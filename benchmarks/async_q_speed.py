@@ -25,14 +25,15 @@ MULTIPLY_ADDS_PER_STEP = 4 * FORWARD - FIRST_LAYER
 def profile(updates: int) -> dict[str, Any]:
     """CPU microseconds for each step of one worker, without a cluster."""
     profiling.use_one_core()
-    from tfdist.async_q.learner import CpuLearner
+    from tfdist.async_q.learner import Learner
     from tfdist.async_q.trainer import AsyncQ
+    from tfdist.nn.compiling import Predictor
 
     worker = profiling.lone_worker(AsyncQ, AsyncQ.configure(AsyncQ.config_class(ep_start=0.1, ep_end=0.1), None))
     parts = {
         "simulator": [(ale_py.AtariEnv, "step"), (ale_py.AtariEnv, "reset")],
-        "acting": [(CpuLearner, "forward")],
-        "learning": [(CpuLearner, "update")],
+        "acting": [(Predictor, "__call__")],
+        "learning": [(Learner, "update")],
     }
     with profiling.cpu_seconds(parts) as spent:
         worker.learn(0, updates)

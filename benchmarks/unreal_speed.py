@@ -32,7 +32,7 @@ def profile(settings: dict[str, str], units: int) -> dict[str, Any]:
     """CPU microseconds for each step of one worker with one actor, without a cluster."""
     profiling.use_one_core()
     from tfdist.rl.rollouts import Actor
-    from tfdist.unreal.learner import CpuLearner
+    from tfdist.unreal.learner import Learner
     from tfdist.unreal.trainer import Unreal
 
     config = Unreal.config_class(**settings, parallel_size=1, experience_history_size=500, num_actions=4)
@@ -41,8 +41,8 @@ def profile(settings: dict[str, str], units: int) -> dict[str, Any]:
         pass
     parts = {
         "simulator": [(Actor, "step"), (Actor, "restart")],
-        "acting": [(CpuLearner, "act")],
-        "learning": [(CpuLearner, "gradient"), (CpuLearner, "apply")],
+        "acting": [(Learner, "act")],
+        "learning": [(Learner, "update")],
     }
     with profiling.cpu_seconds(parts) as spent:
         steps = sum(worker.train(0)["steps"] for _ in range(units))

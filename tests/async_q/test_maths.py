@@ -7,12 +7,12 @@ import tensorflow as tf
 from tests.legacy import legacy
 from tfdist import checkpoint
 from tfdist.async_q import losses
-from tfdist.async_q.architecture import as_target, weight_shapes
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.async_q.learner import CpuLearner, GpuLearner
-from tfdist.async_q.network import initial_weights, q_values
+from tfdist.async_q.learner import Batch, Learner
+from tfdist.async_q.network import QNetwork, as_target
 from tfdist.cluster.groups import Group
 from tfdist.cluster.replica import Replica
+from tfdist.nn.compiling import Compiler
 from tfdist.nn.optimizers import RMSProp
 
 FOLDERS = ["breakout_plain_v1", "breakout_dueling_v2"]
@@ -22,70 +22,70 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-5 * max(1, np.abs(expected).max()))
 
 
-def shapes(**settings):
-    return weight_shapes(AsyncQConfig(**settings))
+def initial_weights(config):
+    return QNetwork.of(config).initial_weights(config.seed)
 
 
 def tensors(arrays):
     return {name: tf.constant(array, tf.float32) for name, array in arrays.items()}
 
 
-def update(learner_class, config, online, target, batch, learning_rate):
+def update(config, online, target, batch, learning_rate, optimizer=RMSProp(0.99, 0, 0.1)):  # noqa: B008
     """What one update returns, then its change and mean square by name."""
-    replica = Replica(Group("online", online, RMSProp(0.99, 0, 0.1)))
-    learner = learner_class(config, replica, Replica(Group("target", as_target(target))))
-    learner.synchronise()
-    batch = losses.Batch(*map(np.array, batch))
+    replica = Replica(Group("online", online, optimizer))
+    learner = Learner(config, replica, Replica(Group("target", as_target(target))))
+    for half in np.split(batch.s_tm1, 2):
+        learner.q_values(half)
     numbers = learner.update(batch, learning_rate)
     return numbers, *map(replica.layout.unpack_arrays, replica.changes(replica.layout.pack_arrays(online))[:2])
 
 
-def reference(folder):
+def loss_and_gradients(config, online, target, batch):
+    """From an update that is neither clipped nor scaled: a mean square that stays 1, and no epsilon."""
+    (loss, _), change, _ = update(config.replace(clip_norm=1e9), online, target, batch, 1.0, RMSProp(1, 0, 0))
+    return loss, {name: -array for name, array in change.items()}
+
+
+def reference(folder, **flags):
     path = legacy(f"async_q/{folder}")
     golden = np.load(path / "golden.npz")
     arrays = checkpoint.load(path).arrays
     weights = {str(name): arrays[name] for name in golden["var_names"]}
-    states = tf.constant(np.lib.stride_tricks.sliding_window_view(golden["frames"], 4, axis=0))
-    batch = losses.Batch(
-        states[:-1],
-        tf.constant(golden["actions"].astype(np.int32)),
-        tf.constant(golden["rewards"].astype(np.float32)),
-        tf.constant(golden["terminals"].astype(bool)),
-        states[1:],
-    )
-    return golden, weights, states, batch
+    states = np.ascontiguousarray(np.lib.stride_tricks.sliding_window_view(golden["frames"], 4, axis=0))
+    discounts = np.float32(0.99 * (golden["terminals"] == 0))
+    batch = Batch(states[:-1], np.int32(golden["actions"]), np.float32(golden["rewards"]), discounts, states[1:])
+    config = AsyncQConfig(frame_shape=(84, 84), num_actions=golden["q"].shape[1], dueling="dueling" in folder, **flags)
+    return golden, config, weights, states, batch
 
 
+@pytest.mark.parametrize("kernels", ["auto", "tensorflow"])
 @pytest.mark.parametrize("folder", FOLDERS)
-def test_q_values_and_targets_equal_the_originals(folder):
-    golden, weights, states, batch = reference(folder)
-    online = tensors(weights)
-    assert_close(q_values(online, states)[0], golden["q"])
-
+def test_q_values_and_targets_equal_the_originals(folder, kernels):
+    golden, config, online, states, batch = reference(folder, kernels=kernels)
+    network = QNetwork.of(config)
     output = "prediction/adv_out/Matrix" if "dueling" in folder else "prediction/q/Matrix"
     target = online | {output: online[output][:, ::-1]}
-    assert_close(q_values(target, batch.states_t)[0], golden["alt_target_q"])
-    for case, double_q in [("alt", False), ("double", True)]:
-        targets = losses.targets(online, target, batch, 0.99, double_q)
-        assert_close(targets, golden[f"{case}_targets"])
-        assert_close(losses.loss_and_gradients(online, batch, targets)[0], golden[f"{case}_loss"])
+    q = Compiler(network, kernels).predictor(network, lambda: online)(states)
+    q_t = Compiler(network, kernels).predictor(network, lambda: target)(batch.s_t)
+    assert_close(q, golden["q"])
+    assert_close(q_t, golden["alt_target_q"])
+    for case, selector in [("alt", q_t), ("double", q[1:])]:
+        assert_close(losses.one_step_targets(batch.r_t, batch.discount_t, q_t, selector), golden[f"{case}_targets"])
+        (loss, _), *_ = update(config.replace(double_q=case == "double"), online, target, batch, 0.0)
+        assert_close(loss, golden[f"{case}_loss"])
 
 
+@pytest.mark.parametrize("kernels", ["auto", "tensorflow"])
 @pytest.mark.parametrize("folder", FOLDERS)
 @pytest.mark.parametrize(("case", "bonus"), [("", 0), ("clip_", 100)])
-def test_the_update_equals_the_originals(folder, case, bonus):
-    golden, weights, _, batch = reference(folder)
-    batch = batch._replace(rewards_t=batch.rewards_t + bonus)
-    online = tensors(weights)
-
-    targets = losses.targets(online, online, batch, 0.99, False)
-    loss, _, gradients = losses.loss_and_gradients(online, batch, targets)
-    (worker_loss, _), change, mean_square = update(
-        CpuLearner, AsyncQConfig(), weights, weights, batch, float(golden["learning_rate"])
-    )
-
-    assert_close(targets, golden[f"{case}targets"])
-    assert_close([loss, worker_loss], golden[f"{case}loss"])
+def test_the_update_equals_the_originals(folder, case, bonus, kernels):
+    golden, config, weights, _, batch = reference(folder, kernels=kernels)
+    batch = batch._replace(r_t=batch.r_t + bonus)
+    q_t = QNetwork.of(config)(weights, batch.s_t)
+    loss, gradients = loss_and_gradients(config, weights, weights, batch)
+    _, change, mean_square = update(config, weights, weights, batch, float(golden["learning_rate"]))
+    assert_close(losses.one_step_targets(batch.r_t, batch.discount_t, q_t, q_t), golden[f"{case}targets"])
+    assert_close(loss, golden[f"{case}loss"])
     assert_close([np.linalg.norm(gradients[name]) for name in weights], golden[f"{case}grad_norms"])
     recorded = {name: key for name in weights if f"grad_{(key := '_'.join(name.split('/')[1:]))}" in golden}
     assert len(recorded) == 4
@@ -96,65 +96,75 @@ def test_the_update_equals_the_originals(folder, case, bonus):
         np.testing.assert_allclose(change[name], expected, rtol=1e-3, atol=1e-8)
 
 
-def tiny_network(q_matrix):
+TINY = AsyncQConfig(frame_shape=(2,), history_length=1, hidden_size=2, num_actions=2, double_q=True)
+TINY_BATCH = Batch(
+    s_tm1=np.float32([[1, 2], [3, 4]]),
+    a_tm1=np.int32([1, 0]),
+    r_t=np.float32([1, -1]),
+    discount_t=np.float32([0.5, 0]),
+    s_t=np.float32([[2, 1], [5, 5]]),
+)
+
+
+def tiny_weights(q_matrix):
     """Both hidden layers pass a positive state on, so Q = state @ q_matrix."""
     matrices = {"l1": np.eye(2), "l3": np.eye(2), "q": q_matrix}
-    biases = {f"prediction/{layer}/bias": np.zeros(2) for layer in matrices}
-    return tensors({f"prediction/{layer}/Matrix": matrix for layer, matrix in matrices.items()} | biases)
+    return QNetwork.of(TINY).blank_weights() | {
+        f"prediction/{name}/Matrix": np.float32(x) for name, x in matrices.items()
+    }
 
 
 def test_targets_loss_and_gradient_by_hand():
-    online, target = tiny_network([[1, 0], [0, 1]]), tiny_network([[0, 10], [10, 0]])
-    batch = losses.Batch(
-        states_tm1=tf.constant([[1.0, 2], [3, 4]]),
-        actions_tm1=tf.constant([1, 0]),
-        rewards_t=tf.constant([1.0, -1]),
-        terminals_t=tf.constant([False, True]),
-        states_t=tf.constant([[2.0, 1], [5, 5]]),
-    )
     # At the first next state the online Q is (2, 1) and the target's (10, 20).
-    assert losses.targets(online, target, batch, 0.5, double_q=False).numpy().tolist() == [11, -1]
-    targets = losses.targets(online, target, batch, 0.5, double_q=True)
-    assert targets.numpy().tolist() == [6, -1]
-
-    loss, _, gradients = losses.loss_and_gradients(online, batch, targets)
+    online_q, target_q = TINY_BATCH.s_t, tf.constant([[10.0, 20], [50, 50]])
+    for selector, expected in [(target_q, [11, -1]), (online_q, [6, -1])]:
+        targets = losses.one_step_targets(TINY_BATCH.r_t, TINY_BATCH.discount_t, target_q, selector)
+        assert targets.numpy().tolist() == expected
+    loss, gradients = loss_and_gradients(TINY, tiny_weights(np.eye(2)), tiny_weights([[0, 10], [10, 0]]), TINY_BATCH)
     assert loss == ((6 - 2) ** 2 + (-1 - 3) ** 2) / 2
-    assert gradients["prediction/q/bias"].numpy().tolist() == [4, -4]
-    assert gradients["prediction/q/Matrix"].numpy().tolist() == [[12, -4], [16, -8]]
-
-
-def test_the_dueling_head_centres_the_advantages():
-    weights = {
-        name: np.zeros(shape)
-        for name, shape in shapes(frame_shape=(2,), history_length=1, num_actions=3, dueling=True).items()
-    }
-    weights |= {"prediction/value_out/bias": [10], "prediction/adv_out/bias": [1, 2, 6]}
-    assert q_values(tensors(weights), tf.zeros([1, 2, 1]))[0].numpy().tolist() == [[8, 9, 13]]
+    assert gradients["prediction/q/bias"] == pytest.approx([4, -4])
+    assert gradients["prediction/q/Matrix"] == pytest.approx(np.array([[12, -4], [16, -8]]))
 
 
 def test_each_gradient_is_clipped_on_its_own():
-    clipped = losses.clip_each(tensors({"large": [60, 80], "small": [3, 4], "zero": [0, 0]}), 40)
-    assert {name: value.numpy().tolist() for name, value in clipped.items()} == {
-        "large": [24, 32],
-        "small": [3, 4],
-        "zero": [0, 0],
-    }
+    weights = tiny_weights(np.eye(2)), tiny_weights([[0, 10], [10, 0]])
+    _, change, _ = update(TINY.replace(clip_norm=10.0), *weights, TINY_BATCH, 1.0, RMSProp(1, 0, 0))
+    assert change["prediction/q/bias"] == pytest.approx([-4, 4])
+    assert change["prediction/q/Matrix"] == pytest.approx(np.array([[12, -4], [16, -8]]) * -10 / np.sqrt(480))
 
 
-@pytest.mark.parametrize(
-    "flags", [{"frame_shape": (37, 30), "dueling": True, "double_q": True}, {"frame_shape": (5,)}], ids=str
-)
-def test_the_two_learners_update_alike(flags):
+def test_the_dueling_head_centres_the_advantages():
+    network = QNetwork.of(TINY.replace(num_actions=3, dueling=True))
+    weights = network.blank_weights() | {"prediction/value_out/bias": [10], "prediction/adv_out/bias": [1, 2, 6]}
+    assert network(tensors(weights), tf.zeros([1, 2, 1])).numpy().tolist() == [[8, 9, 13]]
+
+
+def random_case(**flags):
     rng = np.random.default_rng(0)
     config = AsyncQConfig(history_length=3, num_actions=3, hidden_size=24, initializer="he", clip_norm=2.0, **flags)
-    shape = (2, 10, *config.state_shape)
-    before, after = rng.integers(256, size=shape, dtype=np.uint8) if config.images else rng.random(shape, np.float32)
-    batch = (before, rng.integers(3, size=10, dtype=np.int32), rng.random(10, np.float32), np.arange(10) < 3, after)
-    weights = initial_weights(config), initial_weights(config.replace(seed=1))
-    ours, theirs = (tf.nest.flatten(update(kind, config, *weights, batch, 0.1)) for kind in (CpuLearner, GpuLearner))
+    before, after = rng.integers(256, size=(2, 10, *config.state_shape), dtype=np.uint8)
+    actions, rewards = rng.integers(3, size=10, dtype=np.int32), rng.random(10, np.float32)
+    batch = Batch(before, actions, rewards, np.float32(np.arange(10) > 2), after)
+    return config, initial_weights(config), initial_weights(config.replace(seed=1)), batch
+
+
+def test_kernels_and_kept_activations_change_no_update():
+    config, *case = random_case(frame_shape=(37, 30), dueling=True, double_q=True)
+    ours, theirs = (
+        tf.nest.flatten(update(config.replace(kernels=kind), *case, 0.1)) for kind in ("auto", "tensorflow")
+    )
     for actual, expected in zip(ours, theirs, strict=True):
         assert np.any(expected)
         assert_close(actual, expected)
+
+
+def test_editing_the_loss_changes_what_trains_on_a_cpu(monkeypatch):
+    case = random_case(frame_shape=(20, 20))
+    _, plain = loss_and_gradients(*case)
+    monkeypatch.setattr(losses, "q_loss", lambda *arguments, loss=losses.q_loss: -loss(*arguments))
+    _, negated = loss_and_gradients(*case)
+    assert np.any(plain["prediction/l1/w"])
+    assert_close(negated["prediction/l1/w"], -plain["prediction/l1/w"])
 
 
 def test_initial_weights_follow_the_original():

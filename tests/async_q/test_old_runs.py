@@ -10,9 +10,9 @@ from tests.async_q import tasks
 from tests.helpers import save_with_tf1, tfdist
 from tests.legacy import legacy
 from tfdist import checkpoint, load_model
-from tfdist.async_q.architecture import weight_shapes
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.legacy import directories
+from tfdist.async_q.network import QNetwork
 from tfdist.errors import UserError
 from tfdist.rl.model import Trial
 
@@ -39,7 +39,7 @@ def old_directory(env_name="Breakout-v0", dueling=False, action_repeat=1):
 def old_run(version=2, num_actions=6, **settings):
     """A network that always values action 1, which is FIRE, the most."""
     config = AsyncQConfig(frame_shape=(84, 84), num_actions=num_actions, hidden_size=8, **settings)
-    arrays = {name: np.zeros(shape, np.float32) for name, shape in weight_shapes(config).items()}
+    arrays = QNetwork.of(config).blank_weights()
     arrays["prediction/adv_out/bias" if config.dueling else "prediction/q/bias"][1] = 1
     directory = old_directory(**settings)
     save_with_tf1(directory.resolve() / "model.ckpt-990", {**arrays, "step": np.int32(1000)}, version)

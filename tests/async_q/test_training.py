@@ -35,9 +35,8 @@ def test_two_asynchronous_workers_learn_the_true_values(tmp_path, flags):
     assert tfdist("evaluate", tmp_path, "--episodes=3", "--json").json()["mean_return"] == 1
 
 
-def test_the_gpus_learner_learns_them_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("tfdist.async_q.worker.has_gpu", lambda: True)  # It runs on a CPU as well.
-    train(tmp_path, "--max_step=16000")
+def test_tensorflows_kernels_learn_them_too(tmp_path):
+    train(tmp_path, "--max_step=16000", "--kernels=tensorflow")
     assert_opens_the_lock(tmp_path)
 
 

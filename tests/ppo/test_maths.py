@@ -11,10 +11,15 @@ from hypothesis import strategies as st
 
 from tests.ppo.toys import collector, settings, toy
 from tfdist.errors import UserError
-from tfdist.ppo import moments, network
+from tfdist.nn.compiling import Compiler
+from tfdist.ppo import moments
 from tfdist.ppo.config import GymConfig
-from tfdist.ppo.distributions import distribution_of
+from tfdist.ppo.network import ActorCritic
 from tfdist.ppo.worker import shuffled_batches
+
+
+def distribution_of(config):
+    return ActorCritic(config).distribution
 
 
 def distribution(actions):
@@ -26,7 +31,7 @@ def test_independent_choices():
     probs = [1 / 4, 3 / 4, 1 / 2, 1 / 4, 1 / 4]
     head = np.log(np.float32([probs]))
     assert choices.log_prob(tf.constant(head), tf.constant([[1, 2]])).numpy() == pytest.approx([math.log(3 / 16)])
-    assert choices.entropy(tf.constant(head)).numpy() == pytest.approx(-sum(p * math.log(p) for p in probs))
+    assert choices.entropy(tf.constant(head)).numpy() == pytest.approx([-sum(p * math.log(p) for p in probs)])
     assert choices.for_env(choices.choose(head, None)).tolist() == [[[1, 5]]]
     assert choices.serve(tf.constant(head))["actions"].numpy().tolist() == [[[1, 5]]]
     drawn = choices.choose(head.repeat(10_000, axis=0), np.random.default_rng(0))
@@ -38,7 +43,9 @@ def test_normals_are_scaled_to_two_bounds_and_clipped_to_any():
     head = np.float32([[0.5, -30, 0, math.log(2), 0, 0]])
     log_prob = normals.log_prob(tf.constant(head), tf.constant([[2.5, -30, 2]]))
     assert log_prob.numpy() == pytest.approx([-0.5 - 2 - math.log(2) - 1.5 * math.log(math.tau)])
-    assert normals.entropy(tf.constant(head)).numpy() == pytest.approx(math.log(2) + 1.5 * math.log(math.tau * math.e))
+    assert normals.entropy(tf.constant(head)).numpy() == pytest.approx(
+        [math.log(2) + 1.5 * math.log(math.tau * math.e)]
+    )
     assert normals.for_env(np.float32([[0.5, -30, 0], [3, 1, 7]])).tolist() == [[7.5, -30, 2], [10, 1, 9]]
     assert normals.for_env(np.float32([[0, 0, -3]])).tolist() == [[5, 0, 1]]
     served = {name: value.numpy()[0].tolist() for name, value in normals.serve(tf.constant(head)).items()}
@@ -80,17 +87,20 @@ def test_every_epoch_has_every_sample_and_every_minibatch_is_full(samples, batch
 
 def test_the_towers_in_numpy_are_those_in_tensorflow():
     config, rng = settings("Pendulum-v1"), np.random.default_rng(0)
-    shapes = network.initial_weights(config) | moments.initial(config)
+    network = ActorCritic(config)
+    shapes = network.blank_weights() | moments.initial(config)
     weights = {name: np.asarray(rng.normal(0, 0.3, array.shape), np.float32) for name, array in shapes.items()}
     weights |= {name: np.abs(array) for name, array in weights.items() if name.endswith("variance")}
     observations = np.float32([[0.1, -0.2, 0.3], [1, 0, 500]])
-    in_tensorflow = network.forward(tf.nest.map_structure(tf.constant, weights), tf.constant(observations), config)
-    for ours, theirs in zip(network.Forward(config, weights)(observations), in_tensorflow, strict=True):
+    in_tensorflow = network(tf.nest.map_structure(tf.constant, weights), tf.constant(observations))
+    for ours, theirs in zip(
+        Compiler(network, "auto").predictor(network, lambda: weights)(observations), in_tensorflow, strict=True
+    ):
         assert ours == pytest.approx(theirs.numpy(), abs=1e-5)
 
 
 class TenTimesTheTime:
-    def load(self, weights):
+    def refresh(self):
         pass
 
     def __call__(self, observations):

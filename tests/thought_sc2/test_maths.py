@@ -7,14 +7,15 @@ import tensorflow as tf
 import tfdist
 from tests.legacy import legacy
 from tfdist.cluster.replica import Replica
-from tfdist.nn.batch_norm import BatchNorm
-from tfdist.rl import losses
-from tfdist.thought_sc2 import architecture, network, scaling
-from tfdist.thought_sc2.architecture import CONTROLLER, OLD_POLICY, POLICY
+from tfdist.nn.layers import BatchNorm
+from tfdist.rl import distributions
+from tfdist.rl.losses import clipped_surrogate
+from tfdist.thought_sc2 import losses, scaling
 from tfdist.thought_sc2.config import ThoughtGameConfig
-from tfdist.thought_sc2.samples import Played, make_share, sample_actions
+from tfdist.thought_sc2.network import CONTROLLER, OLD_POLICY, POLICY, ThoughtNetwork, initial_weights
+from tfdist.thought_sc2.samples import Played, make_share
 from tfdist.thought_sc2.thought_game import ThoughtGame, ThoughtGameWorker
-from tfdist.thought_sc2.worker import loss_terms, minibatch_steps
+from tfdist.thought_sc2.worker import minibatch_steps
 
 assert_close = np.testing.assert_allclose
 
@@ -56,43 +57,39 @@ def test_a_win_and_a_draw_worked_by_hand():
 
 def test_losses_worked_by_hand():
     ratios, advantages = tf.constant([1.5, 1.5, 0.5, 0.5]), tf.constant([1.0, -1, 1, -1])
-    assert_close(
-        losses.clip_loss(tf.math.log(ratios), tf.zeros(4), advantages, 0.2), -(1.2 - 1.5 + 0.5 - 0.8) / 4, 1e-6
-    )
+    assert_close(clipped_surrogate(tf.math.log(ratios), tf.zeros(4), advantages, 0.2), [-1.2, 1.5, -0.5, 0.8], 1e-6)
     values, returns = tf.constant([0.0, 1]), tf.constant([1.0, 3])
     assert losses.value_loss(values, returns, corrected=True) == (1 + 4) / 2
     assert losses.value_loss(values, returns, corrected=False) == (1 + 9 + 0 + 4) / 4
-    assert_close(losses.entropy(tf.constant([[0.5, 0.5], [1, 0]])), np.log(2) / 2, 1e-6)
+    assert_close(distributions.entropy(tf.constant([[0.5, 0.5], [1, 0]])), [np.log(2), 0], 1e-6)
 
 
 def test_batch_norm_worked_by_hand():
-    norm = BatchNorm({"n/beta": 0.0, "n/gamma": 1.0, "n/moving_mean": 0.0, "n/moving_variance": 1.0}, training=True)
-    assert_close(norm("n", tf.constant([[1.0], [5.0]])), [[-1], [1]], 1e-5)
-    assert_close([norm.moved["n/moving_mean"], norm.moved["n/moving_variance"]], [[0.3], [0.9 + 0.8]], 1e-6)
+    params, moved = {"n/beta": 0.0, "n/gamma": 1.0, "n/moving_mean": 0.0, "n/moving_variance": 1.0}, {}
+    assert_close(BatchNorm("n", 1)(params, tf.constant([[1.0], [5.0]]), updates=moved), [[-1], [1]], 1e-5)
+    assert_close([moved["n/moving_mean"], moved["n/moving_variance"]], [[0.3], [0.9 + 0.8]], 1e-6)
 
 
 def test_sampling_and_step_counts():
     probs = np.tile([0.25, 0, 0.75], (4, 1))
-    assert sample_actions(probs, np.array([0, 0.249, 0.25, 0.999])).tolist() == [0, 0, 2, 2]
+    assert distributions.sample(probs, np.array([0, 0.249, 0.25, 0.999])).tolist() == [0, 0, 2, 2]
     assert [minibatch_steps(count, ThoughtGameConfig()) for count in (99, 256, 4250)] == [20, 20, 170]
 
 
 @pytest.mark.parametrize(("corrected", "mean"), [(False, -0.125), (True, 0)])
 def test_the_normal_initialisers_mean(corrected, mean):
-    weights = architecture.initial_weights(ThoughtGameConfig(initial_type="normal", corrected=corrected))
+    weights = initial_weights(ThoughtGameConfig(initial_type="normal", corrected=corrected))
     assert weights[f"{CONTROLLER}/DenseLayer2/weights"].mean() == pytest.approx(mean, abs=0.01)
 
 
 def test_scaling_changes_no_output_and_is_undone_exactly():
     config = ThoughtGameConfig(scale_inputs=True, use_sep_net=True, initial_type="he")
-    trained = architecture.initial_weights(config)
+    trained = initial_weights(config)
     raw, obs = scaling.to_raw(trained, config), np.random.default_rng(0).uniform(0, 99, (5, 20)).astype(np.float32)
-    inside, outside = (
-        network.forward(trained, scaling.scaled({"obs": obs}, config), config),
-        network.forward(raw, {"obs": obs}, config),
-    )
-    assert_close(inside.probs, outside.probs, atol=1e-6)
-    assert_close(inside.values, outside.values, rtol=1e-5)
+    network = ThoughtNetwork(config)
+    inside, outside = network(trained, scaling.scaled({"obs": obs}, config)), network(raw, {"obs": obs})
+    assert_close(inside[0], outside[0], atol=1e-6)
+    assert_close(inside[1], outside[1], rtol=1e-5)
     assert not np.array_equal(raw[f"{CONTROLLER}/DenseLayer1/weights"], trained[f"{CONTROLLER}/DenseLayer1/weights"])
     assert all(np.array_equal(array, trained[name]) for name, array in scaling.from_raw(raw, config).items())
 
@@ -110,7 +107,7 @@ def test_the_compiled_loop_equals_single_steps_and_leaves_frozen_layers():
         step({name: array[rows] for name, array in samples.items()}, tf.constant(1e-3))
     for group in ("policy", "fixed"):
         assert_close(replicas[group].weights, expected[group].weights, rtol=1e-3, atol=1e-4)
-    before, after = architecture.initial_weights(config), {**replicas["policy"].arrays(), **replicas["fixed"].arrays()}
+    before, after = initial_weights(config), {**replicas["policy"].arrays(), **replicas["fixed"].arrays()}
     still = {name.removeprefix(CONTROLLER) for name in before if np.array_equal(before[name], after[name])}
     assert still == {f"/DenseLayer{layer}/{leaf}" for layer in "12" for leaf in ("weights", "bias")}
 
@@ -148,13 +145,14 @@ def test_advantages_match_the_original(reference):
 def test_losses_and_gradients_match_the_original(reference, corrected, kind):
     data, arrays = reference
     config = ThoughtGameConfig(corrected=corrected)
-    params = {name: tf.constant(arrays[name]) for name in architecture.initial_weights(config)}
+    params = {name: tf.constant(arrays[name]) for name in initial_weights(config)}
     batch = {name: tf.constant(array) for name, array in reference_batch(data).items()}
     old = {name: arrays[name.replace(POLICY, OLD_POLICY)] for name in params}
-    assert_close(network.forward(old, batch, config).probs, data["old_probs"], atol=1e-6)
+    assert_close(ThoughtNetwork(config)(old, batch)[0], data["old_probs"], atol=1e-6)
     with tf.GradientTape() as tape:
         tape.watch(params)
-        terms = loss_terms(network.forward(params, batch, config, training=True), batch, config)
+        terms = losses.loss_terms(*ThoughtNetwork(config)(params, batch, {}), batch, config.clip_range, corrected)
+        terms["total"] = losses.total(terms, config.value_weight, config.entropy_weight)
     expected = [data[name] for name in ("loss_clip", f"loss_value_{kind}", "entropy", f"loss_total_{kind}")]
     assert_close(list(terms.values()), expected, atol=1e-5)
     for name, gradient in tape.gradient(terms["total"], params).items():
@@ -173,10 +171,9 @@ def test_the_adam_step_matches_the_original(reference):
 def test_batch_norm_in_training_matches_the_original():
     folder = legacy("thought_game/20200830-204713_mini")
     golden, model = np.load(folder / "golden.npz"), tfdist.load_model(folder)
-    outputs = network.forward(
-        model.checkpoint.arrays, {"obs": golden["obs"].astype(np.float32)}, model.config, training=True
-    )
-    assert_close(outputs.probs, golden["probs_train"], atol=1e-5)
-    assert_close(outputs.values, golden["values_train"], atol=1e-5)
+    moved = {}
+    probs, values = ThoughtNetwork(model.config)(model.checkpoint.arrays, {"obs": np.float32(golden["obs"])}, moved)
+    assert_close(probs, golden["probs_train"], atol=1e-5)
+    assert_close(values, golden["values_train"], atol=1e-5)
     for name in ("moving_mean", "moving_variance"):
-        assert_close(outputs.moved[f"{CONTROLLER}/DenseLayer1/batch_norm/{name}"], golden[f"{name}_after"], rtol=1e-5)
+        assert_close(moved[f"{CONTROLLER}/DenseLayer1/batch_norm/{name}"], golden[f"{name}_after"], rtol=1e-5)

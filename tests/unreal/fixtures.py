@@ -4,12 +4,14 @@ import gymnasium
 import numpy as np
 
 from tfdist.cluster.replica import Replica
-from tfdist.unreal import weights
+from tfdist.unreal import network
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.learner import CpuLearner, GpuLearner
+from tfdist.unreal.learner import Learner
 from tfdist.unreal.trainer import Unreal
 
 BEACON = "tests.unreal.fixtures:unreal-test/Beacon-v0"
+CONV1, DENSE = network.names("base_conv", "base_conv1"), network.names("base_lstm", "base_fc1")
+POLICY, VALUE = network.names("base_policy", "base_fc_p"), network.names("base_value", "base_fc_v")
 LSTM_NAMES = {
     "0.12": ("BasicLSTMCell/Linear/Matrix", "BasicLSTMCell/Linear/Bias"),
     "1.0": ("basic_lstm_cell/weights", "basic_lstm_cell/biases"),
@@ -51,12 +53,12 @@ def gym_config(name, **flags):
 
 
 def random_weights(seed=0, num_actions=4, **architecture):
-    return weights.Architecture(num_actions, **architecture).initial_weights(np.random.default_rng(seed))
+    return network.UnrealNetwork(num_actions, **architecture).initial_weights(seed)
 
 
 def as_the_original_saved(arrays, tensorflow="1.2", everything=False):
     """The shared weights under one era's names. With `everything`, also the slots and two threads' copies."""
-    names = dict(zip(weights.LSTM, (f"net_-1/base_lstm/{name}" for name in LSTM_NAMES[tensorflow]), strict=True))
+    names = dict(zip(network.LSTM_NAMES, (f"net_-1/base_lstm/{name}" for name in LSTM_NAMES[tensorflow]), strict=True))
     saved = {names.get(name, name): array for name, array in arrays.items()}
     if everything:
         for name, array in list(saved.items()):
@@ -66,7 +68,7 @@ def as_the_original_saved(arrays, tensorflow="1.2", everything=False):
     return saved
 
 
-def make_learner(config, arrays, device):
+def make_learner(config, arrays, kernels):
     """A learner, and its replica, that start from `arrays`: the weights and any slots."""
     (group,) = Unreal.groups(config)
     replica = Replica(group)
@@ -74,4 +76,14 @@ def make_learner(config, arrays, device):
         name: arrays.get(group.name_of_slot(name, "RMSProp"), np.ones_like(arrays[name])) for name in group.weights
     }
     replica.load([replica.layout.pack_arrays(arrays), replica.layout.pack_arrays(slots)])
-    return CpuLearner(config, replica) if device == "cpu" else GpuLearner(config, replica, width=2), replica
+    return Learner(config.replace(kernels=kernels), replica), replica
+
+
+def gradient_of(config, arrays, kernels, batch):
+    """The loss's terms and the gradient, as an unclipped update would push it to the ps."""
+    config = config.replace(grad_norm_clip=1e9, exchange_period=1)
+    (group,) = Unreal.groups(config)
+    replica = Replica(group)
+    replica.load([replica.layout.pack_arrays(arrays)])
+    numbers = Learner(config.replace(kernels=kernels), replica).update(batch, step=0)
+    return numbers, replica.layout.unpack_arrays(replica.changes(None)[0])

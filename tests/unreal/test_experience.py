@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 
 from tests.unreal.fixtures import gym_config
 from tfdist.errors import UserError
+from tfdist.rl.distributions import sample
 from tfdist.unreal.environment import Observation, make_environment
-from tfdist.unreal.experience import Experience, rollout_sequence, sample
+from tfdist.unreal.experience import Experience, rollout_sequence
 from tfdist.unreal.replay import Replay
 
 UNIFORM = np.full(4, 0.25)
@@ -106,7 +107,7 @@ def test_rollout_rewards(corrected, rewards, inputs):
 
 def test_sampling_follows_the_probabilities():
     rng = np.random.default_rng(0)
-    counts = np.bincount([sample(np.float32([0.2, 0, 0.8, 0]), rng) for _ in range(2000)], minlength=4)
+    counts = np.bincount(sample(np.float32([[0.2, 0, 0.8, 0]] * 2000), rng.random(2000)), minlength=4)
     assert counts[1] == counts[3] == 0 and 340 < counts[0] < 460
 
 

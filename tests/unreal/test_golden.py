@@ -8,9 +8,9 @@ import tensorflow as tf
 
 import tfdist
 from tests.legacy import legacy
-from tests.unreal.fixtures import make_learner
+from tests.unreal.fixtures import gradient_of, make_learner
 from tfdist.rl.rollouts import Actor
-from tfdist.unreal import frames, losses, network
+from tfdist.unreal import frames, losses
 from tfdist.unreal.batch import Batch, RewardSample, Sequence
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment
@@ -21,12 +21,19 @@ def assert_close(actual, expected):
 
 
 def sequence(frames, action_reward, actions, rewards):
-    return Sequence(frames, action_reward, actions.astype(np.int32), rewards, np.array(20, np.int32), np.array(False))
+    return Sequence(
+        frames,
+        np.float32(action_reward),
+        np.int32(actions),
+        np.float32(rewards),
+        np.array(20, np.int32),
+        np.array(False),
+    )
 
 
-@pytest.fixture(scope="module", params=[("maze", "cpu"), ("maze_early", "cpu"), ("maze", "gpu")], ids="-".join)
+@pytest.fixture(scope="module", params=[("maze", "auto"), ("maze_early", "auto"), ("maze", "tensorflow")], ids="-".join)
 def run(request):
-    name, device = request.param  # The GPU's learner runs on a CPU too.
+    name, kernels = request.param
     folder = legacy(f"unreal/{name}")
     golden, model = dict(np.load(folder / "golden.npz")), tfdist.load_model(folder)
     batch = Batch(
@@ -43,10 +50,10 @@ def run(request):
         sequence(golden["vr_frames"], golden["vr_action_reward"], np.zeros(20), golden["vr_rewards"]),
         RewardSample(golden["rp_frames"], np.array(golden["rp_target"].argmax(), np.int32)),
     )
-    learner, replica = make_learner(model.config, model.checkpoint.arrays, device)
+    learner, replica = make_learner(model.config, model.checkpoint.arrays, kernels)
     params = {name: tf.constant(array) for name, array in model.weights.items()}
     return types.SimpleNamespace(
-        golden=golden, model=model, batch=batch, learner=learner, replica=replica, params=params
+        golden=golden, model=model, batch=batch, learner=learner, replica=replica, params=params, kernels=kernels
     )
 
 
@@ -71,32 +78,39 @@ def test_acting_a_step_at_a_time(run):
 def test_auxiliary_outputs_and_targets(run):
     golden, params, batch = run.golden, run.params, run.batch
     assert_close(run.model.predict(golden["vr_frames"][:20], golden["vr_action_reward"][:20])["values"], golden["vr_v"])
-    rp = network.reward_probabilities(params, network.features(params, golden["rp_frames"]))
-    assert_close(rp, golden["rp_probs"][0])
-    assert_close(losses.n_step_returns(batch.rollout, golden["base_boot_value"], 0.99), golden["base_returns"])
-    assert_close(losses.n_step_returns(batch.value_replay, golden["vr_boot_value"], 0.99), golden["vr_returns"])
+    network = run.model.network
+    rp = tf.nn.softmax(network.reward_logits(params, network.features(params, golden["rp_frames"])))
+    assert_close(rp, golden["rp_probs"])
+    assert_close(
+        losses.n_step_returns(batch.rollout, np.float32(golden["base_boot_value"]), 0.99), golden["base_returns"]
+    )
+    assert_close(
+        losses.n_step_returns(batch.value_replay, np.float32(golden["vr_boot_value"]), 0.99), golden["vr_returns"]
+    )
     if batch.pixel_control:
-        projected = network.project(params, network.features(params, golden["pc_frames"]), golden["pc_action_reward"])
-        _, h = network.unroll(params, projected[:20, None], (tf.zeros([1, 256]),) * 2)
+        features = network.features(params, golden["pc_frames"])
+        inputs = network.lstm_inputs(params, features, tf.constant(golden["pc_action_reward"], tf.float32))
+        _, h = network.lstm(params, inputs[:20, None], *tf.zeros([2, 1, 256]))
         assert_close(network.pixel_q(params, h[:, 0]), golden["pc_q"])
-        assert_close(losses.n_step_returns(batch.pixel_control, golden["pc_boot_q_max"], 0.9), golden["pc_returns"])
+        assert_close(
+            losses.n_step_returns(batch.pixel_control, np.float32(golden["pc_boot_q_max"]), 0.9), golden["pc_returns"]
+        )
 
 
 def test_losses_gradients_and_update(run):
     golden, replica = run.golden, run.replica
-    gradient, numbers = run.learner.gradient(run.batch, step=0)
+    numbers, unclipped = gradient_of(run.model.config, run.model.weights, run.kernels, run.batch)
     norm = numbers.pop("gradient_norm")
     for term, value in numbers.items():
         assert_close(value, golden[f"loss_{term}"])
     assert_close(sum(numbers.values()), golden["loss_total"])
     assert_close(norm, golden["grad_global_norm"])
-    assert_close(np.linalg.norm(gradient), norm)
+    assert_close(np.linalg.norm(replica.layout.pack_arrays(unclipped)), norm)
     assert norm > 40, "the update below must be a clipped one"
-    unclipped = replica.layout.unpack_arrays(np.array(gradient))
     np.testing.assert_allclose([np.linalg.norm(part) for part in unclipped.values()], golden["grad_norms"], rtol=1e-3)
 
     before = replica.weights.numpy()
-    run.learner.apply(gradient, norm, float(golden["learning_rate"]))
+    run.learner.update(run.batch, step=2058)  # Where the original's learning rate was the recorded one.
     change, mean_square, _ = replica.changes(before)
     checked = [name for name in unclipped if f"after_{name.split('/')[-1]}" in golden]
     assert len(checked) >= 5

@@ -5,10 +5,9 @@ import pytest
 import tensorflow as tf
 
 from tests.helpers import save_with_tf1, tfdist
-from tests.unreal.fixtures import BEACON, LSTM_NAMES, as_the_original_saved, random_weights
+from tests.unreal.fixtures import BEACON, LSTM_NAMES, POLICY, VALUE, as_the_original_saved, random_weights
 from tfdist import load_model
 from tfdist.errors import UserError
-from tfdist.unreal import weights
 
 RNG = np.random.default_rng(0)
 FRAMES = RNG.integers(256, size=(5, 84, 84, 3), dtype=np.uint8)
@@ -64,13 +63,13 @@ def test_predict_names_a_wrong_shape(model, inputs, message):
 
 def test_a_partial_checkpoint_lists_what_is_missing(tmp_path):
     arrays = random_weights()
-    del arrays[weights.VALUE[0]]
+    del arrays[VALUE[0]]
     with pytest.raises(UserError, match=r"Missing: net_-1/base_value/W_base_fc_v \[256, 1\]"):
         load_model(save_with_tf1(tmp_path / "checkpoint-1", arrays))
 
 
 def test_evaluate_cuts_off_an_agent_that_only_walks_into_the_wall(tmp_path):
-    save_with_tf1(tmp_path / "checkpoint-1", random_weights() | {weights.POLICY[1]: np.float32([0, 0, 99, 0])})
+    save_with_tf1(tmp_path / "checkpoint-1", random_weights() | {POLICY[1]: np.float32([0, 0, 99, 0])})
     result = tfdist("evaluate", tmp_path, "--episodes=2", "--max_episode_steps=15", "--json").json()
     returns = {"mean_return": -15, "std_return": 0, "min_return": -15, "max_return": -15}
     assert result == {"env_name": "tfdist/Maze-v0", "episodes": 2, **returns, "mean_length": 15, "cut_off": 2}

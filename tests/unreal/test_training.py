@@ -9,15 +9,14 @@ import pytest
 
 from tests.helpers import Process, events, metrics, restore_with_tf1, save_with_tf1, tfdist
 from tests.legacy import legacy
-from tests.unreal.fixtures import BEACON, as_the_original_saved, random_weights
+from tests.unreal.fixtures import BEACON, CONV1, DENSE, POLICY, as_the_original_saved, random_weights
 from tfdist import checkpoint
 from tfdist.settings import arguments, flagfiles
-from tfdist.unreal import weights
 from tfdist.unreal.config import UnrealConfig
 
 SMALL = ["--num_workers=0", "--num_threads=1", "--parallel_size=2", "--experience_history_size=30"]
 ON_BEACON = ["--env_type=gym", f"--env_name={BEACON}", "--action_repeat=1"]
-SLOT = f"{weights.DENSE[1]}/RMSPropApplier"
+SLOT = f"{DENSE[1]}/RMSPropApplier"
 
 
 def train(run_dir, steps, *flags, status=0):
@@ -51,11 +50,11 @@ def test_an_old_command_line_leaves_the_originals_files_and_lines(tmp_path):
 def test_a_seed_fixes_the_run_and_the_exchange_period_does_not_change_one_actors(tmp_path):
     def trained(name, *flags):
         train(tmp_path / name, 80, "--parallel_size=1", *flags)
-        return checkpoint.load(tmp_path / name).arrays[weights.POLICY[0]]
+        return checkpoint.load(tmp_path / name).arrays[POLICY[0]]
 
     local, on_ps, other = trained("a"), trained("b", "--exchange_period=1"), trained("c", "--seed=1")
     np.testing.assert_allclose(on_ps, local, atol=1e-6)
-    assert np.abs(local - random_weights()[weights.POLICY[0]]).max() > 1e-4
+    assert np.abs(local - random_weights()[POLICY[0]]).max() > 1e-4
     assert np.abs(other - local).max() > 0.01
 
 
@@ -77,7 +76,7 @@ def test_trains_on_a_cluster(tmp_path):
         assert process.wait(400) == 0, process.output
     first, last = (checkpoint.load(path) for path in (tmp_path / "run" / "checkpoint-0", tmp_path / "run"))
     assert last.step == 120 and "score=" in process.output
-    assert all((first.arrays[name] != last.arrays[name]).any() for name in (weights.CONV1[0], SLOT))
+    assert all((first.arrays[name] != last.arrays[name]).any() for name in (CONV1[0], SLOT))
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,11 @@ import pytest
 from PIL import Image
 
 from tests.helpers import save_with_tf1, tfdist
-from tests.unreal.fixtures import gym_config, random_weights
+from tests.unreal.fixtures import CONV1, POLICY, gym_config, random_weights
 from tfdist.rl.rollouts import Actor
-from tfdist.unreal import weights
 from tfdist.unreal.agent import Agent
 from tfdist.unreal.environment import make_environment
+from tfdist.unreal.network import UnrealNetwork
 from tfdist.unreal.viewers import display, panels, visualize
 
 WHITE, PINK, BLUE = (255, 255, 255), (255, 192, 192), (128, 128, 255)
@@ -20,7 +20,7 @@ WHITE, PINK, BLUE = (255, 255, 255), (255, 192, 192), (128, 128, 255)
 
 @pytest.fixture(scope="module")
 def run_dir(tmp_path_factory):
-    always_down = {weights.POLICY[1]: np.float32([0, 99, 0, 0])}
+    always_down = {POLICY[1]: np.float32([0, 99, 0, 0])}
     return save_with_tf1(tmp_path_factory.mktemp("run") / "checkpoint-1", random_weights() | always_down).parent
 
 
@@ -90,7 +90,7 @@ def test_each_episode_starts_from_nothing():
             return self.env.reset(seed=0)
 
     config = gym_config("Jackpot")
-    agent = Agent(random_weights(), np.random.default_rng(0), clip_rewards=True)
+    agent = Agent(UnrealNetwork(4), random_weights(), np.random.default_rng(0), "auto", clip_rewards=True)
     first, *_, next_first = itertools.islice(
         display.play(agent, Actor(SameEveryTime(make_environment(config)), 0), config), 8
     )
@@ -100,7 +100,7 @@ def test_each_episode_starts_from_nothing():
 
 def test_filters(tmp_path, run_dir):
     figure = pytest.importorskip("matplotlib.figure").Figure()
-    kernel = random_weights()[weights.CONV1[0]]
+    kernel = random_weights()[CONV1[0]]
     visualize.draw_filters(figure, kernel)
     assert len(figure.axes) == 48 and figure.axes[21].get_title() == "1,5"
     np.testing.assert_array_equal(figure.axes[21].images[0].get_array(), kernel[:, :, 1, 5])

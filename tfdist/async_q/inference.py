@@ -8,12 +8,13 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from tfdist.async_q import architecture, checkpoints, environment
+from tfdist.async_q import environment
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.async_q.network import q_values
+from tfdist.async_q.legacy import checkpoints
+from tfdist.async_q.network import QNetwork
 from tfdist.checkpoint import Checkpoint
 from tfdist.errors import UserError
-from tfdist.nn.layout import Params
+from tfdist.nn.compiling import Compiler
 from tfdist.rl import evaluation
 from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.model import Model, Serving, Trial
@@ -27,15 +28,13 @@ class AsyncQModel(Model[AsyncQConfig]):
 
     def __init__(self, checkpoint: Checkpoint, config: AsyncQConfig) -> None:
         super().__init__(checkpoint, checkpoints.fit_to_checkpoint(config, checkpoint))
-        shapes = architecture.weight_shapes(self.config)
-        self._weights = checkpoint.take({name: np.empty(shape) for name, shape in shapes.items()})
-        self._params = {name: tf.Variable(array) for name, array in self._weights.items()}
+        self._network = QNetwork.of(self.config)
+        self._weights = checkpoint.take(self._network.blank_weights())
         self._states = tf.TensorSpec([None, *self.config.state_shape], tf.uint8 if self.config.images else tf.float32)
-        self._predict = tf.function(lambda states: _outputs(self._params, states), [self._states], autograph=False)
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return architecture.output_layer(checkpoint.arrays) is not None
+        return checkpoints.output_layer(checkpoint.arrays) is not None
 
     def predict(self, states: npt.ArrayLike) -> dict[str, np.ndarray]:
         """Gives "q", [N, actions].
@@ -52,7 +51,7 @@ class AsyncQModel(Model[AsyncQConfig]):
         converted = states.astype(self._states.dtype.as_numpy_dtype)
         if self.config.images and not np.array_equal(converted, states):
             raise UserError("states must be whole grey levels from 0 to 255; the network does the scaling")
-        return {"q": self._predict(converted)["q"].numpy()}
+        return self._run(states=converted)
 
     def describe(self) -> dict[str, Any]:
         config = self.config
@@ -61,7 +60,7 @@ class AsyncQModel(Model[AsyncQConfig]):
             "head": "dueling" if config.dueling else "plain",
             "actions": config.num_actions,
             "state_shape": list(config.state_shape),
-            "parameters": sum(array.size for array in self._weights.values()),
+            "parameters": self._network.size,
             "step": checkpoints.global_step(self.checkpoint),
         }
 
@@ -71,16 +70,17 @@ class AsyncQModel(Model[AsyncQConfig]):
         return evaluation.summarise(list(self.play(config, trial)), config.env_name)
 
     def serving(self) -> Serving:
-        return Serving(_outputs, {"states": self._states}, self._weights)
+        return Serving(
+            lambda params, states: {"q": self._network(params, states)}, {"states": self._states}, self._weights
+        )
 
     def play(self, config: AsyncQConfig, trial: Trial) -> Iterator[tuple[float, int, bool]]:
         """`evaluation.play` of whole games, in which a lost life neither costs nor ends anything."""
         rng = np.random.default_rng(trial.seed)
-        forward = tf.function(lambda states: q_values(self._params, states)[0], jit_compile=True, autograph=False)
-        forward = forward.get_concrete_function(tf.TensorSpec([1, *config.state_shape], self._states.dtype))
+        q_values = Compiler(self._network, config.kernels).predictor(self._network, lambda: self._weights)
 
         def policy(states: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-            return epsilon_greedy(forward(states).numpy(), config.play_exploration, rng), {}
+            return epsilon_greedy(q_values(states), config.play_exploration, rng), {}
 
         render_mode = "rgb_array" if trial.record else "human" if config.display else None
         env = environment.make_environment(config, training=False, render_mode=render_mode)
@@ -92,7 +92,3 @@ class AsyncQModel(Model[AsyncQConfig]):
             )
         trial = dataclasses.replace(trial, seed=int(rng.integers(2**31)))
         return evaluation.play(env, lambda: policy, trial, config.n_step)
-
-
-def _outputs(params: Params, states: tf.Tensor) -> Params:
-    return {"q": q_values(params, states)[0]}

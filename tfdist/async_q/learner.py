@@ -1,111 +1,71 @@
 """A worker's two networks: Q values for its actors, and the update of its copy of the weights."""
 
-import abc
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfdist.async_q import losses, network, numpy_network
-from tfdist.async_q.architecture import TARGET_SCOPE
+from tfdist.async_q import losses
 from tfdist.async_q.config import AsyncQConfig
+from tfdist.async_q.network import TARGET_SCOPE, QNetwork
 from tfdist.cluster.replica import Replica
+from tfdist.nn.compiling import Compiler, fused
 from tfdist.nn.layout import Params
-from tfdist.nn.numpy_layers import Layers
 
 
-class Learner(abc.ABC):
-    """Acts and learns with the online replica, towards the target replica's values."""
+class Batch(NamedTuple):
+    """Transitions from the states at t - 1 to those at t. The discount is 0 where nothing follows."""
 
-    def __init__(self, config: AsyncQConfig, online: Replica, target: Replica) -> None:
-        self._config = config
-        self._online = online
-        self._target = target
-
-    @abc.abstractmethod
-    def synchronise(self) -> None:
-        """Takes up what the replicas have pulled."""
-
-    @abc.abstractmethod
-    def forward(self, states: np.ndarray) -> np.ndarray:
-        """The Q values of one state for each actor."""
-
-    @abc.abstractmethod
-    def update(self, batch: losses.Batch, learning_rate: float) -> tuple[float, float]:
-        """Steps the online replica. Returns the loss and the mean Q."""
+    s_tm1: np.ndarray
+    a_tm1: np.ndarray
+    r_t: np.ndarray
+    discount_t: np.ndarray
+    s_t: np.ndarray
 
 
-class CpuLearner(Learner):
-    """Runs the networks in NumPy, and only the optimiser in TensorFlow."""
+class Learner:
+    """Learns with the online replica, towards the target replica's values.
+
+    Attributes:
+        q_values: From a batch of states to the online network's Q values.
+    """
 
     def __init__(self, config: AsyncQConfig, online: Replica, target: Replica) -> None:
-        super().__init__(config, online, target)
-        self._layers, self._target_layers = Layers(online.layout), Layers(online.layout)
+        self._double_q, self._clip_norm = config.double_q, config.clip_norm
+        self._online, self._target = online, target
+        self._network = QNetwork.of(config)
+        self._compiler = Compiler(self._network, config.kernels)
+        self.q_values = self._compiler.predictor(self._network, online.snapshot, keep=True)
+        self._compiled_update = self._compiler.on_arrays(self._update)
 
-    def synchronise(self) -> None:
-        self._layers.load(self._online.vector())
-        self._target_layers.load(self._target.vector())
+    def update(self, batch: Batch, learning_rate: float) -> tuple[float, float]:
+        """Takes one step of the optimiser. Returns the loss and the mean Q value.
 
-    @np.errstate(all="ignore")  # The trainer reports a NaN.
-    def forward(self, states: np.ndarray) -> np.ndarray:
-        return numpy_network.q_values(self._layers, states)[0]
+        The batch's `s_tm1` are the states that `q_values` has been given since the last update. The weights have not
+        changed in between, so the pass that chose the actions is the very pass that the gradient needs.
+        """
+        loss, mean_q = self._compiled_update(batch, self.q_values.activations(), np.float32(learning_rate))
+        self.q_values.refresh()
+        return float(loss), float(mean_q)
 
-    @np.errstate(all="ignore")
-    def update(self, batch: losses.Batch, learning_rate: float) -> tuple[float, float]:
-        """The same arithmetic as in `losses`."""
-        config, layers, rows = self._config, self._layers, np.arange(len(batch.actions_tm1))
-        q_t = numpy_network.q_values(self._target_layers, batch.states_t)[0]
-        ranking = numpy_network.q_values(layers, batch.states_t)[0] if config.double_q else q_t
-        targets = batch.rewards_t + np.where(batch.terminals_t, 0, config.discount * q_t[rows, ranking.argmax(axis=1)])
+    def _update(
+        self, batch: Batch, activations: Mapping[int, tf.Tensor], learning_rate: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        network, online = self._network, self._online.params()
+        target = {name.removeprefix(TARGET_SCOPE): weight for name, weight in self._target.params().items()}
+        q_t = network(target, batch.s_t)
+        selector_t = network(online, batch.s_t) if self._double_q else q_t
+        targets = losses.one_step_targets(batch.r_t, batch.discount_t, q_t, selector_t)
+        with tf.GradientTape() as tape, self._compiler.reusing(activations):
+            tape.watch(online)
+            q_tm1 = network(online, batch.s_tm1)
+            loss = losses.q_loss(q_tm1, batch.a_tm1, targets)
+        self._apply(tape.gradient(loss, online), learning_rate)
+        return loss, tf.reduce_mean(q_tm1)
 
-        q_tm1, _, pullback = numpy_network.q_values(layers, batch.states_tm1)
-        errors = targets - q_tm1[rows, batch.actions_tm1]
-        dq = np.zeros_like(q_tm1)
-        dq[rows, batch.actions_tm1] = -2 * errors / len(rows)
-        pullback(dq)
-        for gradient in layers.gradients.values():
-            if (norm := np.linalg.norm(gradient)) > config.clip_norm:
-                gradient *= config.clip_norm / norm
-        self._online.step(layers.gradient, learning_rate)
-        layers.load(self._online.vector())
-        return float(np.mean(errors**2)), float(q_tm1.mean())
-
-
-class GpuLearner(Learner):
-    """Runs everything under XLA."""
-
-    def __init__(self, config: AsyncQConfig, online: Replica, target: Replica) -> None:
-        super().__init__(config, online, target)
-        # Cutting a matrix out of a replica's flat vector copies it, so it is done once for all the passes that follow.
-        self._params = {name: tf.Variable(array) for name, array in online.arrays().items()}
-        self._target_params = {name: tf.Variable(variable) for name, variable in self._params.items()}
-        compiled = tf.function(jit_compile=True, autograph=False)
-        self._synchronise, self._update = compiled(self._trace_synchronise), compiled(self._trace_update)
-        self._forward = compiled(lambda states: network.q_values(self._params, states)[0])
-
-    def synchronise(self) -> None:
-        self._synchronise()
-
-    def forward(self, states: np.ndarray) -> np.ndarray:
-        return self._forward(states).numpy()
-
-    def update(self, batch: losses.Batch, learning_rate: float) -> tuple[float, float]:
-        loss, mean_q = self._update(batch, np.array(learning_rate, np.float32)).numpy().tolist()
-        return loss, mean_q
-
-    def _trace_synchronise(self) -> None:
-        _assign(self._params, self._online.params())
-        _assign(self._target_params, self._target.params(), TARGET_SCOPE)
-
-    def _trace_update(self, batch: losses.Batch, learning_rate: tf.Tensor) -> tf.Tensor:
-        config, online = self._config, self._params
-        targets = losses.targets(online, self._target_params, batch, config.discount, config.double_q)
-        loss, q, gradients = losses.loss_and_gradients(online, batch, targets)
-        self._online.apply(losses.clip_each(gradients, config.clip_norm), learning_rate)
-        _assign(online, self._online.params())
-        return tf.stack([loss, tf.reduce_mean(q)])
-
-
-def _assign(variables: Mapping[str, tf.Variable], values: Params, scope: str = "") -> None:
-    for name, variable in variables.items():
-        variable.assign(values[scope + name], read_value=False)
+    @fused
+    def _apply(self, gradients: Params, learning_rate: tf.Tensor) -> None:
+        """Like the original, it clips each variable's gradient on its own."""
+        clipped = {name: tf.clip_by_norm(gradient, self._clip_norm) for name, gradient in gradients.items()}
+        self._online.apply(clipped, learning_rate)

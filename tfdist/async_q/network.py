@@ -1,73 +1,67 @@
 """The Q network, under the original's checkpoint names."""
 
 import math
+from typing import Any, Self
 
 import numpy as np
-import tensorflow as tf
 
-from tfdist.async_q.architecture import CONVOLUTIONS, LINEAR_LAYERS, SCOPE, weight_shapes
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.nn import initializers
-from tfdist.nn.conv import conv2d
-from tfdist.nn.layout import Params
+from tfdist.nn import init, ops
+from tfdist.nn.layers import Conv2D, Dense
+from tfdist.nn.layout import Arrays, Params
+from tfdist.nn.network import Layer, Network, chain
 
-Activations = dict[str, tf.Tensor]
-
-_STDDEV = 0.02
-
-
-def initial_weights(config: AsyncQConfig) -> dict[str, np.ndarray]:
-    """Fresh weights, fixed by the seed."""
-    rng = np.random.default_rng(config.seed)
-
-    def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if len(shape) == 1:
-            return np.zeros(shape, np.float32)
-        if config.initializer == "he":
-            gain = 1 if name.split("/")[1] in LINEAR_LAYERS else 2
-            return initializers.normal(rng, shape, math.sqrt(gain / math.prod(shape[:-1])))
-        return (initializers.truncated_normal if name.endswith("/w") else initializers.normal)(rng, shape, _STDDEV)
-
-    return {name: draw(name, shape) for name, shape in weight_shapes(config).items()}
+SCOPE = "prediction"
+TARGET_SCOPE = "tfdist/target/"
+_ORIGINAL_STD = 0.02
 
 
-def q_values(params: Params, states: tf.Tensor, known: Activations | None = None) -> tuple[tf.Tensor, Activations]:
-    """Q of every action in a batch of states, and the hidden layers' activations.
+class QNetwork(Network):
+    """From a batch of states to the value of each action."""
 
-    Args:
-        params: The weights. Their names choose the layers.
-        states: [N, height, width, history] pictures or [N, size, history] vectors. Bytes are divided by 255.
-        known: The activations that an earlier call returned for these very weights and states. Gradients are the same
-            with them, and XLA drops the hidden layers' forward pass as dead code.
-    """
-    activations: Activations = {}
+    def __init__(
+        self, state_shape: tuple[int, ...], num_actions: int, hidden_size: int, *, dueling: bool, he: bool
+    ) -> None:
+        """A state is [height, width, history] pixels or [size, history] numbers. `he` chooses the initialiser."""
+        super().__init__()
 
-    def relu(layer: str, inputs: tf.Tensor) -> tf.Tensor:
-        activations[layer] = tf.nn.relu(inputs if known is None else _with_value(inputs, known[layer]))
-        return activations[layer]
+        def conv(name: str, shape: tuple[int, ...], filters: int, size: int, stride: int) -> Conv2D:
+            names = (f"{SCOPE}/{name}/w", f"{SCOPE}/{name}/biases")
+            kernel = init.he() if he else init.truncated_normal(_ORIGINAL_STD)
+            return self.add(Conv2D(names, shape, filters, size, stride, "relu", pixels=name == "l1", kernel=kernel))
 
-    def dense(layer: str, inputs: tf.Tensor) -> tf.Tensor:
-        matrix = params[f"{SCOPE}/{layer}/Matrix"]
-        return tf.reshape(inputs, [-1, matrix.shape[0]]) @ matrix + params[f"{SCOPE}/{layer}/bias"]
+        def dense(name: str, inputs: int, outputs: int, activation: str | None = None) -> Dense:
+            names = (f"{SCOPE}/{name}/Matrix", f"{SCOPE}/{name}/bias")
+            kernel = init.he(2 if activation else 1) if he else init.normal(_ORIGINAL_STD)
+            return self.add(Dense(names, inputs, outputs, activation, kernel=kernel))
 
-    def hidden(layer: str, inputs: tf.Tensor) -> tf.Tensor:
-        return relu(layer, dense(layer, inputs))
+        def stream(hidden: str, output: str, outputs: int) -> list[Layer]:
+            return [dense(hidden, features, hidden_size, "relu"), dense(output, hidden_size, outputs)]
 
-    features = tf.cast(states, tf.float32) / 255 if states.dtype == tf.uint8 else states
-    if f"{SCOPE}/l1/w" in params:
-        for layer, (_, stride, _) in CONVOLUTIONS.items():
-            kernel, bias = params[f"{SCOPE}/{layer}/w"], params[f"{SCOPE}/{layer}/biases"]
-            features = relu(layer, conv2d(features, kernel, bias, stride))
-    else:
-        features = hidden("l1", features)
+        self._torso: list[Layer]
+        if len(state_shape) == 3:
+            first = conv("l1", state_shape, filters=16, size=8, stride=4)
+            second = conv("l2", first.output_shape, filters=32, size=4, stride=2)
+            self._torso, features = [first, second], math.prod(second.output_shape)
+        else:
+            self._torso, features = [dense("l1", math.prod(state_shape), hidden_size, "relu")], hidden_size
+        self._value = stream("value_hid", "value_out", 1) if dueling else None
+        self._head = stream("adv_hid", "adv_out", num_actions) if dueling else stream("l3", "q", num_actions)
 
-    if f"{SCOPE}/q/Matrix" in params:
-        return dense("q", hidden("l3", features)), activations
-    value = dense("value_out", hidden("value_hid", features))
-    advantages = dense("adv_out", hidden("adv_hid", features))
-    return value + advantages - tf.reduce_mean(advantages, axis=1, keepdims=True), activations
+    @classmethod
+    def of(cls, config: AsyncQConfig) -> Self:
+        """The network that complete settings describe."""
+        assert config.num_actions is not None
+        he = config.initializer == "he"
+        return cls(config.state_shape, config.num_actions, config.hidden_size, dueling=config.dueling, he=he)
+
+    def __call__(self, params: Params, states: Any) -> Any:
+        """Q, [N, actions]. The dueling head (Wang et al. 2016) adds a state's value to centred advantages."""
+        features = chain(self._torso, params, states)
+        outputs = chain(self._head, params, features)
+        return chain(self._value, params, features) + ops.centre(outputs) if self._value else outputs
 
 
-def _with_value(tensor: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    """`value`, with its gradient sent to `tensor`."""
-    return tf.grad_pass_through(lambda _: tf.identity(value))(tensor)
+def as_target(online: Arrays) -> dict[str, np.ndarray]:
+    """The online network's weights, under the target network's names."""
+    return {TARGET_SCOPE + name: array for name, array in online.items() if name.startswith(f"{SCOPE}/")}

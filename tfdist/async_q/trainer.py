@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.async_q import architecture, checkpoints, environment
+from tfdist.async_q import environment
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.async_q.legacy import directories
+from tfdist.async_q.legacy import checkpoints, directories
 from tfdist.async_q.legacy.play import play_mode
 from tfdist.async_q.legacy.report import ReportHook, Statistics, StepRateHook
-from tfdist.async_q.network import initial_weights
+from tfdist.async_q.network import QNetwork, as_target
 from tfdist.async_q.worker import ONLINE, TARGET, AsyncQWorker
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
@@ -22,6 +22,7 @@ from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import RMSProp
 from tfdist.rl import episodes
 from tfdist.training import restoring
+from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.launch import train
 from tfdist.training.saving import CheckpointSaverHook
@@ -47,7 +48,7 @@ class TargetCopyHook(Hook):
 
     def after_run(self, session: Session, report: Report) -> None:
         if passed(session.step - report.steps, session.step, session.config.target_q_update_step):
-            session.assign(TARGET, architecture.as_target(session.read(ONLINE)))
+            session.assign(TARGET, as_target(session.read(ONLINE)))
 
 
 class AsyncQ(System[AsyncQConfig]):
@@ -60,7 +61,7 @@ class AsyncQ(System[AsyncQConfig]):
 
     def __init__(self, config: AsyncQConfig) -> None:
         super().__init__(config)
-        self._handed_out = 0  # The global step once the units in flight are counted.
+        self._budget = StepBudget()
 
     @classmethod
     def configure(cls, config: AsyncQConfig, checkpoint: Checkpoint | None) -> AsyncQConfig:
@@ -75,23 +76,23 @@ class AsyncQ(System[AsyncQConfig]):
 
     @classmethod
     def groups(cls, config: AsyncQConfig) -> Sequence[Group]:
-        online = initial_weights(config)
+        online = QNetwork.of(config).initial_weights(config.seed)
         optimizer = RMSProp(config.decay, config.momentum, config.epsilon)
         slot_name = "tfdist/optimizer/{variable}/{slot}"
         return [
             Group(ONLINE, online, optimizer, apply_on_ps=config.exchange_period == 1, slot_name=slot_name),
-            Group(TARGET, architecture.as_target(online)),
+            Group(TARGET, as_target(online)),
         ]
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         if checkpoint.command is not None:
             return checkpoint
         step = checkpoints.global_step(checkpoint)
-        arrays = {**checkpoint.arrays, **architecture.as_target(checkpoint.arrays)}
+        arrays = {**checkpoint.arrays, **as_target(checkpoint.arrays)}
         return checkpoint.replace(arrays=arrays, step=step, env_steps=step)
 
     def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
-        return {**arrays, architecture.STEP: np.array(min(session.step, np.iinfo(np.int32).max), np.int32)}
+        return {**arrays, checkpoints.STEP: np.array(min(session.step, np.iinfo(np.int32).max), np.int32)}
 
     @property
     def last_step(self) -> int:
@@ -102,18 +103,16 @@ class AsyncQ(System[AsyncQConfig]):
         return [ReportHook(), TargetCopyHook(), StepRateHook(), saver]
 
     def step(self, session: Session) -> Report:
-        result = session.stream(lambda: self._submit(session))
+        config = self.config
+
+        def submit(first: int, steps: int) -> Future[Any]:
+            updates = math.ceil(steps / config.train_frequency)
+            return session.submit("learn", reads=[TARGET], trains=[ONLINE], step=first, updates=updates)
+
+        result = self._budget.stream(session, submit, config.exchange_period * config.train_frequency, config.max_step)
         unit = Statistics(**result["statistics"])
         scalars = episodes.record(session.state, result["episodes"], recent=unit.returns)
         return Report(unit.steps, unit.steps, scalars, episodes.progress(session.state), unit)
-
-    def _submit(self, session: Session) -> Future[Any] | None:
-        config, step = self.config, max(self._handed_out, session.step)
-        updates = min(config.exchange_period, math.ceil((config.max_step - step) / config.train_frequency))
-        if updates <= 0:
-            return None
-        self._handed_out = step + updates * config.train_frequency
-        return session.submit("learn", reads=[TARGET], trains=[ONLINE], step=step, updates=updates)
 
     def evaluation_command(self, run_dir: str) -> str:
         return f"tfdist evaluate {run_dir}"

@@ -4,12 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.async_q import losses, schedules
+from tfdist.async_q import schedules
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.environment import make_environment
-from tfdist.async_q.learner import CpuLearner, GpuLearner
+from tfdist.async_q.learner import Batch, Learner
 from tfdist.async_q.legacy.report import Reporter, Statistics
-from tfdist.cluster.tensorflow_setup import has_gpu
 from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.rollouts import Actor, Rollout, collect
@@ -22,8 +21,7 @@ class AsyncQWorker(Worker[AsyncQConfig]):
 
     def __init__(self, config: AsyncQConfig, context: WorkerContext) -> None:
         super().__init__(config, context)
-        replicas = context.replicas[ONLINE], context.replicas[TARGET]
-        self._learner = GpuLearner(config, *replicas) if has_gpu() else CpuLearner(config, *replicas)
+        self._learner = Learner(config, context.replicas[ONLINE], context.replicas[TARGET])
         self._floors = schedules.draw_floors(config, context.rng)
         self._actors = []
         for index, seed in enumerate(context.rng.integers(2**31, size=config.actors).tolist()):
@@ -35,7 +33,7 @@ class AsyncQWorker(Worker[AsyncQConfig]):
 
     def learn(self, step: int, updates: int) -> dict[str, Any]:
         """Collects and learns from `updates` batches, with the schedules starting at the global `step`."""
-        self._learner.synchronise()
+        self._learner.q_values.refresh()
         statistics, episodes = Statistics(), []
         for _ in range(updates):
             now = step + statistics.steps
@@ -47,25 +45,25 @@ class AsyncQWorker(Worker[AsyncQConfig]):
 
     def _collect(self, exploration: np.ndarray) -> Rollout:
         def policy(states: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-            return epsilon_greedy(self._learner.forward(states), exploration, self.context.rng), {}
+            return epsilon_greedy(self._learner.q_values(states), exploration, self.context.rng), {}
 
         return collect(self._actors, policy, self.config.train_frequency // self.config.actors)
 
-    def _batch(self, rollout: Rollout) -> losses.Batch:
+    def _batch(self, rollout: Rollout) -> Batch:
         parts = (
             rollout.observations[:-1],
             rollout.actions.astype(np.int32),
             rollout.rewards.clip(self.config.min_reward, self.config.max_reward).astype(np.float32),
-            rollout.terminated,
+            np.where(rollout.terminated, 0, self.config.discount).astype(np.float32),
             rollout.next_observations(),
         )
-        return losses.Batch(*(part.reshape(-1, *part.shape[2:]) for part in parts))
+        return Batch(*(part.reshape(-1, *part.shape[2:]) for part in parts))
 
     def _warm_up(self) -> None:
         """Makes compiling count as start-up. It changes the replica, which every unit overwrites before it starts."""
         size = self.config.train_frequency
         states = np.stack([self._actors[0].observation] * size)
-        self._learner.synchronise()
-        self._learner.forward(states[: self.config.actors])
-        blank = losses.Batch(states, np.zeros(size, np.int32), np.zeros(size, np.float32), np.zeros(size, bool), states)
-        self._learner.update(blank, learning_rate=0.0)
+        for part in np.split(states, size // self.config.actors):
+            self._learner.q_values(part)
+        zeros = np.zeros(size, np.float32)
+        self._learner.update(Batch(states, zeros.astype(np.int32), zeros, zeros, states), learning_rate=0.0)

@@ -1,7 +1,6 @@
 """A worker's copy of a group."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -33,13 +32,13 @@ class Replica:
         """The current weights, by name. To differentiate with respect to them, `tape.watch` the result."""
         return self.layout.unpack(self.weights.read_value())
 
-    def vector(self) -> np.ndarray:
-        """The current weights in NumPy, packed."""
-        return self.weights.numpy()
-
     def arrays(self) -> dict[str, np.ndarray]:
         """The current weights in NumPy."""
-        return self.layout.unpack_arrays(self.vector())
+        return self.layout.unpack_arrays(self.weights.numpy())
+
+    def snapshot(self) -> dict[str, np.ndarray]:
+        """The same, read-only and without a copy. Later updates leave it as it is."""
+        return self.layout.unpack_arrays(_view(self.weights))
 
     def apply(self, gradients: Params | tf.Tensor, learning_rate: float | tf.Tensor) -> None:
         """Takes an optimiser step: here, or if the group says so, on the ps when the unit ends.
@@ -62,18 +61,6 @@ class Replica:
             if optimizer.powers:
                 powers.assign(powers * list(optimizer.powers.values()), read_value=False)
         self._updates.assign_add(1.0, read_value=False)
-
-    def step(self, gradient: np.ndarray | tf.Tensor, learning_rate: float, scale: float = 1.0) -> None:
-        """`apply` for callers outside a `tf.function`: compiled, for a packed gradient times `scale`."""
-        self._step(tf.convert_to_tensor(gradient), tf.constant(np.array([learning_rate, scale], np.float32)))
-
-    @functools.cached_property
-    def _step(self) -> Callable[..., None]:
-        def step(gradient: tf.Tensor, factors: tf.Tensor) -> None:
-            self.apply(gradient * factors[1], factors[0])
-
-        compiled = tf.function(step, jit_compile=True, autograph=False)
-        return compiled.get_concrete_function(tf.TensorSpec([self.layout.size]), tf.TensorSpec([2]))
 
     def assign(self, params: Params) -> None:
         """Replaces the weights of a group that has no optimiser."""

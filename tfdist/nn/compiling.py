@@ -9,16 +9,18 @@ XLA's CPU code is at its best on many small ops, and at its worst on convolution
 can, because one call into it costs more than a small network does.
 """
 
+import collections
+import contextlib
 import functools
 import importlib.util
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist.nn.layers import Conv2D
-from tfdist.nn.layout import Arrays, Layout
+from tfdist.nn.layout import Arrays, aligned_empty
 from tfdist.nn.network import Layer, Network, substituting
 
 fused = tf.function(jit_compile=True, autograph=False)  # For the parts of a function that call no layer.
@@ -33,37 +35,120 @@ class Compiler:
 
     def __init__(self, network: Network, kernels: str) -> None:
         """`kernels` is the flag: "auto" uses those of `nn.cpu` where they pay, and "tensorflow" never does."""
-        gpu = bool(tf.config.get_visible_devices("GPU"))
+        self._gpu = gpu = bool(tf.config.get_visible_devices("GPU"))
         self.xla = gpu or not any(isinstance(layer, Conv2D) for layer in network.layers)
+        self._layers = network.layers
         self._kernels: Mapping[Layer, Any] = {}
         if kernels == "auto" and not gpu and importlib.util.find_spec("tfdist.nn.cpu"):
             self._kernels = importlib.import_module("tfdist.nn.cpu").kernels_for(network)
-        self._acts_on_arrays = len(self._kernels) == len(network.layers)
 
     def function(self, function: Callable[..., Any]) -> Any:
         """A `tf.function` of `function`, which may take gradients through the network."""
-        substitutes = {} if self.xla else {layer: kernel.in_graph for layer, kernel in self._kernels.items()}
-        return tf.function(substituting(substitutes)(function), jit_compile=self.xla, autograph=False)
+        return fused(function) if self.xla else self.graph(function)
 
-    def predictor(self, function: Callable[..., Any], weights: Callable[[], Arrays]) -> "Predictor":
-        """`function(params, *inputs)` from arrays to arrays, with a snapshot of what `weights` returns."""
-        if self._acts_on_arrays:
-            substitutes = {layer: kernel.on_arrays for layer, kernel in self._kernels.items()}
-            return Predictor(substituting(substitutes)(function), weights)
-        return _GraphPredictor(self.function(function), weights, padded=self.xla)
+    def graph(self, function: Callable[..., Any], signature: Sequence[Any] | None = None) -> Any:
+        """The same without XLA, which would compile anew for every size of batch."""
+        return tf.function(function if self.xla else self._with_kernels(function), signature, autograph=False)
+
+    def on_arrays(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` as a function of arrays whose shapes never change. See `_ArrayFunction`."""
+        return _ArrayFunction(self.function(function) if self.xla else self._with_kernels(function), self._gpu)
+
+    def predictor(self, function: Callable[..., Any], weights: Callable[[], Arrays], keep: bool = False) -> "Predictor":
+        """`function(params, *inputs)` from arrays to arrays, with a snapshot of what `weights` returns.
+
+        With `keep`, it keeps the activations for `reusing`. Then `function` may call each layer only once.
+        """
+        if len(self._kernels) < len(self._layers):
+            return _GraphPredictor(self.function(function), weights, padded=self.xla)
+        kept: dict[int, list[np.ndarray]] = collections.defaultdict(list)
+
+        def keeping(index: int, *arguments: np.ndarray) -> np.ndarray:
+            kept[index].append(self._kernels[self._layers[index]].on_arrays(*arguments))
+            return kept[index][-1]
+
+        substitutes = {layer: kernel.on_arrays for layer, kernel in self._kernels.items()}
+        if keep and not self.xla:
+            substitutes = {layer: functools.partial(keeping, index) for index, layer in enumerate(self._layers)}
+        return Predictor(substituting(substitutes)(function), weights, kept)
+
+    def reusing(self, activations: Mapping[int, tf.Tensor]) -> contextlib.AbstractContextManager[None]:
+        """Spares the pass inside the block its forward arithmetic. Its gradients are the same.
+
+        Args:
+            activations: From a predictor that had the same weights, and the same inputs in the same order.
+        """
+        known = {self._layers[index]: tensor for index, tensor in activations.items()}
+        substitutes = {layer: functools.partial(self._kernels[layer].in_graph, known=x) for layer, x in known.items()}
+        return substituting(substitutes) if substitutes else contextlib.nullcontext()
+
+    def _with_kernels(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return substituting({layer: kernel.in_graph for layer, kernel in self._kernels.items()})(function)
+
+
+class _ArrayFunction:
+    """Calls a graph on nests of arrays, and gives arrays back. A list of arrays arrives concatenated.
+
+    Passing an argument to a `tf.function` copies it and takes 100 us. So the graph has no arguments, and fetches all
+    the arrays in one op. On a CPU its ops then run in the caller's thread, which keeps their data in one core's cache.
+    """
+
+    def __init__(self, function: Callable[..., Any], gpu: bool) -> None:
+        self._function = function
+        self._executor = None if gpu else "SINGLE_THREADED_EXECUTOR"
+        self._graph: Any = None
+        self._arrays: list[np.ndarray] = []
+
+    def __call__(self, *arguments: Any) -> Any:
+        self._arrays = []
+        places = _map_leaves(self._hand_over, arguments)
+        with tf.experimental.function_executor_type(self._executor):
+            if self._graph is None:
+                self._graph = tf.function(lambda: self._trace(places), autograph=False).get_concrete_function()
+            return _map_leaves(np.asarray, self._graph())
+
+    def _hand_over(self, leaf: Any) -> int:
+        if isinstance(leaf, list):
+            leaf = np.concatenate(leaf, out=aligned_empty(sum(map(len, leaf)), *leaf[0].shape[1:], dtype=leaf[0].dtype))
+        self._arrays.append(np.asarray(leaf))
+        return len(self._arrays) - 1
+
+    def _trace(self, places: Any) -> Any:
+        tensors = tf.numpy_function(lambda: self._arrays, [], [array.dtype for array in self._arrays])
+        tensors = [
+            tf.ensure_shape(x, array.shape) for x, array in zip(tf.nest.flatten(tensors), self._arrays, strict=True)
+        ]
+        return self._function(*_map_leaves(tensors.__getitem__, places))
+
+
+def _map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Like `tf.nest.map_structure`, but a list is a leaf, and None stays."""
+    if isinstance(nest, dict):
+        return {key: _map_leaves(function, item) for key, item in nest.items()}
+    if isinstance(nest, tuple):
+        return getattr(nest, "_make", tuple)([_map_leaves(function, item) for item in nest])
+    return None if nest is None else function(nest)
 
 
 class Predictor:
     """A network's outputs for a batch of inputs, at the weights of the last `refresh`."""
 
-    def __init__(self, function: Callable[..., Any], weights: Callable[[], Arrays]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], weights: Callable[[], Arrays], kept: dict[int, list[np.ndarray]]
+    ) -> None:
         self._function = function
         self._weights = weights
+        self._kept = kept
         self.refresh()
 
     def refresh(self) -> None:
         """Takes a new snapshot of the weights."""
         self._params: Any = self._weights()
+        self._kept.clear()
+
+    def activations(self) -> dict[int, list[np.ndarray]]:
+        """What has been kept of each layer's outputs since `refresh`, if anything."""
+        return dict(self._kept)
 
     @np.errstate(all="ignore")  # Reporting a NaN is the trainer's job.
     def __call__(self, *inputs: np.ndarray) -> Any:
@@ -75,7 +160,7 @@ class _GraphPredictor(Predictor):
     def __init__(self, function: Any, weights: Callable[[], Arrays], padded: bool) -> None:
         self._traced = functools.cache(lambda *specs: function.get_concrete_function(self._params, *specs))
         self._padded = padded
-        super().__init__(function, weights)
+        super().__init__(function, weights, {})
 
     def refresh(self) -> None:
         self._params = {name: tf.constant(array) for name, array in self._weights().items()}
@@ -87,35 +172,3 @@ class _GraphPredictor(Predictor):
         function = self._traced(*(tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in inputs))
         outputs = function(self._params, *map(tf.constant, inputs))
         return tf.nest.map_structure(lambda output: output.numpy()[:rows], outputs)
-
-
-def for_numpy(function: Callable[..., Any], *example: Any) -> Callable[..., Any]:
-    """Compiles `function` under XLA for nests of NumPy arrays like `example`. Its results are float32 arrays.
-
-    Handing TensorFlow a tensor costs more than a small function does, so each direction crosses as one float32 vector.
-    Integers must be small enough to survive that.
-    """
-    inputs = {str(i): np.asarray(leaf) for i, leaf in enumerate(tf.nest.flatten(example)) if leaf is not None}
-    arguments = Layout(inputs)
-    traced: list[tuple[Any, Layout]] = []
-
-    def packed(vector: tf.Tensor) -> tf.Tensor:
-        leaves = {key: tf.cast(tensor, inputs[key].dtype) for key, tensor in arguments.unpack(vector).items()}
-        flat = [leaves.get(str(i)) for i in range(len(tf.nest.flatten(example)))]
-        nest = function(*tf.nest.pack_sequence_as(example, flat))
-        tensors = {str(i): leaf for i, leaf in enumerate(tf.nest.flatten(nest))}
-        layout = Layout({key: np.empty(tensor.shape) for key, tensor in tensors.items()})
-        traced.append((tf.nest.map_structure(lambda _: 0, nest), layout))
-        return layout.pack(tensors)
-
-    compiled = tf.function(packed, jit_compile=True, autograph=False).get_concrete_function(
-        tf.TensorSpec([arguments.size])
-    )
-    structure, results = traced[0]
-
-    def call(*nests: Any) -> Any:
-        vector = arguments.pack_arrays({str(i): leaf for i, leaf in enumerate(tf.nest.flatten(nests))})
-        arrays = results.unpack_arrays(compiled(tf.constant(vector)).numpy())
-        return tf.nest.pack_sequence_as(structure, list(arrays.values()))
-
-    return call

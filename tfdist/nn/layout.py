@@ -5,10 +5,13 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
 Arrays = Mapping[str, np.ndarray]
 Params = Mapping[str, tf.Tensor]
+
+_ALIGNMENT = 64
 
 
 class Layout:
@@ -35,3 +38,9 @@ class Layout:
     def unpack_arrays(self, vector: np.ndarray) -> dict[str, np.ndarray]:
         """`unpack` in NumPy. The results are views of `vector`."""
         return {name: vector[place].reshape(self.shapes[name]) for name, place in self._places.items()}
+
+
+def aligned_empty(*shape: int, dtype: npt.DTypeLike = np.float32) -> np.ndarray:
+    """An array so aligned that TensorFlow takes it from a `tf.numpy_function` without copying it."""
+    memory = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)

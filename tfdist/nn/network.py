@@ -8,11 +8,12 @@ import abc
 import contextlib
 import contextvars
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from tfdist import limits
 from tfdist.nn.init import Initializer, Shape
 from tfdist.nn.layout import Params
 
@@ -49,24 +50,25 @@ L = TypeVar("L", bound=Layer)
 
 
 class Network:
-    """A subclass declares its layers with `add` when it is built, and calls them in its methods."""
+    """A subclass declares its layers with `add` when it is built, and calls them in its methods.
+
+    Attributes:
+        weights: Those of all layers, by checkpoint name. A subclass may add some that belong to no layer.
+    """
 
     def __init__(self) -> None:
         self.layers: list[Layer] = []
+        self.weights: dict[str, Weight] = {}
 
     def add(self, layer: L) -> L:
         """Makes `layer` a part of the network. Fresh weights are drawn in the order of these calls."""
         self.layers.append(layer)
+        self.weights.update(layer.weights)
         return layer
 
     @property
-    def weights(self) -> dict[str, Weight]:
-        """The weights of all layers, by checkpoint name."""
-        return {name: weight for layer in self.layers for name, weight in layer.weights.items()}
-
-    @property
     def shapes(self) -> dict[str, Shape]:
-        """Their shapes."""
+        """The weights' shapes."""
         return {name: weight.shape for name, weight in self.weights.items()}
 
     @property
@@ -74,9 +76,22 @@ class Network:
         """How many numbers they hold."""
         return sum(map(math.prod, self.shapes.values()))
 
-    def initial_weights(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    def blank_weights(self) -> dict[str, np.ndarray]:
+        """Zeros, which say what a checkpoint must hold."""
+        return {name: np.zeros(shape, np.float32) for name, shape in self.shapes.items()}
+
+    def initial_weights(self, seed: int | np.random.Generator) -> dict[str, np.ndarray]:
         """Draws fresh weights."""
+        limits.require_network(self.size)
+        rng = np.random.default_rng(seed)
         return {name: np.asarray(draw(rng, shape), np.float32) for name, (shape, draw) in self.weights.items()}
+
+
+def chain(layers: Iterable[Layer], params: Params, x: Any) -> Any:
+    """Passes x through one layer after another."""
+    for layer in layers:
+        x = layer(params, x)
+    return x
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 On a CPU a network acts on NumPy arrays. Any TensorFlow op works there too, but costs tens of microseconds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,3 +28,25 @@ def clip(x: Any, low: float, high: float) -> Any:
 def centre(x: Any) -> Any:
     """Subtracts the mean over the last axis."""
     return x - (x.mean(-1, keepdims=True) if isinstance(x, np.ndarray) else tf.reduce_mean(x, -1, keepdims=True))
+
+
+def where(condition: Any, x: Any, y: Any) -> Any:
+    """x where the condition holds, and y elsewhere."""
+    return np.where(condition, x, y) if isinstance(condition, np.ndarray) else tf.where(condition, x, y)
+
+
+def scan_backwards(step: Callable[..., Any], sequences: Sequence[Any], last: Any) -> Any:
+    """y_t = step(y_(t+1), *rows_t) for every t, given the y beyond the end. Time is the first axis."""
+    if not isinstance(sequences[0], np.ndarray):
+        return tf.scan(lambda y, rows: step(y, *rows), tuple(sequences), last, reverse=True)
+    results = [last]
+    for rows in zip(*(sequence[::-1] for sequence in sequences), strict=True):
+        results.append(step(results[-1], *rows))
+    return np.stack(results[:0:-1])
+
+
+def require_rank(rank: int, **named: Any) -> None:
+    """Raises unless all have this rank. A stray axis would broadcast in silence, and train on nonsense."""
+    for name, x in named.items():
+        if len(x.shape) != rank:
+            raise ValueError(f"{name} must have rank {rank}, but its shape is {list(x.shape)}")

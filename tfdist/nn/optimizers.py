@@ -10,6 +10,12 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 
+def clip_by_norm(gradient: tf.Tensor, max_norm: float) -> tuple[tf.Tensor, tf.Tensor]:
+    """The gradient, scaled down to `max_norm` if it is longer; and its norm before that."""
+    norm = tf.norm(gradient)
+    return gradient * (max_norm / tf.maximum(norm, max_norm)), norm
+
+
 class Optimizer(abc.ABC):
     """An update rule, without locks."""
 

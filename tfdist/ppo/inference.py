@@ -9,10 +9,11 @@ import tensorflow as tf
 from tfdist.checkpoint import Checkpoint
 from tfdist.envs.making import closing_on_error
 from tfdist.errors import UserError
+from tfdist.nn.compiling import Compiler
 from tfdist.nn.layout import Params
-from tfdist.ppo import environment, moments, network
+from tfdist.ppo import environment, moments
 from tfdist.ppo.config import GymConfig, PlayingConfig
-from tfdist.ppo.distributions import distribution_of
+from tfdist.ppo.network import ActorCritic
 from tfdist.rl import episodes, evaluation
 from tfdist.rl.model import Model, Serving, Trial
 
@@ -27,13 +28,8 @@ class GymModel(Model[PlayingConfig]):
 
     def __init__(self, checkpoint: Checkpoint, config: PlayingConfig) -> None:
         super().__init__(checkpoint, config.continuing(checkpoint.settings))
-        trained = network.initial_weights(config)
-        self._parameters = sum(array.size for array in trained.values())
-        self._weights = checkpoint.take(trained | moments.initial(config))
-        self._distribution = distribution_of(config)
-        self._spec = network.observation_spec(config)
-        params = {name: tf.constant(array) for name, array in self._weights.items()}
-        self._predict = tf.function(lambda obs: self._serve(params, obs), [self._spec], autograph=False)
+        self._network = ActorCritic(config)
+        self._weights = checkpoint.take(self._network.blank_weights() | moments.initial(config))
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
@@ -41,35 +37,35 @@ class GymModel(Model[PlayingConfig]):
 
     def predict(self, obs: npt.ArrayLike) -> dict[str, np.ndarray]:
         """The most likely `actions` and the `values` [N], with `probs` if discrete and `mean` and `std` if not."""
-        obs = np.asarray(obs)
-        if not self._spec.shape.is_compatible_with(obs.shape):
-            raise UserError(f"this network needs obs of shape {['N', *self._spec.shape[1:]]}, and got {[*obs.shape]}")
+        obs, spec = np.asarray(obs), self._network.observations
+        if not spec.shape.is_compatible_with(obs.shape):
+            raise UserError(f"this network needs obs of shape {['N', *spec.shape[1:]]}, and got {[*obs.shape]}")
         if self.config.images and not np.issubdtype(obs.dtype, np.integer):
             raise UserError(f"this network needs pixels from 0 to 255 as uint8, and got {obs.dtype}")
-        outputs = self._predict(obs.astype(network.observation_dtype(self.config)))
-        return {name: value.numpy() for name, value in outputs.items()}
+        return self._run(obs=obs.astype(spec.dtype.as_numpy_dtype))
 
     def describe(self) -> dict[str, Any]:
         facts = {"env_name": self.config.env_name, **environment.describe_spaces(self.config)}
-        return facts | {"parameters": self._parameters} | episodes.progress(self.checkpoint.state)
+        return facts | {"parameters": self._network.size} | episodes.progress(self.checkpoint.state)
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
         config = self.config.overridden(env_name=trial.env_name or self.config.env_name)
         config = config.inherit(self.checkpoint.settings, same_run=True)
         with closing_on_error(environment.make_environment(config, "rgb_array" if trial.record else None)) as env:
             environment.require_fit(environment.with_spaces(config, env), GymConfig.from_dict(self.checkpoint.settings))
-        forward = network.Forward(config, self._weights)
+        distribution = self._network.distribution
+        forward = Compiler(self._network, config.kernels).predictor(self._network, lambda: self._weights)
         rng = None if config.greedy else np.random.default_rng([trial.seed, 1])  # Apart from the environment's.
 
         def policy(observations: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-            return self._distribution.for_env(self._distribution.choose(forward(observations)[0], rng)), {}
+            return distribution.for_env(distribution.choose(forward(observations)[0], rng)), {}
 
         limit = (env.spec and env.spec.max_episode_steps) or _DEFAULT_MAX_STEPS
         return evaluation.summarise(list(evaluation.play(env, lambda: policy, trial, limit)), config.env_name)
 
     def serving(self) -> Serving:
-        return Serving(self._serve, {"obs": self._spec}, self._weights)
+        return Serving(self._serve, {"obs": self._network.observations}, self._weights)
 
     def _serve(self, params: Params, obs: tf.Tensor) -> Params:
-        head, values = network.forward(params, obs, self.config)
-        return {**self._distribution.serve(head), "values": values}
+        head, values = self._network(params, obs)
+        return {**self._network.distribution.serve(head), "values": values}

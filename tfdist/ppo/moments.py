@@ -1,6 +1,7 @@
 """Running means and variances, kept as variables so that every worker and every checkpoint has them."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -46,9 +47,14 @@ def merged(moments: Arrays, count: int, samples: Arrays) -> dict[str, np.ndarray
     return result
 
 
-def mean_and_deviation(moments: Any, name: str) -> tuple[Any, Any]:
+def has(moments: Mapping[str, Any], name: str) -> bool:
+    """Whether the observations, or the returns, are normalised."""
+    return f"{name}/mean" in moments
+
+
+def mean_and_std(moments: Mapping[str, Any], name: str) -> tuple[Any, Any]:
     """From arrays or tensors. They are 0 and 1 for what is not normalised."""
-    if f"{name}/mean" not in moments:
+    if not has(moments, name):
         return 0.0, 1.0
     mean, variance = moments[f"{name}/mean"], moments[f"{name}/variance"]
     floor = _EPSILON * mean**2 + _SMALLEST_VARIANCE if name == RETURNS else _EPSILON  # Rewards have no natural unit.

@@ -14,8 +14,9 @@ from tfdist.envs.making import find_spec
 from tfdist.envs.wrappers import describe_reading
 from tfdist.errors import UserError
 from tfdist.nn.optimizers import Adam
-from tfdist.ppo import environment, moments, network
+from tfdist.ppo import environment, moments
 from tfdist.ppo.config import GymConfig
+from tfdist.ppo.network import ActorCritic
 from tfdist.ppo.worker import MOMENTS, WEIGHTS, GymWorker
 from tfdist.rl import episodes
 from tfdist.training.launch import train
@@ -52,7 +53,7 @@ class GymPPO(System[GymConfig]):
 
     @classmethod
     def groups(cls, config: GymConfig) -> Sequence[Group]:
-        weights = Group(WEIGHTS, network.initial_weights(config), Adam(epsilon=config.adam_epsilon))
+        weights = Group(WEIGHTS, ActorCritic(config).initial_weights(config.seed), Adam(epsilon=config.adam_epsilon))
         return [weights, Group(MOMENTS, initial)] if (initial := moments.initial(config)) else [weights]
 
     @property

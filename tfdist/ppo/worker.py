@@ -7,11 +7,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster.worker import Worker, WorkerContext
+from tfdist.nn.compiling import Compiler
 from tfdist.nn.layout import Arrays, Params
-from tfdist.ppo import environment, moments, network
+from tfdist.nn.optimizers import clip_by_norm
+from tfdist.ppo import environment, moments
 from tfdist.ppo.config import GymConfig
-from tfdist.ppo.distributions import distribution_of
-from tfdist.rl import losses
+from tfdist.ppo.network import ActorCritic
+from tfdist.rl.losses import clipped_surrogate, squared_error
 from tfdist.rl.minibatches import MinibatchLoop
 from tfdist.rl.returns import generalised_advantages, standardise
 from tfdist.rl.rollouts import Actor, Rollout, collect
@@ -35,26 +37,27 @@ class GymWorker(Worker[GymConfig]):
     def __init__(self, config: GymConfig, context: WorkerContext) -> None:
         super().__init__(config, context)
         self._replicas = context.replicas
-        self._distribution = distribution = distribution_of(config)
-        self._forward = network.Forward(config, self._arrays())
+        self._network = ActorCritic(config)
+        self._distribution = distribution = self._network.distribution
+        compiler = Compiler(self._network, config.kernels)
+        self._forward = compiler.predictor(self._network, lambda: moments.for_acting(self._arrays()))
         samples = config.num_envs * config.rollout_steps
         self._batch_size = min(config.batch_size, samples)
-        chunk = 1 if config.images else min(_LARGEST_CHUNK, math.ceil(config.epochs * samples / self._batch_size))
-        self._loop = MinibatchLoop(self._step, self._batch_size, chunk=chunk, jit_compile=not config.images)
-        blank = {
-            "observations": np.zeros((1, *config.observation_shape), network.observation_dtype(config)),
+        example = {
+            "observations": np.zeros((1, *config.observation_shape), self._network.observations.dtype.as_numpy_dtype),
             "actions": np.zeros((1, len(config.action_bounds)), distribution.dtype),
             "old_heads": np.zeros((1, distribution.width), np.float32),
             **dict.fromkeys(("advantages", "returns"), np.zeros(1, np.float32)),
         }
-        self._loop.run(blank, np.zeros((1, self._batch_size), int), np.zeros(1))  # Compiles.
+        chunk = min(_LARGEST_CHUNK, math.ceil(config.epochs * samples / self._batch_size))
+        self._loop = MinibatchLoop(self._step, compiler, example, self._batch_size, chunk)
 
         self._actors: list[Actor] = []
         self._reserve(math.ceil(config.num_envs / context.count))
 
     def collect(self, envs: int, steps: int) -> dict[str, Any]:
         """Steps that many of this worker's environments. Its share changes as other workers come and go."""
-        self._forward.load(moments.for_acting(self._arrays()))
+        self._forward.refresh()
         self._reserve(envs)
         rollout = collect(self._actors[:envs], self._policy, steps)
         return {"samples": self._samples(rollout), "episodes": [list(episode) for episode in rollout.episodes]}
@@ -104,25 +107,24 @@ class GymWorker(Worker[GymConfig]):
         return {name: array.reshape(-1, *array.shape[2:]) for name, array in samples.items()}
 
     def _arrays(self) -> Arrays:
-        return {name: array for replica in self._replicas.values() for name, array in replica.arrays().items()}
+        return {name: array for replica in self._replicas.values() for name, array in replica.snapshot().items()}
 
     def _step(self, batch: Params, rate: tf.Tensor) -> Params:
         config, replica = self.config, self._replicas[WEIGHTS]
         trained = replica.params()
         params = {**trained, **(self._replicas[MOMENTS].params() if MOMENTS in self._replicas else {})}
-        _, deviation = moments.mean_and_deviation(params, moments.RETURNS)
+        _, std = moments.mean_and_std(params, moments.RETURNS)
         old_log_probs = self._distribution.log_prob(batch["old_heads"], batch["actions"])
         with tf.GradientTape() as tape:
             tape.watch(trained)
-            head, values = network.forward(params, batch["observations"], config)
+            head, values = self._network(params, batch["observations"])
             log_probs = self._distribution.log_prob(head, batch["actions"])
-            clip = losses.clip_loss(log_probs, old_log_probs, batch["advantages"], config.clip_range)
-            value = losses.value_loss(values / deviation, batch["returns"] / deviation)
-            entropy = self._distribution.entropy(head)
+            clip = tf.reduce_mean(clipped_surrogate(log_probs, old_log_probs, batch["advantages"], config.clip_range))
+            value = tf.reduce_mean(squared_error(values / std, batch["returns"] / std))
+            entropy = tf.reduce_mean(self._distribution.entropy(head))
             total = clip + config.value_weight * value - config.entropy_weight * entropy
-        gradient = replica.layout.pack(tape.gradient(total, trained))
-        norm = tf.norm(gradient)
-        replica.apply(gradient * (config.max_grad_norm / tf.maximum(norm, config.max_grad_norm)), rate)
+        gradient, norm = clip_by_norm(replica.layout.pack(tape.gradient(total, trained)), config.max_grad_norm)
+        replica.apply(gradient, rate)
         log_ratio = log_probs - old_log_probs
         change = tf.exp(log_ratio) - 1
         return {

@@ -1,44 +1,41 @@
-"""PPO's loss terms (Schulman et al. 2017, arXiv 1707.06347), as pure functions of one minibatch."""
+"""Losses, as pure functions of tensors. None knows a network.
+
+Each gives one number for every sample, since the algorithms differ in whether they sum them or take their mean.
+"""
 
 import tensorflow as tf
 
-_SMALLEST_PROBABILITY = 1e-10
+from tfdist.nn.ops import require_rank
 
 
-def clipped_log(probs: tf.Tensor) -> tf.Tensor:
-    """ln p, with p held within [1e-10, 1]."""
-    return tf.math.log(tf.clip_by_value(probs, _SMALLEST_PROBABILITY, 1.0))
+def squared_error(estimates: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """(target - estimate)^2. The targets are constants."""
+    require_rank(len(estimates.shape), targets=targets)
+    return tf.square(tf.stop_gradient(targets) - estimates)
 
 
-def log_prob(probs: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
-    """The clipped log-probability [N] of each row's action."""
-    probs.shape.assert_has_rank(2)
-    return clipped_log(tf.reduce_sum(probs * tf.one_hot(actions, probs.shape[1]), axis=1))
+def actor_critic(
+    log_probs: tf.Tensor, entropies: tf.Tensor, values: tf.Tensor, returns: tf.Tensor, entropy_weight: float
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """A3C's two losses (Mnih et al. 2016, arXiv 1602.01783), from tensors of shape [N].
+
+    Returns:
+        The policy's, -(R - V) log pi(a) - entropy_weight H(pi), in which the advantage R - V is a constant; and the
+        value function's, (R - V)^2.
+    """
+    require_rank(1, log_probs=log_probs, entropies=entropies, values=values, returns=returns)
+    advantages = tf.stop_gradient(returns - values)
+    return -advantages * log_probs - entropy_weight * entropies, squared_error(values, returns)
 
 
-def entropy(probs: tf.Tensor) -> tf.Tensor:
-    """The mean over rows of -sum(p ln p)."""
-    probs.shape.assert_has_rank(2)
-    return -tf.reduce_mean(tf.reduce_sum(probs * clipped_log(probs), axis=1))
+def clipped_surrogate(
+    log_probs: tf.Tensor, old_log_probs: tf.Tensor, advantages: tf.Tensor, clip_range: float
+) -> tf.Tensor:
+    """PPO's policy loss (Schulman et al. 2017, arXiv 1707.06347), from tensors of shape [N].
 
-
-def clip_loss(log_probs: tf.Tensor, old_log_probs: tf.Tensor, advantages: tf.Tensor, clip_range: float) -> tf.Tensor:
-    """-mean(min(A r, A clip(r, 1 - e, 1 + e))), where r is the ratio of the new probability to the old."""
-    for tensor in (log_probs, old_log_probs, advantages):
-        tensor.shape.assert_has_rank(1)
+    It is -min(A r, A clip(r, 1 - clip_range, 1 + clip_range)), where r is the new probability over the old.
+    """
+    require_rank(1, log_probs=log_probs, old_log_probs=old_log_probs, advantages=advantages)
     ratio = tf.exp(log_probs - old_log_probs)
     clipped = tf.clip_by_value(ratio, 1 - clip_range, 1 + clip_range)
-    return -tf.reduce_mean(tf.minimum(advantages * ratio, advantages * clipped))
-
-
-def value_loss(values: tf.Tensor, returns: tf.Tensor, corrected: bool = True) -> tf.Tensor:
-    """The mean of (R_i - V_i)^2, or as Thought-SC2 has it, of (R_j - V_i)^2 over all pairs.
-
-    The mean over pairs is the squared distance to the mean return plus the returns' variance, which costs N, not N^2.
-    """
-    values.shape.assert_has_rank(1)
-    returns.shape.assert_has_rank(1)
-    if corrected:
-        return tf.reduce_mean(tf.square(returns - values))
-    mean, variance = tf.nn.moments(returns, axes=[0])
-    return tf.reduce_mean(tf.square(mean - values)) + variance
+    return -tf.minimum(advantages * ratio, advantages * clipped)

@@ -5,52 +5,66 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
+from tfdist.nn.compiling import Compiler, fused
 from tfdist.nn.layout import Arrays, Params
 
 # Takes a minibatch and a learning rate, updates a replica, and returns what is worth reporting.
 Step = Callable[[Params, tf.Tensor], Params]
+_CHUNK_BYTES = 1 << 24
 
 
 class MinibatchLoop:
-    """Calls `step` in a compiled loop.
+    """Calls `step` on one minibatch after another.
 
-    Minibatches are gathered in NumPy and sent `chunk` at a time, so the shapes, and with them XLA's program, do not
-    depend on how many samples there are. Minibatches of another size than `batch_size` run uncompiled.
+    Under XLA they are gathered in NumPy and sent a chunk at a time, so the shapes, and with them the program, do not
+    depend on how many samples there are. Minibatches of another size than `batch_size` go one by one, in a plain graph.
     """
 
-    def __init__(self, step: Step, batch_size: int, *, chunk: int = 64, jit_compile: bool = True) -> None:
-        self._step = step
-        self._batch_size = batch_size
-        self._chunk = chunk
-        self._jit_compile = jit_compile
-        self._functions: dict[bool, Callable[..., Params]] = {}
+    def __init__(self, step: Step, compiler: Compiler, example: Arrays, batch_size: int, chunk: int = 64) -> None:
+        """`example` has one sample. Compiling runs a step on it, at a learning rate of 0."""
+        self._batch_size = batch_size if compiler.xla else None
+        self._dtypes = {name: array.dtype for name, array in example.items()}
+        sample_bytes = sum(array.nbytes for array in example.values())
+        self._chunk = max(1, min(chunk, _CHUNK_BYTES // (batch_size * sample_bytes)))
+        self._one_step = compiler.graph(step, [_specs(example, None), tf.TensorSpec([])])
+        if compiler.xla:
+            self._many_steps = self._trace_loop(step, example, batch_size)
+        self.run(example, np.zeros((1, self._batch_size or 1), int), np.zeros(1))
 
     def run(self, samples: Arrays, indices: np.ndarray, rates: np.ndarray) -> dict[str, np.ndarray]:
         """Steps on the rows `indices[k]` of `samples` at `rates[k]`, for each k. Returns the last step's report."""
-        full = indices.shape[1] == self._batch_size
-        if full not in self._functions:
-            self._functions[full] = self._trace(samples, full)
-        for first in range(0, len(indices), self._chunk):
-            count = min(self._chunk, len(indices) - first)
-            steps = np.minimum(np.arange(first, first + self._chunk), len(indices) - 1)
-            batches = {name: tf.constant(array.take(indices[steps], axis=0)) for name, array in samples.items()}
-            report = self._functions[full](batches, tf.constant(rates[steps], tf.float32), tf.constant(count, tf.int64))
+
+        def inputs(steps: np.ndarray | int) -> tuple[Params, tf.Tensor]:
+            batches = {name: samples[name].take(indices[steps], axis=0) for name in self._dtypes}
+            tensors = {name: tf.constant(batches[name], dtype) for name, dtype in self._dtypes.items()}
+            return tensors, tf.constant(rates[steps], tf.float32)
+
+        if indices.shape[1] == self._batch_size:
+            for first in range(0, len(indices), self._chunk):
+                count = min(self._chunk, len(indices) - first)
+                padded = np.minimum(np.arange(first, first + self._chunk), len(indices) - 1)
+                report = self._many_steps(*inputs(padded), tf.constant(count, tf.int64))
+        else:
+            for k in range(len(indices)):
+                report = self._one_step(*inputs(k))
         return {name: value.numpy() for name, value in report.items()}
 
-    def _trace(self, samples: Arrays, full: bool) -> Callable[..., Params]:
-        size = self._batch_size if full else None
-        specs = {name: tf.TensorSpec([size, *array.shape[1:]], array.dtype) for name, array in samples.items()}
-        step = tf.function(self._step, autograph=False).get_concrete_function(specs, tf.TensorSpec([]))
+    def _trace_loop(self, step: Step, example: Arrays, batch_size: int) -> Callable[..., Params]:
+        traced = tf.function(step, autograph=False).get_concrete_function(
+            _specs(example, batch_size), tf.TensorSpec([])
+        )
 
         def loop(batches: Params, rates: tf.Tensor, count: tf.Tensor) -> Params:
             def body(k: tf.Tensor, _: Params) -> tuple[tf.Tensor, Params]:
-                return k + 1, step({name: batch[k] for name, batch in batches.items()}, rates[k])
+                return k + 1, traced({name: batch[k] for name, batch in batches.items()}, rates[k])
 
-            nothing = {name: tf.zeros(value.shape, value.dtype) for name, value in step.structured_outputs.items()}
-            return tf.while_loop(
-                lambda k, _: k < count, body, (tf.constant(0, tf.int64), nothing), parallel_iterations=1
-            )[1]
+            nothing = {name: tf.zeros(value.shape, value.dtype) for name, value in traced.structured_outputs.items()}
+            start = (tf.constant(0, tf.int64), nothing)
+            return tf.while_loop(lambda k, _: k < count, body, start, parallel_iterations=1)[1]
 
-        chunks = {name: tf.TensorSpec([self._chunk, *spec.shape], spec.dtype) for name, spec in specs.items()}
-        compiled = tf.function(loop, autograph=False, jit_compile=full and self._jit_compile)
-        return compiled.get_concrete_function(chunks, tf.TensorSpec([self._chunk]), tf.TensorSpec([], tf.int64))
+        chunks = _specs(example, self._chunk, batch_size)
+        return fused(loop).get_concrete_function(chunks, tf.TensorSpec([self._chunk]), tf.TensorSpec([], tf.int64))
+
+
+def _specs(example: Arrays, *leading: int | None) -> dict[str, tf.TensorSpec]:
+    return {name: tf.TensorSpec([*leading, *array.shape[1:]], array.dtype) for name, array in example.items()}

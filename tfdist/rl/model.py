@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -74,3 +75,13 @@ class Model(abc.ABC, Generic[C]):
     @abc.abstractmethod
     def serving(self) -> Serving:
         """What `predict` computes, for a SavedModel."""
+
+    def _run(self, **inputs: np.ndarray) -> dict[str, np.ndarray]:
+        """What `serving` computes, on arrays."""
+        return {name: output.numpy() for name, output in self._served(**inputs).items()}
+
+    @functools.cached_property
+    def _served(self) -> Callable[..., Params]:
+        serving = self.serving()
+        params = {name: tf.Variable(array, trainable=False) for name, array in serving.weights.items()}
+        return tf.function(functools.partial(serving.function, params), autograph=False, reduce_retracing=True)

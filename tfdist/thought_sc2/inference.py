@@ -18,7 +18,8 @@ from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation
 from tfdist.rl.model import Model, Serving, Trial
-from tfdist.thought_sc2 import architecture, network, playing
+from tfdist.thought_sc2 import network, playing
+from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.source_game import arenas
 from tfdist.thought_sc2.source_game.config import ModelConfig
 
@@ -36,18 +37,17 @@ class ThoughtModel(Model[ModelConfig]):
     config_class = ModelConfig
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
-        modern = architecture.modernise(checkpoint)
-        super().__init__(checkpoint, architecture.match(config, modern).with_step_limits(checkpoint.command))
+        modern = checkpoints.modernise(checkpoint)
+        super().__init__(checkpoint, checkpoints.match(config, modern).with_step_limits(checkpoint.command))
         # Only source_game stores where it trained. Any other checkpoint gets the simplest game that fits it.
         self.config = self.config.with_defaults(env_name=STAND_IN if self._is_extended else arenas.THOUGHT_GAME)
-        self._weights = modern.take(architecture.initial_weights(self.config))
+        self._weights = modern.take(network.initial_weights(self.config))
         self._specs = network.input_specs(self.config)
-        params = {name: tf.constant(array) for name, array in self._weights.items()}
-        self._predict = tf.function(lambda inputs: self._serve(params, **inputs), [self._specs], autograph=False)
+        self._network = network.ThoughtNetwork(self.config)
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return architecture.is_thought_checkpoint(checkpoint)
+        return checkpoints.is_thought_checkpoint(checkpoint)
 
     def predict(
         self, obs: npt.ArrayLike, obs_add: npt.ArrayLike | None = None, obs_map: npt.ArrayLike | None = None
@@ -61,7 +61,7 @@ class ThoughtModel(Model[ModelConfig]):
                 raise UserError(f"this network needs {name} of shape {['N', *spec.shape[1:]]}, and got {got}")
         if len(set(map(len, inputs.values()))) > 1:
             raise UserError(f"the inputs differ in length: {', '.join(f'{k} {len(x)}' for k, x in inputs.items())}")
-        return {name: value.numpy() for name, value in self._predict(inputs).items()}
+        return self._run(**inputs)
 
     def describe(self) -> dict[str, Any]:
         arrays = self.checkpoint.arrays
@@ -75,7 +75,7 @@ class ThoughtModel(Model[ModelConfig]):
             facts["weighted_sum_type"] = self.config.weighted_sum_type
         if self.checkpoint.command == "source_game":
             facts |= {"env_name": self.config.env_name, "difficulty": self.config.level}
-        facts["parameters"] = sum(array.size for array in self._weights.values())
+        facts["parameters"] = self._network.size
         return facts | {
             key: self.checkpoint.state[key] for key in ("games", "difficulty") if key in self.checkpoint.state
         }
@@ -92,8 +92,8 @@ class ThoughtModel(Model[ModelConfig]):
         return Serving(self._serve, self._specs, self._weights)
 
     def _serve(self, params: Params, **inputs: tf.Tensor) -> Params:
-        outputs = network.forward(params, inputs, self.config)
-        return {"probs": outputs.probs, "values": outputs.values}
+        probs, values = self._network(params, inputs)
+        return {"probs": probs, "values": values}
 
     @property
     def _is_extended(self) -> bool:
@@ -135,8 +135,8 @@ class ThoughtModel(Model[ModelConfig]):
         return _summary(outcomes, trial, env_name, **({"difficulty": config.level} if has_levels else {}))
 
     def _policy(self, inputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        outputs = self._predict(inputs)
-        return outputs["probs"].numpy(), outputs["values"].numpy()
+        outputs = self._run(**inputs)
+        return outputs["probs"], outputs["values"]
 
 
 def _batches(total: int, size: int) -> list[int]:

@@ -1,53 +1,81 @@
-"""Thought-SC2's network, as a pure function of its weights."""
+"""Thought-SC2's network, under the original's checkpoint names."""
 
-from typing import NamedTuple
+import math
 
+import numpy as np
 import tensorflow as tf
 
 from tfdist.envs.starcraft.spaces import IMAGE_SHAPE
-from tfdist.nn.batch_norm import BatchNorm
+from tfdist.nn import init
+from tfdist.nn.layers import BatchNorm, Dense
 from tfdist.nn.layout import Params
-from tfdist.thought_sc2 import tower
-from tfdist.thought_sc2.architecture import CONTROLLER, OBSERVATIONS, RESNET, VALUE_NET
+from tfdist.nn.network import Network
 from tfdist.thought_sc2.config import AgentConfig
+from tfdist.thought_sc2.tower import Tower
+
+POLICY = "MiniPolicyNN/policy"
+OLD_POLICY = "MiniPolicyNN/old_policy"
+CONTROLLER = f"{POLICY}/policy_net/controller"
+VALUE_NET = f"{POLICY}/value_net"
+RESNET = f"{CONTROLLER}/Resnet"
+OBSERVATIONS, HIDDEN, ACTIONS = 20, 64, 10
+
+_Hidden = tuple[Dense, BatchNorm | None]  # A ReLU follows.
 
 
-class Outputs(NamedTuple):
-    """Action probabilities [N, actions], values [N], and in training the new moving statistics by name."""
+class ThoughtNetwork(Network):
+    """Two hidden layers under the policy and the value, with the real game's additions if the settings have any.
 
-    probs: tf.Tensor
-    values: tf.Tensor
-    moved: Params
+    Attributes:
+        inputs: What it takes: `obs` and, where it has them, `obs_add` and `obs_map`.
+    """
 
+    def __init__(self, config: AgentConfig) -> None:
+        super().__init__()
+        self.inputs = input_specs(config)
+        self._plain_sum = config.weighted_sum_type == "Add"
+        add_bn = config.network == "add_bn"
 
-def forward(params: Params, inputs: Params, config: AgentConfig, *, training: bool = False) -> Outputs:
-    """Runs the network on `obs` and, where it has them, `obs_add` and `obs_map`."""
-    norm = BatchNorm(params, training)
+        def dense(name: str, inputs: int, outputs: int) -> Dense:
+            kernel, bias = _initializers(config, name, inputs, outputs)
+            return self.add(Dense(name, inputs, outputs, kernel=kernel, bias=bias))
 
-    def linear(name: str, x: tf.Tensor) -> tf.Tensor:
-        return tf.matmul(x, params[f"{name}/weights"]) + params[f"{name}/bias"]
+        def hidden(name: str, inputs: int, norm: bool = True) -> _Hidden:
+            layer = dense(name, inputs, HIDDEN)
+            return layer, self.add(BatchNorm(f"{name}/batch_norm", HIDDEN)) if norm and config.use_bn else None
 
-    def hidden(name: str, x: tf.Tensor) -> tf.Tensor:
-        x = linear(name, x)
-        return tf.nn.relu(norm(f"{name}/batch_norm", x) if f"{name}/batch_norm/beta" in params else x)
+        def base(scope: str, second_norm: bool = True) -> list[_Hidden]:
+            return [hidden(f"{scope}/DenseLayer1", OBSERVATIONS), hidden(f"{scope}/DenseLayer2", HIDDEN, second_norm)]
 
-    def base(scope: str) -> tf.Tensor:
-        return hidden(f"{scope}/DenseLayer2", hidden(f"{scope}/DenseLayer1", inputs["obs"]))
+        self._trunk = base(CONTROLLER, second_norm=add_bn or not config.use_sep_net)
+        self._added = [hidden(f"{CONTROLLER}/DenseLayer3", config.ob_space_add, add_bn)] if config.ob_space_add else []
+        self._actions = [dense(f"{CONTROLLER}/output", HIDDEN, ACTIONS)]
+        if config.act_space_add:
+            self._actions.append(dense(f"{CONTROLLER}/output/add_output_layer", HIDDEN, config.act_space_add))
+        self._value_trunk = base(VALUE_NET) if config.use_sep_net else []
+        self._value = dense(f"{VALUE_NET if config.use_sep_net else CONTROLLER}/DenseLayer4", HIDDEN, 1)
+        self.tower = Tower(self, RESNET, HIDDEN) if config.add_image else None
 
-    trunk = base(CONTROLLER)
-    if config.ob_space_add:
-        added = hidden(f"{CONTROLLER}/DenseLayer3", inputs["obs_add"])
-        # Without an image the added inputs count twice.
-        image = tower.forward(params, RESNET, inputs["obs_map"], norm) if config.add_image else added
-        trunk = trunk + added + image if config.weighted_sum_type == "Add" else 0.95 * trunk + 0.025 * (added + image)
-    logits = linear(f"{CONTROLLER}/output", trunk)
-    if config.act_space_add:
-        logits = tf.concat([logits, linear(f"{CONTROLLER}/output/add_output_layer", trunk)], axis=1)
-    if config.use_sep_net:
-        values = linear(f"{VALUE_NET}/DenseLayer4", base(VALUE_NET))
-    else:
-        values = linear(f"{CONTROLLER}/DenseLayer4", trunk)
-    return Outputs(tf.nn.softmax(logits), values[:, 0], norm.moved)
+    def __call__(
+        self, params: Params, inputs: Params, updates: dict[str, tf.Tensor] | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Action probabilities [N, actions] and values [N]. In training, give `updates` as for `BatchNorm`."""
+
+        def through(layers: list[_Hidden], x: tf.Tensor) -> tf.Tensor:
+            for dense, norm in layers:
+                x = dense(params, x)
+                x = tf.nn.relu(norm(params, x, updates=updates) if norm else x)
+            return x
+
+        trunk = through(self._trunk, inputs["obs"])
+        if self._added:
+            added = through(self._added, inputs["obs_add"])
+            # Without an image the added inputs count twice.
+            image = self.tower(params, inputs["obs_map"], updates) if self.tower else added
+            trunk = trunk + added + image if self._plain_sum else 0.95 * trunk + 0.025 * (added + image)
+        logits = tf.concat([layer(params, trunk) for layer in self._actions], axis=1)
+        features = through(self._value_trunk, inputs["obs"]) if self._value_trunk else trunk
+        return tf.nn.softmax(logits), self._value(params, features)[:, 0]
 
 
 def input_specs(config: AgentConfig) -> dict[str, tf.TensorSpec]:
@@ -58,3 +86,39 @@ def input_specs(config: AgentConfig) -> dict[str, tf.TensorSpec]:
     if config.add_image:
         specs["obs_map"] = tf.TensorSpec([None, *IMAGE_SHAPE])
     return specs
+
+
+def initial_weights(config: AgentConfig) -> dict[str, np.ndarray]:
+    """Every variable of the policy, moving statistics included."""
+    weights = ThoughtNetwork(config).initial_weights(config.seed)
+    for name in weights:
+        if name.startswith(f"{CONTROLLER}/output/") and name.endswith("/weights"):
+            weights[name] *= config.output_scale
+    return weights
+
+
+def is_trained(name: str, config: AgentConfig) -> bool:
+    """Whether Adam changes the variable."""
+    layer, leaf = name.split("/")[-2:]
+    return not leaf.startswith("moving_") and not (config.freeze_head and layer in ("DenseLayer1", "DenseLayer2"))
+
+
+def old_name(name: str) -> str:
+    """The old policy's twin of a variable."""
+    return OLD_POLICY + name.removeprefix(POLICY)
+
+
+def _initializers(
+    config: AgentConfig, name: str, inputs: int, outputs: int
+) -> tuple[init.Initializer, init.Initializer]:
+    """The original's `normal` has a negative mean, and its `xavier` gives `output` the added layer's fan-out."""
+    if config.initial_type == "he":
+        return init.he(), init.zeros
+    std = math.sqrt(1 / inputs)
+    fan_out = config.act_space_add if name.endswith("/output") and not config.corrected else outputs
+    both = {
+        "original": init.uniform(0.002),
+        "normal": init.normal(std, mean=0.0 if config.corrected else -std),
+        "xavier": init.uniform(math.sqrt(6 / (inputs + fan_out))),
+    }.get(config.initial_type, init.zeros)
+    return both, both

@@ -6,7 +6,8 @@ import numpy as np
 
 from tfdist.envs.thought_game import rules
 from tfdist.envs.thought_game.games import Games
-from tfdist.thought_sc2.samples import Played, sample_actions
+from tfdist.rl.distributions import sample
+from tfdist.thought_sc2.samples import Played
 
 # From observations to probabilities and values.
 Policy = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
@@ -19,7 +20,7 @@ def play(games: Games, policy: Policy, draw: Callable[[], np.ndarray]) -> Played
     while not games.over.all():
         observations = games.observations.copy()
         probs, values = policy(observations)
-        chosen = sample_actions(probs, draw())
+        chosen = sample(probs, draw())
         steps.append((observations, chosen, probs[rows, chosen], values))
         games.step(chosen)
     obs, actions, taken, values = map(np.stack, zip(*steps, strict=True))

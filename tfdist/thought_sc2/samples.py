@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.rl.returns import discounted_sums, generalised_advantages, standardise
+from tfdist.rl.returns import discounted_returns, generalised_advantages, standardise
 from tfdist.thought_sc2.config import AgentConfig
 
 
@@ -42,11 +42,6 @@ class Played:
         return Played({name: array[:, chosen] for name, array in self.inputs.items()}, **by_step, **by_game)
 
 
-def sample_actions(probs: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
-    """One action a row, by inverting the cumulative distribution at `uniforms`."""
-    return (np.cumsum(probs[:, :-1], axis=1) <= uniforms[:, None]).sum(axis=1)
-
-
 def make_share(played: Played, config: AgentConfig) -> dict[str, Any]:
     """What `collect` returns for one share: its samples, game after game, and how the games went."""
     live = np.arange(len(played.actions))[:, None] < played.lengths
@@ -54,8 +49,8 @@ def make_share(played: Played, config: AgentConfig) -> dict[str, Any]:
     v_tp1 = np.roll(v_t, -1, axis=0)
     v_tp1[-1] = 0
     v_tp1[played.lengths - 1, np.arange(len(played.lengths))] = played.final_values * (played.results == 0)
-    gaes = generalised_advantages(r_t, v_t, v_tp1, config.gamma, config.gae_lambda)
-    returns = discounted_sums(r_t, config.gamma)
+    gaes = generalised_advantages(r_t, v_t, v_tp1, config.gamma, config.gae_lambda, ends=~live)
+    returns = discounted_returns(r_t, np.full(len(r_t), config.gamma), bootstrap=np.zeros(r_t.shape[1]))
 
     def flat(array: np.ndarray) -> np.ndarray:
         return array.swapaxes(0, 1)[live.T]

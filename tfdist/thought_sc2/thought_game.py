@@ -12,8 +12,9 @@ from tfdist.console import show
 from tfdist.envs.thought_game.games import Games
 from tfdist.envs.thought_game.rules import HARDEST_LEVEL
 from tfdist.errors import UserError
-from tfdist.thought_sc2 import architecture, playing
+from tfdist.thought_sc2 import playing
 from tfdist.thought_sc2.config import ThoughtGameConfig
+from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.samples import make_share
 from tfdist.thought_sc2.trainer import WIN_RATE_TAG, AgentTrainer, IterationLogHook, KeepBestHook
 from tfdist.thought_sc2.worker import AgentWorker
@@ -75,7 +76,7 @@ class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
             config = config.replace(parallel=1, thread_num=1, num_for_update=1, train_iters=1, max_agent_steps=limit)
         if checkpoint is None:
             return config
-        config = architecture.match(config, architecture.modernise(checkpoint))
+        config = checkpoints.match(config, checkpoints.modernise(checkpoint))
         if config.ob_space_add or config.act_space_add:
             raise UserError(f"{checkpoint.path} has the real game's added inputs or actions; train it with source_game")
         return config

@@ -1,65 +1,57 @@
 """The image tower: a ResNet over the minimap, under the original's names."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from tfdist.envs.starcraft.spaces import IMAGE_SHAPE
-from tfdist.nn.batch_norm import BatchNorm
-from tfdist.nn.conv import conv2d
+from tfdist.nn import init
+from tfdist.nn.layers import BatchNorm, Conv2D, Dense
 from tfdist.nn.layout import Params
+from tfdist.nn.network import Network
 
 _STAGES = {"resblock0": 16, "resblock1": 32, "resblock2": 64, "resblock_3": 128}
-_FIRST_CHANNELS, _LAST_CHANNELS = 16, 128
+_INITIALIZER = init.normal(0.02)
 
 
 class _Block(NamedTuple):
-    name: str
-    inputs: int
-    outputs: int
-
-    @property
-    def stride(self) -> int:
-        return self.outputs // self.inputs
+    convs: tuple[Conv2D, Conv2D]
+    norms: tuple[BatchNorm, BatchNorm]
+    shortcut: Conv2D | None
 
 
-def _blocks(scope: str) -> Iterator[_Block]:
-    inputs = _FIRST_CHANNELS
-    for stage, outputs in _STAGES.items():
-        yield _Block(f"{scope}/{stage}_0", inputs, outputs)
-        yield _Block(f"{scope}/{stage}_1", outputs, outputs)
-        inputs = outputs
+class Tower:
+    """From [N, 32, 32, 10] images of any float type to [N, features]. Its layers join those of `network`."""
 
+    def __init__(self, network: Network, scope: str, features: int) -> None:
+        def conv(name: str, shape: tuple[int, ...], filters: int, size: int = 3, stride: int = 1) -> Conv2D:
+            names = (f"{name}/conv2d/kernel", f"{name}/conv2d/bias")
+            return network.add(Conv2D(names, shape, filters, size, stride, padding="SAME", kernel=_INITIALIZER))
 
-def kernels(scope: str, features: int) -> dict[str, tuple[int, ...]]:
-    """The shape of each layer's `kernel`. Every one has a `bias` too."""
-    shapes: dict[str, tuple[int, ...]] = {f"{scope}/conv/conv2d": (3, 3, IMAGE_SHAPE[-1], _FIRST_CHANNELS)}
-    for block in _blocks(scope):
-        shapes[f"{block.name}/conv_0/conv2d"] = (3, 3, block.inputs, block.outputs)
-        shapes[f"{block.name}/conv_1/conv2d"] = (3, 3, block.outputs, block.outputs)
-        if block.stride > 1:
-            shapes[f"{block.name}/conv_init/conv2d"] = (1, 1, block.inputs, block.outputs)
-    return shapes | {f"{scope}/resnet_out/dense": (_LAST_CHANNELS, features)}
+        def block(name: str, shape: tuple[int, ...], filters: int) -> _Block:
+            stride = filters // shape[2]
+            first = conv(f"{name}/conv_0", shape, filters, stride=stride)
+            second = conv(f"{name}/conv_1", first.output_shape, filters)
+            shortcut = conv(f"{name}/conv_init", shape, filters, size=1, stride=stride) if stride > 1 else None
+            norm_0, norm_1 = (network.add(BatchNorm(f"{name}/batch_norm_{i}", filters)) for i in (0, 1))
+            return _Block((first, second), (norm_0, norm_1), shortcut)
 
+        self._stem = conv(f"{scope}/conv", IMAGE_SHAPE, filters=16)
+        self._blocks, shape = [], self._stem.output_shape
+        for stage, filters in _STAGES.items():
+            for i in (0, 1):
+                self._blocks.append(block(f"{scope}/{stage}_{i}", shape, filters))
+                shape = self._blocks[-1].convs[1].output_shape
+        self._norm = network.add(BatchNorm(f"{scope}/batch_norm", shape[2]))
+        names = (f"{scope}/resnet_out/dense/kernel", f"{scope}/resnet_out/dense/bias")
+        self._dense = network.add(Dense(names, shape[2], features, "relu", kernel=_INITIALIZER))
 
-def batch_norms(scope: str) -> dict[str, int]:
-    """The channels of each batch norm."""
-    channels = {f"{block.name}/batch_norm_{i}": block.outputs for block in _blocks(scope) for i in (0, 1)}
-    return channels | {f"{scope}/batch_norm": _LAST_CHANNELS}
-
-
-def forward(params: Params, scope: str, images: tf.Tensor, norm: BatchNorm) -> tf.Tensor:
-    """From [N, 32, 32, 10] images of any float type to [N, features]."""
-
-    def conv(name: str, x: tf.Tensor, stride: int = 1) -> tf.Tensor:
-        return conv2d(x, params[f"{name}/conv2d/kernel"], params[f"{name}/conv2d/bias"], stride, "SAME")
-
-    x = conv(f"{scope}/conv", tf.cast(images, tf.float32))
-    for block in _blocks(scope):
-        name = block.name
-        shortcut = conv(f"{name}/conv_init", x, block.stride) if block.stride > 1 else x
-        x = tf.nn.relu(norm(f"{name}/batch_norm_0", conv(f"{name}/conv_0", x, block.stride)))
-        x = tf.nn.relu(norm(f"{name}/batch_norm_1", conv(f"{name}/conv_1", x)) + shortcut)
-    x = tf.reduce_mean(tf.nn.relu(norm(f"{scope}/batch_norm", x)), axis=[1, 2])
-    return tf.nn.relu(x @ params[f"{scope}/resnet_out/dense/kernel"] + params[f"{scope}/resnet_out/dense/bias"])
+    def __call__(self, params: Params, images: tf.Tensor, updates: dict[str, tf.Tensor] | None) -> tf.Tensor:
+        """`updates` is as for `BatchNorm`."""
+        x = self._stem(params, tf.cast(images, tf.float32))
+        for convs, norms, shortcut in self._blocks:
+            hidden = tf.nn.relu(norms[0](params, convs[0](params, x), updates=updates))
+            residual = norms[1](params, convs[1](params, hidden), updates=updates)
+            x = tf.nn.relu(residual + (shortcut(params, x) if shortcut else x))
+        x = tf.nn.relu(self._norm(params, x, updates=updates))
+        return self._dense(params, tf.reduce_mean(x, axis=[1, 2]))

@@ -14,8 +14,9 @@ from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays, Layout
 from tfdist.nn.optimizers import Adam
 from tfdist.rl import episodes
-from tfdist.thought_sc2 import architecture, scaling
+from tfdist.thought_sc2 import network, scaling
 from tfdist.thought_sc2.config import AgentConfig
+from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.worker import FIXED, OLD, TRAINED, minibatch_steps
 from tfdist.training.hooks import Hook
 from tfdist.training.session import NotFiniteError, Session
@@ -60,8 +61,8 @@ class AgentTrainer(System[C]):
 
     @classmethod
     def groups(cls, config: C) -> Sequence[Group]:
-        weights = architecture.initial_weights(config)
-        trained = {name: array for name, array in weights.items() if architecture.is_trained(name, config)}
+        weights = network.initial_weights(config)
+        trained = {name: array for name, array in weights.items() if network.is_trained(name, config)}
         fixed = {name: array for name, array in weights.items() if name not in trained}
         policy = Group(
             TRAINED,
@@ -71,14 +72,12 @@ class AgentTrainer(System[C]):
             slot_name="MiniPolicyNN/PPO/{variable}/{slot}",
             power_name="MiniPolicyNN/PPO/{power}",
         )
-        old = Group(OLD, {architecture.old_name(name): array for name, array in weights.items()})
+        old = Group(OLD, {network.old_name(name): array for name, array in weights.items()})
         return [policy, Group(FIXED, fixed), old] if fixed else [policy, old]
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
-        arrays = architecture.modernise(checkpoint).arrays
-        twins = {
-            architecture.old_name(name): array for name, array in arrays.items() if name.startswith(architecture.POLICY)
-        }
+        arrays = checkpoints.modernise(checkpoint).arrays
+        twins = {network.old_name(name): array for name, array in arrays.items() if name.startswith(network.POLICY)}
         state = {"minibatches": int(arrays.get("global_step", 0)), **checkpoint.state}
         return checkpoint.replace(arrays=scaling.from_raw({**twins, **arrays}, self.config), state=state)
 
@@ -113,7 +112,7 @@ class AgentTrainer(System[C]):
     def step(self, session: Session) -> Report:
         difficulty = self.difficulty(session)
         weights = {name: array for group in self._policy_groups for name, array in session.read(group).items()}
-        session.assign(OLD, {architecture.old_name(name): array for name, array in weights.items()})
+        session.assign(OLD, {network.old_name(name): array for name, array in weights.items()})
         shares = self.collect(session, difficulty)
         samples = [share["samples"] for share in shares]
         losses, minibatches = self.update(session, samples)
@@ -206,6 +205,6 @@ class KeepBestHook(Hook):
 def _as_played(arrays: Arrays) -> Arrays:
     """The weights that earned the win rate are those from before the update, which the old policy still has."""
     return {
-        name: arrays[architecture.old_name(name)] if name.startswith(architecture.POLICY) else array
+        name: arrays[network.old_name(name)] if name.startswith(network.POLICY) else array
         for name, array in arrays.items()
     }

@@ -6,25 +6,17 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster.worker import Worker, WorkerContext
+from tfdist.nn.compiling import Compiler
 from tfdist.nn.layout import Arrays, Params
-from tfdist.rl import losses
+from tfdist.rl.distributions import log_prob
 from tfdist.rl.minibatches import MinibatchLoop
-from tfdist.thought_sc2 import architecture, network, scaling
+from tfdist.thought_sc2 import losses, scaling
 from tfdist.thought_sc2.config import AgentConfig
+from tfdist.thought_sc2.network import ThoughtNetwork, old_name
 
 C = TypeVar("C", bound=AgentConfig)
 
 TRAINED, FIXED, OLD = "policy", "fixed", "old_policy"
-
-
-def loss_terms(outputs: network.Outputs, batch: Params, config: AgentConfig) -> dict[str, tf.Tensor]:
-    """Thought-SC2's loss, as `total`, and its parts."""
-    log_probs = losses.log_prob(outputs.probs, batch["actions"])
-    clip = losses.clip_loss(log_probs, batch["old_log_probs"], batch["advantages"], config.clip_range)
-    value = losses.value_loss(outputs.values, batch["returns"], config.corrected)
-    entropy = losses.entropy(outputs.probs)
-    total = clip + config.value_weight * value - config.entropy_weight * entropy
-    return {"clip": clip, "value": value, "entropy": entropy, "total": total}
 
 
 def minibatch_steps(samples: int, config: AgentConfig) -> int:
@@ -38,22 +30,19 @@ class AgentWorker(Worker[C]):
     def __init__(self, config: C, context: WorkerContext) -> None:
         super().__init__(config, context)
         self._replicas = context.replicas
-        self._specs = specs = network.input_specs(config)
-        heavy = config.add_image  # XLA's convolutions are slower on a CPU, and a chunk of images is large.
-        act = tf.function(self._forward, autograph=False, jit_compile=not heavy)
-        self._act = act.get_concrete_function(*specs.values())
-        self._loop = MinibatchLoop(self._step, config.batch_size, chunk=1 if heavy else 64, jit_compile=not heavy)
-        blank = {name: np.zeros([1, *spec.shape[1:]], np.float32) for name, spec in specs.items()}
-        blank |= {name: np.zeros(1, np.float32) for name in ("old_log_probs", "advantages", "returns")}
-        if not heavy:  # Compiles. The replicas are loaded afresh before every unit.
-            self._loop.run(
-                {**blank, "actions": np.zeros(1, np.int32)}, np.zeros((1, config.batch_size), int), np.zeros(1)
-            )
+        self._network = ThoughtNetwork(config)
+        compiler = Compiler(self._network, config.kernels)
+        self._act = compiler.function(self._forward).get_concrete_function(*self._network.inputs.values())
+        example = {name: np.zeros([1, *spec.shape[1:]], np.float32) for name, spec in self._network.inputs.items()}
+        example |= dict.fromkeys(("old_log_probs", "advantages", "returns"), np.zeros(1, np.float32))
+        self._loop = MinibatchLoop(
+            self._step, compiler, {**example, "actions": np.zeros(1, np.int32)}, config.batch_size
+        )
 
     def predict(self, inputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """Probabilities and values for raw float32 inputs, with the moving statistics. Each batch size compiles."""
         inputs = scaling.scaled(inputs, self.config)
-        probs, values = self._act(*(tf.constant(inputs[name]) for name in self._specs))
+        probs, values = self._act(*(tf.constant(inputs[name]) for name in self._network.inputs))
         return probs.numpy(), values.numpy()
 
     def update(self, jobs: list[dict[str, Any]]) -> dict[str, np.ndarray]:
@@ -79,8 +68,7 @@ class AgentWorker(Worker[C]):
 
     def _forward(self, *inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         params = {**self._replicas[TRAINED].params(), **self._fixed()}
-        outputs = network.forward(params, dict(zip(self._specs, inputs, strict=True)), self.config)
-        return outputs.probs, outputs.values
+        return self._network(params, dict(zip(self._network.inputs, inputs, strict=True)))
 
     def _step(self, batch: Params, rate: tf.Tensor) -> Params:
         config, policy = self.config, self._replicas[TRAINED]
@@ -88,15 +76,17 @@ class AgentWorker(Worker[C]):
         if config.use_bn or config.add_image:
             # The old policy normalises by this minibatch too, so what it said while playing no longer holds.
             twins = self._replicas[OLD].params()
-            old = {name: twins[architecture.old_name(name)] for name in (*trained, *fixed)}
-            old_probs = network.forward(old, batch, config, training=True).probs
-            batch = {**batch, "old_log_probs": losses.log_prob(old_probs, batch["actions"])}
+            old = {name: twins[old_name(name)] for name in (*trained, *fixed)}
+            old_probs, _ = self._network(old, batch, updates={})
+            batch = {**batch, "old_log_probs": log_prob(old_probs, batch["actions"])}
+        updates: dict[str, tf.Tensor] = {}
         with tf.GradientTape() as tape:
             tape.watch(trained)
-            outputs = network.forward({**trained, **fixed}, batch, config, training=True)
-            terms = loss_terms(outputs, batch, config)
+            probs, values = self._network({**trained, **fixed}, batch, updates)
+            terms = losses.loss_terms(probs, values, batch, config.clip_range, config.corrected)
+            terms["total"] = losses.total(terms, config.value_weight, config.entropy_weight)
         gradient = policy.layout.pack(tape.gradient(terms["total"], trained))
         policy.apply(gradient, rate)
-        if outputs.moved:
-            self._replicas[FIXED].assign({**fixed, **outputs.moved})
+        if updates:
+            self._replicas[FIXED].assign({**fixed, **updates})
         return {**terms, "gradient": gradient} if config.gradient_histograms else terms

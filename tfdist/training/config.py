@@ -31,6 +31,11 @@ class TrainingConfig(ClusterConfig):
         None, "Save and stop after training for this long, counted from this launch.", minimum=0, per_task=True
     )
     corrected: bool = flag(False, "Repair the defects in the original's learning maths.", sticky=True)
+    kernels: str = flag(
+        "auto",
+        "On a CPU, use tfdist's own kernels for the layers where they are faster, or only TensorFlow's.",
+        choices=("auto", "tensorflow"),
+    )
     recovery_secs: float = flag(
         20.0, "Seconds between the checkpoints that a lost ps or chief goes back to.", above=0, per_task=True, kept=True
     )

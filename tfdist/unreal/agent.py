@@ -1,29 +1,31 @@
 """A trained network that plays one environment, for `tfdist evaluate` and `tfdist display`."""
 
 import numpy as np
-import tensorflow as tf
 
-from tfdist.nn.layout import Arrays, Params
+from tfdist.nn.compiling import Compiler
+from tfdist.nn.layout import Arrays
+from tfdist.rl import distributions
 from tfdist.rl.rollouts import Policy
-from tfdist.unreal import network, weights
 from tfdist.unreal.environment import Observation
-from tfdist.unreal.experience import sample, zero_state
+from tfdist.unreal.experience import zero_state
+from tfdist.unreal.network import UnrealNetwork
 
 
 class Agent:
     """Samples from the policy and carries the LSTM's state."""
 
-    def __init__(self, arrays: Arrays, rng: np.random.Generator, *, clip_rewards: bool) -> None:
-        self._params = {name: tf.Variable(array, trainable=False) for name, array in arrays.items()}
-        self._num_actions = arrays[weights.POLICY[1]].size
+    def __init__(
+        self, network: UnrealNetwork, weights: Arrays, rng: np.random.Generator, kernels: str, *, clip_rewards: bool
+    ) -> None:
+        self._network, self._weights = network, weights
         self._rng = rng
         self._clip_rewards = clip_rewards
-        self._step = tf.function(self._forward, jit_compile=True, autograph=False)
+        self._step = Compiler(network, kernels).predictor(network.step, lambda: weights)
         self.reset()
 
     def reset(self) -> None:
         """Forgets the last episode."""
-        self._state = tuple(part[None] for part in zero_state())
+        self._c, self._h = (part[None] for part in zero_state())
 
     def new_policy(self) -> Policy:
         """The agent as the evaluation loop takes it, for one episode."""
@@ -32,20 +34,16 @@ class Agent:
 
     def act(self, observation: Observation) -> tuple[int, np.ndarray, float]:
         """An action, the probabilities it was drawn from, and the observation's value."""
-        action_reward = observation.action_reward(self._num_actions, self._clip_rewards)
-        outputs = self._step(observation.frame[None], action_reward[None], *self._state)
-        self._state = (outputs["c"], outputs["h"])
-        probabilities = outputs["probs"].numpy()[0]
-        return sample(probabilities, self._rng), probabilities, float(outputs["values"][0])
+        action_reward = observation.action_reward(self._network.num_actions, self._clip_rewards)
+        logits, values, self._c, self._h = self._step(observation.frame[None], action_reward[None], self._c, self._h)
+        probs = distributions.softmax(logits)
+        return int(distributions.sample(probs, self._rng.random(1))[0]), probs[0], float(values[0])
 
     def pixel_q(self) -> np.ndarray:
         """Pixel control's action values, [20, 20, A], at the last observation."""
-        return network.pixel_q(self._params, self._state[1]).numpy()[0]
+        return np.asarray(self._network.pixel_q(self._weights, self._h))[0]
 
     def reward_probabilities(self, frames: np.ndarray) -> np.ndarray:
         """The chances of a zero, positive and negative reward after three frames."""
-        return network.reward_probabilities(self._params, network.features(self._params, frames)).numpy()
-
-    def _forward(self, frames: tf.Tensor, action_reward: tf.Tensor, c: tf.Tensor, h: tf.Tensor) -> Params:
-        c, h = network.step(self._params, frames, action_reward, (c, h))
-        return {"probs": network.policy(self._params, h), "values": network.value(self._params, h), "c": c, "h": h}
+        logits = self._network.reward_logits(self._weights, self._network.features(self._weights, frames))
+        return distributions.softmax(np.asarray(logits))[0]

@@ -4,11 +4,13 @@ import gymnasium
 import numpy as np
 
 from tfdist.errors import UserError
+from tfdist.rl.distributions import sample
 from tfdist.rl.rollouts import Actor, Episode
-from tfdist.unreal import frames, weights
+from tfdist.unreal import frames
 from tfdist.unreal.batch import Batch, Sequence
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import Observation, clipped
+from tfdist.unreal.network import UNITS
 from tfdist.unreal.replay import Replay
 
 _HOPELESS_DROPS = 1000
@@ -92,7 +94,8 @@ class Experience:
 
     def _step(self, probabilities: np.ndarray, state: tuple[np.ndarray, np.ndarray]) -> tuple[bool, bool]:
         before, self.state = self._actor.observation, state
-        _, terminated, truncated = self._actor.step(sample(probabilities, self._rng))
+        (action,) = sample(probabilities[None], self._rng.random(1)).tolist()
+        _, terminated, truncated = self._actor.step(action)
         if self._config.replays:
             ended = terminated or truncated
             self.dropped += not self._replay.add(before, self._actor.observation, ended, truncated and not terminated)
@@ -105,13 +108,7 @@ class Experience:
 
 def zero_state() -> tuple[np.ndarray, np.ndarray]:
     """The LSTM's c and h at the start of an episode."""
-    return np.zeros(weights.UNITS, np.float32), np.zeros(weights.UNITS, np.float32)
-
-
-def sample(probabilities: np.ndarray, rng: np.random.Generator) -> int:
-    """Draws an action. NaNs give a valid one too, since it is the trainer's job to report them."""
-    cumulative = np.cumsum(probabilities)
-    return int(np.argmax(cumulative > rng.random() * cumulative[-1]))
+    return np.zeros(UNITS, np.float32), np.zeros(UNITS, np.float32)
 
 
 def rollout_sequence(

@@ -1,7 +1,5 @@
 """An UNREAL checkpoint outside training."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,11 +12,12 @@ from tfdist.nn.layout import Params
 from tfdist.rl import evaluation
 from tfdist.rl.model import Model, Serving, Trial
 from tfdist.unreal import frames as framing
-from tfdist.unreal import loading, network, weights
 from tfdist.unreal.agent import Agent
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import env_id, make_environment
 from tfdist.unreal.experience import zero_state
+from tfdist.unreal.legacy import checkpoints
+from tfdist.unreal.network import UNITS, UnrealNetwork, names
 
 _MAX_EPISODE_STEPS = 10_000  # The maze has no limit of its own.
 
@@ -34,14 +33,14 @@ class UnrealModel(Model[UnrealConfig]):
     config_class = UnrealConfig
 
     def __init__(self, checkpoint: Checkpoint, config: UnrealConfig) -> None:
-        checkpoint = loading.modernised(checkpoint)
-        super().__init__(checkpoint, loading.fitted(config.with_env_type(), checkpoint))
-        shapes = loading.architecture(self.config).shapes()
-        self.weights = checkpoint.take({name: np.empty(shape, np.float32) for name, shape in shapes.items()})
+        checkpoint = checkpoints.modernised(checkpoint)
+        super().__init__(checkpoint, checkpoints.fitted(config.with_env_type(), checkpoint))
+        self.network = UnrealNetwork.of(self.config)
+        self.weights = checkpoint.take(self.network.blank_weights())
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return weights.CONV1[0] in checkpoint.arrays
+        return names("base_conv", "base_conv1")[0] in checkpoint.arrays
 
     def predict(
         self, frames: npt.ArrayLike, action_reward: npt.ArrayLike, state: tuple[Any, Any] | None = None
@@ -59,13 +58,13 @@ class UnrealModel(Model[UnrealConfig]):
         frames, action_reward = np.asarray(frames, np.float32), np.asarray(action_reward, np.float32)
         if frames.shape[1:] != framing.SHAPE or not len(frames):
             raise UserError(f"frames must be [T, 84, 84, 3] with T at least 1, not {list(frames.shape)}")
-        wanted = [len(frames), self.weights[weights.POLICY[1]].size + 1]
+        wanted = [len(frames), self.network.num_actions + 1]
         if list(action_reward.shape) != wanted:
             raise UserError(f"action_reward must be {wanted}, not {list(action_reward.shape)}")
         parts = [np.asarray(part, np.float32).reshape(1, -1) for part in (zero_state() if state is None else state)]
-        if [part.size for part in parts] != [weights.UNITS] * 2:
-            raise UserError(f"state must be (c, h) of {weights.UNITS} numbers each")
-        outputs = {name: output.numpy() for name, output in self._predict(frames, action_reward, *parts).items()}
+        if [part.size for part in parts] != [UNITS] * 2:
+            raise UserError(f"state must be (c, h) of {UNITS} numbers each")
+        outputs = self._run(frames=frames, action_reward=action_reward, c=parts[0], h=parts[1])
         return {"probs": outputs["probs"], "values": outputs["values"], "state": (outputs["c"], outputs["h"])}
 
     def describe(self) -> dict[str, Any]:
@@ -75,7 +74,7 @@ class UnrealModel(Model[UnrealConfig]):
             "pixel_control": config.use_pixel_change,
             "reward_prediction": config.use_reward_prediction,
             "action_input": config.action_input,
-            "parameters": sum(array.size for array in self.weights.values()),
+            "parameters": self.network.size,
             "step": self.checkpoint.step,
         }
         if self.checkpoint.command:
@@ -88,27 +87,26 @@ class UnrealModel(Model[UnrealConfig]):
             config = config.overridden(env_name=trial.env_name).inherit(self.checkpoint.settings, same_run=True)
             if config.env_type == "maze":
                 config = config.with_defaults(env_type="gym")
-        agent = Agent(self.weights, np.random.default_rng(trial.seed), clip_rewards=config.corrected)
+        agent = Agent(
+            self.network, self.weights, np.random.default_rng(trial.seed), config.kernels, clip_rewards=config.corrected
+        )
         outcomes = evaluation.play(make_environment(config), agent.new_policy, trial, _MAX_EPISODE_STEPS)
         return evaluation.summarise(list(outcomes), env_id(config))
 
     def serving(self) -> Serving:
         inputs = {
             "frames": tf.TensorSpec([None, *framing.SHAPE], tf.uint8),
-            "action_reward": tf.TensorSpec([None, self.weights[weights.POLICY[1]].size + 1]),
-            "c": tf.TensorSpec([1, weights.UNITS]),
-            "h": tf.TensorSpec([1, weights.UNITS]),
+            "action_reward": tf.TensorSpec([None, self.network.num_actions + 1]),
+            "c": tf.TensorSpec([1, UNITS]),
+            "h": tf.TensorSpec([1, UNITS]),
         }
-        return Serving(_run_sequence, inputs, self.weights)
+        return Serving(self._unroll, inputs, self.weights)
 
-    @functools.cached_property
-    def _predict(self) -> Callable[..., Params]:
-        params = {name: tf.Variable(array, trainable=False) for name, array in self.weights.items()}
-        specs = [tf.TensorSpec(spec.shape) for spec in self.serving().inputs.values()]
-        return tf.function(functools.partial(_run_sequence, params), input_signature=specs, autograph=False)
-
-
-def _run_sequence(params: Params, frames: tf.Tensor, action_reward: tf.Tensor, c: tf.Tensor, h: tf.Tensor) -> Params:
-    projected = network.project(params, network.features(params, frames), action_reward)
-    c, h = network.unroll(params, projected[:, None], (c, h))
-    return {"probs": network.policy(params, h[:, 0]), "values": network.value(params, h[:, 0]), "c": c[-1], "h": h[-1]}
+    def _unroll(
+        self, params: Params, frames: tf.Tensor, action_reward: tf.Tensor, c: tf.Tensor, h: tf.Tensor
+    ) -> Params:
+        network = self.network
+        inputs = network.lstm_inputs(params, network.features(params, frames), action_reward)
+        c, h = network.lstm(params, inputs[:, None], c, h)
+        probs, values = tf.nn.softmax(network.policy(params, h[:, 0])), network.value(params, h[:, 0])[:, 0]
+        return {"probs": probs, "values": values, "c": c[-1], "h": h[-1]}

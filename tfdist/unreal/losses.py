@@ -1,79 +1,55 @@
-"""UNREAL's loss. Every term is a sum over time and cells, never a mean."""
+"""UNREAL's loss terms, as pure functions of tensors. Each is a sum over time and cells, never a mean.
 
-from typing import NamedTuple
+A sequence is padded to n steps. The network's outputs for it have n + 1 rows, the last of them for the bootstrap.
+"""
 
 import tensorflow as tf
 
-from tfdist.nn.layout import Params
-from tfdist.unreal import network
-from tfdist.unreal.batch import Batch, Sequence
+from tfdist.rl import distributions
+from tfdist.rl.losses import actor_critic, squared_error
+from tfdist.rl.returns import discounted_returns
+from tfdist.unreal.batch import Sequence
 
-
-class Factors(NamedTuple):
-    """The loss's discounts and weights, as numbers or as scalar tensors."""
-
-    gamma: float
-    gamma_pc: float
-    entropy_beta: float
-    pixel_change_lambda: float
-
-
-def loss_terms(params: Params, batch: Batch, factors: Factors, corrected: bool) -> dict[str, tf.Tensor]:
-    """The weighted terms of the loss, whose plain sum is minimised: `policy`, `value`, `pc`, `vr` and `rp`."""
-    return terms_of_heads(network.heads(params, batch, corrected), batch, factors)
-
-
-def terms_of_heads(heads: Params, batch: Batch, factors: Factors) -> dict[str, tf.Tensor]:
-    """`loss_terms`, given `network.heads`."""
-    values = heads["value"]
-    errors = _errors(batch.rollout, values[:-1], network.row(values, batch.rollout.length), factors.gamma)
-    probabilities = tf.nn.softmax(heads["policy"][:-1])
-    terms = {
-        "policy": policy_loss(probabilities, batch.rollout, tf.stop_gradient(errors), factors.entropy_beta),
-        "value": 0.25 * tf.reduce_sum(errors**2),
-    }
-    if batch.pixel_control is not None:
-        q = network.duel(heads["pc"])
-        chosen = tf.reduce_sum(q[:-1] * tf.one_hot(batch.pixel_control.actions, q.shape[3])[:, None, None], axis=3)
-        errors = _errors(batch.pixel_control, chosen, tf.reduce_max(q[-1], axis=2), factors.gamma_pc)
-        terms["pc"] = factors.pixel_change_lambda * 0.5 * tf.reduce_sum(errors**2)
-    if batch.value_replay is not None:
-        errors = _errors(batch.value_replay, heads["vr"][:-1], heads["vr"][-1], factors.gamma)
-        terms["vr"] = 0.5 * tf.reduce_sum(errors**2)
-    if batch.reward_prediction is not None:
-        terms["rp"] = -_log(network.row(tf.nn.softmax(heads["rp"]), batch.reward_prediction.label))
-    return terms
-
-
-def policy_loss(probabilities: tf.Tensor, rollout: Sequence, advantages: tf.Tensor, entropy_beta: float) -> tf.Tensor:
-    """-sum_t (advantage_t log pi_t(a_t) + entropy_beta entropy(pi_t)) over the real steps."""
-    logs = _log(probabilities)
-    taken = tf.reduce_sum(logs * tf.one_hot(rollout.actions, logs.shape[1]), axis=1)
-    entropy = -tf.reduce_sum(probabilities * logs, axis=1)
-    return -tf.reduce_sum(_real_steps(rollout) * (advantages * taken + entropy_beta * entropy))
+_FLOOR = 1e-20  # Of a probability inside a logarithm.
 
 
 def n_step_returns(sequence: Sequence, bootstrap: tf.Tensor, gamma: float) -> tf.Tensor:
-    """R_t = r_t + gamma R_(t+1), back from `bootstrap`, or from 0 after a terminal. Padding's rows mean nothing."""
-    steps = sequence.actions.shape[0]
-    t = tf.range(steps, dtype=tf.float32)
-    ahead = t[None, :] - t[:, None]
-    discounts = tf.where(ahead >= 0, gamma**ahead, 0.0) * _real_steps(sequence)
-    remaining = tf.maximum(tf.cast(sequence.length, tf.float32) - t, 0.0)
-    reach = tf.where(sequence.terminal, 0.0, gamma**remaining)
-    returns = discounts @ tf.reshape(sequence.rewards, [steps, -1]) + reach[:, None] * tf.reshape(bootstrap, [1, -1])
-    return tf.reshape(returns, sequence.rewards.shape)
+    """The returns back from `bootstrap`, or from 0 after a terminal. The padding just hands the bootstrap on."""
+    steps_left = sequence.length - tf.range(sequence.actions.shape[0])
+    discounts = tf.where(steps_left > 0, tf.where((steps_left == 1) & sequence.terminal, 0.0, gamma), 1.0)
+    return discounted_returns(_masked(sequence, sequence.rewards), discounts, tf.stop_gradient(bootstrap))
 
 
-def _errors(sequence: Sequence, estimates: tf.Tensor, bootstrap: tf.Tensor, gamma: float) -> tf.Tensor:
-    """Returns minus estimates, 0 in the padding. The returns are constants."""
-    errors = n_step_returns(sequence, tf.stop_gradient(bootstrap), gamma) - estimates
-    return errors * tf.reshape(_real_steps(sequence), [-1] + [1] * (errors.shape.rank - 1))
+def a3c(
+    logits: tf.Tensor, values: tf.Tensor, rollout: Sequence, gamma: float, entropy_beta: float
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The policy's loss and the value function's."""
+    probs, returns = tf.nn.softmax(logits[:-1]), n_step_returns(rollout, values[-1], gamma)
+    log_probs, entropies = distributions.log_prob(probs, rollout.actions, _FLOOR), distributions.entropy(probs, _FLOOR)
+    policy, value = actor_critic(log_probs, entropies, values[:-1], returns, entropy_beta)
+    return _total(rollout, policy), 0.25 * _total(rollout, value)
 
 
-def _real_steps(sequence: Sequence) -> tf.Tensor:
-    return tf.sequence_mask(sequence.length, sequence.actions.shape[0], tf.float32)
+def pixel_control(q: tf.Tensor, sequence: Sequence, gamma: float) -> tf.Tensor:
+    """n-step Q-learning in every cell of [n + 1, 20, 20, actions], with the cell's change as the reward."""
+    returns = n_step_returns(sequence, tf.reduce_max(q[-1], axis=-1), gamma)
+    return 0.5 * _total(sequence, squared_error(distributions.pick(q[:-1], sequence.actions[:, None, None]), returns))
 
 
-def _log(probabilities: tf.Tensor) -> tf.Tensor:
-    return tf.math.log(tf.clip_by_value(probabilities, 1e-20, 1.0))
+def value_replay(values: tf.Tensor, sequence: Sequence, gamma: float) -> tf.Tensor:
+    """The value function's loss again, on a replayed sequence."""
+    return 0.5 * _total(sequence, squared_error(values[:-1], n_step_returns(sequence, values[-1], gamma)))
+
+
+def reward_prediction(logits: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
+    """The cross-entropy of [1, 3] logits."""
+    return -distributions.log_prob(tf.nn.softmax(logits), tf.reshape(label, [1]), _FLOOR)[0]
+
+
+def _masked(sequence: Sequence, by_step: tf.Tensor) -> tf.Tensor:
+    real = tf.sequence_mask(sequence.length, sequence.actions.shape[0], tf.float32)
+    return by_step * tf.reshape(real, [-1] + [1] * (len(by_step.shape) - 1))
+
+
+def _total(sequence: Sequence, by_step: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(_masked(sequence, by_step))

@@ -5,7 +5,7 @@ import numpy as np
 from tfdist.unreal import frames
 from tfdist.unreal.batch import RewardSample, Sequence, reward_class
 from tfdist.unreal.environment import Observation, clipped
-from tfdist.unreal.weights import RP_FRAMES
+from tfdist.unreal.network import RP_FRAMES
 
 
 class Replay:

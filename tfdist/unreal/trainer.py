@@ -5,23 +5,24 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-import numpy as np
-
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.console import say, show
 from tfdist.envs.wrappers import describe_reading
 from tfdist.nn.optimizers import RMSProp
 from tfdist.rl import episodes
+from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook
 from tfdist.training.launch import train
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
 from tfdist.training.system import Report, System
-from tfdist.unreal import frames, loading
+from tfdist.unreal import frames
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment
+from tfdist.unreal.legacy import checkpoints
 from tfdist.unreal.legacy.console import ConsoleHook
+from tfdist.unreal.network import UnrealNetwork
 from tfdist.unreal.worker import GROUP, UnrealWorker
 
 _TAGS = {
@@ -43,11 +44,15 @@ class Unreal(System[UnrealConfig]):
     worker_class = UnrealWorker
     checkpoint_name = "checkpoint"
 
+    def __init__(self, config: UnrealConfig) -> None:
+        super().__init__(config)
+        self._budget = StepBudget()
+
     @classmethod
     def configure(cls, config: UnrealConfig, checkpoint: Checkpoint | None) -> UnrealConfig:
         config = config.with_env_type()
         if checkpoint is not None:
-            config = loading.fitted(config, checkpoint)
+            config = checkpoints.fitted(config, checkpoint)
         with make_environment(config) as env:
             say(describe_reading(env, frames.SHAPE))
             config = config.replace(num_actions=int(env.get_wrapper_attr("action_space").n))
@@ -56,15 +61,15 @@ class Unreal(System[UnrealConfig]):
 
     @classmethod
     def groups(cls, config: UnrealConfig) -> Sequence[Group]:
-        weights = loading.architecture(config).initial_weights(np.random.default_rng(config.seed))
+        weights = UnrealNetwork.of(config).initial_weights(config.seed)
         optimizer = RMSProp(config.rmsp_alpha, epsilon=config.rmsp_epsilon)
         # The original's optimiser class was RMSPropApplier, and named its slots after itself.
         return [Group(GROUP, weights, optimizer, config.exchange_period == 1, slot_name="{variable}/{slot}Applier")]
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
-        checkpoint = loading.modernised(checkpoint)
+        checkpoint = checkpoints.modernised(checkpoint)
         show(f">>> global step set:  {checkpoint.step}")
-        return checkpoint if checkpoint.command else checkpoint.replace(seconds=loading.wall_time(checkpoint))
+        return checkpoint if checkpoint.command else checkpoint.replace(seconds=checkpoints.wall_time(checkpoint))
 
     @property
     def last_step(self) -> int:
@@ -74,18 +79,16 @@ class Unreal(System[UnrealConfig]):
         saver = CheckpointSaverHook(
             save_secs=None,
             save_steps=self.config.save_interval_step,
-            sidecars=lambda session: {loading.wall_time_name(session.step): str(session.seconds)},
+            sidecars=lambda session: {checkpoints.wall_time_name(session.step): str(session.seconds)},
         )
         return [ConsoleHook(), saver]
 
     def step(self, session: Session) -> Report:
-        def submit() -> Future[Any] | None:
-            expected = session.step + session.in_flight * self.config.exchange_period * self.config.local_t_max
-            if session.in_flight and expected >= self.last_step:
-                return None
+        def submit(*_: int) -> Future[Any]:
             return session.submit("train", trains=[GROUP], step=session.step)
 
-        result = session.stream(submit)
+        longest = self.config.exchange_period * self.config.local_t_max
+        result = self._budget.stream(session, submit, longest, self.last_step)
         for steps, score, _ in result["episodes"]:
             session.summaries.scalar("score", score, session.step + steps)
         ended = episodes.record(session.state, [(score, length) for _, score, length in result["episodes"]])

@@ -4,12 +4,11 @@ import collections
 import math
 from typing import Any
 
-from tfdist.cluster.tensorflow_setup import has_gpu
 from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment, make_hosted_environment
 from tfdist.unreal.experience import Experience
-from tfdist.unreal.learner import CpuLearner, GpuLearner
+from tfdist.unreal.learner import Learner
 
 GROUP = "network"
 _FILL_STEPS = 1000  # Over all actors in one unit, so that a stop need not wait for the buffers to fill.
@@ -25,10 +24,9 @@ class UnrealWorker(Worker[UnrealConfig]):
         self._width = min(share, config.exchange_period)
         make = make_hosted_environment if config.num_workers == 0 and context.count > 1 else make_environment
         experiences = [Experience(config, context.closing(make(config)), rng) for rng in context.rng.spawn(share)]
-        replica = context.replicas[GROUP]
-        self._learner = GpuLearner(config, replica, self._width) if has_gpu() else CpuLearner(config, replica)
+        self._learner = Learner(config, context.replicas[GROUP])
         # On an empty batch, so that compiling counts as start-up. Every unit overwrites the replica first.
-        self._learner.apply(self._learner.gradient(experiences[0].batch(), step=0)[0], norm=0.0, learning_rate=0.0)
+        self._learner.update(experiences[0].batch(), step=0)
         self._experiences = collections.deque(experiences)
         self._probed = experiences[0] if context.index == 0 else None
 
@@ -76,9 +74,7 @@ class UnrealWorker(Worker[UnrealConfig]):
         for experience in experiences:
             batch = experience.batch()
             now = step + result["steps"] * self.context.count  # As if the other workers have come as far as this one.
-            gradient, numbers = self._learner.gradient(batch, now)
-            self._learner.apply(gradient, numbers["gradient_norm"], self.config.learning_rate(now))
-            result["updates"].append(numbers)
+            result["updates"].append(self._learner.update(batch, now))
             result["steps"] += int(batch.rollout.length)
             if experience.episode is not None:
                 result["episodes"].append((result["steps"], *experience.episode))

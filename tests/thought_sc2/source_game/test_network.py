@@ -1,5 +1,7 @@
 """The added inputs, added actions and image tower: by hand, and against what the original computed."""
 
+import functools
+import itertools
 import math
 import zlib
 
@@ -11,15 +13,14 @@ from tests.helpers import save_with_tf1
 from tests.legacy import legacy
 from tfdist import UserError, load_checkpoint, load_model
 from tfdist.checkpoint import write
-from tfdist.nn.batch_norm import BatchNorm
-from tfdist.thought_sc2 import architecture, network, tower
-from tfdist.thought_sc2.architecture import CONTROLLER, RESNET
+from tfdist.nn.compiling import Compiler
+from tfdist.thought_sc2.network import CONTROLLER, RESNET, ThoughtNetwork, initial_weights
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 from tfdist.thought_sc2.source_game.trainer import decayed_rates
 
 
 def weights(**settings):
-    return architecture.initial_weights(SourceGameConfig(**settings))
+    return initial_weights(SourceGameConfig(**settings))
 
 
 def golden(name):
@@ -53,9 +54,12 @@ def test_the_tower_equals_the_originals(tmp_path):
     ours = {name: array.shape for name, array in weights(add_image=True).items() if name.startswith(RESNET)}
     assert ours == {name: array.shape for name, array in made.items()}
 
-    for key, training, tolerance in (("image_features", False, 1e-5), ("image_features_train", True, 1e-4)):
-        features = tower.forward(made, RESNET, expected["obs_map"], BatchNorm(made, training))
-        np.testing.assert_allclose(features, expected[key], rtol=0, atol=tolerance)
+    network = ThoughtNetwork(SourceGameConfig(add_image=True))
+    cases = [("image_features", None, 1e-5), ("image_features_train", {}, 1e-4)]
+    for kernels, (key, updates, tolerance) in itertools.product(["auto", "tensorflow"], cases):
+        tower = functools.partial(network.tower, made, expected["obs_map"], updates)
+        np.testing.assert_allclose(Compiler(network, kernels).graph(lambda f=tower: f())(), expected[key], 0, tolerance)
+
     rest = load_checkpoint(legacy("thought_game/made_add_source"))
     write(rest.replace(path=tmp_path / "mini", arrays={**rest.arrays, **made}, command="source_game"))
     outputs = load_model(tmp_path).predict(expected["obs"], expected["obs_add"], expected["obs_map"])
@@ -84,16 +88,16 @@ def test_the_rate_decays_only_with_added_inputs(settings, rates):
 )
 def test_weighted_sums(kind, image, value):
     config = SourceGameConfig(weighted_sum_type=kind, add_image=image)
-    params = {name: np.zeros_like(array) for name, array in architecture.initial_weights(config).items()}
+    params = {name: np.zeros_like(array) for name, array in initial_weights(config).items()}
     params[f"{CONTROLLER}/DenseLayer2/bias"][0] = 1
     params[f"{CONTROLLER}/DenseLayer3/weights"][2, 0] = 5
     params[f"{RESNET}/resnet_out/dense/bias"] = np.float32([100] + [0] * 63)
     params[f"{CONTROLLER}/DenseLayer4/weights"][0] = 1
     params[f"{CONTROLLER}/output/add_output_layer/bias"][4] = math.log(6)
     inputs = {"obs": tf.zeros([1, 20]), "obs_add": tf.constant([[0.0, 0, 2, 0]]), "obs_map": tf.zeros([1, 32, 32, 10])}
-    outputs = network.forward(params, inputs, config)
-    np.testing.assert_allclose(outputs.values, [value], 1e-6)
-    np.testing.assert_allclose(outputs.probs, [[0.05] * 14 + [0.3]], 1e-6)
+    probs, values = ThoughtNetwork(config)(params, inputs)
+    np.testing.assert_allclose(values, [value], 1e-6)
+    np.testing.assert_allclose(probs, [[0.05] * 14 + [0.3]], 1e-6)
 
 
 def test_the_tower_starts_alike_whatever_the_initial_type():

@@ -9,9 +9,9 @@ from tfdist import UserError, load_checkpoint
 from tfdist.checkpoint import write
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT
 from tfdist.settings import arguments
-from tfdist.thought_sc2 import architecture
-from tfdist.thought_sc2.architecture import CONTROLLER, POLICY, RESNET
+from tfdist.thought_sc2 import network
 from tfdist.thought_sc2.config import ThoughtGameConfig
+from tfdist.thought_sc2.network import CONTROLLER, POLICY, RESNET
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 from tfdist.thought_sc2.source_game.trainer import SourceGame
 from tfdist.thought_sc2.trainer import RETURN_TAG, WIN_RATE_TAG
@@ -29,7 +29,7 @@ def train(run_dir, *flags, status=0):
 
 def old_checkpoint(prefix, config, value):
     """As an original writes it, with `value` in every weight."""
-    arrays = {name: np.full_like(array, value) for name, array in architecture.initial_weights(config).items()}
+    arrays = {name: np.full_like(array, value) for name, array in network.initial_weights(config).items()}
     arrays |= {MOMENT: arrays[FIRST], "global_step": np.int32(15_000)}
     return save_with_tf1(prefix, arrays).parent
 
@@ -61,7 +61,7 @@ def loaded(checkpoint, name, value):
 def test_a_transfer_loads_the_policy_and_nothing_else(mini, partial):
     config, checkpoint = start(mini, partial_restore=partial, add_image=True)
     assert (config.use_sep_net, config.ob_space_add, config.act_space_add, config.add_image) == (True, 4, 5, True)
-    assert loaded(checkpoint, FIRST, 0.01) and loaded(checkpoint, architecture.old_name(FIRST), 0.01)
+    assert loaded(checkpoint, FIRST, 0.01) and loaded(checkpoint, network.old_name(FIRST), 0.01)
     assert loaded(checkpoint, OUTPUT, 0.01) == partial
     assert 0 < abs(checkpoint.arrays[ADDED_ACTIONS]).max() <= 0.002
     assert MOMENT not in checkpoint.arrays and checkpoint.state["minibatches"] == 0
@@ -157,7 +157,7 @@ def test_evaluate_chooses_the_game(run, mini, source):
     assert played(run, "--max_episode_steps=5") == (STAND_IN, 3, 5)
     assert played(source, "--difficulty=1") == (STAND_IN, 1, 100)
     assert played(source, "--max_agent_steps=900") == (STAND_IN, 7, 5)
-    assert played(mini) == (None, 1, 99)
+    assert played(mini) == ("tfdist/ThoughtGame-v0", 1, 99)
     assert played(mini, f"--env_name={STAND_IN}", "--difficulty=1") == (STAND_IN, 1, 100)
     assert played(run, f"--env_name={QUIZ}") == (QUIZ, None, 1)
     assert "has 15 actions" in tfdist("evaluate", run, "--env_name=tfdist/ThoughtGame-v0", status=2).err
@@ -235,7 +235,7 @@ def test_the_originals_defaults():
 @pytest.mark.parametrize("name", ["20190121-212908_mini", "20200820-210156_mini", "20200830-204713_mini"])
 def test_every_generation_of_shipped_policy_can_be_transferred(name):
     config, checkpoint = start(legacy(f"thought_game/{name}"))
-    arrays = checkpoint.take(architecture.initial_weights(config))
+    arrays = checkpoint.take(network.initial_weights(config))
     shipped = load_checkpoint(legacy(f"thought_game/{name}")).arrays
     np.testing.assert_array_equal(
         arrays[OUTPUT], shipped.get(OUTPUT, shipped.get(OUTPUT.replace("output", "tech_output")))

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from tfdist.jit import compiled
-from tfdist.nn.cpu.kernel import Kernel, empty
+from tfdist.nn.cpu.kernel import Kernel
 from tfdist.nn.cpu.products import LANES, accumulate
 from tfdist.nn.init import Shape
+from tfdist.nn.layout import aligned_empty
 
 _CHUNK = 3  # Images at a time.
 
@@ -34,7 +35,7 @@ class _Windows:
 
     def convolve(self, images: np.ndarray, kernel: np.ndarray, bias: np.ndarray, relu: bool) -> np.ndarray:
         """The convolution, plus the bias."""
-        outputs = empty(len(images), *self.grid, len(bias))
+        outputs = aligned_empty(len(images), *self.grid, len(bias))
         matrix = kernel.reshape(self.offsets.size, len(bias))
         _convolve(self._flat(images), self.corners, self.offsets.ravel(), matrix, bias, relu, self._rows(outputs))
         return outputs
@@ -48,7 +49,7 @@ class _Windows:
 
     def spread(self, outputs: np.ndarray, kernel: np.ndarray) -> np.ndarray:
         """Its transpose, and so its gradient by the images."""
-        images = empty(len(outputs), *self.image_shape)
+        images = aligned_empty(len(outputs), *self.image_shape)
         matrix = kernel.reshape(self.offsets.size, -1).T
         for first in range(0, len(images), 4 * _CHUNK):
             part = slice(first, first + 4 * _CHUNK)

@@ -1,14 +1,15 @@
-"""The dense layer and the LSTM, on BLAS."""
+"""The dense layer and the LSTM."""
 
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfdist.nn.cpu.kernel import Kernel, empty
+from tfdist.nn.cpu.kernel import Kernel
+from tfdist.nn.layout import aligned_empty
 
 # A matrix product repacks the whole matrix first. For this many rows or fewer, it is quicker to take them one by one.
-_FEW_ROWS = 4
+_FEW_ROWS = 3
 _SMALL_MATRIX = 100_000  # Below this many weights, a call from a graph into Python costs more than BLAS saves.
 _GATE_SCALES = np.array([[0.5], [1], [0.5], [0.5]], np.float32)  # sigmoid(x) = tanh(x / 2) / 2 + 1 / 2
 
@@ -19,9 +20,9 @@ class DenseKernel(Kernel):
     def fits(self) -> bool:
         return self.layer.activation in (None, "relu", "tanh")
 
-    def in_graph(self, *arguments: tf.Tensor) -> Any:
+    def in_graph(self, *arguments: tf.Tensor, known: tf.Tensor | None = None) -> Any:
         small = self.layer.inputs * self.layer.outputs < _SMALL_MATRIX
-        return self.layer.forward(*arguments) if small else super().in_graph(*arguments)
+        return self.layer.forward(*arguments) if small else super().in_graph(*arguments, known=known)
 
     def forward(self, *arguments: np.ndarray) -> list[np.ndarray]:
         x, kernel, bias = arguments
@@ -39,8 +40,8 @@ class DenseKernel(Kernel):
             dy = dy * (y > 0)
         elif self.layer.activation == "tanh":
             dy = dy * (1 - y**2)
-        dx = np.dot(dy, kernel.T, out=empty(len(x), len(kernel)))
-        d_kernel = np.dot(x.reshape(dx.shape).T, dy, out=empty(*kernel.shape))
+        dx = np.matmul(dy, kernel.T, out=aligned_empty(len(x), len(kernel)))
+        d_kernel = np.matmul(x.reshape(dx.shape).T, dy, out=aligned_empty(*kernel.shape))
         return [dx.reshape(x.shape), d_kernel, dy.sum(axis=0)]
 
 
@@ -85,7 +86,7 @@ class LSTMKernel(Kernel):
             dh = _product(dz[t].reshape(batch, -1), kernel[depth:].T)
         dz = dz.reshape(steps * batch, -1)
         rows = np.concatenate([x, h_tm1], axis=2).reshape(len(dz), -1)
-        d_kernel = np.dot(rows.T, dz, out=empty(*kernel.shape))
+        d_kernel = np.matmul(rows.T, dz, out=aligned_empty(*kernel.shape))
         return [(dz @ kernel[:depth].T).reshape(x.shape), dc, dh, d_kernel, dz.sum(axis=0)]
 
 

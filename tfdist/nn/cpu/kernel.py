@@ -1,14 +1,11 @@
 """What a kernel is, and how TensorFlow calls one and differentiates through it."""
 
 import abc
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
-
-_ALIGNMENT = 64
 
 
 class Kernel(abc.ABC):
@@ -42,14 +39,18 @@ class Kernel(abc.ABC):
         results = self.forward(*map(np.asarray, arguments))
         return results[0] if self.outputs == 1 else tuple(results[: self.outputs])
 
-    def in_graph(self, *arguments: tf.Tensor) -> Any:
-        """Stands in for the layer's `forward` in a graph. TensorFlow hands over its buffers without copying them."""
+    def in_graph(self, *arguments: tf.Tensor, known: tf.Tensor | None = None) -> Any:
+        """Stands in for the layer's `forward` in a graph. TensorFlow hands over its buffers without copying them.
+
+        Args:
+            known: The output, if the layer has just one and an earlier pass has computed it.
+        """
         definition = tf.function(self.layer.forward, autograph=False).get_concrete_function(*arguments)
         constant_input = getattr(self.layer, "pixels", False)
 
         @tf.custom_gradient
         def layer(*arguments: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
-            results = _call(self.forward, arguments, self.outputs + self.residuals)
+            results = _call(self.forward, arguments, self.outputs + self.residuals) if known is None else [known]
             _set_shapes(results, tf.nest.flatten(definition.structured_outputs))
 
             def gradient(*d_outputs: tf.Tensor) -> list[tf.Tensor | None]:
@@ -60,12 +61,6 @@ class Kernel(abc.ABC):
             return tf.nest.pack_sequence_as(definition.structured_outputs, results[: self.outputs]), gradient
 
         return layer(*arguments)
-
-
-def empty(*shape: int) -> np.ndarray:
-    """A float32 array so aligned that TensorFlow takes it as a result without copying it."""
-    memory = np.empty(4 * math.prod(shape) + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, np.float32, memory, -memory.__array_interface__["data"][0] % _ALIGNMENT)
 
 
 def _call(function: Callable[..., Any], tensors: Sequence[tf.Tensor], results: int) -> list[tf.Tensor]:

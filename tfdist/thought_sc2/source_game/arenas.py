@@ -18,9 +18,10 @@ from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT, StarCraftSetting
 from tfdist.envs.thought_game import stand_in
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
+from tfdist.rl.distributions import sample
 from tfdist.rl.rollouts import Actor, require_finite
-from tfdist.thought_sc2 import architecture, network
-from tfdist.thought_sc2.samples import Played, sample_actions
+from tfdist.thought_sc2 import network
+from tfdist.thought_sc2.samples import Played
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 
 THOUGHT_GAME = "tfdist/ThoughtGame-v0"
@@ -48,7 +49,7 @@ class Arena(abc.ABC):
     def reading(self) -> str:
         """One line on how the spaces are read."""
         config, inputs = self._config, ", ".join(f"{name} {list(shape)}" for name, shape in self._shapes.items())
-        return f"{config.env_name} is read as {inputs}, with {architecture.ACTIONS + config.act_space_add} actions."
+        return f"{config.env_name} is read as {inputs}, with {network.ACTIONS + config.act_space_add} actions."
 
     @abc.abstractmethod
     def play(self, policy: Policy, series: Sequence[Series]) -> list[Played]:
@@ -58,7 +59,7 @@ class Arena(abc.ABC):
         """Ends the environments."""
 
     def _require_fit(self, observations: gymnasium.Space, actions: gymnasium.Space) -> None:
-        config, needed = self._config, architecture.ACTIONS + self._config.act_space_add
+        config, needed = self._config, network.ACTIONS + self._config.act_space_add
         if not isinstance(actions, gymnasium.spaces.Discrete) or actions.start != 0 or actions.n < needed:
             raise UserError(
                 f"the network has {needed} actions (--act_space_add={config.act_space_add}), but those of "
@@ -123,7 +124,7 @@ class _StandInArena(Arena):
             probs, values = policy(_widened(inputs))
             if games.over.all():
                 break
-            actions = sample_actions(probs, draw())
+            actions = sample(probs, draw())
             seen.append(inputs)
             steps.append((actions, probs[rows, actions], values))
             batch.step(actions)
@@ -224,7 +225,7 @@ class _GymnasiumArena(Arena):
                 actions, taken, values, rewards = map(np.array, zip(*steps, strict=True))
                 result = (reward > 0) - (reward < 0) if terminated else 0
                 return _Game(_stacked(seen), actions, taken, values, rewards, result, value)
-            action = int(sample_actions(probs, rng.random(1))[0])
+            action = int(sample(probs, rng.random(1))[0])
             reward, terminated, truncated = actor.step(action)
             seen.append(inputs)
             steps.append((action, probs[0, action], value, reward))
@@ -235,7 +236,7 @@ def _by_name(observation: Any) -> Mapping[str, Any]:
     """A flat observation is the base inputs, then the added ones."""
     if isinstance(observation, Mapping):
         return observation
-    return {"obs": observation[: architecture.OBSERVATIONS], "obs_add": observation[architecture.OBSERVATIONS :]}
+    return {"obs": observation[: network.OBSERVATIONS], "obs_add": observation[network.OBSERVATIONS :]}
 
 
 def _widened(inputs: Arrays) -> Arrays:

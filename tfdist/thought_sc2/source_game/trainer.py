@@ -17,7 +17,8 @@ from tfdist.envs.starcraft.spaces import ACTION_NAMES
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.settings import suggest
-from tfdist.thought_sc2 import architecture, playing
+from tfdist.thought_sc2 import playing
+from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.samples import Played, make_share
 from tfdist.thought_sc2.source_game import arenas, transfer
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
@@ -128,7 +129,7 @@ class SourceGame(AgentTrainer[SourceGameConfig]):
             return config
         if checkpoint.command != cls.name:  # The runtime only inherits from this command's own checkpoints.
             config = config.inherit(checkpoint.settings)
-        return architecture.match(config, architecture.modernise(checkpoint))
+        return checkpoints.match(config, checkpoints.modernise(checkpoint))
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         training = self.config.training

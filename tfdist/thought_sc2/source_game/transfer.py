@@ -2,8 +2,9 @@
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.console import say
-from tfdist.thought_sc2 import architecture, scaling
-from tfdist.thought_sc2.architecture import CONTROLLER, POLICY, RESNET
+from tfdist.thought_sc2 import network, scaling
+from tfdist.thought_sc2.legacy import checkpoints
+from tfdist.thought_sc2.network import CONTROLLER, POLICY, RESNET
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 
 _ADDED_LAYERS = (f"{CONTROLLER}/DenseLayer3/", f"{CONTROLLER}/output/add_output_layer/", f"{RESNET}/")
@@ -20,13 +21,13 @@ def is_transfer(config: SourceGameConfig) -> bool:
 
 def transfer(checkpoint: Checkpoint, config: SourceGameConfig) -> Checkpoint:
     """The checkpoint's policy with fresh additions, and without its optimiser and counters."""
-    checkpoint = architecture.modernise(checkpoint)
+    checkpoint = checkpoints.modernise(checkpoint)
     settings = {name: value for name, value in checkpoint.settings.items() if name in _CARRIED_OVER}
-    config = architecture.match(config.inherit(settings), checkpoint, additions=False)
+    config = checkpoints.match(config.inherit(settings), checkpoint, additions=False)
     if any(name.startswith(_ADDED_LAYERS) for name in checkpoint.arrays):
         say(f"Warning: a transfer leaves out the added layers of {checkpoint.path}. --restore_from=source loads them.")
     new_layers = _ADDED_LAYERS if config.partial_restore else (*_ADDED_LAYERS, _OUTPUT_LAYER)
-    fresh = scaling.to_raw(architecture.initial_weights(config), config)
+    fresh = scaling.to_raw(network.initial_weights(config), config)
     arrays = {name: array for name, array in fresh.items() if name.startswith(new_layers)}
     for name, array in checkpoint.arrays.items():
         if name.startswith(POLICY) and not name.startswith(new_layers):

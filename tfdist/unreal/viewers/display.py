@@ -20,8 +20,8 @@ from tfdist.unreal.agent import Agent
 from tfdist.unreal.batch import reward_class
 from tfdist.unreal.config import AgentSettings, DisplayConfig
 from tfdist.unreal.environment import make_environment
+from tfdist.unreal.network import RP_FRAMES
 from tfdist.unreal.viewers import panels, viewing
-from tfdist.unreal.weights import RP_FRAMES
 
 Sink = Callable[[np.ndarray], None]
 
@@ -41,7 +41,9 @@ def main(config: DisplayConfig) -> None:
         cause = "--headless opens no window" if config.headless else "there is no screen for a window"
         raise UserError(f"{cause}. Add --video=FILE, or --frame_saving for PNG files.")
     model = viewing.load_viewed(config)
-    agent = Agent(model.weights, np.random.default_rng(config.seed), clip_rewards=True)
+    agent = Agent(
+        model.network, model.weights, np.random.default_rng(config.seed), model.config.kernels, clip_rewards=True
+    )
     steps = config.steps or (None if windowed else _HEADLESS_STEPS)
     with contextlib.ExitStack() as stack:
         actor = Actor(stack.enter_context(make_environment(model.config)), config.seed)

@@ -7,8 +7,8 @@ import numpy as np
 
 from tfdist.console import show
 from tfdist.errors import UserError
-from tfdist.unreal import weights
 from tfdist.unreal.config import VisualizeConfig
+from tfdist.unreal.network import names
 from tfdist.unreal.viewers import viewing
 
 _INCHES = (12, 6)
@@ -18,7 +18,7 @@ def main(config: VisualizeConfig) -> None:
     """Shows the figure, or writes it to `output`."""
     if not config.output and not viewing.has_screen():
         raise UserError("there is no screen for a window. Add --output=filters.png.")
-    kernel = viewing.load_viewed(config).weights[weights.CONV1[0]]
+    kernel = viewing.load_viewed(config).weights[names("base_conv", "base_conv1")[0]]
     if not config.output:
         pyplot = viewing.import_extra("matplotlib.pyplot")
         draw_filters(pyplot.figure(figsize=_INCHES), kernel)

@@ -1,4 +1,4 @@
-"""What the policy's output, its head [N, width], means for discrete and for continuous actions.
+"""What a policy's output, its head [N, width], means for discrete and for continuous actions.
 
 Acting is in NumPy and learning in TensorFlow. Both use the policy's own actions [N, numbers]: choices counted from 0,
 or unclipped numbers for which -1 and 1 are the bounds. `for_env` translates them.
@@ -6,14 +6,15 @@ or unclipped numbers for which -1 and 1 are the bounds. `for_env` translates the
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfdist.ppo.config import GymConfig
-from tfdist.rl import losses
+from tfdist.rl import distributions
 
+Bounds = Sequence[tuple[float | None, float | None]]  # For each number of an action. None is no bound.
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 
 
@@ -22,26 +23,29 @@ class Categorical:
 
     dtype: Any = np.int32
 
-    def __init__(self, config: GymConfig) -> None:
-        self._shape = [-1, *config.action_shape]
-        self._low, high = np.array(config.action_bounds, np.int64).T
+    def __init__(self, shape: Sequence[int], bounds: Bounds) -> None:
+        self._shape = [-1, *shape]
+        self._low, high = np.array(bounds, np.int64).T
         edges = [0, *np.cumsum(high - self._low + 1).tolist()]
-        self._parts = list(itertools.starmap(slice, itertools.pairwise(edges)))
+        self._parts = [slice(start, end) for start, end in itertools.pairwise(edges)]
         self.width: int = edges[-1]
 
     def choose(self, head: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         """A sample for each row; without `rng`, the most likely action."""
-        scores = head if rng is None else head + rng.gumbel(size=head.shape)
-        return np.array([scores[:, part].argmax(axis=1) for part in self._parts], self.dtype).T
+        logits = [head[:, part] for part in self._parts]
+        if rng is None:
+            return np.array([part.argmax(axis=1) for part in logits], self.dtype).T
+        choices = [distributions.sample(distributions.softmax(part), rng.random(len(head))) for part in logits]
+        return np.array(choices, self.dtype).T
 
     def for_env(self, actions: np.ndarray) -> np.ndarray:
         return (actions + self._low).reshape(self._shape)
 
     def log_prob(self, head: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
-        return tf.add_n([losses.log_prob(probs, actions[:, i]) for i, probs in enumerate(self._probs(head))])
+        return tf.add_n([distributions.log_prob(probs, actions[:, i]) for i, probs in enumerate(self._probs(head))])
 
     def entropy(self, head: tf.Tensor) -> tf.Tensor:
-        return tf.add_n([losses.entropy(probs) for probs in self._probs(head)])
+        return tf.add_n([distributions.entropy(probs) for probs in self._probs(head)])
 
     def serve(self, head: tf.Tensor) -> dict[str, tf.Tensor]:
         """The most likely actions as the environment takes them, and the probabilities."""
@@ -53,16 +57,17 @@ class Categorical:
 
 
 class Gaussian:
-    """Independent normals. The head holds their means, and then the logarithms of their deviations."""
+    """Independent normals. The head holds their means, and then the logarithms of their stds."""
 
     dtype: Any = np.float32
 
-    def __init__(self, config: GymConfig) -> None:
-        self._shape = [-1, *config.action_shape]
-        low, high = np.array(config.action_bounds, float).T  # None becomes NaN.
+    def __init__(self, shape: Sequence[int], bounds: Bounds, start_inside: bool = True) -> None:
+        """With `start_inside`, a number with one bound starts a std inside it: beyond it all actions are alike."""
+        self._shape = [-1, *shape]
+        low, high = np.array(bounds, float).T  # None becomes NaN.
         self._centre, self._radius = np.nan_to_num((high + low) / 2), np.nan_to_num((high - low) / 2, nan=1.0)
         self._low, self._high = np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf)
-        if not config.old_reading:  # With one bound, start at least a std inside it: beyond it all actions are alike.
+        if start_inside:
             one_bound = np.isnan(low) != np.isnan(high)
             self._centre = np.where(one_bound, np.clip(0, self._low + 1, self._high - 1), self._centre)
         self._size = len(low)
@@ -81,7 +86,7 @@ class Gaussian:
         return -tf.reduce_sum(0.5 * tf.square((actions - mean) * tf.exp(-log_std)) + log_std + _HALF_LOG_TAU, axis=1)
 
     def entropy(self, head: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_mean(tf.reduce_sum(self._halves(head)[1] + _HALF_LOG_TAU + 0.5, axis=1))
+        return tf.reduce_sum(self._halves(head)[1] + _HALF_LOG_TAU + 0.5, axis=1)
 
     def serve(self, head: tf.Tensor) -> dict[str, tf.Tensor]:
         """The most likely actions, and the normals before clipping, all in the environment's units."""
@@ -99,8 +104,3 @@ class Gaussian:
 
 
 Distribution = Categorical | Gaussian
-
-
-def distribution_of(config: GymConfig) -> Distribution:
-    """The distribution over the environment's actions."""
-    return Categorical(config) if config.discrete else Gaussian(config)

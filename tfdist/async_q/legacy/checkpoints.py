@@ -1,10 +1,18 @@
 """What a checkpoint, the original's or ours, says about the settings."""
 
-from tfdist.async_q.architecture import SCOPE, STEP, output_layer
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.legacy import directories
+from tfdist.async_q.network import SCOPE
 from tfdist.checkpoint import Checkpoint
 from tfdist.errors import UserError
+from tfdist.nn.layout import Arrays
+
+STEP = "step"
+
+
+def output_layer(arrays: Arrays) -> str | None:
+    """The name of the matrix that has a column per action, if these are this system's weights."""
+    return next((name for layer in ("q", "adv_out") if (name := f"{SCOPE}/{layer}/Matrix") in arrays), None)
 
 
 def fit_to_checkpoint(config: AsyncQConfig, checkpoint: Checkpoint) -> AsyncQConfig:

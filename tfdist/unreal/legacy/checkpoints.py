@@ -6,10 +6,18 @@ from typing import TypeVar
 from tfdist.checkpoint import Checkpoint, finding
 from tfdist.console import say
 from tfdist.errors import UserError
-from tfdist.unreal import weights
 from tfdist.unreal.config import AgentSettings
+from tfdist.unreal.network import LSTM_NAMES, UNITS, names
 
 S = TypeVar("S", bound=AgentSettings)
+_RENAMED = {
+    # TensorFlow 0.12 and older
+    "BasicLSTMCell/Linear/Matrix": "basic_lstm_cell/kernel",
+    "BasicLSTMCell/Linear/Bias": "basic_lstm_cell/bias",
+    # TensorFlow 1.0 and 1.1
+    "basic_lstm_cell/weights": "basic_lstm_cell/kernel",
+    "basic_lstm_cell/biases": "basic_lstm_cell/bias",
+}
 
 
 def wall_time_name(step: int) -> str:
@@ -22,7 +30,9 @@ def modernised(checkpoint: Checkpoint) -> Checkpoint:
     if checkpoint.command is not None:
         return checkpoint
     step = finding.step_of(checkpoint.path) or 0
-    arrays = {weights.current_name(name): array for name, array in checkpoint.arrays.items()}
+    arrays = checkpoint.arrays
+    for old, new in _RENAMED.items():
+        arrays = {name.replace(old, new): array for name, array in arrays.items()}
     return checkpoint.replace(arrays=arrays, step=step, env_steps=step)
 
 
@@ -41,18 +51,17 @@ def wall_time(checkpoint: Checkpoint) -> float:
 
 def fitted(settings: S, checkpoint: Checkpoint) -> S:
     """`settings` with what the weights' shapes tell. A head is on if it is there, unless a flag says otherwise."""
-    found = weights.Architecture.of(modernised(checkpoint).arrays)
-    heads = {"use_pixel_change": found.pixel_control, "use_reward_prediction": found.reward_prediction}
-    settings = settings.with_defaults(**heads).replace(num_actions=found.num_actions, action_input=found.action_input)
+    arrays = modernised(checkpoint).arrays
+    policy_bias, lstm_kernel = names("base_policy", "base_fc_p")[1], LSTM_NAMES[0]
+    if missing := [name for name in (policy_bias, lstm_kernel) if name not in arrays]:
+        raise UserError(f"not a whole UNREAL network: it lacks {' and '.join(missing)}")
+    heads = {
+        "use_pixel_change": names("pc_deconv", "pc_fc1")[0] in arrays,
+        "use_reward_prediction": names("rp_fc", "rp_fc1")[0] in arrays,
+    }
+    action_input = arrays[lstm_kernel].shape != (2 * UNITS, 4 * UNITS)
+    settings = settings.with_defaults(**heads).replace(num_actions=arrays[policy_bias].size, action_input=action_input)
     for name, present in heads.items():
         if getattr(settings, name) and not present:
             raise UserError(f"--{name} is on, but {checkpoint.path} was trained without that head. Add --no{name}.")
     return settings
-
-
-def architecture(settings: AgentSettings) -> weights.Architecture:
-    """The network that complete settings describe."""
-    assert settings.num_actions is not None
-    return weights.Architecture(
-        settings.num_actions, settings.use_pixel_change, settings.use_reward_prediction, settings.action_input
-    )

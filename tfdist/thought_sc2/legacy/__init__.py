@@ -1,0 +1,1 @@
+"""What exists only for the original's checkpoint names."""
