@@ -152,11 +152,11 @@ def test_flags():
 
 
 @pytest.mark.slow
-def test_a_run_with_the_gpus_learner_ends_at_the_same_weights(tmp_path, monkeypatch):
+def test_a_run_without_the_cpu_kernels_ends_at_the_same_weights(tmp_path, monkeypatch):
     train(tmp_path / "cpu", 80, *ON_BEACON)
-    monkeypatch.setattr("tfdist.unreal.worker.has_gpu", lambda: True)  # It runs on a CPU as well.
-    train(tmp_path / "gpu", 80, *ON_BEACON)
-    first, ours, theirs = (checkpoint.load(tmp_path / name).arrays for name in ("cpu/checkpoint-0", "cpu", "gpu"))
+    monkeypatch.setitem(sys.modules, "tfdist.nn.cpu", None)  # As if the folder had been deleted.
+    train(tmp_path / "plain", 80, *ON_BEACON)
+    first, ours, theirs = (checkpoint.load(tmp_path / name).arrays for name in ("cpu/checkpoint-0", "cpu", "plain"))
     for name in random_weights():
         change = theirs[name] - first[name]
         np.testing.assert_allclose(ours[name] - first[name], change, atol=0.01 * np.abs(change).max(), err_msg=name)
