@@ -2,7 +2,7 @@
 
 Its shared variable equals the number of finished steps, so training on blank or stale variables is an error. While a
 file `trap.<phase>` is in the `--control` folder, the next process to reach that phase renames it to `held.<phase>`,
-writes its id into it, and waits until it is removed.
+writes its id into it, and waits until it is removed. If the trap holds Python code, it runs that instead.
 """
 
 import dataclasses
@@ -35,6 +35,10 @@ def pass_through(phase, control):
     try:
         Path(control or os.devnull, f"trap.{phase}").rename(held)
     except OSError:
+        return
+    if code := held.read_text():
+        held.unlink()
+        exec(code)
         return
     held.write_text(str(os.getpid()))
     while held.exists():
@@ -103,6 +107,12 @@ class Traps(tfdist.Hook):
         if __name__ == "__main__":  # Holds a save after its files are written and before they are moved.
             sync = writing._sync
             writing._sync = lambda path: (path.suffix == ".index" and pass_through("saving", self.control), sync(path))
+
+    def before_run(self, session):
+        pass_through("stepping", self.control)
+
+    def end(self, session):
+        pass_through("ending", self.control)
 
 
 if __name__ == "__main__":

@@ -5,11 +5,21 @@ imported on first use, so `import tfdist` does not import TensorFlow.
 """
 
 import pkgutil
+import sys
+from pathlib import Path
 from typing import Any
 
-import tfdist.envs  # noqa: F401  Registers the environments.
-
 __version__ = "0.1.0"
+
+
+def _is_the_command() -> bool:
+    """Whether Python was started as `tfdist ...` or `python -m tfdist ...`."""
+    program = sys.orig_argv[-len(sys.argv)] if sys.argv[:1] == ["-m"] else "".join(sys.argv[:1])
+    return Path(program).name in ("tfdist", "-mtfdist")
+
+
+if not _is_the_command():  # It registers them once its flags are valid: Gymnasium would treble the time of --help.
+    import tfdist.envs.registration  # noqa: F401
 
 _PUBLIC = {
     "tfdist.checkpoint": ["load_checkpoint"],

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import tfdist
-from tfdist.cluster.tensorflow_setup import quiet_tensorflow
+from tfdist.cluster.tensorflow_setup import as_command
 from tfdist.console import say, show
 from tfdist.errors import ReportedError, TfdistError, UserError
 from tfdist.settings import Settings, arguments, suggest
@@ -107,7 +108,8 @@ def main(system: type[System[Any]], *, hooks: Sequence[Hook] = ()) -> NoReturn:
         usage = f"{sys.argv[0]} [flags]"
         summary = (system.__doc__ or "").strip().split("\n")[0]
         if parsed := _parse(system.config_class, sys.argv[1:], system.name, usage, summary):
-            tfdist.train(system, parsed.settings, hooks=hooks)
+            with as_command():
+                tfdist.train(system, parsed.settings, hooks=hooks)
 
     sys.exit(_exit_status(train))
 
@@ -148,9 +150,10 @@ def _run_command(name: str, command: Command, argv: list[str]) -> None:
     usage = " ".join(["tfdist", name, *command.positional, "[flags]"])
     settings_class = pkgutil.resolve_name(command.settings)
     if parsed := _parse(settings_class, argv, name, usage, command.summary, command.positional, command.model_flags):
-        quiet_tensorflow()
         extra = {"model_flags": parsed.unknown} if command.model_flags else {}
-        pkgutil.resolve_name(command.function)(parsed.settings, *parsed.positional, **extra)
+        with as_command():
+            importlib.import_module("tfdist.envs.registration")
+            pkgutil.resolve_name(command.function)(parsed.settings, *parsed.positional, **extra)
 
 
 def _parse(

@@ -13,6 +13,14 @@ class UserError(TfdistError):
     exit_status = 2
 
 
+class DisconnectedError(TfdistError):
+    """A call to another task failed. A new coordinator may get through."""
+
+
+class Abandoned(BaseException):
+    """The step in progress is given up, because the coordinator must leave. Not for a system to catch."""
+
+
 class ReportedError(TfdistError):
     """A child process failed, and has already said why."""
 

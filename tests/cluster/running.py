@@ -6,6 +6,7 @@ import sys
 import psutil
 
 from tests.helpers import ROOT, Process, events, metrics, wait_until
+from tfdist import load_checkpoint
 from tfdist.cluster.network import free_ports
 
 
@@ -47,6 +48,18 @@ def next_line(folder, process, condition=lambda line: True):
         return latest != before and latest and condition(latest[0]) and latest[0]
 
     return wait_until(found, explain=lambda: process.output)
+
+
+def run_at(folder, phase, code):
+    """Has the next process that reaches the phase run the code."""
+    (folder / "code").write_text(code)
+    (folder / "code").rename(folder / f"trap.{phase}")
+
+
+def assert_saved_all(run_dir):
+    """The newest checkpoint has every step that the metrics have."""
+    assert load_checkpoint(run_dir).step == len(metrics(run_dir)) > 0
+    assert_one_curve(run_dir)
 
 
 def assert_gone(processes):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.cluster.running import assert_gone, assert_one_curve, child_named, next_line, start_toy
+from tests.cluster.running import assert_gone, assert_one_curve, assert_saved_all, child_named, next_line, start_toy
 from tests.helpers import Process, metrics, tfdist
 
 
@@ -52,6 +52,7 @@ def test_restarts_are_bounded_and_a_second_trainer_is_refused(tmp_path):
         assert process.wait() == 1
     assert_gone(children)
     assert "was killed by SIGKILL, and --max_restarts=1 is used up. Run again to resume" in process.output
+    assert_saved_all(tmp_path / "run")
 
 
 def test_a_failing_environment_shows_its_own_traceback(tmp_path):

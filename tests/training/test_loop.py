@@ -17,7 +17,7 @@ from tfdist.training.config import Places
 
 
 def train(run_dir, hooks=(), system=Toy, **flags):
-    config = system.config_class.of(run_dir=str(run_dir), num_workers=0, num_threads=2, **flags)
+    config = system.config_class.of(run_dir=str(run_dir), num_workers=0, **{"num_threads": 2, **flags})
     tfdist.train(system, config, hooks=hooks)
 
 

@@ -1,8 +1,13 @@
 """Where units of work run: on a cluster through `ClusterCoordinator`, or on threads of this process."""
 
 import abc
+import collections
+import contextlib
+import dataclasses
+import functools
 import itertools
-import queue
+import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -10,16 +15,21 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdist.cluster import messages, network, tensorflow_setup
-from tfdist.cluster.config import usable_cores
+from tfdist.cluster import generators, messages, network, tensorflow_setup
 from tfdist.cluster.groups import Group
+from tfdist.cluster.host import WorkerHost
+from tfdist.cluster.network import Task
 from tfdist.cluster.shared import SharedGroup
-from tfdist.cluster.spec import Task, addresses
-from tfdist.cluster.worker import Blueprint, WorkerHost
+from tfdist.cluster.spec import addresses
+from tfdist.cluster.worker import Blueprint
+from tfdist.console import say
+from tfdist.errors import DisconnectedError
 from tfdist.nn.layout import Arrays
 
 Names = tuple[str, ...]
 _MESSAGE = tf.TensorSpec([None], tf.uint8)
+STALL_SECONDS = 30.0
+_CLOSING_SECONDS = 10.0
 
 
 class Executor(abc.ABC):
@@ -37,10 +47,12 @@ class Executor(abc.ABC):
     def __init__(self) -> None:
         self.groups: dict[str, SharedGroup] = {}
         self._units: dict[tuple[Names, Names], Any] = {}
+        self._closed = threading.Event()
 
     def create(self, groups: Sequence[Group], values: Arrays) -> None:
         """Creates the shared variables, from `values` by checkpoint name."""
-        self.groups = {group.name: SharedGroup(group, values, self._strategy) for group in groups}
+        with messages.reaching_tasks():
+            self.groups = {group.name: SharedGroup(group, values, self._strategy) for group in groups}
         for shared in self.groups.values():
             shared.read_all()  # Registers the function with every task now, so that a save needs only the ps.
 
@@ -51,6 +63,26 @@ class Executor(abc.ABC):
             self._units[key] = self._compile(*key)
         request = {"method": method, "arguments": arguments, "reads": key[0], "trains": trains}
         return self._start(self._units[key], messages.encode(["unit", request]))
+
+    def _watch(self, index: int, activity: Callable[[], Future[Any]]) -> None:
+        """Starts to look at a worker now and then, and names it whenever one call has lasted `STALL_SECONDS` more."""
+
+        def watch() -> None:
+            asked, call, looks = None, None, 0
+            while not self._closed.wait(STALL_SECONDS / 3):
+                if asked is None or asked.done():
+                    asked = activity()
+                try:
+                    now, where = asked.result(timeout=STALL_SECONDS / 30) or (None, "")
+                except TimeoutError:
+                    now, where = "silent", "and its Python does not answer"
+                except DisconnectedError:
+                    return
+                call, looks = now, looks + 1 if now == call else 0
+                if call is not None and looks and looks % 3 == 0:
+                    say(f"Still waiting for worker {index}, after {looks * STALL_SECONDS / 3:.0f} s {where}.")
+
+        threading.Thread(target=watch, daemon=True).start()
 
     def _pull(self, reads: Names, trains: Names) -> list[tf.Tensor]:
         return [vector for name in reads + trains for vector in self.groups[name].pull(training=name in trains)]
@@ -74,73 +106,126 @@ class Executor(abc.ABC):
     def _start(self, unit: Any, message: np.ndarray) -> Future[Any]: ...
 
 
+Job = Callable[[WorkerHost], Any]
+
+
 class ThreadExecutor(Executor):
-    """Every worker is a thread of this process, and no port is opened."""
+    """Every worker has a thread of this process to itself, and no port is opened.
+
+    A lone worker has the caller's, as an environment has in a plain script. Its units run as they are submitted.
+    """
 
     def __init__(self, system: Blueprint, threads: int) -> None:
         super().__init__()
-        # XLA runs every call on the one pool of the process, so a share of the cores would make threads take turns.
-        tensorflow_setup.claim_devices(usable_cores(), gpu=0, callers=threads)
         self.workers = threads
         self._strategy = tf.distribute.get_strategy()
-        self._pool = ThreadPoolExecutor(threads, "worker")
         self._hosts = [WorkerHost(system, index) for index in range(threads)]
-        self._idle: queue.SimpleQueue[WorkerHost] = queue.SimpleQueue()
-        for host in self._hosts:
-            self._idle.put(host)
+        self._jobs: collections.deque[tuple[WorkerHost | None, Job, Future[Any]]] = collections.deque()
+        self._changed = threading.Condition()
+        threaded = self._hosts if threads > 1 else []
+        self._threads = [threading.Thread(target=self._serve, args=[host], daemon=True) for host in threaded]
+        for thread in self._threads:
+            thread.start()
 
     def greet(self, greeting: dict[str, Any]) -> list[Future[Any]]:
         def prepare(host: WorkerHost) -> Any:
             return messages.result_of(host.prepare(**messages.decode(messages.encode(greeting["worker"]))))
 
-        return [self._pool.submit(prepare, host) for host in self._hosts]
+        generators.seed(greeting["worker"]["entropy"])
+        if tensorflow_setup.command_folder.get():
+            generators.seed_tensorflow(greeting["worker"]["entropy"])
+        for index, host in enumerate(self._hosts):
+            self._watch(index, functools.partial(_at_once, host.activity))
+        return [self._give(prepare, host) for host in self._hosts]
 
     def close(self) -> None:
-        """Waits for the running units and closes the workers."""
-        self._pool.shutdown(cancel_futures=True)
-        for host in self._hosts:
-            host.close()
+        """Closes the workers once their running units end. One that hangs is left behind."""
+        with self._changed:
+            self._closed.set()
+            self._changed.notify_all()
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for thread in self._threads:
+            thread.join(deadline - time.monotonic())
+        if not self._threads:
+            self._hosts[0].close()
 
-    def _compile(self, reads: Names, trains: Names) -> Callable[[np.ndarray], Any]:
+    def _give(self, job: Job, host: WorkerHost | None = None) -> Future[Any]:
+        """Queues a job for that worker, or for the next free one."""
+        if not self._threads:
+            return _at_once(functools.partial(job, self._hosts[0]))
+        future: Future[Any] = Future()
+        with self._changed:
+            self._jobs.append((host, job, future))
+            self._changed.notify_all()
+        return future
+
+    def _serve(self, host: WorkerHost) -> None:
+        def next_entry() -> Any:
+            return next((entry for entry in self._jobs if entry[0] in (None, host)), None)
+
+        with contextlib.closing(host):
+            while True:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._closed.is_set() or next_entry())
+                    if self._closed.is_set():
+                        return
+                    _, job, future = entry = next_entry()
+                    self._jobs.remove(entry)
+                messages.fulfil(future, functools.partial(job, host))
+
+    def _compile(self, reads: Names, trains: Names) -> Callable[[np.ndarray, WorkerHost], Any]:
         pull = tf.function(lambda: self._pull(reads, trains), autograph=False).get_concrete_function()
         push = tf.function(lambda vectors: self._push(trains, vectors), autograph=False).get_concrete_function(
             [tf.TensorSpec([None])] * self._pushed(trains)
         )
 
-        def unit(message: np.ndarray) -> Any:
-            host = self._idle.get()
-            try:
-                reply, *changes = host.run(messages.decode(message)[1], list(map(np.asarray, pull())))
-                if changes:
-                    push([tf.constant(vector) for vector in changes])
-            finally:
-                self._idle.put(host)
+        def unit(message: np.ndarray, host: WorkerHost) -> Any:
+            reply, *changes = host.run(messages.decode(message)[1], list(map(np.asarray, pull())))
+            if changes:
+                push([tf.constant(vector) for vector in changes])
             return messages.result_of(reply)
 
         return unit
 
     def _start(self, unit: Any, message: np.ndarray) -> Future[Any]:
-        return self._pool.submit(unit, message)
+        return self._give(functools.partial(unit, message))
+
+
+def _at_once(call: Callable[[], Any]) -> Future[Any]:
+    future: Future[Any] = Future()
+    messages.fulfil(future, call)
+    return future
 
 
 class ClusterExecutor(Executor):
     """`ParameterServerStrategy` and `ClusterCoordinator` over the given tasks. A process can connect only once."""
 
-    def __init__(self, chief: Task, tasks: Sequence[Task], *, warn: bool) -> None:
+    def __init__(self, chief: Task, tasks: Sequence[Task], leader: Task, *, warn: bool) -> None:
         super().__init__()
         self.tasks = tasks
-        self.workers = sum(task.job == "worker" for task in tasks)
+        self._leader = leader
+        self._workers = {task: device for task, device in _devices(tasks).items() if task.job == "worker"}
+        self.workers = len(self._workers)
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
             _prepare_to_connect(chief, tasks), task_type="chief", task_id=0, rpc_layer="grpc"
         )
-        with network.guarding(chief, warn=warn):
+        with network.guarding(chief, warn=warn), messages.reaching_tasks():
             self._strategy = tf.distribute.ParameterServerStrategy(resolver)
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self._strategy)
         # `RemoteValue.get` blocks and has no timeout, so each result is awaited on a thread.
         self._pool = ThreadPoolExecutor(max(64, 4 * len(tasks)), "result")
 
+    def create(self, groups: Sequence[Group], values: Arrays) -> None:
+        for group in groups:
+            messages.require_fit(4 * sum(map(np.size, group.weights.values())), f"the weights of {group.name}")
+        super().create(groups, values)
+
     def greet(self, greeting: dict[str, Any]) -> list[Future[Any]]:
-        return [self._pool.submit(_tell, device, "greet", greeting) for device in _devices(self.tasks)]
+        asking = ThreadPoolExecutor(self.workers, "activity")
+        for task, device in self._workers.items():
+            self._watch(task.index, functools.partial(asking.submit, _tell, device, "activity", None))
+        signed = {**greeting, "leader": dataclasses.astuple(self._leader)}
+        return [self._pool.submit(_tell, device, "greet", signed) for device in _devices(self.tasks).values()]
 
     def _compile(self, reads: Names, trains: Names) -> Any:
         def unit(message: tf.Tensor) -> tf.Tensor:
@@ -151,18 +236,20 @@ class ClusterExecutor(Executor):
         return tf.function(unit, autograph=False).get_concrete_function(_MESSAGE)
 
     def _start(self, unit: Any, message: np.ndarray) -> Future[Any]:
-        value = self._coordinator.schedule(unit, args=(tf.constant(message),))
-        return self._pool.submit(lambda: messages.result_of(value.get().numpy()))
+        messages.require_fit(message.nbytes, "the arguments of a unit")
+        with messages.reaching_tasks():
+            value = self._coordinator.schedule(unit, args=(tf.constant(message),))
+        return self._pool.submit(_await, value.get)
 
 
-def dismiss(chief: Task, tasks: Sequence[Task], complaint: str | None) -> int:
+def dismiss(chief: Task, tasks: Sequence[Task], leader: Task, complaint: str | None) -> int:
     """Connects to tasks that were started by hand and tells them to leave: with status 0, or with a complaint."""
     spec = _prepare_to_connect(chief, tasks)
     with network.guarding(chief, warn=False):
         tf.config.experimental_connect_to_cluster(spec, job_name="chief", make_master_device_default=False)
     with ThreadPoolExecutor(len(tasks)) as pool:
-        for device in _devices(tasks):
-            pool.submit(_tell, device, "leave", complaint)
+        for device in _devices(tasks).values():
+            pool.submit(_tell, device, "leave", {"leader": dataclasses.astuple(leader), "complaint": complaint})
     return 0
 
 
@@ -172,12 +259,18 @@ def _prepare_to_connect(chief: Task, tasks: Sequence[Task]) -> tf.train.ClusterS
     return tf.train.ClusterSpec(addresses([chief, *tasks]))
 
 
-def _devices(tasks: Sequence[Task]) -> list[str]:
+def _devices(tasks: Sequence[Task]) -> dict[Task, str]:
     """Each task's CPU. Those that are present are numbered without gaps, whatever their own indices."""
-    return [f"/job:{job}/task:{i}/device:CPU:0" for job, found in addresses(tasks).items() for i in range(len(found))]
+    jobs = addresses(tasks)
+    return {task: f"/job:{task.job}/task:{jobs[task.job].index(task.address)}/device:CPU:0" for task in tasks}
 
 
 def _tell(device: str, kind: str, content: Any) -> Any:
     message = tf.constant(messages.encode([kind, content]))
     with tf.device(device):
-        return messages.result_of(messages.call(message)[0].numpy())
+        return _await(lambda: messages.call(message)[0])
+
+
+def _await(reply: Callable[[], tf.Tensor]) -> Any:
+    with messages.reaching_tasks():
+        return messages.result_of(reply().numpy())

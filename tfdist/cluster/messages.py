@@ -5,20 +5,26 @@ that traces one dispatcher before anything else owns the first token, so the chi
 on that task. A message is JSON followed by the raw bytes of its arrays; nothing is unpickled.
 """
 
+import contextlib
 import json
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfdist.errors import TfdistError, UserError
+from tfdist.errors import DisconnectedError, TfdistError, UserError
 
 Dispatcher = Callable[..., list[np.ndarray]]
 
 _TOKEN = "pyfunc_0"
 _ARRAY = "__array__"
 _ALIGNMENT = 16
+_MAX_BYTES = 2**31 - 2**20  # Protocol buffers end at 2 GiB, with what TensorFlow puts around a tensor.
+# How the lines begin with which TensorFlow surrounds an error's cause.
+_TRACE_LINES = ("Graph execution error", "Detected at node", "<stack traces", "File ", "{{function_node", "[[")
 
 
 def listen(dispatcher: Dispatcher) -> object:
@@ -34,6 +40,25 @@ def listen(dispatcher: Dispatcher) -> object:
 def call(message: tf.Tensor, vectors: Sequence[tf.Tensor] = (), results: int = 0) -> list[tf.Tensor]:
     """The op that reaches the dispatcher of the task it is placed on. Gives the reply, then `results` vectors."""
     return tf.raw_ops.PyFunc(input=[message, *vectors], token=_TOKEN, Tout=[tf.uint8] + [tf.float32] * results)
+
+
+@contextlib.contextmanager
+def reaching_tasks() -> Iterator[None]:
+    """Marks a failure of the ops inside as a lost task, unlike that of an op in a system's or a hook's own code."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        lines = [line.strip() for line in error.message.splitlines() if re.search(r"\w", line)]
+        cause = next((line for line in lines if not line.startswith(_TRACE_LINES)), "")
+        if isinstance(error, tf.errors.ResourceExhaustedError):
+            raise TfdistError(f"a task has run out of memory: {cause[:400]}") from None
+        raise DisconnectedError(f"{type(error).__name__}: {cause[:200]}") from None
+
+
+def require_fit(size: int, what: str) -> None:
+    """Raises `UserError` if that many bytes cannot travel between tasks."""
+    if size > _MAX_BYTES:
+        raise UserError(f"{what} would be {size / 2**30:.1f} GiB, and a message between tasks holds less than 2 GiB")
 
 
 def encode(value: Any) -> np.ndarray:
@@ -71,6 +96,16 @@ def decode(message: np.ndarray) -> Any:
 
     length = int.from_bytes(message[-8:].tobytes(), "little")
     return json.loads(message[-8 - length : -8].tobytes(), object_hook=restore)
+
+
+def fulfil(future: Future[Any], call: Callable[[], Any]) -> None:
+    """Gives `future` the result of `call`, or its exception. A cancelled future is skipped."""
+    if not future.set_running_or_notify_cancel():
+        return
+    try:
+        future.set_result(call())
+    except Exception as error:
+        future.set_exception(error)
 
 
 def success(result: Any) -> np.ndarray:

@@ -7,6 +7,7 @@ import ipaddress
 import os
 import socket
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -96,6 +97,17 @@ def is_this_machine(host: str) -> bool:
     return True
 
 
+def is_same_address(first: Task, second: Task) -> bool:
+    """Whether two tasks are at one port of one host, however each spells it."""
+
+    def spellings(host: str) -> set[object]:
+        with contextlib.suppress(OSError):
+            return {host, *(found[4][0] for found in socket.getaddrinfo(host, None))}
+        return {host}
+
+    return first.port == second.port and bool(spellings(first.host) & spellings(second.host))
+
+
 def _bind(task: Task, host: str) -> socket.socket:
     bound = socket.socket(socket.AF_INET6 if ":" in task.host else socket.AF_INET)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -107,8 +119,13 @@ def _bind(task: Task, host: str) -> socket.socket:
     return bound
 
 
-def require_free(task: Task) -> None:
-    """Raises `UserError` if the task's port is taken. TensorFlow would only say that its server did not start."""
+def require_free(task: Task, patience: float = 0.0) -> None:
+    """Raises `UserError` if the task's port stays taken. TensorFlow would only say that its server did not start."""
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
+        with contextlib.suppress(UserError), _bind(task, ""):
+            return
+        time.sleep(0.1)
     _bind(task, "").close()
 
 
@@ -176,7 +193,7 @@ def _bind_to_loopback(port: int) -> bool:
 
 def prepare(task: Task, peers: Iterable[Task]) -> None:
     """What a process does before TensorFlow opens `task`'s port and calls its peers."""
-    require_free(task)
+    require_free(task, patience=3)  # What a dead predecessor had forked holds its port until that is reaped.
     _bypass_proxies(peers)
     os.environ["GRPC_FAIL_FAST"] = "use_caller"
 

@@ -12,132 +12,158 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
-from multiprocessing.process import BaseProcess
+from collections.abc import Callable
+from os import _exit  # Bound now, since `host.catching_exit` replaces the module's.
 from pathlib import Path
-from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
+from tqdm import tqdm
 
-from tfdist.cluster import tensorflow_setup
+from tfdist import console
+from tfdist.cluster import signals, tensorflow_setup
 from tfdist.cluster.config import RESTART_WINDOW_SECONDS
-from tfdist.console import say
 from tfdist.errors import TfdistError
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-LEAVE_SIGNAL = signal.SIGUSR1  # From a supervisor to its child.
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_NO_RESULT = -1
 
 
-def start(name: str, function: Callable[[], int]) -> BaseProcess:
-    """Runs `function` in a child whose exit status is its result.
+class Child:
+    """Runs a function in a new process, with the stop and leave signals blocked until it handles them.
 
-    A fork shares the imported TensorFlow, which saves seconds and most of a task's memory. The child starts with the
-    stop and leave signals blocked, until it enters `handling`.
+    A fork shares the imported TensorFlow, which saves seconds and most of a task's memory.
     """
-    can_fork = sys.platform == "linux" and not tensorflow_setup.has_started()
-    process_class = (
-        multiprocessing.get_context("fork").Process if can_fork else multiprocessing.get_context("spawn").Process
-    )
-    process = process_class(target=_child_main, args=(name, function, os.getpid()), name=name)
-    if can_fork:
-        gc.freeze()  # Or the child's first collection would touch, and so copy, every shared page.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, LEAVE_SIGNAL])
-    try:
-        process.start()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return process
+
+    def __init__(self, name: str, function: Callable[[], int]) -> None:
+        can_fork = sys.platform == "linux" and not tensorflow_setup.has_started()
+        context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
+        self._result = context.RawValue("i", _NO_RESULT)
+        self._process = context.Process(target=_child_main, args=(name, function, os.getpid(), self._result), name=name)
+        with signals.blocked():
+            self._process.start()
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.is_alive()
+
+    @property
+    def is_frozen(self) -> bool:
+        try:
+            return psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED
+        except psutil.Error:
+            return False
+
+    @property
+    def result(self) -> int | None:
+        """The status that the function ended with. None while it runs, or if a signal or `os._exit` cut it short."""
+        return None if self._result.value == _NO_RESULT else self._result.value
+
+    @property
+    def killed_by(self) -> signal.Signals | None:
+        status = self._process.exitcode
+        return signal.Signals(-status) if status and status < 0 else None
+
+    @property
+    def fate(self) -> str:
+        """How it ended, in words."""
+        if self.killed_by:
+            return f"was killed by {self.killed_by.name}"
+        return f"exited {'abruptly ' if self.result is None else ''}with status {self._process.exitcode}"
+
+    def send(self, number: signal.Signals) -> None:
+        """Signals it, if it is still running."""
+        if self.is_alive:
+            os.kill(self._process.pid, number)
+
+    def wait(self, seconds: float) -> None:
+        """Returns when it has ended, or after that long."""
+        self._process.join(seconds)
+
+    def end(self, patience: float = 0.0) -> None:
+        """Gives it `patience` seconds to leave, then kills it."""
+        if patience:
+            self.send(signals.LEAVE)
+            self.wait(patience)
+        self._process.kill()
+        self._process.join()
 
 
-def _child_main(name: str, function: Callable[[], int], parent: int) -> NoReturn:
-    if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
-        libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        libc.prctl(_PR_SET_NAME, name.encode()[:15])
+def _child_main(name: str, function: Callable[[], int], parent: int, result: Any) -> NoReturn:
+    gc.freeze()  # Or the first collection would touch, and so copy, every page that is shared with the parent.
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _prctl(_PR_SET_NAME, name.encode()[:15])
+    tqdm.set_lock(threading.RLock())  # Its own is shared between forks, and one that is killed never releases it.
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     tensorflow_setup.quiet_tensorflow()
-    run_and_exit(function)
+    run_and_exit(function, result)
+
+
+def _prctl(option: int, value: int | bytes) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value)
+
+
+def tie_forks() -> None:
+    """Makes whatever this thread forks die with it, at once: a fork would keep the task's port and connections open."""
+    parent, thread = os.getpid(), threading.get_ident()
+
+    def tie() -> None:
+        if (os.getppid(), threading.get_ident()) == (parent, thread):
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+    os.register_at_fork(after_in_child=tie)
 
 
 def _follow(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(1)
-    os._exit(1)
+    _exit(1)
 
 
-def run_and_exit(function: Callable[[], int]) -> NoReturn:
-    """Ends the process with `function`'s result. TensorFlow's servers cannot shut down, so a normal exit would hang."""
+def run_and_exit(function: Callable[[], int], result: Any = None) -> NoReturn:
+    """Ends the process with `function`'s status, which also goes into the shared integer `result`.
+
+    TensorFlow's servers cannot shut down, so a normal exit would hang.
+    """
     status = 1
     try:
-        status = function()
+        with console.surviving_closed_output():
+            status = _status_of(function)
+    finally:
+        if result is not None:
+            result.value = status
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        _exit(status)
+
+
+def _status_of(function: Callable[[], int]) -> int:
+    try:
+        return function()
     except TfdistError as error:
-        status = error.exit_status
-        say(f"tfdist: {error}")
+        console.say(f"tfdist: {error}")
+        return error.exit_status
+    except SystemExit as error:
+        if isinstance(error.code, int | None):
+            return (error.code or 0) % 256
+        console.say(str(error.code))
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
     except BaseException:
-        traceback.print_exc()
-    finally:
-        with contextlib.suppress(OSError):
-            sys.stdout.flush()
-            sys.stderr.flush()
-        os._exit(status)
+        console.say(traceback.format_exc().rstrip())
+    return 1
 
 
-def send(process: BaseProcess, number: signal.Signals) -> None:
-    """Signals a child if it is still running."""
-    if process.pid is not None and process.is_alive():
-        os.kill(process.pid, number)
-
-
-def is_stopped(process: BaseProcess) -> bool:
-    """Whether a child is frozen by a signal."""
-    try:
-        return psutil.Process(process.pid).status() == psutil.STATUS_STOPPED
-    except psutil.Error:
-        return False
-
-
-def end(process: BaseProcess, patience: float = 0.0) -> None:
-    """Gives a child `patience` seconds to leave, then kills it."""
-    if patience:
-        send(process, LEAVE_SIGNAL)
-        process.join(patience)
-    process.kill()
-    process.join()
-
-
-def describe_exit(status: int | None) -> str:
-    """How a child ended, in words."""
-    return f"was killed by {signal.Signals(-status).name}" if status and status < 0 else f"exited with status {status}"
-
-
-@contextlib.contextmanager
-def handling(handler: Callable[[int], None], *numbers: signal.Signals) -> Iterator[None]:
-    """Calls `handler` for these signals inside the block. Off the main thread, where Python cannot, it does nothing."""
-
-    def call(number: int, _: FrameType | None) -> None:
-        handler(number)
-
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.signal(number, call) for number in numbers} if on_main_thread else {}
-    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        for number, old in previous.items():
-            signal.signal(number, old)
-
-
-def start_reaper() -> subprocess.Popen[bytes]:
-    """Starts a small process that kills this one's descendants, such as simulators, once this one is dead."""
+def start_reaper(last_words: str = "") -> subprocess.Popen[bytes]:
+    """Starts a small process that, once this one is dead, kills its descendants, such as simulators, and says so."""
     script = Path(__file__).with_name("reaper.py")
     return subprocess.Popen(
-        [sys.executable, "-P", str(script), str(os.getpid())],
+        [sys.executable, "-P", str(script), str(os.getpid()), last_words],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
+        stderr=None if last_words else subprocess.DEVNULL,
         start_new_session=True,
     )
 

@@ -38,3 +38,4 @@ def _parent_of(pid: int) -> int | None:
 
 if __name__ == "__main__":
     reap(int(sys.argv[1]))
+    print(sys.argv[2], file=sys.stderr)

@@ -3,9 +3,8 @@
 import functools
 import time
 from collections.abc import Callable
-from multiprocessing.process import BaseProcess
 
-from tfdist.cluster import network, processes
+from tfdist.cluster import network, processes, signals
 from tfdist.cluster.config import ClusterConfig
 from tfdist.cluster.spec import Cluster, Task
 from tfdist.console import say
@@ -24,7 +23,7 @@ class Roster:
         self._cluster = cluster
         self._config = config
         self._serve = serve
-        self._children: dict[Task, BaseProcess] = {}
+        self._children: dict[Task, processes.Child] = {}
         self._budgets = {task: processes.RestartBudget(config.max_restarts) for task in cluster.owned}
         # When each task that is thought to be alive counts as lost if it stays silent.
         self._answer_by: dict[Task, float] = {}
@@ -38,9 +37,9 @@ class Roster:
     def close(self) -> None:
         """Ends them."""
         for child in self._children.values():
-            processes.send(child, processes.LEAVE_SIGNAL)
+            child.send(signals.LEAVE)
         for child in self._children.values():
-            processes.end(child, patience=3)
+            child.end(patience=3)
 
     def is_foreign(self, task: Task) -> bool:
         """Whether someone else starts the task."""
@@ -62,8 +61,8 @@ class Roster:
         return set(lost)
 
     def _fate(self, task: Task, answer: network.Answer) -> str | None:
-        if task in self._children and not self._children[task].is_alive():
-            return processes.describe_exit(self._children[task].exitcode)
+        if task in self._children and not self._children[task].is_alive:
+            return self._children[task].fate
         if answer is network.Answer.REFUSED and self.is_foreign(task):
             return "is gone"
         if answer is not network.Answer.PRESENT and time.monotonic() > self._answer_by[task]:
@@ -78,9 +77,9 @@ class Roster:
             say(f"{task} {fate}.")
             return
         child = self._children.pop(task)
-        processes.end(child)
-        if child.exitcode == UserError.exit_status:
-            raise ReportedError(child.exitcode)
+        child.end()
+        if child.result == UserError.exit_status:
+            raise ReportedError(UserError.exit_status)
         if self._budgets[task].take():
             say(f"{task} {fate}; starting it again.")
             self._start(task)
@@ -92,6 +91,6 @@ class Roster:
         say(f"{spent}; leaving it out.")
 
     def _start(self, task: Task) -> None:
-        self._children[task] = processes.start(f"tfdist-{task.job}{task.index}", functools.partial(self._serve, task))
+        self._children[task] = processes.Child(f"tfdist-{task.job}{task.index}", functools.partial(self._serve, task))
         self._answer_by[task] = time.monotonic() + self._config.startup_timeout
         self._starting.add(task)

@@ -1,22 +1,32 @@
 """The life of a ps or worker task: serve until the chief says to leave, or is gone."""
 
+import contextlib
+import functools
+import queue
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from tfdist.cluster import messages, network, processes, tensorflow_setup
+from tfdist.cluster import generators, messages, network, processes, signals, tensorflow_setup
 from tfdist.cluster.config import ClusterConfig, usable_cores
-from tfdist.cluster.spec import Cluster, Task, addresses
-from tfdist.cluster.worker import Blueprint, WorkerHost
+from tfdist.cluster.host import WorkerHost, catching_exit
+from tfdist.cluster.network import Task
+from tfdist.cluster.spec import Cluster, addresses
+from tfdist.cluster.worker import Blueprint
 from tfdist.console import say
 from tfdist.errors import TfdistError, UserError
+
+T = TypeVar("T")
 
 # A scheduler or a terminal signals every task at once. The chief needs the others for this long to save.
 _LINGER_SECONDS = 8.0
 _REPLY_SECONDS = 0.5
+_CLOSING_SECONDS = 2.0
 _TRIM_SECONDS = 30.0
 
 
@@ -26,6 +36,8 @@ def serve(system: Blueprint, config: ClusterConfig, cluster: Cluster, task: Task
 
 
 class _Server:
+    """TensorFlow's threads receive the calls, and the main thread does the worker's part, as in a plain script."""
+
     def __init__(self, system: Blueprint, config: ClusterConfig, cluster: Cluster, task: Task) -> None:
         self._system = system
         self._config = config
@@ -33,29 +45,43 @@ class _Server:
         self._task = task
         self._host = WorkerHost(system, task.index)
         self._supervised = cluster.leads
-        self._greeted = False
+        self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
+        self._run: str | None = None  # The launch that has greeted this task.
         self._leave_at = float("inf")
         self._error: TfdistError | None = None
 
     def run(self) -> int:
-        with processes.handling(self._on_signal, *processes.STOP_SIGNALS, processes.LEAVE_SIGNAL):
-            resources = self._start()
+        exits = contextlib.nullcontext() if self._supervised else catching_exit()
+        with signals.handling(self._on_signal, [*signals.STOP, signals.LEAVE]), exits:
+            self._resources = self._start()  # Destroying a running server blocks for ever.
+            threading.Thread(target=self._leave_if_stuck, daemon=True).start()
             if not self._supervised:
                 say(f"{self._task} is waiting for the chief, {self._cluster.leader}.")
                 threading.Thread(target=self._watch_chief, daemon=True).start()
             trimmed = time.monotonic()
             while (now := time.monotonic()) < self._leave_at:
-                time.sleep(0.1)
+                with contextlib.suppress(queue.Empty):
+                    messages.fulfil(*self._calls.get(timeout=0.1))
                 if now - trimmed > _TRIM_SECONDS:  # Vectors of megabytes leave holes in the heap.
                     processes.release_free_memory()
                     trimmed = now
-            closing = threading.Thread(target=self._host.close, daemon=True)
-            closing.start()
-            closing.join(timeout=2)
-        self._resources = resources  # Destroying a running server blocks for ever.
+            self._host.close()
+            return self._status()
+
+    def _status(self) -> int:
         if self._error:
             raise self._error
         return 0
+
+    def _leave_if_stuck(self) -> None:
+        while time.monotonic() < self._leave_at + _CLOSING_SECONDS:
+            time.sleep(0.2)
+        processes.run_and_exit(self._status)
+
+    def _on_main_thread(self, call: Callable[[], T]) -> T:
+        future: Future[T] = Future()
+        self._calls.put((future, call))
+        return future.result()
 
     def _start(self) -> tuple[object, ...]:
         task, cluster = self._task, self._cluster
@@ -72,6 +98,7 @@ class _Server:
         spec = tf.train.ClusterSpec(addresses(cluster.servers))
         with network.guarding(task):
             server = tf.distribute.Server(spec, task.job, task.index, protocol="grpc", config=options)
+        processes.tie_forks()
         return receiver, server, processes.start_reaper() if task.job == "worker" else None
 
     def _leave(self, after: float, error: TfdistError | None = None) -> None:
@@ -80,15 +107,19 @@ class _Server:
         self._leave_at = min(self._leave_at, time.monotonic() + after)
 
     def _on_signal(self, number: int) -> None:
-        linger = self._greeted and number != processes.LEAVE_SIGNAL and self._leave_at == float("inf")
-        self._leave(_LINGER_SECONDS if linger else 0)
+        if number == signals.LEAVE or not self._run:
+            self._leave(0)
+        elif self._supervised and self._task.job == "ps":  # Its supervisor ends it once the run is saved.
+            self._leave(_LINGER_SECONDS + self._config.peer_timeout)
+        else:
+            self._leave(_LINGER_SECONDS)
 
     def _watch_chief(self) -> None:
         chief, last_heard = self._cluster.leader, time.monotonic()
         while True:
             if network.probe(chief) is network.Answer.PRESENT:
                 last_heard = time.monotonic()
-            name = "peer_timeout" if self._greeted else "startup_timeout"
+            name = "peer_timeout" if self._run else "startup_timeout"
             if time.monotonic() - last_heard > (patience := getattr(self._config, name)):
                 # Ask twice: this process may be the one that was frozen.
                 if network.probe(chief) is not network.Answer.PRESENT:
@@ -101,18 +132,48 @@ class _Server:
     def _dispatch(self, message: np.ndarray, *vectors: np.ndarray) -> list[np.ndarray]:
         kind, content = messages.decode(message)
         if kind == "unit":
-            return self._host.run(content, vectors)
+            reply, *changes = self._on_main_thread(functools.partial(self._host.run, content, vectors))
+            try:
+                messages.require_fit(reply.nbytes, f"the result of {content['method']}")
+            except UserError as error:
+                reply = messages.failure(error)
+            return [reply, *changes]
+        if kind == "activity":
+            return [messages.success(self._host.activity())]
+        if refusal := self._refusal(Task(*content.pop("leader"))):
+            return [messages.success(refusal)]
         if kind == "greet":
             return [self._greet(**content)]
-        self._leave(_REPLY_SECONDS, TfdistError(f"{self._task.name} is leaving: {content}") if content else None)
+        complaint = content["complaint"]
+        self._leave(_REPLY_SECONDS, TfdistError(f"{self._task.name} is leaving: {complaint}") if complaint else None)
         return [messages.success(None)]
+
+    def _refusal(self, caller: Task) -> str | None:
+        """Another run's chief may neither use this task nor dismiss it, while its own answers."""
+        own = self._cluster.leader
+        if network.is_same_address(caller, own) or network.probe(own) is not network.Answer.PRESENT:
+            return None
+        return f"{self._task} belongs to another run, whose chief is at {own.address}: choose other ports"
 
     def _greet(self, command: str, launched: dict[str, Any], worker: dict[str, Any]) -> np.ndarray:
         if conflict := self._conflict(command, launched, worker["settings"]):
             self._leave(_REPLY_SECONDS, UserError(conflict))
             return messages.success(conflict)
-        self._greeted = True
-        return self._host.prepare(**worker) if self._task.job == "worker" else messages.success(None)
+        is_new, self._run = self._run != worker["run"], worker["run"]
+        if self._task.job == "ps":
+            return messages.success(None)
+
+        def prepare() -> np.ndarray:
+            if not is_new:
+                return self._host.prepare(**worker)
+            entropy = [*worker["entropy"], self._task.index]
+            generators.seed_tensorflow(entropy)
+            generators.seed(entropy)
+            reply = self._host.prepare(**worker)
+            generators.seed([*entropy, 1])  # The constructor may have imported PyTorch, or set a seed of its own.
+            return reply
+
+        return self._on_main_thread(prepare)
 
     def _conflict(self, command: str, launched: dict[str, Any], resolved: dict[str, Any]) -> str | None:
         """The chief's settings rule, so a task need not repeat them. But it may not be told to do something else."""

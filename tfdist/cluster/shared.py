@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster.groups import Group
+from tfdist.cluster.messages import reaching_tasks
 from tfdist.nn.layout import Arrays, Layout
 
 Variables = Mapping[str, tf.Variable]
@@ -54,10 +55,12 @@ class SharedGroup:
         """Applies the vectors of `Replica.changes`. They are empty if the unit changed nothing."""
         tf.cond(tf.size(vectors[0]) > 0, lambda: self._push(vectors), lambda: None)
 
+    @reaching_tasks()
     def read(self) -> dict[str, np.ndarray]:
         """The weights, by name."""
         return self.layout.unpack_arrays(self._read_weights().numpy())
 
+    @reaching_tasks()
     def read_all(self) -> dict[str, np.ndarray]:
         """The weights and the optimiser's state, under their checkpoint names."""
         weights, *slots, powers = (vector.numpy() for vector in self._read_all())
@@ -67,10 +70,12 @@ class SharedGroup:
             arrays.update({self.group.name_of_slot(name, slot): piece for name, piece in pieces.items()})
         return arrays | dict(zip(map(self.group.name_of_power, self.group.powers), powers, strict=True))
 
+    @reaching_tasks()
     def assign(self, arrays: Arrays) -> None:
         """Replaces the weights."""
         self._assign(self.layout.pack_arrays(arrays))
 
+    @reaching_tasks()
     def apply(self, gradients: Arrays, learning_rate: float) -> None:
         """Takes one optimiser step on the ps."""
         self._apply(self.layout.pack_arrays(gradients), np.float32(learning_rate))

@@ -11,26 +11,26 @@ import functools
 import signal
 import time
 from collections.abc import Callable, Sequence
-from multiprocessing.process import BaseProcess
 
-from tfdist.cluster import network, processes
+from tfdist.cluster import network, processes, signals
 from tfdist.cluster.config import ClusterConfig
 from tfdist.cluster.executors import dismiss
 from tfdist.cluster.roster import Roster
 from tfdist.cluster.spec import Cluster, Task
-from tfdist.console import say
+from tfdist.console import say, surviving_closed_output
 from tfdist.errors import ReportedError, TfdistError
 
 _POLL_SECONDS = 0.5
 _SAVE_SECONDS = 10.0
+_INSISTING_SECONDS = 5.0  # A second signal sooner than this is a slip of the finger, or a scheduler's echo.
 
 
 class Outcome(enum.IntEnum):
-    """A coordinator's exit status, when it is not that of an error."""
+    """How a coordinator ended. No exit status is that large, so any other result is an error's or `sys.exit`'s."""
 
-    FINISHED = 0
-    STOPPED = 74
-    DISCONNECTED = 75
+    FINISHED = 256
+    STOPPED = 257
+    DISCONNECTED = 258
 
 
 # Runs in the coordinator's process, given its own address and the tasks to use.
@@ -46,16 +46,17 @@ class Supervisor:
         self._cluster = cluster
         self._config = config
         self._coordinate = coordinate
+        self._save_seconds = max(_SAVE_SECONDS, config.peer_timeout)
         self._roster = Roster(cluster, config, serve)
         self._budget = processes.RestartBudget(config.max_restarts)
-        self._signals = 0
+        self._signals: list[float] = []  # When each arrived.
 
     def run(self) -> Outcome:
         """Returns FINISHED or STOPPED once no process is left, or raises why the run cannot go on."""
         for task in [*self._cluster.owned, self._chief()]:
             network.require_free(task)
         complaint: str | None = "the chief stopped with an error; its output has the cause"
-        with processes.handling(self._on_signal, *processes.STOP_SIGNALS):
+        with signals.handling(self._on_signal, signals.STOP), surviving_closed_output():
             try:
                 self._roster.start()
                 outcome = self._coordinate_to_the_end()
@@ -66,7 +67,7 @@ class Supervisor:
                 self._roster.close()
 
     def _on_signal(self, _: int) -> None:
-        self._signals += 1
+        self._signals.append(time.monotonic())
 
     def _chief(self) -> Task:
         port = self._config.chief_port or network.free_ports(1)[0]
@@ -76,21 +77,27 @@ class Supervisor:
         first = True
         while members := self._gather(first):
             chief = self._chief()
-            coordinator = processes.start("tfdist-chief", functools.partial(self._coordinate, chief, members))
+            coordinator = processes.Child("tfdist-chief", functools.partial(self._coordinate, chief, members))
             try:
                 changed = self._watch(coordinator, chief, members)
-            finally:
-                processes.end(coordinator)
-            status = coordinator.exitcode
-            if status in (Outcome.FINISHED, Outcome.STOPPED):
-                return Outcome(status)
-            if status in (1, 2):
-                raise ReportedError(status)
+            except BaseException:
+                coordinator.end(self._save_seconds)  # The ps may still hold steps that are worth saving.
+                raise
+            coordinator.end()
+            result = coordinator.result
+            if result in (Outcome.FINISHED, Outcome.STOPPED):
+                return Outcome(result)
+            if result == 0:
+                break
+            if result not in (None, Outcome.DISCONNECTED):
+                raise ReportedError(result)
             if self._signals:
+                if result is None and coordinator.killed_by != signals.LEAVE:
+                    raise TfdistError("stopped before it had saved. Running again resumes from the newest checkpoint.")
                 say("Stopped. Running again resumes from the newest checkpoint.")
                 break
             if not changed:
-                what = "lost the cluster" if status == Outcome.DISCONNECTED else processes.describe_exit(status)
+                what = "lost the cluster" if result else coordinator.fate
                 if not self._budget.take():
                     raise TfdistError(f"the coordinator {what}, and --max_restarts is used up. Run again to resume.")
                 say(f"The coordinator {what}; starting another.")
@@ -129,23 +136,17 @@ class Supervisor:
                 time.sleep(0.1)
         return []
 
-    def _watch(self, coordinator: BaseProcess, chief: Task, members: Sequence[Task]) -> bool:
+    def _watch(self, coordinator: processes.Child, chief: Task, members: Sequence[Task]) -> bool:
         """Returns when the coordinator has ended or must be killed: True if that is because the tasks changed."""
         heard = time.monotonic()
         starting_until = heard + self._config.startup_timeout
-        stop_by = float("inf")
         while True:
-            coordinator.join(_POLL_SECONDS)
-            if coordinator.exitcode in (Outcome.FINISHED, Outcome.STOPPED, 1, 2):
+            coordinator.wait(_POLL_SECONDS)
+            if coordinator.result not in (None, Outcome.DISCONNECTED):
                 return False
             if self._signals:
-                if stop_by == float("inf"):
-                    processes.send(coordinator, signal.SIGTERM)
-                    processes.send(coordinator, processes.LEAVE_SIGNAL)  # Ends one that is still starting.
-                    stop_by = time.monotonic() + max(_SAVE_SECONDS, self._config.peer_timeout)
-                if self._signals > 2 or time.monotonic() > stop_by or not coordinator.is_alive():
-                    return False
-                continue
+                self._stop(coordinator)
+                return False
             lost = self._roster.update().intersection(members)
             joined = [task for task in self._cluster.workers if task in self._roster.answering and task not in members]
             if any(task.job == "ps" for task in lost):
@@ -154,24 +155,35 @@ class Supervisor:
             if lost or joined:
                 if joined:
                     say(f"Taking in {_list(joined)}.")
-                processes.end(coordinator, _SAVE_SECONDS)
+                coordinator.end(self._save_seconds)
                 return True
-            if not coordinator.is_alive():
+            if not coordinator.is_alive:
                 return False
             if network.probe(chief) is network.Answer.PRESENT:
                 heard, starting_until = time.monotonic(), 0.0
-            elif time.monotonic() < starting_until and not processes.is_stopped(coordinator):
+            elif time.monotonic() < starting_until and not coordinator.is_frozen:
                 heard = time.monotonic()  # It opens its port only once it has read the checkpoint.
             elif time.monotonic() - heard > self._config.peer_timeout:
                 say("The coordinator is silent.")
                 return False
 
+    def _stop(self, coordinator: processes.Child) -> None:
+        """Lets the coordinator save, unless that takes too long or the user insists."""
+        coordinator.send(signal.SIGTERM)
+        coordinator.send(signals.LEAVE)  # Ends one that is still starting.
+        deadline = time.monotonic() + self._save_seconds
+        while coordinator.is_alive and time.monotonic() < deadline:
+            if self._signals[-1] - self._signals[0] > _INSISTING_SECONDS:
+                return
+            coordinator.wait(0.1)
+
     def _dismiss(self, complaint: str | None) -> None:
         answers = network.probe_all(filter(self._roster.is_foreign, self._cluster.servers))
         if present := [task for task, answer in answers.items() if answer is network.Answer.PRESENT]:
-            messenger = processes.start("tfdist-chief", functools.partial(dismiss, self._chief(), present, complaint))
-            messenger.join(self._config.peer_timeout)
-            processes.end(messenger)
+            tell = functools.partial(dismiss, self._chief(), present, self._cluster.leader, complaint)
+            messenger = processes.Child("tfdist-chief", tell)
+            messenger.wait(self._config.peer_timeout)
+            messenger.end()
 
 
 def _list(tasks: Sequence[Task]) -> str:

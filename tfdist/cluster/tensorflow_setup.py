@@ -1,41 +1,58 @@
-"""What a process tells TensorFlow before its first op: logging, thread pools and GPUs."""
+"""Process-wide tuning, for the command and its children: logging, memory, thread pools and GPUs."""
 
 import contextlib
+import contextvars
 import ctypes
 import gc
 import logging
 import os
 import sys
+from collections.abc import Iterator
+from pathlib import Path
 
 import threadpoolctl
 
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _M_ARENA_MAX = -8
+# TensorFlow loads Keras by importing this, and does without if it cannot. `tensorflow.keras` then loads on first use.
+_KERAS = "keras.src.optimizers"
+
+# The folder in which the command was typed; None in a library call, whose process belongs to its caller.
+command_folder: contextvars.ContextVar[Path | None] = contextvars.ContextVar("command_folder", default=None)
+
+
+@contextlib.contextmanager
+def as_command() -> Iterator[None]:
+    """Tunes the process, and lets the training inside the block do so too."""
+    quiet_tensorflow()
+    token = command_folder.set(Path.cwd())
+    try:
+        yield
+    finally:
+        command_folder.reset(token)
 
 
 def quiet_tensorflow() -> None:
-    """Imports TensorFlow without its log noise. Setting TF_CPP_MIN_LOG_LEVEL to 0 brings the logs back."""
+    """Tunes the process and imports TensorFlow without its log noise, which TF_CPP_MIN_LOG_LEVEL=0 brings back."""
     quiet = os.environ.setdefault(_LOG_LEVEL, "3") != "0"
     if quiet:
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")  # Frames are small, and every core has a worker already.
     if sys.platform == "linux" and "MALLOC_ARENA_MAX" not in os.environ:
         # glibc gives each of TensorFlow's many threads a heap of its own, which adds a third to a task's memory.
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
-    # TensorFlow imports Keras if it can and does without otherwise. Keras takes a quarter of the time and is not used.
-    hide_keras = "keras" not in sys.modules
-    if hide_keras:
-        sys.modules["keras"] = None  # type: ignore[assignment]
-    collecting = gc.isenabled()
-    gc.disable()  # The import makes no garbage to speak of, and a tenth of its time goes in looking for some.
-    try:
-        import tensorflow as tf
-    finally:
-        if collecting:
+    if "tensorflow" not in sys.modules:
+        sys.modules.setdefault(_KERAS, None)  # type: ignore[arg-type]  # Keras takes a quarter of the time.
+        gc.disable()  # The import makes no garbage to speak of, and a tenth of its time goes in looking for some.
+        try:
+            import tensorflow  # noqa: F401
+        finally:
+            gc.freeze()
             gc.enable()
-        if hide_keras:
-            del sys.modules["keras"]
+            if sys.modules[_KERAS] is None:
+                del sys.modules[_KERAS]
     if quiet:
-        tf.get_logger().setLevel(logging.CRITICAL)
+        sys.modules["tensorflow"].get_logger().setLevel(logging.CRITICAL)
 
 
 def has_started() -> bool:
@@ -74,10 +91,3 @@ def claim_devices(cores: int, gpu: int | None, callers: int = 1) -> None:
 def one_blas_thread() -> contextlib.AbstractContextManager[object]:
     """Every core has a worker already, and BLAS's own threads would spin against them. Undone if used in a `with`."""
     return threadpoolctl.threadpool_limits(1, "blas")
-
-
-def has_gpu() -> bool:
-    """Whether this process has taken a GPU."""
-    import tensorflow as tf
-
-    return bool(tf.config.get_visible_devices("GPU"))

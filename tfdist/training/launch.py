@@ -3,85 +3,102 @@
 import contextlib
 import functools
 import multiprocessing
-import re
+import os
+import signal
 import uuid
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-
-from tfdist.cluster import processes, spec
+from tfdist.cluster import generators, processes, signals, spec, tensorflow_setup
+from tfdist.cluster.config import usable_cores
 from tfdist.cluster.executors import ClusterExecutor, ThreadExecutor
+from tfdist.cluster.host import catching_exit
+from tfdist.cluster.network import Task
 from tfdist.cluster.server import serve
-from tfdist.cluster.spec import Cluster, Task
+from tfdist.cluster.spec import Cluster
 from tfdist.cluster.supervisor import Outcome, Supervisor
-from tfdist.cluster.tensorflow_setup import one_blas_thread, quiet_tensorflow
 from tfdist.console import say
+from tfdist.errors import DisconnectedError
 from tfdist.training import loop, restoring, run_directory
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook
+from tfdist.training.interruption import Interruption
 from tfdist.training.system import System
 
-# How the lines begin with which TensorFlow surrounds an error's cause.
-_TRACE_LINES = ("Graph execution error", "Detected at node", "<stack traces", "File ", "{{function_node", "[[")
+# What a coordinator's process holds until it exits: destroying its executor would wait for the workers, and without its
+# handlers a late signal would hide how it ended.
+_kept: list[object] = []
 
 
 def train(system: type[System[Any]], config: TrainingConfig, *, hooks: Sequence[Hook] = ()) -> None:
     """Trains `system` in the way that the cluster flags or `TF_CONFIG` ask for.
 
-    As a ps, or a worker other than the chief, this does not return: the process exits when the run ends.
+    The caller's process is left as it was found. But as a ps, or a worker other than the chief, this does not return:
+    the process exits when the run ends.
 
     Raises:
         TfdistError: The run cannot start or go on. Its newest checkpoint is whole.
     """
-    quiet_tensorflow()
     cluster = spec.resolve(config)
     if cluster and cluster.me and not cluster.leads:
+        tensorflow_setup.quiet_tensorflow()
         processes.run_and_exit(functools.partial(serve, system, config, cluster, cluster.me))
-    expected = restoring.preview(system, config)
-    cluster = spec.resolve(expected)  # The number of workers may follow from stored settings.
-    workers = len(cluster.workers) if cluster else config.num_threads or expected.default_workers()
-    with run_directory.claim(system.name, config) as directory:
+    home = tensorflow_setup.command_folder.get() or Path.cwd()
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.chdir, Path.cwd())
+        with contextlib.chdir(home):  # The command may have loaded an environment that went elsewhere.
+            expected = restoring.preview(system, config)
+            directory = stack.enter_context(run_directory.claim(system.name, config))
+            identity = directory.path.stat()
+        cluster = spec.resolve(expected)  # The number of workers may follow from stored settings.
+        workers = len(cluster.workers) if cluster else config.num_threads or expected.default_workers()
         first_seconds = multiprocessing.RawValue("d", -1.0)
-        launch = loop.Launch(system, config, directory, hooks, workers, uuid.uuid4().hex, first_seconds)
+        launch = loop.Launch(system, config, directory, home, identity, hooks, workers, uuid.uuid4().hex, first_seconds)
         if cluster:
             _on_cluster(launch, cluster)
         else:
             _on_threads(launch)
 
 
-def _on_threads(launch: loop.Launch) -> Outcome:
+def _on_threads(launch: loop.Launch) -> None:
+    if tensorflow_setup.command_folder.get():
+        # XLA runs every call on the one pool of the process, so a share of the cores would make threads take turns.
+        tensorflow_setup.claim_devices(usable_cores(), gpu=0, callers=launch.workers)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(one_blas_thread())
-        executor = ThreadExecutor(launch.system, launch.workers)
-        reaper = stack.enter_context(processes.start_reaper())
+        interruption = stack.enter_context(contextlib.closing(Interruption()))
+        interruption.listen(signals.STOP)
+        stack.enter_context(tensorflow_setup.one_blas_thread())
+        stack.enter_context(generators.preserved())
+        stack.enter_context(catching_exit())
+        died = f"tfdist: the process has died. Running again resumes from the newest checkpoint in {launch.named.path}."
+        reaper = stack.enter_context(processes.start_reaper(last_words=died))
         stack.callback(reaper.kill)
-        stack.callback(executor.close)
-        return loop.run(launch, lambda: executor)
+        executor = stack.enter_context(contextlib.closing(ThreadExecutor(launch.system, launch.workers)))
+        loop.run(launch, lambda: executor, interruption)
 
 
-def _on_cluster(launch: loop.Launch, cluster: Cluster) -> Outcome:
+def _on_cluster(launch: loop.Launch, cluster: Cluster) -> None:
     if cluster.me is None:
         say(f"Starting a local cluster of {len(cluster.ps)} ps and {len(cluster.workers)} worker(s).")
     serve_task = functools.partial(serve, launch.system, launch.config, cluster)
-    return Supervisor(cluster, launch.config, serve_task, functools.partial(_coordinate, launch)).run()
+    Supervisor(cluster, launch.config, serve_task, functools.partial(_coordinate, launch, cluster.leader)).run()
 
 
-def _coordinate(launch: loop.Launch, chief: Task, tasks: Sequence[Task]) -> int:
+def _coordinate(launch: loop.Launch, leader: Task, chief: Task, tasks: Sequence[Task]) -> Outcome:
     """The body of a coordinator's process."""
-    executors = []  # Kept to the end: destroying a coordinator waits for its workers.
 
     def connect() -> ClusterExecutor:
-        executors.append(ClusterExecutor(chief, tasks, warn=not launch.has_trained))
-        return executors[0]
+        executor = ClusterExecutor(chief, tasks, leader, warn=not launch.has_trained)
+        _kept.append(executor)
+        return executor
 
-    def coordinate() -> Outcome:
-        try:
-            return loop.run(launch, connect)
-        except tf.errors.OpError as error:
-            cause = [line.strip() for line in error.message.splitlines() if re.search(r"\w", line)]
-            cause = [line for line in cause if not line.startswith(_TRACE_LINES)]
-            say(f"A call to the cluster failed: {type(error).__name__}: {(cause or [''])[0][:200]}")
-            return Outcome.DISCONNECTED
-
-    processes.run_and_exit(coordinate)
+    interruption = Interruption()
+    interruption.listen(signals.STOP)
+    _kept.append(interruption)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signals.LEAVE])
+    try:
+        return loop.run(launch, connect, interruption)
+    except DisconnectedError as error:
+        say(f"A call to the cluster failed: {error}")
+        return Outcome.DISCONNECTED

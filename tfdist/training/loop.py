@@ -2,26 +2,28 @@
 
 import contextlib
 import dataclasses
+import functools
+import os
 import shlex
-import signal
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-
 from tfdist.checkpoint import Checkpoint
-from tfdist.cluster import processes
+from tfdist.cluster import signals
 from tfdist.cluster.executors import Executor
 from tfdist.cluster.supervisor import Outcome
-from tfdist.console import say, show
-from tfdist.errors import TfdistError, UserError
+from tfdist.console import say, show, surviving_closed_output
+from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
 from tfdist.training import hooks as standard
 from tfdist.training import restoring, saving
 from tfdist.training.config import TrainingConfig
 from tfdist.training.flags_file import FlagsHook
+from tfdist.training.interruption import Interruption
 from tfdist.training.reporting import ProgressHook, SummarySaverHook
 from tfdist.training.run_directory import RunDirectory
-from tfdist.training.session import Abandoned, Interruption, NotFiniteError, Session
+from tfdist.training.session import NotFiniteError, Session
 from tfdist.training.system import System
 
 
@@ -30,6 +32,9 @@ class Launch:
     """What stays the same for all the coordinators of one launch.
 
     Attributes:
+        named: The run's folders as the user named them, which may be relative to `home`.
+        home: The working directory at the launch. An environment may change this process's.
+        identity: What `os.stat` said of the run's folder then.
         workers: How many there are when none is missing.
         token: Tells a worker whether it is greeted by the launch that it already works for.
         first_seconds: A shared double: the run's training time when this launch began to train; negative until then.
@@ -37,7 +42,9 @@ class Launch:
 
     system: type[System[Any]]
     config: TrainingConfig
-    directory: RunDirectory
+    named: RunDirectory
+    home: Path
+    identity: os.stat_result
     hooks: Sequence[standard.Hook]
     workers: int
     token: str
@@ -47,28 +54,97 @@ class Launch:
     def has_trained(self) -> bool:
         return self.first_seconds.value >= 0
 
+    @functools.cached_property
+    def directory(self) -> RunDirectory:
+        return dataclasses.replace(self.named, path=self.home / self.named.path, events=self.home / self.named.events)
 
-def run(launch: Launch, connect: Callable[[], Executor]) -> Outcome:
+    def has_its_folder(self) -> bool:
+        """False once the folder is deleted or moved, even if another has taken its place."""
+        try:
+            return os.path.samestat(self.identity, self.directory.path.stat())
+        except FileNotFoundError:
+            return False
+
+
+def run(launch: Launch, connect: Callable[[], Executor], interruption: Interruption) -> Outcome:
     """Trains until the run ends, a signal arrives, or this coordinator must make way for another."""
-    interruption = Interruption()
+    with surviving_closed_output(interruption.request), contextlib.suppress(Abandoned):
+        session, hooks, saver = _create_session(launch, connect, interruption)
+        if session.tasks:  # Until now, with nothing to save, this signal killed: a call to a dead task never returns.
+            interruption.listen([signals.LEAVE])
+        with session._clock.running():
+            _train_and_save(launch, session, hooks, saver)
+        if session.finished and not _is_out_of_time(launch, session):
+            launch.directory.mark_finished()
+        if not session.restarting:
+            _print_summary(launch.named, session)
+        if session.finished:
+            return Outcome.FINISHED
+    if interruption.restart:
+        return Outcome.DISCONNECTED
+    if not interruption.signalled:
+        raise BrokenPipeError("the run has saved and stopped, since nothing reads its output")
+    return Outcome.STOPPED
 
-    def on_signal(number: int) -> None:
-        interruption.request(restart=number == processes.LEAVE_SIGNAL)
 
-    with processes.handling(on_signal, *processes.STOP_SIGNALS):
-        with contextlib.suppress(Abandoned):
-            # Until there is something to save, the leave signal kills: a call to a dead task cannot be interrupted.
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [processes.LEAVE_SIGNAL])
-            session, hooks = _create_session(launch, connect, interruption)
-            with processes.handling(on_signal, processes.LEAVE_SIGNAL):
-                _step_until_stopped(session, hooks)
-            if not session.restarting:
-                _print_summary(session)
-            if session.finished:
-                if not _is_out_of_time(launch, session):
-                    launch.directory.mark_finished()
-                return Outcome.FINISHED
-        return Outcome.DISCONNECTED if interruption.restart else Outcome.STOPPED
+def _train_and_save(launch: Launch, session: Session, hooks: Sequence[standard.Hook], saver: standard.Hook) -> None:
+    """However the steps end, every hook's `end` is called and the run is saved. Only a NaN is not worth keeping."""
+    failures: list[BaseException] = []
+    try:
+        _step_until_stopped(launch, session, [*hooks, saver])
+    except NotFiniteError:
+        raise
+    except Abandoned:
+        pass
+    except BaseException as error:
+        failures.append(error)
+        session._stop_requested = False
+        if isinstance(error, DisconnectedError) and session.tasks:
+            session._interruption.request(restart=True)
+    if not launch.has_its_folder():
+        if session.run_dir.exists():
+            raise TfdistError(f"{launch.named.path} was deleted and made again during the run, which has stopped")
+        for folder in (launch.directory.path, launch.directory.events):
+            folder.mkdir(parents=True, exist_ok=True)
+        failures = [TfdistError(f"{launch.named.path} was deleted during the run, which has saved there and stopped")]
+    failures += [error for error in _call_all(hooks, "end", session) if not isinstance(error, Abandoned)]
+    try:
+        saver.end(session)
+    except BaseException as error:
+        for failure in failures:  # The lost save is the worse news, and sets the exit status.
+            if not isinstance(failure, DisconnectedError):
+                say("".join(traceback.format_exception(failure)).rstrip())
+        if isinstance(error, DisconnectedError) and session._interruption.signalled:
+            raise TfdistError(f"stopped, but could not save: {error}") from None
+        raise
+    if failures:
+        raise failures[0]
+
+
+def _step_until_stopped(launch: Launch, session: Session, hooks: Sequence[standard.Hook]) -> None:
+    while not session.should_stop or session.in_flight:
+        for hook in hooks:
+            hook.before_run(session)
+        report = session.system.step(session)
+        session.step += int(report.steps)
+        session.env_steps += int(report.env_steps)
+        if not launch.has_its_folder():
+            return
+        if failures := _call_all(hooks, "after_run", session, report):
+            raise failures[0]
+
+
+def _call_all(hooks: Iterable[standard.Hook], method: str, *arguments: object) -> list[BaseException]:
+    """Returns what the hooks raised. One that fails does not keep a counted step from the summaries or the others."""
+    failures = []
+    for hook in hooks:
+        try:
+            getattr(hook, method)(*arguments)
+        except NotFiniteError:
+            raise
+        except BaseException as error:
+            failures.append(error)
+    return failures
 
 
 def _is_out_of_time(launch: Launch, session: Session) -> bool:
@@ -81,10 +157,14 @@ def _is_out_of_time(launch: Launch, session: Session) -> bool:
 
 def _create_session(
     launch: Launch, connect: Callable[[], Executor], interruption: Interruption
-) -> tuple[Session, list[standard.Hook]]:
+) -> tuple[Session, list[standard.Hook], standard.Hook]:
+    directory = launch.named if Path.cwd() == launch.home else launch.directory  # Messages then use the user's name.
     system, groups, start, resumed = restoring.restore(
-        launch.system, launch.config, launch.directory, recovering=launch.has_trained
+        launch.system, launch.config, directory, recovering=launch.has_trained
     )
+    if launch.has_trained and not (resumed and launch.has_its_folder()):
+        raise TfdistError(f"the checkpoints in {launch.named.path} were deleted during the run, so it cannot go on")
+    signals.reclaim()  # `configure` may have built an environment.
     hooks = _all_hooks(launch, system, start)
     for hook in hooks:
         hook.begin()
@@ -108,7 +188,7 @@ def _create_session(
         hook.after_create_session(session)
     if not launch.has_trained:
         launch.first_seconds.value = start.seconds
-    return session, hooks
+    return session, hooks[:-1], hooks[-1]
 
 
 def _all_hooks(launch: Launch, system: System[Any], start: Checkpoint) -> list[standard.Hook]:
@@ -126,39 +206,12 @@ def _all_hooks(launch: Launch, system: System[Any], start: Checkpoint) -> list[s
     return [*hooks, FlagsHook(), SummarySaverHook(), ProgressHook(), savers[-1]]
 
 
-def _step_until_stopped(session: Session, hooks: Sequence[standard.Hook]) -> None:
-    session._start_clock()
-    try:
-        while not session.should_stop or session.in_flight:
-            for hook in hooks:
-                hook.before_run(session)
-            report = session.system.step(session)
-            session.step += int(report.steps)
-            session.env_steps += int(report.env_steps)
-            for hook in hooks:
-                hook.after_run(session, report)
-    except Abandoned:
-        pass
-    except (NotFiniteError, tf.errors.OpError):
-        raise
-    except Exception:
-        with contextlib.suppress(TfdistError, tf.errors.OpError):  # The steps before the failure are worth keeping.
-            _end(session, hooks)
-        raise
-    _end(session, hooks)
-
-
-def _end(session: Session, hooks: Sequence[standard.Hook]) -> None:
-    for hook in hooks:
-        hook.end(session)
-
-
-def _print_summary(session: Session) -> None:
-    run_dir = shlex.quote(str(session.run_dir))
+def _print_summary(named: RunDirectory, session: Session) -> None:
+    run_dir = shlex.quote(str(named.path))
     show(
         f"{'Finished' if session.finished else 'Stopped'} at step {session.step:,}, after {session.env_steps:,} "
         f"environment steps in {session.seconds:,.1f} s. Saved in {run_dir}."
     )
-    show(f"  See the curves:  tensorboard --logdir {shlex.quote(str(session.summaries.directory))}")
+    show(f"  See the curves:  tensorboard --logdir {shlex.quote(str(named.events))}")
     if command := session.system.evaluation_command(run_dir):
         show(f"  Try the result:  {command}")

@@ -1,9 +1,7 @@
 """The monitored session: what a system and its hooks see of a run."""
 
-import concurrent.futures
 import copy
 import dataclasses
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -12,17 +10,11 @@ import numpy as np
 
 from tfdist import checkpoint
 from tfdist.cluster.executors import Executor
-from tfdist.console import say
 from tfdist.errors import TfdistError
 from tfdist.nn.layout import Arrays
+from tfdist.training.interruption import AwakeClock, Interruption
 from tfdist.training.run_directory import RunDirectory
 from tfdist.training.summaries import Summaries
-
-_STALL_SECONDS = 30.0
-
-
-class Abandoned(BaseException):
-    """The step in progress is given up, because the coordinator must leave. Not for a system to catch."""
 
 
 class NotFiniteError(TfdistError):
@@ -33,44 +25,6 @@ class NotFiniteError(TfdistError):
             f"{what} is NaN or infinite at step {step}. It was not saved, so the newest checkpoint is sound. "
             "Check the environment's observations and rewards, or lower the learning rate."
         )
-
-
-class Interruption:
-    """A signal's request to save and leave.
-
-    Attributes:
-        restart: A new coordinator will go on with the run.
-    """
-
-    _GRACE_SECONDS = 2.0
-
-    def __init__(self) -> None:
-        self.restart = False
-        self._deadline: float | None = None
-
-    def request(self, restart: bool) -> None:
-        self.restart = restart and (self.restart or not self.requested)
-        self._deadline = self._deadline or time.monotonic() + self._GRACE_SECONDS
-
-    @property
-    def requested(self) -> bool:
-        return self._deadline is not None
-
-    def wait(self, futures: Iterable[Future[Any]], every: bool) -> set[Future[Any]]:
-        """Waits for all futures, or the first. Gives up soon after a request, and says when the wait grows long."""
-        futures, began, reported = set(futures), time.monotonic(), 0
-        until = concurrent.futures.FIRST_EXCEPTION if every else concurrent.futures.FIRST_COMPLETED
-        while True:
-            done, pending = concurrent.futures.wait(futures, 0.1, until)
-            for future in done:
-                future.result()
-            if not pending or (done and not every):
-                return done
-            if self._deadline is not None and time.monotonic() > self._deadline:
-                raise Abandoned
-            if (stalls := int((time.monotonic() - began) // _STALL_SECONDS)) > reported:
-                reported = stalls
-                say(f"Still waiting for the workers, after {stalls * _STALL_SECONDS:.0f} s.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,12 +84,12 @@ class Session:
         self._stop_requested = False
         self._in_flight: list[Future[Any]] = []
         self._earlier_seconds = start.seconds
-        self._began: float | None = None
+        self._clock = AwakeClock()
 
     @property
     def seconds(self) -> float:
-        """Training time over all launches of the run, without their start-up."""
-        return self._earlier_seconds + (0.0 if self._began is None else time.monotonic() - self._began)
+        """Training time over all launches of the run, without their start-up or any time spent suspended."""
+        return self._earlier_seconds + self._clock.read()
 
     def request_stop(self) -> None:
         """Ends the run after the current step."""
@@ -168,6 +122,7 @@ class Session:
         """
         if unknown := [name for name in (*reads, *trains) if name not in self._executor.groups]:
             raise ValueError(f"there is no group {unknown[0]!r}; the system has {list(self._executor.groups)}")
+        self._interruption.check()
         return self._executor.submit(method, arguments, tuple(reads), tuple(trains))
 
     def wait(self, units: Iterable[Future[Any]]) -> list[Any]:
@@ -229,6 +184,3 @@ class Session:
                 state=self.state,
             )
         )
-
-    def _start_clock(self) -> None:
-        self._began = time.monotonic()

@@ -1,0 +1,205 @@
+"""Keeps a `Worker` running: builds it, gives it units, and builds it anew when its environment fails."""
+
+import contextlib
+import itertools
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from tfdist.cluster import messages, signals
+from tfdist.cluster.processes import RestartBudget, release_free_memory
+from tfdist.cluster.replica import Replica, no_changes
+from tfdist.cluster.worker import Blueprint, Worker, WorkerContext
+from tfdist.console import say
+from tfdist.errors import Abandoned, TfdistError, UserError
+
+T = TypeVar("T")
+
+_MISTAKES = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError, ValueError)
+_LIBRARIES = {"tfdist", "tensorflow", "numpy", "numba", "json"}
+_working = threading.local()
+
+
+class WorkerHost:
+    """Runs units on a `Worker`: loads its replicas, calls it, and hands back its changes.
+
+    Call it from one thread, so that an environment is built, stepped and closed on the same one. Only `activity` is for
+    other threads.
+    """
+
+    def __init__(self, system: Blueprint, index: int) -> None:
+        self._system = system
+        self._index = index
+        self._identity: object = None
+        self._worker: Worker[Any] | None = None
+        self._context: WorkerContext | None = None
+        self._calls = itertools.count()
+        self._doing: tuple[int, str, int] | None = None
+        self._shown: set[type] = set()
+
+    def prepare(self, settings: dict[str, Any], count: int, entropy: list[int], run: str) -> np.ndarray:
+        """Builds the worker and returns the reply. One built for the same run is kept, replay and all."""
+        if self._identity != (run, settings, count):
+            self.close()
+            self._identity, self._context = (run, settings, count), None
+            self._config = self._system.config_class.from_dict(settings)
+            self._budget = RestartBudget(self._config.max_env_restarts)
+            self._rng = np.random.default_rng([*entropy, self._index])
+            self._count = count
+        try:
+            self._persevere("__init__", lambda worker: None)
+        except TfdistError as error:
+            return messages.failure(error)
+        return messages.success(None)
+
+    def run(self, request: dict[str, Any], vectors: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Does one unit. Returns the reply, then the vectors to push."""
+        if self._context is None:
+            raise RuntimeError("this worker has been restarted")  # So is the coordinator, which then prepares it.
+        try:
+            return self._persevere(request["method"], lambda worker: self._unit(worker, vectors, **request))
+        except TfdistError as error:
+            nothing = [vector for name in request["trains"] for vector in no_changes(self._groups[name])]
+            return [messages.failure(error), *nothing]
+
+    def activity(self) -> tuple[int, str] | None:
+        """The number of the call in progress, and where it has got to."""
+        if (doing := self._doing) is None:
+            return None
+        number, method, thread = doing
+        frame = sys._current_frames()[thread]
+        return number, f"in {method}, at {frame.f_code.co_filename}:{frame.f_lineno}"
+
+    def close(self) -> None:
+        """Closes the worker and what it registered, whatever state an exception left them in."""
+        worker, self._worker = self._worker, None
+        if self._context is not None:
+            with contextlib.suppress(Exception, SystemExit), self._context._opened:
+                if worker is not None:
+                    worker.close()
+
+    def _build(self) -> Worker[Any]:
+        if self._context is None:
+            self._groups = {group.name: group for group in self._system.groups(self._config)}
+            replicas = {name: Replica(group) for name, group in self._groups.items()}
+            self._context = WorkerContext(self._index, self._count, replicas, self._rng)
+        self._replicas = self._context.replicas
+        worker = self._system.worker_class(self._config, self._context)
+        release_free_memory()
+        return worker
+
+    def _unit(
+        self,
+        worker: Worker[Any],
+        vectors: Sequence[np.ndarray],
+        method: str,
+        arguments: dict[str, Any],
+        reads: list[str],
+        trains: list[str],
+    ) -> list[np.ndarray]:
+        remaining = iter(vectors)
+        pulled = {
+            name: list(itertools.islice(remaining, self._groups[name].pulled(training=name in trains)))
+            for name in reads + trains
+        }
+        for name, group_vectors in pulled.items():
+            self._replicas[name].load(group_vectors)
+        reply = messages.success(getattr(worker, method)(**arguments))
+        return [reply, *(vector for name in trains for vector in self._replicas[name].changes(pulled[name][0]))]
+
+    def _persevere(self, method: str, work: Callable[[Worker[Any]], T]) -> T:
+        """Calls `work` with the worker, which is built anew after an environment's failure while the budget lasts."""
+        while True:
+            try:
+                with self._at_work(method):
+                    if self._worker is None:
+                        self._worker = self._build()
+                    return work(self._worker)
+            except Abandoned:
+                raise
+            except BaseException as error:  # Also an environment's `sys.exit`.
+                self.close()
+                self._judge(error)
+
+    @contextlib.contextmanager
+    def _at_work(self, method: str) -> Iterator[None]:
+        try:
+            self._doing, _working.process = (next(self._calls), method, threading.get_ident()), os.getpid()
+            yield
+        finally:
+            self._doing = _working.process = None
+            signals.reclaim()
+
+    def _judge(self, error: BaseException) -> None:
+        """Raises the error that ends the run, or announces another try."""
+        name, trace = f"worker {self._index}", "".join(traceback.format_exception(error)).rstrip()
+        if isinstance(error, UserError):
+            raise UserError(f"{name}: {error}") from None
+        if "main thread" in str(error) and threading.current_thread() is not threading.main_thread():
+            advice = "A worker has the main thread with --num_threads=1, or with --num_workers above 0"
+            raise UserError(f"{name}: {error}. {advice}.\n{trace}") from None
+        if isinstance(error, _ExitCalled) or _is_a_bug(error, self._system.worker_class):
+            raise TfdistError(f"{name} failed:\n{trace}") from None
+        if not self._budget.take():
+            spent = f"--max_env_restarts={self._config.max_env_restarts} is used up"
+            raise TfdistError(f"{name} failed, and {spent}. Its last error:\n{trace}") from None
+        if type(error) not in self._shown:
+            self._shown.add(type(error))
+            say(trace)
+        say(f"{name}: {type(error).__name__}: {error}. Rebuilding its environments.")
+
+
+def _is_a_bug(error: BaseException, worker_class: type) -> bool:
+    """Whether the error is a mistake that never left the code of the worker, of tfdist and of their libraries.
+
+    Any other code may be a simulator's. So may the cause of an error that a user's worker raises itself.
+    """
+
+    def package(frame: FrameType) -> str:
+        module = frame.f_globals.get("__name__", "")
+        return module if module.startswith("tfdist.envs") else module.partition(".")[0]
+
+    def is_the_workers(frame: FrameType) -> bool:
+        owner = frame.f_locals.get("self")
+        in_its_module = frame.f_globals.get("__name__") == worker_class.__module__
+        return isinstance(owner, Worker) or (in_its_module and owner is None)
+
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not all(package(frame) in _LIBRARIES or is_the_workers(frame) for frame in frames):
+        return False
+    last_line = traceback.extract_tb(error.__traceback__)[-1].line or ""
+    if package(frames[-1]) not in _LIBRARIES and last_line.startswith("raise "):
+        return False
+    return isinstance(error, _MISTAKES) or type(error).__module__.startswith(("tensorflow", "numba"))
+
+
+def is_at_work() -> bool:
+    """Whether this thread is inside a worker's constructor or one of its units. A helper that it forks is not."""
+    return getattr(_working, "process", None) == os.getpid()
+
+
+class _ExitCalled(BaseException):
+    """A worker's code has tried to end the process."""
+
+
+@contextlib.contextmanager
+def catching_exit() -> Iterator[None]:
+    """Makes `os._exit` in a worker's code an error, for a process whose death no supervisor would report."""
+    real_exit = os._exit
+
+    def caught(status: int) -> NoReturn:
+        if is_at_work():
+            raise _ExitCalled(f"os._exit({status}) was called")
+        real_exit(status)
+
+    os._exit = caught
+    try:
+        yield
+    finally:
+        os._exit = real_exit
