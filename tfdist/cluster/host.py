@@ -22,7 +22,7 @@ from tfdist.errors import Abandoned, TfdistError, UserError
 T = TypeVar("T")
 
 _MISTAKES = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError, ValueError)
-_LIBRARIES = {"tfdist", "tensorflow", "numpy", "numba", "json"}
+_LIBRARIES = {"tfdist", "tensorflow", "numpy", "numba"}
 _working = threading.local()
 
 
@@ -173,10 +173,10 @@ def _is_a_bug(error: BaseException, worker_class: type) -> bool:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if not all(package(frame) in _LIBRARIES or is_the_workers(frame) for frame in frames):
         return False
+    if package(frames[-1]) in _LIBRARIES:
+        return not isinstance(error, OSError)
     last_line = traceback.extract_tb(error.__traceback__)[-1].line or ""
-    if package(frames[-1]) not in _LIBRARIES and last_line.startswith("raise "):
-        return False
-    return isinstance(error, _MISTAKES) or type(error).__module__.startswith(("tensorflow", "numba"))
+    return isinstance(error, _MISTAKES) and not last_line.startswith("raise ")
 
 
 def is_at_work() -> bool:

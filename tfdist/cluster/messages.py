@@ -81,7 +81,10 @@ def encode(value: Any) -> np.ndarray:
         add(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
         return {_ARRAY: [array.dtype.str, array.shape, offset]}
 
-    header = json.dumps(value, default=describe).encode()
+    try:
+        header = json.dumps(value, default=describe).encode()
+    except TypeError as error:
+        raise TypeError(str(error)) from None  # Without json's frames, which could pass for a simulator's.
     return np.concatenate([*chunks, np.frombuffer(header + len(header).to_bytes(8, "little"), np.uint8)])
 
 

@@ -131,11 +131,11 @@ def run_and_exit(function: Callable[[], int], result: Any = None) -> NoReturn:
         with console.surviving_closed_output():
             status = _status_of(function)
     finally:
-        if result is not None:
-            result.value = status
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 stream.flush()
+        if result is not None:
+            result.value = status
         _exit(status)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+import tfdist.envs.registration  # noqa: F401  A task that the command spawns has not registered them yet.
 from tfdist.envs.checks import Checked
 from tfdist.envs.doom import DoomEndings
 from tfdist.envs.importing import find_callable, look_in_current_folder

@@ -159,9 +159,12 @@ def _create_session(
     launch: Launch, connect: Callable[[], Executor], interruption: Interruption
 ) -> tuple[Session, list[standard.Hook], standard.Hook]:
     directory = launch.named if Path.cwd() == launch.home else launch.directory  # Messages then use the user's name.
-    system, groups, start, resumed = restoring.restore(
-        launch.system, launch.config, directory, recovering=launch.has_trained
-    )
+    try:
+        system, groups, start, resumed = restoring.restore(
+            launch.system, launch.config, directory, recovering=launch.has_trained
+        )
+    except SystemExit as error:  # From an environment that `configure` built. Status 0 would pass for a finished run.
+        raise TfdistError(f"exit was called before training began:\n{traceback.format_exc().rstrip()}") from error
     if launch.has_trained and not (resumed and launch.has_its_folder()):
         raise TfdistError(f"the checkpoints in {launch.named.path} were deleted during the run, so it cannot go on")
     signals.reclaim()  # `configure` may have built an environment.
