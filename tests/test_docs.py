@@ -69,11 +69,14 @@ def test_commands_run_in_order_with_their_budgets_cut(page, tmp_path, monkeypatc
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     for trace in re.findall(r"```csv\n(.*?)```", page.read_text(), re.DOTALL)[:1]:
         (tmp_path / "jobs.csv").write_text(trace)
+    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page.read_text(), re.DOTALL):
+        (tmp_path / name).write_text(code)
     for argv in filter(None, [BEFORE.get(page.name), *commands(page)]):
         if not any(word.startswith(NOT_HERE) for word in argv):
-            tfdist(*argv, *SHORT.get(argv[0], []), status=0)
+            general = argv[0] == "dl2_compare" and any(word.startswith("--workload=") for word in argv)
+            tfdist(*argv, *([] if general else SHORT.get(argv[0], [])), status=0)
             for word in argv:
-                if word.startswith(("--video=", "--plot=", "--output=", "--run_dir=")):
+                if word.startswith(("--video=", "--plot=", "--output=", "--jobs_out=", "--run_dir=")):
                     assert (tmp_path / word.partition("=")[2]).exists()
 
 

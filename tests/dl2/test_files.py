@@ -43,6 +43,8 @@ def saved(tmp_path):
         "note,num_epochs,real_num_epochs,arrv_time,model,id\nx,6900,,1,WLM,10\n,990.25,,3, dssm ,2\n"
         "y,2.88e4,28000.5,0.0,VGG_16,1",
         json.dumps(AS_JSON),
+        "\n".join(map(json.dumps, AS_JSON)),
+        CLEAN.replace("990.25,", "990.25,NA").replace(",3,", ",2.25,") + "# 4,wlm,0,5\n",
         json.dumps({"jobs": AS_JSON}),
     ],
 )
@@ -73,6 +75,13 @@ def test_every_spelling_of_a_trace_is_the_same_trace(saved, text):
 def test_a_bad_trace_is_refused_with_its_place(saved, text, message):
     with pytest.raises(UserError, match=message):
         read_trace(saved(text))
+
+
+def test_a_trace_says_what_it_read_and_ignored(saved, capsys):
+    trace = read_trace(saved("id,model,arrv_time,num_epochs,real_epochs\n#7,wlm,0,5,9\n# A note\n8,wlm,0,5,9\n"))
+    assert {each.id for each in trace} == {"#7", 8}
+    said = capsys.readouterr().err
+    assert "Read 2 jobs" in said and "Skipped 1 as comments (row 3). Ignored columns: real_epochs." in said
 
 
 def test_a_trace_past_the_limit_is_refused(saved):
@@ -106,6 +115,7 @@ def test_damaged_files_are_read_or_refused_and_never_crash(saved, read, text):
 
 def test_speed_file(saved):
     assert read_speed_file(saved(f"\ufeff# measured\r\n\r\n{SPEEDS}\r\n")) == ((6, 2, 1, 9.0), (7, 1, 2, 7.5))
+    assert read_speed_file(saved("Model;PS;Workers;Speed\nwlm;1;2;7,5\ndssm;2;1;9")) == read_speed_file(saved(SPEEDS))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +125,9 @@ def test_speed_file(saved):
         (SPEEDS.replace("[9]", "[9,5]"), "line 2: 2 speeds for 1 workers"),
         (SPEEDS.replace("[9]", "[-9]"), "line 2: the sixth field"),
         (SPEEDS + "\n" + SPEEDS.replace("4.5", "5"), "line 3, column speed: a second speed for wlm"),
-        ("", "holds no speeds"),
+        ("", "is empty"),
+        ("gpus,speed\n1,2", "has no column model, workers.*--workload"),
+        (SPEEDS.replace("wlm", "mine"), "line 1, column model: unknown model 'mine'.*--workload"),
     ],
 )
 def test_a_bad_speed_file_is_refused_with_its_line(saved, text, message):

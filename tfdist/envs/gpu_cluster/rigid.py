@@ -27,16 +27,18 @@ def run_rigid(cluster: Cluster, name: str) -> None:
     sizes, size_of = np.unique(cluster.jobs["requested"], return_inverse=True)
     priorities = np.zeros(len(cluster.jobs))
     while not over(cluster):
-        _run(cluster, RIGID.index(name), sizes, size_of, priorities)
+        _run(cluster, RIGID.index(name), sizes, size_of, priorities, _WORK_PER_CALL)
 
 
 @compiled
-def _run(cluster: Cluster, scheduler: int, sizes: np.ndarray, size_of: np.ndarray, priorities: np.ndarray) -> None:
+def _run(
+    cluster: Cluster, scheduler: int, sizes: np.ndarray, size_of: np.ndarray, priorities: np.ndarray, max_work: int
+) -> None:
     now, jobs = cluster.now, cluster.jobs
     waiting = [empty_heap() for _ in range(len(sizes))]
     running = empty_heap()
     queued = work = 0
-    while not over(cluster) and work < _WORK_PER_CALL:
+    while not over(cluster) and work < max_work:
         while queued < now.admitted:
             job = jobs[queued]
             if not job.finished:

@@ -1,5 +1,7 @@
 """A table of how fast each model trains on each number of GPUs."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -43,6 +45,12 @@ def read_throughputs(path: str | Path) -> Throughputs:
     return throughputs
 
 
+def model_key(name: str) -> str:
+    """What tells models apart: ResNet-50 is resnet50, but qwen-1.5 is not qwen-15, nor unet++ unet."""
+    name = re.sub(r"(?<=\d)[\W_]+(?=\d)", "+", unicodedata.normalize("NFKC", name).lower())
+    return re.sub(r"[^\w+]|_", "", name) or name
+
+
 def _missing(header: Sequence[str]) -> list[str]:
     columns = set(find_columns(header, _NAMES))
     if "seconds_per_iteration" in columns:
@@ -56,7 +64,7 @@ def _throughputs(table: Table) -> Throughputs:
     spellings: dict[str, str] = {}
     for row in range(len(table)):
         model, count = table.parse("model", row, str), table.parse("gpus", row, table.count)
-        model = spellings.setdefault(model.lower(), model)
+        model = spellings.setdefault(model_key(model), model)
         number = 0.0 if is_blank(table.cell(field, row)) else table.parse(field, row, table.number)
         if number == 0:
             table.skip([row], "with no speed")

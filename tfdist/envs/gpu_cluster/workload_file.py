@@ -8,6 +8,7 @@ import numpy as np
 from tfdist.envs.gpu_cluster.columns import RESOURCE_LISTS, Columns
 from tfdist.envs.gpu_cluster.formats import workload_records
 from tfdist.envs.gpu_cluster.settings import MAX_JOBS
+from tfdist.envs.gpu_cluster.throughput_file import model_key
 from tfdist.envs.gpu_cluster.workload import Throughputs, Workload
 from tfdist.envs.tables.numbers import is_blank
 from tfdist.envs.tables.table import Table
@@ -17,7 +18,8 @@ from tfdist.envs.tables.times import UNITS, parse_duration, parse_times
 MAX_MEGABYTES = 256
 
 # 501.batch, 501_3.0 and 501+1.extern are steps of sacct's jobs 501, 501_3 and 501+1.
-_STEP = re.compile(r"\d+([_+]\d+)?\.\S+")
+_STEP = re.compile(r"(\d+(?:[_+]\d+)?)\.(?:\d+|(\S+))")
+_CUT_SHORT = "has been cut short by sacct. Run it with --parsable2"
 _UNFINISHED = {"pending", "running", "suspended", "waiting", "queued", "pd", "r"}
 # gres/gpu=2, gres/gpu:a100=2, gpu:2 or gpu:a100:2(IDX:0-1). Old versions of Slurm write 7696487 for gpu.
 _GPU_RESOURCE = re.compile(r"(?:gres[/:])?(?:gpu|7696487)(:[^:=(]+?)??(?:[:=](\d+))?(?:\(.*)?")
@@ -73,17 +75,17 @@ class _Jobs:
             raise self._table.error(field, row, f"{self._table.cell(field, row)} {problem}".strip())
 
     def skip_steps_and_unfinished(self) -> None:
-        names = set(map(letters, self._table.names.values()))
-        if names & {"submit", *RESOURCE_LISTS}:
+        from_sacct = not {"submit", "elapsed", *RESOURCE_LISTS}.isdisjoint(map(letters, self._table.names.values()))
+        if from_sacct:
             ids = self._cells("id")
-            whole_jobs = set(ids)
+            jobs = set(ids)
             # 501.0 without 501 is an id that has been through a spreadsheet.
-            steps = [
-                bool(_STEP.fullmatch(name)) and (not name.endswith(".0") or name[:-2] in whole_jobs) for name in ids
-            ]
+            steps = [bool(step and (step[2] or step[1] in jobs)) for step in map(_STEP.fullmatch, ids)]
             self._skip(steps, "as job steps")
         ends = zip(self._cells("state"), self._cells("end_time"), strict=True)
         self._skip([state.lower() in _UNFINISHED or end == "Unknown" for state, end in ends], "as pending or running")
+        if from_sacct:
+            self._refuse(np.array([name.endswith("+") for name in self._cells("id")]), "id", _CUT_SHORT)
 
     def read_gpus(self, capacity: int) -> None:
         table, name = self._table, letters(self._table.names["gpus"])
@@ -139,11 +141,8 @@ class _Jobs:
 
     def _models(self) -> list[str]:
         """Each job's model, in the spelling of `--throughputs` if that has it."""
-        cells, spellings = self._cells("model"), {}
-        for cell in set(cells):
-            matches = [name for name in self._throughputs if name.lower() == cell.lower()]
-            matches = matches or [name for name in self._throughputs if letters(name) == letters(cell)]
-            spellings[cell] = matches[0] if len(matches) == 1 else str(cell)
+        cells, known = self._cells("model"), {model_key(name): name for name in self._throughputs}
+        spellings = {cell: known.get(model_key(cell), str(cell)) for cell in set(cells)}
         return [spellings[cell] for cell in cells]
 
     def _durations(self) -> np.ndarray:
@@ -154,7 +153,9 @@ class _Jobs:
             self._refuse((durations < 0) | (durations > _MAX_LENGTH), "duration", "is not a duration")
         unknown = np.isnan(durations)
         if not (unknown.any() and table.cells.keys() >= {"start_time", "end_time"}):
-            table.drop("start_time", "end_time")
+            table.drop("start_time")
+            if "Unknown" not in table.cells.get("end_time", ()):  # Otherwise it has told the unfinished jobs.
+                table.drop("end_time")
             return durations.round(6)
         rows = self._values["row"][unknown].tolist()
         form = self._form("start_time") or self._form("end_time") or self._form("submit_time")
@@ -200,7 +201,7 @@ class _Jobs:
 def _gpus_in(resources: str) -> int:
     """The GPUs in one of Slurm's lists. It gives their total, their number by type, or both."""
     if resources.endswith("+"):
-        raise ValueError(f"sacct has cut {resources} short. Run it with --parsable2")
+        raise ValueError(f"{resources} {_CUT_SHORT}")
     found = [match for part in resources.lower().split(",") if (match := _GPU_RESOURCE.fullmatch(part.strip()))]
     totals = [match for match in found if not match[1]]
     return sum(int(match[2] or 1) for match in totals or found)

@@ -71,7 +71,7 @@ def _table_records(text: str) -> Records:
         return find_records(text, missing)
     except NoHeaderError as error:
         raise ValueError(
-            f"{error if error.header else 'it holds no speeds.'} Give lines such as {_EXAMPLE}, or a table of "
+            f"{error} Give lines such as {_EXAMPLE}, or a table of "
             f"{', '.join(_NAMES)}. For speeds by GPU count, use --workload with --throughputs."
         ) from None
 

@@ -7,6 +7,7 @@ import numpy as np
 from tfdist.envs.scheduling.models import MODELS
 from tfdist.envs.scheduling.settings import SimulatorSettings
 from tfdist.envs.scheduling.speed_file import Measurement
+from tfdist.errors import UserError
 
 # For each model: the workers beyond which traffic stops growing, then the five terms of a step's milliseconds.
 _FORMULAS = (
@@ -34,6 +35,8 @@ def speed_table(settings: SimulatorSettings) -> np.ndarray:
     The table goes one past the cap on tasks, because Optimus asks what one more would bring.
     """
     measurements = settings.measurements
+    if measurements and settings.ps_worker and all(ps == 0 for _, ps, _, _ in measurements):
+        raise UserError(f"{settings.speed_file} has speeds without ps tasks only. Add --ps_worker=false.")
     if settings.corrected:
         # A speed of 0 is a run that failed, not a measurement.
         measurements = tuple(row for row in measurements if row[3] > 0)

@@ -46,8 +46,8 @@ class NoHeaderError(ValueError):
 
 
 def is_json(text: str) -> bool:
-    """Whether the text starts as a JSON object, or a list of them, does."""
-    return bool(re.match(r"\s*(\{\s*[\"}]|\[\s*[{\[\]])", text))
+    """Whether the text starts as a JSON object, or a list of them, does, if only after a comment or a code fence."""
+    return bool(re.match(r"(?:(?://|```).*\n)*\s*(\{\s*[\"}]|\[\s*[{\[\]])", text))
 
 
 def find_records(text: str, missing: Missing) -> Records:
@@ -60,7 +60,10 @@ def json_entries(text: str) -> list[dict[str, Any]]:
     decoder = json.JSONDecoder(parse_float=ExactNumber, parse_int=ExactNumber)
     visible, documents, end = re.compile(r"\S"), [], 0
     while start := visible.search(text, end):
-        document, end = decoder.raw_decode(text, start.start())
+        try:
+            document, end = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            raise ValueError(f"not valid JSON, which allows no comments or trailing commas. {error}") from None
         documents.append(document)
     entries = documents
     if len(documents) == 1 and isinstance(document, list):
@@ -109,7 +112,7 @@ def _table_records(text: str, missing: Missing) -> Records:
         rows = _delimited_rows(text, delimiter)
         for number, header in _first_rows(rows):
             if not (absent := missing(header)):
-                if delimiter == " " and (fixed := _fixed_width_records(text, number)):
+                if delimiter == " " and (fixed := _fixed_width_records(text, number)) and not missing(fixed.header):
                     return fixed
                 rows = _with_closed_quotes(rows, delimiter, len(header))
                 return Records(header, f"row {number}", rows, "row", "." if delimiter == "," else None)

@@ -12,16 +12,18 @@ from tfdist.envs.tables.text import letters
 
 T = TypeVar("T")
 
-# An empty row, or a rule such as ---+--- under the header.
-_NO_CONTENT = re.compile(r"[-=+:\s\x1a]*")
+# An empty row, a rule such as ---+--- under the header, or the end of a Markdown code block.
+_NO_CONTENT = re.compile(r"[-=+:`\s\x1a]*")
+_TOTALS = ("total", "totals", "grandtotal", "sum")
 _MAX_LISTED_COLUMNS = 20
 
 
 def find_columns(header: Sequence[str], usual_names: Mapping[str, Sequence[str]]) -> dict[str, int]:
     """The position of each field's column: the first of its usual names, in `letters`, that the header has."""
     written, columns = list(map(letters, header)), {}
+    present = set(written)
     for field, names in usual_names.items():
-        if name := next((name for name in names if name in written), None):
+        if name := next((name for name in names if name in present), None):
             columns[field] = written.index(name)
     return columns
 
@@ -61,6 +63,7 @@ class Table:
     def _fill(self, records: Records, columns: Mapping[str, int], max_rows: int) -> None:
         width, needed = len(records.header), max(columns.values()) + 1
         targets = [(self.cells[field], place) for field, place in columns.items()]
+        last: list[str] = []
         for number, cells in records.rows:
             if _NO_CONTENT.fullmatch("".join(cells)) or cells == records.header:
                 continue
@@ -81,6 +84,11 @@ class Table:
             for target, place in targets:
                 cell = cells[place] if place < len(cells) else ""
                 target.append(cell if type(cell) is ExactNumber else cell.strip())
+            last = cells
+        if records.noun == "row" and letters(next(filter(str.strip, last), "")) in _TOTALS:
+            self._skipped["as a row of totals"].append(self._numbers.pop())
+            for target, _ in targets:
+                target.pop()
 
     def __len__(self) -> int:
         return len(self._numbers)

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -23,6 +24,8 @@ def reading(path: str | Path, max_megabytes: int) -> Iterator[str]:
         ) from None
     if len(text) > limit:
         raise UserError(f"{path} is larger than the limit of {max_megabytes} MB.")
+    if not text or text.isspace():
+        raise UserError(f"{path} is empty.")
     try:
         yield text
     except (ValueError, RecursionError) as error:
@@ -36,7 +39,7 @@ def lines(text: str) -> Iterator[str]:
 
 def letters(name: str) -> str:
     """What is left of a name when letter case, spaces and punctuation do not count."""
-    return "".join(filter(str.isalnum, name.lower()))
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).lower()))
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:
