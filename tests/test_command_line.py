@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import pkgutil
+import shlex
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tfdist as package
@@ -17,6 +18,7 @@ from tfdist import TrainingConfig, UserError, flag
 from tfdist.cli import COMMANDS
 from tfdist.cluster import messages, spec
 from tfdist.settings import arguments, flagfiles
+from tfdist.settings.fields import shell_flags
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +27,7 @@ class Config(TrainingConfig):
     rate: float = flag(0.5, "A number.", aliases=("lr",))
     sizes: tuple[int, ...] = flag((1,), "A list.")
     name: str = flag("", "Text.")
+    env_kwargs: str = flag("", "More text.")
     mode: str = flag("RL", "A choice.", choices=("RL", "SL"))
 
 
@@ -41,18 +44,35 @@ def test_spellings_of_false(argv):
 def test_a_flagfile_as_people_save_it(tmp_path):
     text = '# mine\r\n\r\n  --rate = 2  # why\r\n--name "a # b" \\\r\n'
     text += "--sizes=1, 2e3 --mode sl\r\n--fast False\r\n--seed=1\r\n"
-    for encoding in ("utf-8-sig", "utf-16"):
+    text += """--env_kwargs='{\r\n  "a": 1\r\n}'\r\n"""
+    for encoding in ("utf-8-sig", "utf-8"):
         (tmp_path / "flags").write_text(text, encoding)
         config = parse("--rate=9", f"--flagfile={tmp_path}/flags", "--seed=2")
-        assert config == Config(rate=2, name="a # b", sizes=(1, 2000), mode="SL", fast=False, seed=2)
+        assert json.loads(config.env_kwargs) == {"a": 1}
+        assert config.replace(env_kwargs="") == Config(
+            rate=2, name="a # b", sizes=(1, 2000), mode="SL", fast=False, seed=2
+        )
+    for encoding in ("utf-16", "cp1252"):
+        (tmp_path / "flags").write_text("--name=é", encoding)
+        with pytest.raises(UserError, match="is not UTF-8 text"):
+            parse(f"--flagfile={tmp_path}/flags")
 
 
-@given(st.text(" ab#=-'\\/é", max_size=12), st.floats(allow_nan=False, allow_infinity=False), st.lists(st.integers()))
+PIECES = [*" ab#=-'\"\\/é${}\n\r\t\xa0\u2028\u201c\u201d\udcff", " #", " --seed=1", "\n--seed=1", "$'", "None"]
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.sampled_from(PIECES), max_size=6).map("".join),
+    st.floats(allow_nan=False, allow_infinity=False),
+    st.lists(st.integers(), max_size=3),
+)
 def test_written_flags_read_back(tmp_path_factory, name, rate, sizes):
     values = {"name": name, "rate": rate, "sizes": tuple(sizes), "max_seconds": None}
     path = tmp_path_factory.getbasetemp() / "flags.txt"
     path.write_text("\n".join(flagfiles.flag_line(*item) for item in values.items()), "utf-8")
     assert parse(f"--flagfile={path}") == Config(**values)
+    assert parse(*shlex.split(shell_flags(values))) == Config(**values)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +168,7 @@ def test_every_preset_parses():
 
 def test_help_imports_nothing_heavy():
     code = (
-        "import sys; from tfdist import cli\n"
+        "import sys; sys.argv = ['tfdist']; from tfdist import cli\n"
         "assert [cli.run([name, '--help']) for name in cli.COMMANDS] == [0] * len(cli.COMMANDS)\n"
         "assert not {'tensorflow', 'numba', 'gymnasium'} & set(sys.modules)"
     )

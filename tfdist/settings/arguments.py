@@ -1,59 +1,22 @@
-"""From a command line to `Settings`, through one absl `FlagValues` per command."""
+"""From a command line to `Settings`, through absl's parser."""
 
-import collections
+import contextlib
 import dataclasses
-import textwrap
-import types
-import typing
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 from absl import flags
 
 from tfdist.console import say
 from tfdist.errors import UserError
-from tfdist.settings import Settings, flagfiles, suggest
+from tfdist.settings import Settings, registry, spelling, suggest
+from tfdist.settings.fields import flag_text
+from tfdist.settings.helping import help_text as help_text
+from tfdist.settings.registry import FLAGS, SettingFlag
 
 S = TypeVar("S", bound=Settings)
 
-_BOOLEAN_WORDS = {"true", "false", "t", "f", "1", "0"}
-# Every absl program has these, so old scripts pass them.
-_ABSL_SWITCHES = {"logtostderr", "alsologtostderr", "showprefixforinfo"}
-_ABSL_OPTIONS = {"verbosity", "v", "stderrthreshold", "log_dir"}
-_MAX_FLAGFILES = 100
-
-
-class _ValueParser(flags.ArgumentParser[Any]):
-    """Parses the text of a flag as its field's annotation says."""
-
-    def __init__(self, annotation: Any) -> None:
-        options = typing.get_args(annotation) if isinstance(annotation, types.UnionType) else (annotation,)
-        self.optional = types.NoneType in options
-        self.many = typing.get_origin(options[0]) is tuple
-        self.kind = typing.get_args(options[0])[0] if self.many else options[0]
-
-    def parse(self, argument: Any) -> Any:
-        if not isinstance(argument, str):
-            return argument
-        if self.optional and argument in ("", "None"):
-            return None
-        if self.many:
-            return tuple(self._one(item.strip()) for item in argument.split(",") if item.strip())
-        return self._one(argument)
-
-    def _one(self, text: str) -> Any:
-        if self.kind is bool:
-            return flags.BooleanParser().parse(text)
-        if self.kind is int and not text.lstrip("+-").isdigit():  # A budget is often typed as 1e6.
-            if not float(text).is_integer():
-                raise ValueError(text)
-            return int(float(text))
-        return self.kind(text)
-
-    def flag_type(self) -> str:
-        word = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[self.kind]
-        return f"a comma-separated list, each item {word}" if self.many else word
+_parsed_here = False  # Tells an earlier command in this process from `app.run`.
 
 
 @dataclasses.dataclass
@@ -65,126 +28,115 @@ class Parsed(Generic[S]):
     unknown: list[str]
 
 
-def parse(settings_class: type[S], argv: Sequence[str], command: str, *, keep_unknown: bool = False) -> Parsed[S]:
-    """Parses `argv`, expanding `--flagfile` and `--preset` in place so that later flags win."""
-    values, positional, unknown = _CommandLine(settings_class, command).read(argv, keep_unknown)
-    for name, info in settings_class.flags().items():
-        if info.inert and name in values:
-            say(f"--{name} is accepted for old scripts and has no effect.")
-    return Parsed(settings_class.of(**values), positional, unknown)
+def parse(
+    settings_class: type[S],
+    argv: Sequence[str],
+    command: str,
+    *,
+    keep_unknown: bool = False,
+    valued_elsewhere: Collection[str] = (),
+) -> Parsed[S]:
+    """Parses `argv` into `FLAGS` and into settings. Later flags win.
+
+    If `app.run` has parsed the command line already, the script's own flags and positional arguments are left to it,
+    and a value that the script has since put into `FLAGS` counts as given.
+
+    Args:
+        settings_class: The command's settings.
+        argv: The arguments, without the program's name.
+        command: Its name, for presets and messages.
+        keep_unknown: Return the flags that nothing defines, for another `parse`, in place of refusing them.
+        valued_elsewhere: Those of them that take a value.
+    """
+    global _parsed_here
+    by_script = FLAGS.is_parsed() and not _parsed_here
+    earlier = {} if _parsed_here else _set_by_script(settings_class)
+    own = _fresh_flags(settings_class, unparse=_parsed_here)
+    line = spelling.rewrite(argv, _vocabulary(settings_class, own, valued_elsewhere), command)
+    for_absl = []
+    with _as_user_error(command, settings_class):
+        for name, text in line.known:
+            if name in own and own[name] is not FLAGS[name]:
+                own[name].parse(text)
+            elif not by_script or isinstance(FLAGS[name], SettingFlag):
+                for_absl.append(f"--{name}={text}")
+        FLAGS([command, *for_absl, *([] if keep_unknown else line.unknown)])
+        _parsed_here = not by_script
+        for name, value in earlier.items():
+            own[name].value, own[name].using_default_value = value, False
+    registry.use_logging_flags()
+    return Parsed(_settings(settings_class, own), [] if by_script else line.positional, line.unknown)
 
 
 def parse_values(settings_class: type[Settings], argv: Sequence[str], command: str) -> dict[str, Any]:
     """The values of the flags in `argv`, without the defaults."""
-    return _CommandLine(settings_class, command).read(argv, keep_unknown=False)[0]
+    settings = parse(settings_class, argv, command).settings
+    return {name: getattr(settings, name) for name in settings.given}
 
 
-class _CommandLine:
-    def __init__(self, settings_class: type[Settings], command: str) -> None:
-        self._command = command
-        self._values = flags.FlagValues()
-        self._names: dict[str, str] = {}
-        self._choices = {name: info.choices for name, info in settings_class.flags().items()}
-        self._files_read = 0
-        annotations = typing.get_type_hints(settings_class)
-        for name, info in settings_class.flags().items():
-            flags.DEFINE(_ValueParser(annotations[name]), name, None, info.help, flag_values=self._values)
-            self._names.update(dict.fromkeys(map(_normal, (name, *info.aliases)), name))
-
-    def read(self, argv: Sequence[str], keep_unknown: bool) -> tuple[dict[str, Any], list[str], list[str]]:
-        queue = collections.deque(argv)
-        positional: list[str] = []
-        unknown: list[str] = []
-        undefok: set[str] = set()
-        while queue:
-            argument = queue.popleft()
-            if argument == "--":
-                continue
-            if not argument.startswith("-"):
-                positional.append(argument)
-                continue
-            spelling, equals, value = argument.lstrip("-").partition("=")
-            key, text = _normal(spelling), value if equals else None
-            if key in self._names:
-                self._set(self._names[key], text, queue)
-            elif key.startswith("no") and text is None and self._is_switch(key[2:].lstrip("_")):
-                self._set(self._names[key[2:].lstrip("_")], "false", queue)
-            elif key in ("flagfile", "preset"):
-                queue.extendleft(reversed(self._expand(key, _value(key, text, queue))))
-            elif key == "undefok":
-                undefok.update(map(_normal, _value(key, text, queue).split(",")))
-            elif key in _ABSL_OPTIONS:
-                _value(key, text, queue)
-            elif key.removeprefix("no") not in _ABSL_SWITCHES:
-                unknown.append(argument)
-        unknown = [item for item in unknown if _normal(item.lstrip("-").partition("=")[0]) not in undefok]
-        if unknown and not keep_unknown:
-            spelling = unknown[0].lstrip("-").partition("=")[0]
-            hint = suggest(_normal(spelling), [*self._names, "preset", "flagfile"], "--")
-            raise UserError(f"{self._command} has no flag --{spelling}.{hint} --help lists them all.")
-        values = {name: self._values[name].value for name in self._values if self._values[name].present}
-        return values, positional, unknown
-
-    def _is_switch(self, key: str) -> bool:
-        return key in self._names and typing.cast(_ValueParser, self._values[self._names[key]].parser).kind is bool
-
-    def _set(self, name: str, text: str | None, queue: collections.deque[str]) -> None:
-        if text is None and self._is_switch(_normal(name)):
-            text = queue.popleft() if queue and queue[0].lower() in _BOOLEAN_WORDS else "true"
-        text = _value(name, text, queue)
-        text = next((choice for choice in self._choices[name] if choice.lower() == text.lower()), text)
-        try:
-            self._values[name].parse(text)
-        except flags.IllegalFlagValueError:
-            raise UserError(f"--{name}={text}: must be {self._values[name].parser.flag_type()}") from None
-
-    def _expand(self, key: str, value: str) -> list[str]:
-        self._files_read += 1
-        if self._files_read > _MAX_FLAGFILES:
-            raise UserError(f"--{key}={value}: the flagfiles include each other in a circle")
-        path = flagfiles.find_preset(self._command, value) if key == "preset" else Path(value).expanduser()
-        return flagfiles.read_flagfile(path)
+def _set_by_script(settings_class: type[Settings]) -> dict[str, Any]:
+    """The values that were assigned to `FLAGS`, and not parsed."""
+    ours = [flag for name in settings_class.flags() if name in FLAGS and isinstance(flag := FLAGS[name], SettingFlag)]
+    return {flag.name: flag.value for flag in ours if not flag.using_default_value and flag.value != flag.parsed}
 
 
-def _normal(spelling: str) -> str:
-    return spelling.strip().lower().replace("-", "_")
-
-
-def _value(name: str, text: str | None, queue: collections.deque[str]) -> str:
-    if text is not None:
-        return text
-    if not queue or queue[0].startswith("--"):
-        raise UserError(f"--{name} needs a value")
-    return queue.popleft()
-
-
-def describe_flags(settings_class: type[Settings]) -> list[tuple[str, str]]:
-    """Each flag with its default, and its help. A command's own flags come before those that it inherits."""
-    depth = {
-        name: index
-        for index, base in reversed(list(enumerate(settings_class.__mro__)))
-        for name in vars(base).get("__annotations__", ())
+def _fresh_flags(settings_class: type[Settings], *, unparse: bool) -> dict[str, flags.Flag[Any]]:
+    """The flag of each setting. It is the script's, if that defines the name; a name of absl's own is shadowed."""
+    registry.forget_others(settings_class)
+    registry.define(settings_class)
+    own = {
+        name: SettingFlag(settings_class, name) if registry.is_absls(name) else FLAGS[name]
+        for name in settings_class.flags()
     }
-    defaults = {field.name: field.default for field in dataclasses.fields(settings_class)}
-    rows = []
-    for name, info in sorted(settings_class.flags().items(), key=lambda item: depth[item[0]]):
-        text = info.help
-        if info.choices:
-            text += f" One of {', '.join(info.choices)}."
-        if info.aliases:
-            text += f" Also spelt {', '.join(f'--{alias}' for alias in info.aliases)}."
-        if info.inert and "no effect" not in text.lower():
-            text += " Accepted, with no effect."
-        rows.append((flagfiles.flag_line(name, defaults[name]), text))
-    return rows
+    if unparse:
+        for flag in own.values():
+            flag.unparse()
+    return own
 
 
-def help_text(settings_class: type[Settings], command: str, usage: str, summary: str) -> str:
-    """What `--help` prints."""
-    rows = [("--flagfile=FILE", "Read flags from a file, one a line. Later flags win.")]
-    if presets := flagfiles.presets(command):
-        rows.insert(0, ("--preset=NAME", f"Read a shipped flagfile: {', '.join(presets)}. Later flags win."))
-    lines = [f"usage: {usage}", "", summary, ""]
-    for flag, text in rows + describe_flags(settings_class):
-        lines += [f"  {flag}", textwrap.fill(text, 100, initial_indent=" " * 6, subsequent_indent=" " * 6)]
-    return "\n".join(lines)
+def _vocabulary(
+    settings_class: type[Settings], own: dict[str, flags.Flag[Any]], valued_elsewhere: Collection[str]
+) -> spelling.Vocabulary:
+    names = {spelling.normal(name): name for name in FLAGS} | {name: name for name in FLAGS}
+    for name, info in settings_class.flags().items():
+        names[spelling.normal(name)] = name
+        for alias in info.aliases:
+            if alias not in FLAGS or isinstance(FLAGS[alias], SettingFlag) or registry.is_absls(alias):
+                names |= {alias: name, spelling.normal(alias): name}
+    switches = {name for name in FLAGS if own.get(name, FLAGS[name]).boolean}
+    return spelling.Vocabulary(names, switches, valued_elsewhere)
+
+
+def _settings(settings_class: type[S], own: dict[str, flags.Flag[Any]]) -> S:
+    given, defaults = {}, {}
+    for name, flag in own.items():
+        value = flag.value
+        if not isinstance(flag, SettingFlag):
+            if value is None:
+                continue
+            try:
+                value = registry.ValueParser(settings_class, name).parse(flag_text(value))
+            except ValueError as error:
+                raise UserError(f"--{name}={flag_text(value)} is also a setting of tfdist, which {error}") from None
+        if flag.present or not flag.using_default_value:
+            given[name] = value
+            if settings_class.flags()[name].inert:
+                say(f"--{name} is accepted for old scripts and has no effect.")
+        else:
+            defaults[name] = value
+    declared = settings_class.defaults()
+    changed = {name: value for name, value in defaults.items() if value != declared[name]}
+    # A script's own defaults rank as stored values do: above the class's, and below a checkpoint's.
+    return settings_class(given=frozenset(given), inherited=frozenset(changed), **given, **changed)
+
+
+@contextlib.contextmanager
+def _as_user_error(command: str, settings_class: type[Settings]) -> Iterator[None]:
+    try:
+        yield
+    except flags.UnrecognizedFlagError as error:
+        known = [*settings_class.flags(), *(flag.name for flag in registry.script_flags()), "preset", "flagfile"]
+        hint = suggest(error.flagname, known, "--")
+        raise UserError(f"{command} has no flag --{error.flagname}.{hint} --help lists them all.") from None
+    except flags.Error as error:
+        raise UserError(str(error).removeprefix("flag ")) from None

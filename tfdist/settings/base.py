@@ -21,7 +21,7 @@ class Settings:
 
     Attributes:
         given: The names that the user set: on the command line, through a flagfile or preset, or in the constructor.
-        inherited: The names whose values came from a checkpoint.
+        inherited: The names whose values came from a checkpoint, or are the defaults of a script's own flags.
     """
 
     given: frozenset[str] = dataclasses.field(default=frozenset(), compare=False, repr=False)

@@ -81,7 +81,7 @@ def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
 
 def flag_text(value: object) -> str:
     """A value as it is typed after `--name=`."""
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return ",".join(map(str, value))
     return "" if value is None else str(value)
 

@@ -1,19 +1,20 @@
 """Flagfiles, and the presets that ship as flagfiles."""
 
-import codecs
 import re
 from pathlib import Path
 
 from tfdist.errors import UserError
 from tfdist.settings.fields import flag_text, suggest
 
-_MAX_BYTES = 1 << 20
+_MAX_CHARACTERS = 1 << 20
+# A line, or the lines of a flag whose value is quoted JSON.
+_LINE = re.compile(r"^[ \t]*--?[\w-]+[= ]'\s*\{[^']*'.*|^.+", re.MULTILINE)
 _QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 # A flag, then its value: quoted, or up to a comment or the next flag on the line.
 _FLAG = re.compile(
     r"""(?P<name>--?[A-Za-z][\w-]*)
         (?: (?:\s*=|\s+(?![\s\#]|--[A-Za-z]))
-            (?P<value>\s*"[^"]*"|\s*'[^']*'|.*?) )?
+            (?P<value>\$'(?:[^'\\]|\\.)*'|\s*"[^"]*"|\s*'[^']*'|.*?) )?
         (?:\s+\#.*|\s+(?=--[A-Za-z])|$)""",
     re.VERBOSE,
 )
@@ -37,45 +38,64 @@ def find_preset(command: str, name: str) -> Path:
 def read_flagfile(path: Path) -> list[str]:
     """The arguments in a flagfile, each as `--name` or `--name=value`.
 
-    Beyond absl's format this takes what people paste from a shell: quotes, a space in place of `=`, several flags on a
-    line, trailing comments and continuation backslashes.
+    Beyond absl's format this takes what people paste from a shell: quotes, `$'...'` with backslash escapes, a space in
+    place of `=`, several flags on a line, trailing comments, continuation backslashes, and JSON over several lines.
     """
     arguments = []
-    for number, line in enumerate(_read_text(path).splitlines(), start=1):
-        rest = re.sub(r"\s+\\$", "", line.strip())
-        if rest.startswith(("#", "//")):
-            continue
-        while rest:
-            if not (match := _FLAG.match(rest)):
-                raise UserError(f"{path}, line {number}: expected --name=value, found {line.strip()[:80]!r}")
-            name, value = match["name"], match["value"]
-            arguments.append(name if value is None else f"{name}={_unquote(value.strip())}")
-            rest = rest[match.end() :]
+    for match in _LINE.finditer(text := "\n".join(read_text(path).replace("\xa0", " ").splitlines())):
+        try:
+            arguments += _arguments_in(match[0])
+        except ValueError:
+            number = text.count("\n", 0, match.start()) + 1
+            raise UserError(f"{path}, line {number}: expected --name=value, found {match[0].strip()[:80]!r}") from None
     return arguments
 
 
 def flag_line(name: str, value: object) -> str:
-    """The line that `read_flagfile` turns back into this value."""
+    """The one line that `read_flagfile` turns back into exactly this value."""
     text = flag_text(value)
-    if re.search(r"""\s|^["']""", text):
-        text = f"'{text}'" if '"' in text else f'"{text}"'
-    return f"--{name}={text}"
+    if text.isprintable():
+        plain = [] if " " in text or text.startswith(("'", '"', "$'")) else [text]
+        quoted = [f"{quote}{text}{quote}" for quote in "\"'" if quote not in text]
+        for spelling in plain + quoted:
+            if _unquote(spelling) == text:
+                return f"--{name}={spelling}"
+    escaped = "".join(c if c.isprintable() and c != "\\" else c.encode("unicode_escape").decode() for c in text)
+    escaped = escaped.replace("'", "\\'")
+    return f"--{name}=$'{escaped}'"
+
+
+def read_text(path: Path) -> str:
+    """A settings file's text."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_CHARACTERS + 1)
+    except OSError as error:
+        raise UserError(f"cannot read the flagfile {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise UserError(f"the flagfile {path} is not UTF-8 text: save it as UTF-8") from None
+    if len(text) > _MAX_CHARACTERS:
+        raise UserError(f"{path} is not a flagfile: it is larger than {_MAX_CHARACTERS >> 20} MB")
+    return text
+
+
+def _arguments_in(line: str) -> list[str]:
+    rest = line.strip()
+    if rest.startswith(("#", "//")):
+        return []
+    if rest.endswith((" \\", "\t\\")):
+        rest = rest[:-1].rstrip()
+    arguments = []
+    while rest:
+        if not (match := _FLAG.match(rest)):
+            raise ValueError(rest)
+        name, value = match["name"], match["value"]
+        arguments.append(name if value is None else f"{name}={_unquote(value.strip())}")
+        rest = rest[match.end() :]
+    return arguments
 
 
 def _unquote(value: str) -> str:
+    if len(value) > 2 and value.startswith("$'") and value.endswith("'"):
+        return value[2:-1].encode("latin-1", "backslashreplace").decode("unicode_escape")
     return value[1:-1] if len(value) > 1 and _QUOTES.get(value[0]) == value[-1] else value
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise UserError(f"cannot read the flagfile {path}: {error.strerror}") from None
-    if len(data) > _MAX_BYTES:
-        raise UserError(f"{path} is not a flagfile: it is larger than {_MAX_BYTES >> 20} MB")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if utf16 else "utf-8-sig").replace("\xa0", " ")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from tfdist.checkpoint.writing import write_text
+from tfdist.settings import registry
 from tfdist.settings.flagfiles import flag_line
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook
@@ -38,6 +39,7 @@ def write_flags(path: Path, command: str, config: TrainingConfig) -> None:
         chosen |= config.inherited.intersection(re.findall(r"^--(\w+)=", path.read_text("utf-8-sig"), re.MULTILINE))
     lines = [f"# tfdist {command} --flagfile=flags.txt"]
     lines += [flag_line(name, value) for name, value in values.items() if name in chosen]
+    lines += [flag_line(name, text) for name, text in registry.script_arguments() if name not in values]
     lines += ["", "# Not given: defaults, or taken from the checkpoint."]
     lines += [f"# {flag_line(name, value)}" for name, value in values.items() if name not in chosen]
     write_text(path, "\n".join(lines) + "\n")

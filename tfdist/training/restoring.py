@@ -13,6 +13,7 @@ from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
 from tfdist.console import say
 from tfdist.errors import UserError
+from tfdist.settings import registry
 from tfdist.settings.base import blaming_stored
 from tfdist.settings.fields import shell_flags
 from tfdist.training import saving
@@ -27,6 +28,8 @@ def preview(system_class: type[System[C]], config: C) -> C:
     Raises:
         UserError: They do not go together, or the default folder holds the run of another seed.
     """
+    for name in registry.unused_by(config):
+        say(f"Warning: --{name} has no effect, since the script does not pass it to tfdist.train. tfdist.main would.")
     path = Path(places(system_class.name, config).checkpoints).expanduser()
     stored: Mapping[str, Any] = {}
     for prefix in finding.in_directory(path) if path.is_dir() else ():

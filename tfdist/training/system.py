@@ -1,6 +1,8 @@
 """What an algorithm tells the runtime."""
 
 import abc
+import contextlib
+import sys
 from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -8,6 +10,7 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.cluster.worker import Worker
 from tfdist.nn.layout import Arrays
+from tfdist.settings import registry
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook
 from tfdist.training.session import Report, Session
@@ -50,6 +53,14 @@ class System(abc.ABC, Generic[C]):
     iterations: ClassVar[bool] = False
     summary_secs: ClassVar[float] = 10.0
     step_rate_tag: ClassVar[str] = "global_step/sec"
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Defines the flags of a script's system at once, because `app.run` parses before it calls the script."""
+        super().__init_subclass__(**options)
+        if not cls.__module__.startswith("tfdist."):
+            # Settings that are only ever built in Python may have annotations that no flag can have.
+            with contextlib.suppress(NameError, TypeError):
+                registry.define(cls.config_class, sys.argv[0] if cls.__module__ == "__main__" else cls.__module__)
 
     def __init__(self, config: C) -> None:
         self.config = config

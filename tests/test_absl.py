@@ -1,0 +1,148 @@
+"""The flags as absl flags, in scripts that have flags of their own."""
+
+import dataclasses
+import json
+import pkgutil
+import sys
+
+import pytest
+from absl import flags, logging
+from absl.testing import flagsaver
+
+import tfdist
+from tests import helpers
+from tests.helpers import Process
+from tests.toy import Config, Toy
+from tfdist import cli
+from tfdist.settings import Settings, arguments, registry
+
+FLAGS = flags.FLAGS
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """A process that has parsed nothing yet. Calls `tfdist.main`, and returns the settings that it would train with."""
+
+    def main(system, *argv, before=lambda: None):
+        trained = []
+        monkeypatch.setattr(sys, "argv", ["script.py", *argv])
+        monkeypatch.setattr(tfdist, "train", lambda _, config, hooks: trained.append(config), raising=False)
+        before()
+        with pytest.raises(SystemExit) as exit_info:
+            tfdist.main(system)
+        return trained[0] if trained else exit_info.value.code
+
+    monkeypatch.setattr(arguments, "_parsed_here", False)
+    monkeypatch.setattr(logging.logging.root, "handlers", [])
+    registry.forget_others(Settings)  # flagsaver cannot bring back a flag that a script has taken over.
+    with flagsaver.flagsaver():
+        FLAGS.unparse_flags()
+        yield main
+    FLAGS.unparse_flags()
+
+
+def test_a_scripts_flags_live_beside_the_settings(script, capsys):
+    flags.DEFINE_integer("N", 1, "The script's own.", module_name="script.py")
+    flags.DEFINE_boolean("dry_run", True, "A switch.", module_name="script.py")
+    config = script(Toy, "--N", "3", "--no-dry-run", "--steps=1e3", "-v", "1", "--undefok=gone", "--nogone")
+    assert (FLAGS.N, FLAGS.dry_run, FLAGS.steps, config.given) == (3, False, 1000, {"steps"})
+    assert logging.level_debug()
+    assert script(Toy, "--dry_rum") == 2
+    assert "Did you mean --dry_run?" in capsys.readouterr().err
+    for option, lists_absl in [("--help", False)]:
+        assert script(Toy, option) == 0
+        shown = capsys.readouterr().out
+        assert ("The script's own." in shown, "--steps=" in shown, "--verbosity" in shown) == (True, True, lists_absl)
+
+
+def test_a_flag_that_both_define_is_one_flag(script):
+    class Mine(Toy):
+        pass
+
+    flags.DEFINE_string("seed", "5", "Defined after the system.")
+    flags.DEFINE_integer("units", 7, "So is this.")
+    config = script(Mine, "--seed=6")
+    assert (FLAGS.seed, config.seed, config.units) == ("6", 6, 7)
+    assert config.inherit({"seed": 1, "units": 2}, same_run=True) == Config(seed=6, units=2)
+    assert script(Mine, "--seed=six") == 2
+
+
+def test_a_setting_may_have_a_name_of_absls(script):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Loud(Config):
+        verbosity: str = tfdist.flag("low", "Not absl's.")
+
+    assert script(type("Mine", (Toy,), {"config_class": Loud}), "--verbosity=high").verbosity == "high"
+
+
+def test_what_app_run_parsed_and_what_the_script_then_set_both_count(script):
+    class Mine(Toy):
+        pass
+
+    def app_run():
+        FLAGS(sys.argv)
+        FLAGS.units = 9
+
+    flags.DEFINE_multi_string("tag", [], "Must not be parsed twice.")
+    config = script(Mine, "--tag=a", "--steps=5", "--units=2", "--simulator", "False", "input", before=app_run)
+    assert (config, FLAGS.tag) == (Config(steps=5, units=9, simulator=False), ["a"])
+
+
+@pytest.mark.parametrize(
+    "argv", ["RUN --greedy False --gamma=0.5", "--gamma=0.5 --nogreedy RUN", "--anneal RUN --greedy=0 --gamma=.5"]
+)
+def test_a_models_flags_may_stand_anywhere(argv, monkeypatch):
+    calls = []
+    entry = dataclasses.replace(cli.COMMANDS["evaluate"], function=f"{__name__}:record")
+    monkeypatch.setitem(cli.COMMANDS, "evaluate", entry)
+    monkeypatch.setitem(globals(), "record", lambda _, path, model_flags: calls.append((path, model_flags)))
+    helpers.tfdist("evaluate", *argv.split())
+    ((path, model_flags),) = calls
+    values = arguments.parse_values(pkgutil.resolve_name("tfdist.ppo.config:PlayingConfig"), model_flags, "evaluate")
+    assert (path, values["greedy"], values["gamma"]) == ("RUN", False, 0.5)
+
+
+SCRIPT = """
+import json
+
+import tensorflow as tf
+from absl import app, flags, logging
+
+import tfdist
+from tests.toy import Counter, Toy
+
+FLAGS = flags.FLAGS
+flags.DEFINE_string("greeting", "hello", "The script's own.")
+
+
+class Greeter(Counter):
+    def collect(self):
+        logging.debug("a worker's debug line")
+        print("WORKER", json.dumps([FLAGS.greeting, FLAGS.steps]), flush=True)
+        return super().collect()
+
+
+class Mine(Toy):
+    worker_class = Greeter
+
+
+def main(argv):
+    if argv[1:] == ["spawn"]:
+        tf.constant(1) + 1
+    tfdist.main(Mine)
+
+
+if __name__ == "__main__":
+    app.run(main)
+"""
+
+
+@pytest.mark.parametrize("start", ["fork"])
+def test_under_app_run_workers_read_the_scripts_flags(tmp_path, start):
+    (tmp_path / "script.py").write_text(SCRIPT)
+    argv = [sys.executable, "script.py", start, "--greeting=a # b", "--steps=1", "--num_workers=1", "--verbosity=1"]
+    with Process(argv, tmp_path / "log.txt", cwd=tmp_path) as process:
+        assert process.wait() == 0, process.output
+    assert f"WORKER {json.dumps(['a # b', 1])}" in process.output
+    assert "a worker's debug line" in process.output
+    assert '--greeting="a # b"\n' in (tmp_path / "runs" / "toy" / "flags.txt").read_text()

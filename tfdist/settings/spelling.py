@@ -1,0 +1,100 @@
+"""Rewrites a command line into the one form that absl always reads right: `--name=value`.
+
+Beyond absl's spellings this takes any letter case, `-` for `_`, `--no-name`, `--switch False`, `--preset`, and
+flagfiles as people paste them from a shell.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+
+from tfdist.errors import UserError
+from tfdist.settings import flagfiles
+
+_BOOLEAN_WORDS = {"true", "false", "t", "f", "1", "0"}
+_MAX_FLAGFILES = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Vocabulary:
+    """The flags that a command line may hold.
+
+    Attributes:
+        names: The flag that each spelling means.
+        switches: The flags that need no value.
+        valued_elsewhere: Flags that are unknown here, and are known to take a value.
+    """
+
+    names: Mapping[str, str]
+    switches: Collection[str]
+    valued_elsewhere: Collection[str] = ()
+
+    def find(self, spelling: str) -> str | None:
+        """The flag that was meant."""
+        return self.names.get(spelling) or self.names.get(normal(spelling))
+
+
+@dataclasses.dataclass
+class Rewritten:
+    """A command line in order, with its flagfiles and presets expanded in place.
+
+    Attributes:
+        known: Pairs of a flag's name and its text.
+        unknown: The other flags, `--undefok` among them.
+    """
+
+    known: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    unknown: list[str] = dataclasses.field(default_factory=list)
+    positional: list[str] = dataclasses.field(default_factory=list)
+
+
+def normal(spelling: str) -> str:
+    """A flag's name in lower case, with underscores."""
+    return spelling.strip().lower().replace("-", "_")
+
+
+def rewrite(argv: Sequence[str], vocabulary: Vocabulary, command: str) -> Rewritten:
+    """Sorts `argv` into flags and positional arguments."""
+    queue, result, files_read = collections.deque(argv), Rewritten(), 0
+    while queue:
+        argument = queue.popleft()
+        if argument == "--":
+            continue
+        if not argument.startswith("-"):
+            result.positional.append(argument)
+            continue
+        spelling, equals, value = argument.lstrip("-").partition("=")
+        key, text = normal(spelling), value if equals else None
+        negated = vocabulary.find(spelling[2:].lstrip("-_")) if key.startswith("no") and text is None else None
+        if name := vocabulary.find(spelling):
+            if text is None and name in vocabulary.switches:
+                text = _boolean_word(queue) or "true"
+            result.known.append((name, _value(name, text, queue)))
+        elif negated and negated in vocabulary.switches:
+            result.known.append((negated, "false"))
+        elif key in ("flagfile", "preset"):
+            text, files_read = _value(key, text, queue), files_read + 1
+            if files_read > _MAX_FLAGFILES:
+                raise UserError(f"--{key}={text}: the flagfiles include each other in a circle")
+            path = flagfiles.find_preset(command, text) if key == "preset" else Path(text).expanduser()
+            queue.extendleft(reversed(flagfiles.read_flagfile(path)))
+        elif key == "undefok":
+            result.unknown.append(f"--undefok={','.join(map(normal, _value(key, text, queue).split(',')))}")
+        else:
+            if text is None:
+                text = _value(key, text, queue) if key in vocabulary.valued_elsewhere else _boolean_word(queue)
+            result.unknown.append(f"--{key}" if text is None else f"--{key}={text}")
+    return result
+
+
+def _boolean_word(queue: collections.deque[str]) -> str | None:
+    return queue.popleft() if queue and queue[0].lower() in _BOOLEAN_WORDS else None
+
+
+def _value(name: str, text: str | None, queue: collections.deque[str]) -> str:
+    if text is not None:
+        return text
+    if not queue or queue[0].startswith("--"):
+        raise UserError(f"--{name} needs a value")
+    return queue.popleft()
