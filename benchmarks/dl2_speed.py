@@ -11,10 +11,9 @@ import measure
 import profiling
 
 from tfdist.dl2.acting.actor import Actor
-from tfdist.dl2.acting.playing import run_baseline
 from tfdist.dl2.config import DL2Config
 from tfdist.envs.scheduling.settings import HEURISTICS
-from tfdist.envs.scheduling.simulation import Simulation
+from tfdist.envs.scheduling.simulation import Simulation, run_baseline
 from tfdist.envs.scheduling.traces import generate_traces
 
 ORIGINAL_RATE = 790

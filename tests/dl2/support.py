@@ -28,7 +28,7 @@ def random_weights(network, seed=0):
         name: generator.normal(name.endswith("gamma"), 0.5 / shape[0] ** 0.5 if len(shape) == 2 else 0.2, shape).astype(
             "f"
         )
-        for name, shape in network.shapes().items()
+        for name, shape in network.shapes.items()
     }
 
 

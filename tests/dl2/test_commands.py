@@ -10,8 +10,8 @@ from tests.dl2.support import TINY, random_weights, tiny
 from tests.helpers import events, metrics, restore_with_tf1, save_with_tf1, tfdist
 from tests.legacy import legacy
 from tfdist import load_checkpoint
-from tfdist.dl2.architecture import Architecture
 from tfdist.dl2.config import POLICY, VALUE
+from tfdist.dl2.methods import network_of
 from tfdist.envs.scheduling.models import MODEL_NAMES
 
 SIMULATOR = [f"--{name}={value}" for name, value in TINY.items()]
@@ -72,7 +72,7 @@ def test_the_originals_files(run):
 
 
 def test_tensorflow_1_restores_a_networks_checkpoint(run):
-    architecture = Architecture(tiny(), VALUE)
+    architecture = network_of(tiny(), VALUE)
     names = random_weights(architecture)
     names |= {f"{name}/{slot}": array for name, array in names.items() for slot in ("Adam", "Adam_1")}
     restored = restore_with_tf1(run[0] / "value_rl_ps_worker_100.ckpt", names | architecture.constants())
@@ -154,7 +154,7 @@ def test_two_agents_imitate(tmp_path, flags):
 
 def test_an_old_checkpoint_starts_a_run_in_the_originals_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    weights = random_weights(Architecture(tiny(sched_window_size=5), POLICY))
+    weights = random_weights(network_of(tiny(sched_window_size=5), POLICY))
     moments = {f"{name}/{slot}": array**2 for name, array in weights.items() for slot in ("Adam", "Adam_1")}
     old = save_with_tf1(tmp_path / "Models/policy_sl_ps_worker_100.ckpt", weights | moments)
     flags = [*SIMULATOR[:-1], *QUICK, f"--policy_nn_model={old}", "--val_dataset=0", "--tot_train_epochs=1"]

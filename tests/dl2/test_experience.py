@@ -9,11 +9,12 @@ from tests.dl2.support import job, rng, tiny
 from tfdist.dl2.acting.actor import Actor
 from tfdist.dl2.acting.folded_policy import fold
 from tfdist.dl2.acting.teacher import Teacher
-from tfdist.dl2.architecture import Architecture
+from tfdist.dl2.bidding.acting import BiddingActor
 from tfdist.dl2.config import POLICY
 from tfdist.dl2.learning import schedules
 from tfdist.dl2.learning.agents import Explorer
 from tfdist.dl2.learning.replay import Memory, PrioritisedMemory
+from tfdist.dl2.methods import network_of
 from tfdist.envs.scheduling.speeds import speed_table
 from tfdist.errors import UserError
 
@@ -23,10 +24,10 @@ SKIP = 12
 
 def constant_policy(settings, favourite=None):
     """Uniform, or all but certain of one action."""
-    architecture = Architecture(settings, POLICY)
-    weights = {name: np.zeros(shape, "f") for name, shape in architecture.shapes().items()}
+    architecture = network_of(settings, POLICY)
+    weights = {name: np.zeros(shape, "f") for name, shape in architecture.shapes.items()}
     if favourite is not None:
-        weights[f"{architecture.head.name}/b"][favourite] = 25
+        weights[f"{POLICY}/policy_output/b"][favourite] = 25
     return fold(architecture, weights)
 
 
@@ -113,7 +114,7 @@ def test_a_slot_leaves_no_reference_behind():
 
 def test_a_bidder_learns_from_probed_allocations_and_their_neighbours():
     settings = tiny(bidding=True, probe_rate=1.0, max_num_workers=3, inputs_gate=("TYPE", "WORKERS", "PS"))
-    actor, seen = Actor(settings, LONG_JOBS[:1], rng(), settings), set()
+    actor, seen = BiddingActor(settings, LONG_JOBS[:1], rng(), settings), set()
     for _ in range(60):
         actor.simulation.open_slot()
         actor.schedule(constant_policy(settings))

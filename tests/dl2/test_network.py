@@ -10,12 +10,11 @@ import tfdist
 from tests.dl2.support import random_weights, rng, tiny
 from tests.helpers import save_with_tf1
 from tests.legacy import legacy
-from tfdist.dl2 import losses, network
-from tfdist.dl2.acting.actor import Actor
+from tfdist.dl2 import losses
 from tfdist.dl2.acting.folded_policy import fold
-from tfdist.dl2.architecture import Architecture
+from tfdist.dl2.bidding.learning import bidding_loss
 from tfdist.dl2.config import POLICY, VALUE
-from tfdist.dl2.learning.objective import Objective
+from tfdist.dl2.methods import method_of, network_of
 from tfdist.envs.scheduling.traces import generate_traces
 from tfdist.errors import UserError
 
@@ -34,9 +33,9 @@ TANH = {"attribute_central_representation": True, "first_layer_tanh": True, "job
 @pytest.mark.parametrize("values", [*VARIANTS, BIDDING, TANH, BIDDING | {"job_order_shuffle": True}])
 def test_the_compiled_policy_computes_what_tensorflow_does(values):
     settings = tiny(**values)
-    architecture = Architecture(settings, POLICY)
+    architecture = network_of(settings, POLICY)
     weights = random_weights(architecture)
-    actor = Actor(settings, generate_traces(settings, 1, 1)[0], rng(), record=True)
+    actor = method_of(settings).actor(settings, generate_traces(settings, 1, 1)[0], rng(), record=True)
     policy, states, drawn_from = fold(architecture, weights), [], []
     while len(states) < 30 and not actor.simulation.done:
         actor.simulation.open_slot()
@@ -45,7 +44,7 @@ def test_the_compiled_policy_computes_what_tensorflow_does(values):
         drawn_from.extend(decisions.probs.copy())
         actor.simulation.close_slot()
     assert len(states) >= 30
-    masked = tf.nn.softmax(network.logits(architecture, weights, np.array(states))).numpy() * (np.array(drawn_from) > 0)
+    masked = tf.nn.softmax(architecture.logits(weights, np.array(states))).numpy() * (np.array(drawn_from) > 0)
     np.testing.assert_allclose(drawn_from, masked / masked.sum(axis=1, keepdims=True), atol=2e-5)
 
 
@@ -60,7 +59,7 @@ def test_the_network_by_hand():
         "value_output/b": [0.5],
     }
     params = {f"{VALUE}/{name}": tf.constant(value, tf.float32) for name, value in weights.items()}
-    value = network.values(Architecture(settings, VALUE), params, tf.constant([[[3.0], [4.0]]]))
+    value = network_of(settings, VALUE).values(params, tf.constant([[[3.0], [4.0]]]))
     # ReLU gives (11, 0), and the shift comes after it.
     assert float(value[0]) == pytest.approx(2 * 11 / math.sqrt(1 + 1e-5) + 10 * 5 + 0.5, rel=1e-6)
 
@@ -92,7 +91,7 @@ def test_bidding_moves_towards_the_best_allowed_next_value():
     allowed = tf.constant([[[False, True, True], [False, False, False]]])
     with tf.GradientTape() as tape:
         tape.watch(values)
-        loss, errors = losses.bidding_loss(values, next_values, allowed, tf.constant([0.0]), tf.constant([0.01, 0.01]))
+        loss, errors = bidding_loss(values, next_values, allowed, tf.constant([0.0]), tf.constant([0.01, 0.01]))
     # Errors of 0.02, none, and -1, which is past the Huber threshold of 0.05.
     np.testing.assert_allclose(tape.gradient(loss, values), [[-0.4 / 3, 0, 1 / 3]], atol=1e-5)
     assert errors.numpy().tolist() == [-1]
@@ -101,19 +100,19 @@ def test_bidding_moves_towards_the_best_allowed_next_value():
 @pytest.mark.parametrize("scope", [POLICY, VALUE])
 @pytest.mark.parametrize("values", VARIANTS)
 def test_an_old_checkpoint_tells_its_own_architecture(tmp_path, values, scope):
-    architecture = Architecture(tiny(sched_window_size=7, **values), scope)
+    architecture = network_of(tiny(sched_window_size=7, **values), scope)
     weights = random_weights(architecture)
     model = tfdist.load_model(save_with_tf1(tmp_path / "old_3.ckpt", weights | architecture.constants()))
     states = rng().normal(size=(3, *architecture.settings.state_shape)).astype("f")
     if scope == POLICY:
-        expected = {"probs": tf.nn.softmax(network.logits(architecture, weights, states))}
+        expected = {"probs": tf.nn.softmax(architecture.logits(weights, states))}
     else:
-        expected = {"values": network.values(architecture, weights, states)[:, None]}
+        expected = {"values": architecture.values(weights, states)[:, None]}
     np.testing.assert_equal(model.predict(states), {name: tensor.numpy() for name, tensor in expected.items()})
 
 
 def test_flags_that_contradict_a_checkpoint_are_refused(tmp_path):
-    prefix = save_with_tf1(tmp_path / "old.ckpt", random_weights(Architecture(tiny(), POLICY)))
+    prefix = save_with_tf1(tmp_path / "old.ckpt", random_weights(network_of(tiny(), POLICY)))
     with pytest.raises(UserError, match=r"Missing: policy_net/dense_net_1/W \[30, 16\].*Unused: .*\[24, 16\]"):
         tfdist.load_model(prefix, sched_window_size=5)
     with pytest.raises(UserError, match=r"takes \[N, 6, 4\]"):
@@ -135,7 +134,9 @@ def test_the_originals_outputs_losses_and_gradients(folder):
         batch |= {"probs": golden["masked_probs"], "rewards": golden["rewards"][:, 0], "weights": np.ones(64)}
     batch = {name: tf.constant(array, tf.int32 if name == "actions" else tf.float32) for name, array in batch.items()}
     params = {name: tf.constant(array) for model in models for name, array in model.serving().weights.items()}
-    gradients, figures = Objective(models[0].config, mode).gradients(params, batch, 0.1, {})
+    config = models[0].config
+    _, objective = method_of(config).phases[mode]
+    gradients, figures = objective(config, network_of(config)).gradients(params, batch, 0.1)
     for name in {"policy_loss", "entropy", "value_loss"} & set(golden):
         np.testing.assert_allclose(figures[name], golden[name], rtol=1e-5)
     assert {name.removeprefix("gradnorm/") for name in golden if name.startswith("gradnorm/")} == set(gradients)

@@ -7,10 +7,11 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.dl2 import loading, network
-from tfdist.dl2.acting.playing import run_policy
-from tfdist.dl2.architecture import Architecture
+from tfdist.dl2 import loading
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
+from tfdist.dl2.legacy.checkpoints import step_in_name
+from tfdist.dl2.methods import network_of
+from tfdist.dl2.playing import run_policy
 from tfdist.envs.scheduling.settings import SIZE_FLAGS
 from tfdist.envs.scheduling.simulation import mean_figures
 from tfdist.envs.scheduling.traces import generate_traces
@@ -29,10 +30,10 @@ class DL2Model(Model[DL2Config]):
     def __init__(self, checkpoint: Checkpoint, config: DL2Config) -> None:
         super().__init__(checkpoint, _completed(config, checkpoint))
         scopes = [scope for scope in (POLICY, VALUE) if loading.holds(checkpoint, scope)]
-        self._networks = {scope: Architecture(self.config, scope) for scope in scopes}
+        self._networks = {scope: network_of(self.config, scope) for scope in scopes}
         self._weights: dict[str, np.ndarray] = {}
-        for architecture in self._networks.values():
-            self._weights |= architecture.take(checkpoint.arrays, str(checkpoint.path))
+        for network in self._networks.values():
+            self._weights |= network.take(checkpoint.arrays, str(checkpoint.path))
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
@@ -60,7 +61,7 @@ class DL2Model(Model[DL2Config]):
             "hidden_layers": [config.hidden_units] * config.num_fcn_layers,
             "parameters": sum(array.size for array in self._weights.values()),
         }
-        step = loading.step_in_name(self.checkpoint)
+        step = step_in_name(self.checkpoint)
         return facts if step is None else facts | {"step": step}
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
@@ -81,9 +82,9 @@ class DL2Model(Model[DL2Config]):
     def _outputs(self, weights: Params, states: tf.Tensor) -> Params:
         outputs = {}
         if POLICY in self._networks:
-            outputs["probs"] = tf.nn.softmax(network.logits(self._networks[POLICY], weights, states))
+            outputs["probs"] = tf.nn.softmax(self._networks[POLICY].logits(weights, states))
         if VALUE in self._networks:
-            outputs["values"] = network.values(self._networks[VALUE], weights, states)[:, None]
+            outputs["values"] = self._networks[VALUE].values(weights, states)[:, None]
         return outputs
 
 

@@ -1,6 +1,5 @@
 """Finding DL2's networks in checkpoints, tfdist's or the original's."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,9 +8,10 @@ import numpy as np
 
 from tfdist.checkpoint import Checkpoint, finding, reading
 from tfdist.console import say
-from tfdist.dl2.architecture import AnySettings, Architecture, fitted
 from tfdist.dl2.compare_config import CompareConfig
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
+from tfdist.dl2.legacy.checkpoints import AnySettings, fitted
+from tfdist.dl2.methods import network_of
 from tfdist.envs.scheduling.settings import MAX_WINDOW
 from tfdist.envs.scheduling.traces import Trace
 from tfdist.errors import UserError
@@ -67,7 +67,7 @@ def load_policy(
     """A policy's weights, and the settings under which it plays `traces`."""
     checkpoint = load_network(path, POLICY)
     settings = widened(adopt(settings, checkpoint), traces)
-    weights = Architecture(settings, POLICY).take(checkpoint.arrays, str(checkpoint.path))
+    weights = network_of(settings).take(checkpoint.arrays, str(checkpoint.path))
     say(f"Loaded {checkpoint.path}.")
     if checkpoint.command == COMMAND:
         trained = DL2Config.from_dict(checkpoint.settings)
@@ -77,9 +77,3 @@ def load_policy(
         if checkpoint.path.name == BEST and settings.trace is None and settings.seed == trained.validation_seed:
             say(f"Warning: this checkpoint was chosen on the traces of seed {settings.seed}. Use another --seed.")
     return settings, weights
-
-
-def step_in_name(checkpoint: Checkpoint) -> int | None:
-    """The step of a checkpoint that the original named."""
-    match = re.search(r"_(\d+)\.ckpt$", checkpoint.path.name)
-    return int(match[1]) if match else None

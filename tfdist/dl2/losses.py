@@ -2,10 +2,8 @@
 
 import tensorflow as tf
 
-from tfdist.dl2.network import NEVER
-
-# An error of more than about 5% in speed counts linearly, so that a failed measurement does not bend its neighbours.
-_HUBER_DELTA = 0.05
+# A logit that gives no probability, and is finite so that gradients stay so.
+NEVER = -1e9
 
 
 def negative_entropy(probs: tf.Tensor, epsilon: float) -> tf.Tensor:
@@ -44,33 +42,3 @@ def policy_loss(
     taken = tf.reduce_sum(tf.one_hot(actions, logits.shape[1]) * log_probs, axis=1)
     entropy = negative_entropy(tf.exp(log_probs), entropy_epsilon)
     return -tf.reduce_mean(tf.stop_gradient(advantages) * taken) + entropy_weight * entropy, entropy
-
-
-def value_loss(values: tf.Tensor, rewards: tf.Tensor) -> tf.Tensor:
-    """The mean squared error. The critic predicts a decision's own reward, with no bootstrapping."""
-    return tf.reduce_mean(tf.square(values - rewards))
-
-
-def bidding_loss(
-    values: tf.Tensor, next_values: tf.Tensor, allowed: tf.Tensor, rewards: tf.Tensor, costs: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Q-learning on one job's choice between another task and running as it is.
-
-    Q(s, run) -> reward
-    Q(s, request) -> max over a of Q(s + request, a) - cost(request)
-
-    Args:
-        values: [batch, kinds + 1] Q of each kind of request and, last, of running.
-        next_values: [batch, kinds, kinds + 1] Q after each request.
-        allowed: [batch, kinds, kinds + 1] what the cap on tasks allows after each request; nothing if it forbids that.
-        rewards: The log speeds at which the jobs ran.
-        costs: [kinds] the price of each request.
-
-    Returns:
-        The Huber loss, and each sample's error in log speed.
-    """
-    best = tf.reduce_max(tf.where(allowed, next_values, NEVER), axis=2) - costs
-    errors = tf.stop_gradient(tf.concat([best, rewards[:, None]], axis=1)) - values
-    errors = tf.where(tf.pad(allowed[:, :, -1], [[0, 0], [0, 1]], constant_values=True), errors, 0.0)
-    inner = tf.minimum(tf.abs(errors), _HUBER_DELTA)
-    return tf.reduce_mean(inner * (tf.abs(errors) - inner / 2)) / _HUBER_DELTA, errors[:, -1]

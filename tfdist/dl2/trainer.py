@@ -1,5 +1,6 @@
 """`tfdist dl2`: the chief's side of training."""
 
+import functools
 import secrets
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -12,15 +13,18 @@ from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
 from tfdist.console import say
 from tfdist.dl2 import loading
-from tfdist.dl2.architecture import Architecture
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
 from tfdist.dl2.learning import schedules
+from tfdist.dl2.legacy.checkpoints import variables_of
 from tfdist.dl2.legacy.files import OriginalFilesHook
 from tfdist.dl2.legacy.tags import TagsHook, central_scalars
+from tfdist.dl2.methods import network_of
 from tfdist.dl2.validation import ValidationHook
 from tfdist.dl2.worker import DL2Worker
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam, RMSProp
+from tfdist.rl import episodes
+from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.launch import train
 from tfdist.training.saving import CheckpointSaverHook
@@ -43,13 +47,13 @@ class DL2(System[DL2Config]):
     def __init__(self, config: DL2Config) -> None:
         super().__init__(config)
         self._validation = ValidationHook(config)
-        self._promised = 0  # The step that the units in flight will reach.
+        self._budget = StepBudget()
 
     @classmethod
     def warm_start(cls, config: DL2Config) -> Checkpoint | None:
         paths = {POLICY: config.policy_nn_model, VALUE: config.value_nn_model}
         found = {scope: loading.load_network(path, scope) for scope, path in paths.items() if path}
-        arrays = {name: array for scope, one in found.items() for name, array in _network_of(one, scope).items()}
+        arrays = {name: array for scope, one in found.items() for name, array in variables_of(one, scope).items()}
         if not found:
             return None
         first = next(iter(found.values()))
@@ -72,13 +76,13 @@ class DL2(System[DL2Config]):
     def groups(cls, config: DL2Config) -> Sequence[Group]:
         rng, optimizer = np.random.default_rng(config.tf_seed), Adam() if config.optimizer == "Adam" else RMSProp()
         scopes = config.trained_scopes("RL")
-        return [Group(scope, Architecture(config, scope).initial_weights(rng), optimizer) for scope in scopes]
+        return [Group(scope, network_of(config, scope).initial_weights(rng), optimizer) for scope in scopes]
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         arrays = dict(checkpoint.arrays)
         for group in self.groups(self.config):
             if loading.holds(checkpoint, group.name):
-                Architecture(self.config, group.name).take(arrays, str(checkpoint.path))
+                network_of(self.config, group.name).take(arrays, str(checkpoint.path))
             else:
                 say(f"{checkpoint.path} has no {group.name}, which therefore starts from fresh weights.")
                 arrays |= group.weights
@@ -88,7 +92,7 @@ class DL2(System[DL2Config]):
         """Adds what the original's Saver expects, though it never changes."""
         complete = dict(arrays)
         for scope in self.config.trained_scopes("RL"):
-            complete |= Architecture(self.config, scope).constants()
+            complete |= network_of(self.config, scope).constants()
         return complete | {f"{name}_1": np.zeros_like(arrays[name]) for name in arrays if name.endswith("/RMSProp")}
 
     @property
@@ -105,8 +109,8 @@ class DL2(System[DL2Config]):
     def step(self, session: Session) -> Report:
         config = self.config
         if not config.synchronous:
-            self._promised = self._promised if session.in_flight else session.step
-            results = [session.stream(lambda: self._submit_next(session))]
+            submit = functools.partial(self._submit, session, share=1)
+            results = [self._budget.stream(session, submit, config.exchange_period, self._next_pause(session.step))]
         elif config.exchange_period == 1 and config.num_agents > 1:
             results = self._average_gradients(session)
         else:
@@ -120,10 +124,11 @@ class DL2(System[DL2Config]):
             session.request_stop()
         mode = config.mode_after(session.step)
         session.state[f"{mode}_episodes"] = self._episodes(session) + sum(result["played"] for result in results)
+        finished = [(episode["reward"], episode["slots"]) for result in results for episode in result["episodes"]]
         return Report(
             steps=steps,
             env_steps=sum(result["decisions"] for result in results),
-            scalars=central_scalars(config, session.step, results),
+            scalars=central_scalars(config, session.step, results) | episodes.record(session.state, finished),
             extras={"mode": mode, **self._validation.latest},
             data=results,
         )
@@ -138,13 +143,6 @@ class DL2(System[DL2Config]):
             mean = {name: np.mean([one[name] for one in gradients], axis=0) for name in gradients[0]}
             session.apply_gradients(scope, mean, rate)
         return results
-
-    def _submit_next(self, session: Session) -> Future[Any] | None:
-        steps = min(self.config.exchange_period, self._next_pause(session.step) - self._promised)
-        if not steps:
-            return None
-        self._promised += steps
-        return self._submit(session, self._promised - steps, steps, share=1)
 
     def _submit(self, session: Session, step: int, steps: int, share: float) -> Future[Any]:
         """A unit of `steps` steps. With a share of 0 it changes nothing, and only returns its gradients."""
@@ -167,16 +165,8 @@ class DL2(System[DL2Config]):
     def _next_pause(self, step: int) -> int:
         """The next step at which every unit must be in: to validate, save, change phase or stop."""
         config = self.config.phase(self.config.mode_after(step))
-        periods = [config.checkpoint_interval, *[config.val_interval] * bool(config.val_dataset)]
+        periods = (
+            [config.checkpoint_interval, config.val_interval] if config.val_dataset else [config.checkpoint_interval]
+        )
         marks = [(step // period + 1) * period for period in periods] + [config.phase_start("RL"), self.last_step]
         return min(mark for mark in marks if mark > step)
-
-
-def _network_of(checkpoint: Checkpoint, scope: str) -> dict[str, np.ndarray]:
-    """One network's variables. The original kept Adam's moments but not its count of steps; the name tells that."""
-    arrays = {name: array for name, array in checkpoint.arrays.items() if name.startswith(f"{scope}/")}
-    if checkpoint.command:
-        return arrays
-    if (step := loading.step_in_name(checkpoint)) is None:
-        return {name: array for name, array in arrays.items() if not name.endswith(("/Adam", "/Adam_1"))}
-    return arrays | {f"{scope}/{name}": np.array(beta**step, np.float32) for name, beta in Adam().powers.items()}

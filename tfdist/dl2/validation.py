@@ -10,16 +10,16 @@ import tensorflow as tf
 
 from tfdist.checkpoint import reading
 from tfdist.console import say, show
-from tfdist.dl2 import losses, network
+from tfdist.dl2 import losses
 from tfdist.dl2.acting.actor import Actor, Decisions
-from tfdist.dl2.acting.playing import on_all_cores, play, run_baseline
 from tfdist.dl2.acting.teacher import Teacher
-from tfdist.dl2.architecture import Architecture
 from tfdist.dl2.config import POLICY, DL2Config
 from tfdist.dl2.legacy.files import LogFiles
 from tfdist.dl2.loading import BEST
+from tfdist.dl2.methods import network_of
+from tfdist.dl2.playing import on_all_cores, play
 from tfdist.envs.scheduling.settings import SimulatorSettings
-from tfdist.envs.scheduling.simulation import UnfinishedError, mean_figures
+from tfdist.envs.scheduling.simulation import UnfinishedError, mean_figures, run_baseline
 from tfdist.envs.scheduling.traces import Trace, generate_traces
 from tfdist.nn.layout import Arrays
 from tfdist.training.hooks import Hook
@@ -55,7 +55,7 @@ def validate_trace(config: DL2Config, weights: Arrays, trace: Trace, number: int
         if config.log_mode == "DEBUG":
             for row in range(-(counted + 1) % _DECISIONS_PER_EXAMPLE, len(decisions.actions), _DECISIONS_PER_EXAMPLE):
                 state, probs, action, _ = (array[row] for array in decisions)
-                output = tf.nn.softmax(network.logits(Architecture(config, POLICY), weights, state[None]))[0]
+                output = tf.nn.softmax(network_of(config).logits(weights, state[None]))[0]
                 parts = {"input": state, "output": output.numpy(), "masked_output": probs, "action": action}
                 text = "\n\n".join(f"{name}: {np.round(part.tolist(), 4).tolist()}" for name, part in parts.items())
                 examples.append((len(allocations) - 1, counted + row + 1, text))
@@ -83,7 +83,7 @@ class ImitationLoss:
         self._states, self._actions = map(np.concatenate, zip(*samples, strict=True))
 
     def __call__(self, weights: Arrays) -> float:
-        probs = tf.nn.softmax(network.logits(Architecture(self._config, POLICY), weights, self._states))
+        probs = tf.nn.softmax(network_of(self._config).logits(weights, self._states))
         return float(losses.imitation_loss(probs, self._actions, self._config.sl_loss_function))
 
 

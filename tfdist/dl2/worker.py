@@ -9,13 +9,12 @@ import tensorflow as tf
 
 from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.dl2.acting.folded_policy import fold
-from tfdist.dl2.architecture import Architecture
 from tfdist.dl2.config import POLICY, DL2Config
 from tfdist.dl2.learning import schedules
-from tfdist.dl2.learning.agents import Agent, OutOfTracesError, agent_class
-from tfdist.dl2.learning.objective import Objective
+from tfdist.dl2.learning.agents import Agent, OutOfTracesError
+from tfdist.dl2.legacy.tags import describe_episode
+from tfdist.dl2.methods import method_of, network_of
 from tfdist.dl2.validation import validate_trace, validation_traces
-from tfdist.envs.scheduling.simulation import Outcome, mean_figures
 
 
 class DL2Worker(Worker[DL2Config]):
@@ -52,20 +51,19 @@ class _Phase:
 
     def __init__(self, config: DL2Config, mode: str, context: WorkerContext) -> None:
         self._config, self._mode, self._context = config, mode, context
-        self._network = Architecture(config, POLICY)
-        self._objective = Objective(config, mode)
+        self._network = network_of(config)
+        self._agent_class, objective_class = method_of(config).phases[mode]
+        self._objective = objective_class(config, self._network)
         self._policy = context.replicas[POLICY]
         self._replicas = [context.replicas[scope] for scope in config.trained_scopes(mode)]
-        self._target = tf.Variable(self._policy.weights, trainable=False)
-        self._target_age = config.target_period
         self.agent: Agent | None = None
 
         # One update with a throwaway agent compiles everything before the clock starts.
-        rehearsal = self._new_agent(config.replace(replay_memory_size=config.batch_size), episodes=0)
-        batch, knobs = rehearsal.next_batch(0), np.zeros(3, np.float32)
-        specs = tf.nest.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), (batch, knobs))
+        warm_up = self._new_agent(config.replace(replay_memory_size=config.batch_size), episodes=0)
+        batch, coefficients = warm_up.next_batch(0), np.zeros(3, np.float32)
+        specs = tf.nest.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), (batch, coefficients))
         self._update = tf.function(self._step, jit_compile=True, autograph=False).get_concrete_function(*specs)
-        self._update(batch, knobs)
+        self._update(batch, coefficients)
 
     def learn(self, steps: range, share: float, episodes: int, wants_gradients: bool) -> dict[str, Any]:
         config = self._config
@@ -79,11 +77,10 @@ class _Phase:
                 batch = agent.next_batch(step)
             except OutOfTracesError:
                 break
-            if config.bidding:
-                self._age_target()
+            self._objective.before_step(self._policy)
             rates = np.multiply(schedules.learning_rates(config, self._mode, step), share)
-            knobs = np.array([*rates, schedules.entropy_weight(config, step)], np.float32)
-            weights, gradients, results = self._update(batch, knobs)
+            coefficients = np.array([*rates, schedules.entropy_weight(config, step)], np.float32)
+            weights, gradients, results = self._update(batch, coefficients)
             figures = {name: tensor.numpy() for name, tensor in results.items()}
             if self._mode == "RL":
                 # As in the original, the agent acts with the weights that its latest gradient came from.
@@ -100,7 +97,7 @@ class _Phase:
             "decisions": agent.decisions - decisions_before,
             "played": agent.episodes - episodes_before,
             "means": {name: total / taken for name, total in sums.items()},
-            "episodes": [_describe(config, *episode) for episode in finished],
+            "episodes": [describe_episode(config, *episode) for episode in finished],
             "output": agent.output,
             "gradients": [
                 replica.layout.unpack_arrays(gradient.numpy())
@@ -110,44 +107,19 @@ class _Phase:
 
     def _new_agent(self, config: DL2Config, episodes: int) -> Agent:
         context = self._context
-        agent = agent_class(config, self._mode)(config, context.index, config.seed, context.rng, episodes)
+        agent = self._agent_class(config, context.index, config.seed, context.rng, episodes)
         agent.policy = fold(self._network, self._policy.arrays())
         return agent
 
-    def _age_target(self) -> None:
-        if self._target_age >= self._config.target_period:
-            self._target.assign(self._policy.weights)
-            self._target_age = 0
-        self._target_age += 1
-
-    def _step(self, batch: Mapping[str, tf.Tensor], knobs: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor], Mapping]:
+    def _step(
+        self, batch: Mapping[str, tf.Tensor], coefficients: tf.Tensor
+    ) -> tuple[tf.Tensor, list[tf.Tensor], Mapping]:
         """Returns the policy's weights before the step, each network's gradient, and the figures."""
-        *rates, entropy_weight = tf.unstack(knobs)
+        *rates, entropy_weight = tf.unstack(coefficients)
         weights = self._policy.weights.read_value()
         params = {name: tensor for replica in self._replicas for name, tensor in replica.params().items()}
-        target = self._policy.layout.unpack(self._target.read_value()) if self._config.bidding else {}
-        by_name, figures = self._objective.gradients(params, batch, entropy_weight, target)
+        by_name, figures = self._objective.gradients(params, batch, entropy_weight)
         gradients = [replica.layout.pack(by_name) for replica in self._replicas]
         for replica, gradient, rate in zip(self._replicas, gradients, rates, strict=False):
             replica.apply(gradient, rate)
         return weights, gradients, figures
-
-
-def _describe(config: DL2Config, number: int, outcome: Outcome) -> dict[str, Any]:
-    """A training episode's figures; now and then also its course, slot by slot."""
-    episode: dict[str, Any] = {"trace": number % config.train_epoch_size, **mean_figures([outcome])}
-    if number % 50 == 0 and number % config.disp_interval == 0:
-        slots, capacity = outcome.slots, config.cluster_num_nodes * config.num_resr_slots
-        episode["job_jcts"] = outcome.job_jcts
-        episode["curves"] = {
-            "Arrival": np.diff(slots["admitted"], prepend=0),
-            "Total jobs": slots["admitted"],
-            "Backlog": np.maximum(slots["present"] - config.sched_window_size, 0),
-            "Running": slots["running"],
-            "Ts_completed": np.diff(slots["finished"], prepend=0),
-            "Tot_completed": slots["finished"],
-            "Uncompleted": slots["admitted"] - slots["finished"],
-            "CPU_Util": slots["cpus"] / capacity,
-            "GPU_Util": slots["gpus"] / capacity,
-        }
-    return episode

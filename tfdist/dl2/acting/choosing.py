@@ -15,26 +15,20 @@ from tfdist.envs.scheduling.window import EMPTY, Window, has_choice
 NO_ACTION = -1
 
 _NO_INJECTION, _INJECT_WITH_BUNDLES, _INJECT_TASKS, _INJECT_SKIP = range(4)
-_CHOOSER = np.dtype(
-    [
-        ("training", "?"),
-        ("greedy", "?"),
-        ("epsilon_greedy", "?"),
-        ("balance", "?"),
-        ("corrected", "?"),
-        ("vary_enough_workers", "?"),
-        ("vary_ratio", "?"),
-        ("rand_range", "i8"),
-        ("injection", "i8"),
-        ("injection_prob", "f8"),
-        ("least_prob", "f8"),
-        ("mask_prob", "f8"),
-        ("epsilon", "f8"),
-        ("enough_workers", "i8"),  # Drawn for each slot, as is `ratio`.
-        ("ratio", "i8"),
-    ],
-    align=True,
-)
+# The flags that say how to explore.
+_FLAGS = {
+    "epsilon_greedy": "?",
+    "job_resr_balance": "?",
+    "corrected": "?",
+    "varying_skip_num_workers": "?",
+    "varying_ps_worker_ratio": "?",
+    "sample_injection_prob": "f8",
+    "min_action_prob_for_skip": "f8",
+    "mask_prob": "f8",
+}
+# The last two are drawn for each slot.
+_COUNTS = [(name, "i8") for name in ("rand_range", "injection", "enough_workers", "ratio")]
+_CHOOSER = np.dtype([("training", "?"), ("greedy", "?"), ("epsilon", "f8"), *_FLAGS.items(), *_COUNTS], align=True)
 
 
 class Chooser(NamedTuple):
@@ -56,17 +50,11 @@ def new_chooser(settings: PolicySettings, training: LearningSettings | None = No
     rules = np.zeros(1, _CHOOSER)[0]
     rules["rand_range"] = settings.rand_range
     rules["greedy"] = settings.select_action_max_prob and not training
-    rules["vary_enough_workers"] = not training or training.varying_skip_num_workers
-    rules["vary_ratio"] = not training or training.varying_ps_worker_ratio
-    if training:
-        rules["training"] = True
-        rules["epsilon_greedy"] = training.epsilon_greedy
-        rules["balance"] = training.job_resr_balance
-        rules["corrected"] = training.corrected
-        rules["injection"] = _injection(training)
-        rules["injection_prob"] = training.sample_injection_prob
-        rules["least_prob"] = training.min_action_prob_for_skip
-        rules["mask_prob"] = training.mask_prob
+    rules["training"] = training is not None
+    rules["injection"] = _injection(training) if training else _NO_INJECTION
+    # Outside training the original still makes the draws that its defaults ask for.
+    for name in _FLAGS:
+        rules[name] = getattr(training or LearningSettings, name)
     return Chooser(rules, np.zeros(3, np.int64), np.zeros(settings.num_actions))
 
 
@@ -96,8 +84,8 @@ def randint(rng: np.random.Generator, low: int, high: int) -> int:
 def begin_slot(chooser: Chooser, max_tasks: int, rng: np.random.Generator) -> None:
     """Draws the slot's thresholds for injection."""
     rules = chooser.rules
-    rules.enough_workers = randint(rng, 1, max_tasks) if rules.vary_enough_workers else 8
-    rules.ratio = randint(rng, 3, 8) if rules.vary_ratio else 5
+    rules.enough_workers = randint(rng, 1, max_tasks) if rules.varying_skip_num_workers else 8
+    rules.ratio = randint(rng, 3, 8) if rules.varying_ps_worker_ratio else 5
 
 
 @inner
@@ -113,7 +101,7 @@ def choose(cluster: Cluster, window: Window, chooser: Chooser, raw: np.ndarray, 
     for i in range(len(probs)):
         probs[i] *= scale
     if rules.greedy:
-        return _likeliest(probs)
+        return int(np.argmax(probs))
     if rules.training and rng.random() > rules.mask_prob:
         for i in range(len(probs)):
             probs[i] = raw[i]
@@ -122,25 +110,16 @@ def choose(cluster: Cluster, window: Window, chooser: Chooser, raw: np.ndarray, 
         action = _any_plausible(chooser, action, rng)
     if rules.injection == _INJECT_SKIP:
         action = _inject_skip(cluster, window, chooser, action, rng)
-    elif rules.injection != _NO_INJECTION and (not rules.corrected or rng.random() < rules.injection_prob):
+    elif rules.injection != _NO_INJECTION and (not rules.corrected or rng.random() < rules.sample_injection_prob):
         if rules.injection == _INJECT_TASKS:
             action = _inject_task(cluster, window, chooser, action, rng)
         else:
-            action = _help_the_poorest(cluster, window, chooser, action, rng) if rules.balance else action
+            action = _help_the_poorest(cluster, window, chooser, action, rng) if rules.job_resr_balance else action
             action = _inject_task_or_bundle(cluster, window, chooser, action, rng)
     kinds = window.options.actions_per_job
     if action < kinds * len(window.columns):
         chooser.counts[action % kinds] += 1
     return action
-
-
-@inner
-def _likeliest(probs: np.ndarray) -> int:
-    best = 0
-    for i in range(len(probs)):
-        if probs[i] > probs[best]:
-            best = i
-    return best
 
 
 @inner
@@ -157,10 +136,10 @@ def _first_beyond(probs: np.ndarray, threshold: float) -> int:
 def _any_plausible(chooser: Chooser, action: int, rng: np.random.Generator) -> int:
     count = 0
     for prob in chooser.probs:
-        count += prob > chooser.rules.least_prob
+        count += prob > chooser.rules.min_action_prob_for_skip
     left = randint(rng, 0, count)
     for i in range(len(chooser.probs)):
-        left -= chooser.probs[i] > chooser.rules.least_prob
+        left -= chooser.probs[i] > chooser.rules.min_action_prob_for_skip
         if left < 0:
             return i
     return action
@@ -168,7 +147,7 @@ def _any_plausible(chooser: Chooser, action: int, rng: np.random.Generator) -> i
 
 @inner
 def _may_force(window: Window, chooser: Chooser, action: int) -> bool:
-    return window.mask[action] and chooser.probs[action] > chooser.rules.least_prob
+    return window.mask[action] and chooser.probs[action] > chooser.rules.min_action_prob_for_skip
 
 
 @inner
@@ -222,7 +201,11 @@ def _start_idle_job(
         worker = worker and not bundle
     else:
         # The original looks at the worker's probability here, and lets this clause overrule the other two.
-        ps = job.ps == 0 and window.mask[first + PS] and chooser.probs[first + WORKER] > chooser.rules.least_prob
+        ps = (
+            job.ps == 0
+            and window.mask[first + PS]
+            and chooser.probs[first + WORKER] > chooser.rules.min_action_prob_for_skip
+        )
     return first + PS if ps else first + WORKER if worker else first + BUNDLE if bundle else action
 
 
@@ -250,4 +233,4 @@ def _inject_skip(cluster: Cluster, window: Window, chooser: Chooser, action: int
         if index != EMPTY and cluster.jobs[index].workers <= chooser.rules.enough_workers:
             return action
     last = len(window.mask) - 1
-    return last if _may_force(window, chooser, last) and rng.random() <= chooser.rules.injection_prob else action
+    return last if _may_force(window, chooser, last) and rng.random() <= chooser.rules.sample_injection_prob else action

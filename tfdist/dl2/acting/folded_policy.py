@@ -5,16 +5,17 @@ call into TensorFlow costs as much as a hundred of them. `fold` therefore rewrit
 plain stack of matrices. `predict` skips the units that ReLU has silenced, and redoes only what a decision changed.
 """
 
-from collections.abc import Mapping
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
-from tfdist.dl2.architecture import NORM_SCALE, Architecture, Layer
+from tfdist.dl2.network import NORM_SCALE, Norm, PolicyNetwork
 from tfdist.envs.scheduling.compiled import inner_vectorised
-from tfdist.envs.scheduling.window import EMPTY, Window
+from tfdist.envs.scheduling.window import Window
+from tfdist.nn.layers import Dense
+from tfdist.nn.layout import Arrays
 
-Arrays = Mapping[str, np.ndarray]
 # A matrix and a bias.
 _Affine = tuple[np.ndarray, np.ndarray]
 
@@ -27,29 +28,24 @@ class Policy(NamedTuple):
     """A folded network and its working memory. Each thread needs its own.
 
     Attributes:
-        bidding: The layers map one column to its bids, not the state to all logits.
         first_tanh: The first layer's activation is tanh.
         layers: A `_LAYER` for each layer.
         weights: Each layer's bias, then its matrix.
         units: The input, then each layer's activations.
         first_sums: The first layer before its activation.
         active: Room for the positions of the inputs that are not 0.
-        logits: The output.
     """
 
-    bidding: bool
     first_tanh: bool
     layers: np.ndarray
     weights: np.ndarray
     units: np.ndarray
     first_sums: np.ndarray
     active: np.ndarray
-    logits: np.ndarray
 
 
-def fold(network: Architecture, weights: Arrays) -> Policy:
+def fold(network: PolicyNetwork, weights: Arrays) -> Policy:
     """Prepares a policy network for `predict`."""
-    settings = network.settings
     stack = _stack(network, weights)
     layers = np.zeros(len(stack), _LAYER)
     offset, end = 0, len(stack[0][0])
@@ -58,48 +54,45 @@ def fold(network: Architecture, weights: Arrays) -> Policy:
         offset += bias.size + matrix.size
         end += bias.size
     return Policy(
-        bidding=settings.bidding,
-        first_tanh=bool(network.branches) and settings.first_layer_tanh,
+        first_tanh=bool(network.branches) and network.settings.first_layer_tanh,
         layers=layers,
         weights=np.concatenate([part.ravel() for matrix, bias in stack for part in (bias, matrix)], dtype=np.float32),
         units=np.zeros(end, np.float32),
         first_sums=np.zeros(len(stack[0][1]), np.float32),
         active=np.zeros(end + 4, np.uint32),
-        logits=np.zeros(settings.num_actions, np.float32),
     )
 
 
-def _stack(network: Architecture, weights: Arrays) -> list[_Affine]:
+def _stack(network: PolicyNetwork, weights: Arrays) -> list[_Affine]:
     """The network as matrices with nothing but an activation between them."""
 
-    def dense(layer: Layer) -> _Affine:
-        return weights[f"{layer.name}/W"], weights[f"{layer.name}/b"]
+    def dense(layer: Dense) -> _Affine:
+        kernel, bias = layer.weights
+        return weights[kernel], weights[bias]
 
-    def absorb(affine: _Affine, norms: list[str | None]) -> _Affine:
+    def absorb(affine: _Affine, norms: list[Norm]) -> _Affine:
         """Makes a layer do the scale and shift of its inputs too. `norms` cover equal parts of them."""
-        if not norms[0]:
+        if not norms[0].weights:
             return affine
-        scale, shift = (np.concatenate([weights[f"{norm}/{name}"] for norm in norms]) for name in ("gamma", "beta"))
+        shift, scale = np.hstack([[weights[name] for name in norm.weights] for norm in norms])
         return affine[0] * (scale * NORM_SCALE)[:, None], affine[1] + shift @ affine[0]
 
     settings, hidden = network.settings, network.hidden
     rows, columns = settings.state_shape
-    branch_norms = [layer.norm for layer in network.branches]
-    stack = [dense(hidden[0])] + [absorb(dense(layer), [hidden[i].norm]) for i, layer in enumerate(hidden[1:])]
+    branch_norms = [block.norm for block in network.branches]
+    stack = [dense(hidden[0].dense)]
+    stack += [absorb(dense(block.dense), [before.norm]) for before, block in itertools.pairwise(hidden)]
     if network.branches:
-        size = network.branches[0].outputs
+        matrices, biases = zip(*(dense(block.dense) for block in network.branches), strict=True)
         cells = np.arange(rows * columns).reshape(rows, columns)
-        blocks = np.zeros((rows * columns, hidden[0].inputs), np.float32)
-        for i, layer in enumerate(network.branches):
-            blocks[cells[:, i] if network.by_job else cells[i], i * size : (i + 1) * size] = dense(layer)[0]
-        biases = np.concatenate([dense(layer)[1] for layer in network.branches])
-        stack[:1] = (blocks, biases), absorb(absorb(stack[0], [network.merge_norm]), branch_norms)
+        blocks = np.zeros((rows * columns, rows * columns), np.float32)
+        for i, read in enumerate(cells.T if settings.job_central_representation else cells):
+            blocks[read, i * len(read) : (i + 1) * len(read)] = matrices[i]
+        stack[:1] = (blocks, np.concatenate(biases)), absorb(absorb(stack[0], [network.merge_norm]), branch_norms)
 
     if network.head:
         matrix, bias = absorb(dense(network.head), [hidden[-1].norm])
-        if settings.bidding:
-            matrix, bias = ((part[..., :-1] - part[..., -1:]) / settings.bid_temperature for part in (matrix, bias))
-        return [*stack, (matrix, bias)]
+        return [*stack, (network.to_logits(matrix), network.to_logits(bias))]
 
     # Shortcuts make one layer that reads every activation, with zeros for those that it must not see.
     kinds, units = settings.actions_per_job, settings.hidden_units
@@ -124,31 +117,17 @@ def forget(policy: Policy) -> None:
 @inner_vectorised
 def predict(policy: Policy, window: Window, probs: np.ndarray) -> None:
     """Writes the probability of every action. It must be called after every `observe`."""
-    state, logits, units = window.state, policy.logits, policy.units
-    rows, columns = state.shape
-    kinds, outputs = window.options.actions_per_job, len(units) - policy.layers[-1].outputs
+    rows, columns = window.state.shape
     for column in window.redrawn[: window.cursor.redrawn]:
-        if not policy.bidding:
-            for row in range(rows):
-                _set_input(policy, row * columns + column, state[row, column])
-            continue
-        if window.columns[column] != EMPTY:
-            for row in range(rows):
-                _set_input(policy, row, state[row, column])
-            _propagate(policy)
-        for kind in range(kinds):
-            # A bid that cannot be granted might be so high that it leaves the others no probability.
-            action = kinds * column + kind
-            logits[action] = units[outputs + kind] if window.mask[action] else -np.inf
-    if policy.bidding:
-        _softmax(logits, probs)
-    else:
-        _propagate(policy)
-        _softmax(units[outputs:], probs)
+        for row in range(rows):
+            set_input(policy, row * columns + column, window.state[row, column])
+    propagate(policy)
+    softmax(policy.units[len(policy.units) - len(probs) :], probs)
 
 
 @inner_vectorised
-def _set_input(policy: Policy, position: int, value: float) -> None:
+def set_input(policy: Policy, position: int, value: float) -> None:
+    """Changes one input, and the first layer's sums with it."""
     change, sums = value - policy.units[position], policy.first_sums
     if change != 0:
         policy.units[position] = value
@@ -158,7 +137,8 @@ def _set_input(policy: Policy, position: int, value: float) -> None:
 
 
 @inner_vectorised
-def _propagate(policy: Policy) -> None:
+def propagate(policy: Policy) -> None:
+    """Computes every layer from the first one's sums. The output is the end of `policy.units`."""
     sums, first = policy.first_sums, policy.units[policy.layers[0].inputs :]
     if policy.first_tanh:
         for i in range(len(sums)):
@@ -199,7 +179,8 @@ def _multiply(inputs: np.ndarray, weights: np.ndarray, outputs: np.ndarray, acti
 
 
 @inner_vectorised
-def _softmax(logits: np.ndarray, probs: np.ndarray) -> None:
+def softmax(logits: np.ndarray, probs: np.ndarray) -> None:
+    """Writes the softmax of `logits` into `probs`."""
     top, total = logits[0], np.float32(0)
     for i in range(len(logits)):
         top = max(top, logits[i])

@@ -1,9 +1,8 @@
 """A heuristic's decisions as samples for imitation."""
 
-from typing import NamedTuple
-
 import numpy as np
 
+from tfdist.dl2.acting.actor import copy_state
 from tfdist.dl2.config import LearningSettings
 from tfdist.envs.scheduling.baselines import BASELINES
 from tfdist.envs.scheduling.cluster import BUNDLE, PS, WORKER, Cluster, dominant_share
@@ -17,13 +16,6 @@ from tfdist.jit import compiled
 NO_LABEL = -1
 
 
-class _Habits(NamedTuple):
-    """What the state shows of dominant shares while a teacher decides."""
-
-    updates_shares: bool
-    resets_shares: bool
-
-
 class Teacher:
     """One episode under `settings.heuristic`."""
 
@@ -33,7 +25,7 @@ class Teacher:
         self._settings = settings
         self._window = new_window(settings, len(trace))
         self._complete = settings.complete_labels or settings.corrected
-        self._habits = _Habits(self._complete or settings.heuristic != "Optimus", self._complete)
+        self._updates_shares = self._complete or settings.heuristic != "Optimus"
         self._whole_bundles = settings.bundle_action and (self._complete or settings.heuristic == "Tetris")
 
     def teach_slot(self, at_most: int | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -49,7 +41,7 @@ class Teacher:
             wanted = rng.permutation(len(steps)) < at_most
         states = np.empty((wanted.sum(), *self._settings.state_shape), np.float32)
         actions = np.empty(len(states), np.int32)
-        _replay(cluster, self._window, self._habits, steps, wanted, states, actions, rng)
+        _replay(cluster, self._window, self._complete, self._updates_shares, steps, wanted, states, actions, rng)
         simulation.close_slot()
         if self._complete:
             return states[actions != NO_LABEL], actions[actions != NO_LABEL]
@@ -71,7 +63,8 @@ class Teacher:
 def _replay(
     cluster: Cluster,
     window: Window,
-    habits: _Habits,
+    resets_shares: bool,
+    updates_shares: bool,
     steps: np.ndarray,
     wanted: np.ndarray,
     states: np.ndarray,
@@ -81,7 +74,7 @@ def _replay(
     """Counts the slot's tasks out again, and notes what the window showed before each wanted step."""
     for index in cluster.present[: cluster.now.present]:
         cluster.jobs[index].workers = cluster.jobs[index].ps = 0
-        if habits.resets_shares:
+        if resets_shares:
             window.shares[index] = 0
     line_up(cluster, window)
     row, observed = 0, True
@@ -91,9 +84,7 @@ def _replay(
             if not observed:
                 line_up(cluster, window)
             observe(cluster, window, rng)
-            for i in range(states.shape[1]):
-                for j in range(states.shape[2]):
-                    states[row, i, j] = window.state[i, j]
+            copy_state(window, states[row])
             actions[row] = _label(window, index, kind)
             row += 1
         observed = wanted[number]
@@ -101,7 +92,7 @@ def _replay(
             job = cluster.jobs[index]
             job.workers += kind != PS
             job.ps += kind != WORKER
-            if habits.updates_shares:
+            if updates_shares:
                 window.shares[index] = dominant_share(cluster, job)
             note_grant(cluster, window, index)
 

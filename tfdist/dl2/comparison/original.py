@@ -5,14 +5,20 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from tfdist.console import say
-from tfdist.dl2.acting.playing import run_baseline, run_policy
 from tfdist.dl2.compare_config import CompareConfig
 from tfdist.dl2.comparison.results import Columns, Comparison, Result, format_table
 from tfdist.envs.scheduling.fairness import finish_time_fairness
 from tfdist.envs.scheduling.models import MODEL_NAMES
 from tfdist.envs.scheduling.planners import PLANNERS
 from tfdist.envs.scheduling.settings import HEURISTICS, MAX_JOBS, MAX_SLOTS
-from tfdist.envs.scheduling.simulation import Outcome, Simulation, UnfinishedError, mean_figures, shortest_jcts
+from tfdist.envs.scheduling.simulation import (
+    Outcome,
+    Simulation,
+    UnfinishedError,
+    mean_figures,
+    run_baseline,
+    shortest_jcts,
+)
 from tfdist.envs.scheduling.trace_file import read_trace
 from tfdist.envs.scheduling.traces import Trace, generate_traces
 from tfdist.errors import UserError
@@ -53,6 +59,7 @@ def _play(settings: CompareConfig, traces: Sequence[Trace]) -> tuple[dict[str, l
     names = [*HEURISTICS, *PLANNERS]
     if settings.checkpoint is not None:
         from tfdist.dl2.loading import load_policy  # Only a checkpoint needs TensorFlow.
+        from tfdist.dl2.playing import run_policy
 
         settings, weights = load_policy(settings.checkpoint, settings, traces)
         names.append("DL2")

@@ -15,6 +15,7 @@ from tfdist.envs.scheduling.simulation import Outcome
 from tfdist.envs.scheduling.traces import Trace, generate_trace
 from tfdist.envs.scheduling.window import EMPTY
 from tfdist.errors import UserError
+from tfdist.rl.returns import discounted_returns
 
 _TRAINING_TRACES = 0x7EA1
 _MAX_BARREN_EPISODES = 100
@@ -131,9 +132,12 @@ class Explorer(Agent):
 
     def _begin(self, trace: Trace) -> Actor:
         self._kept.clear()
-        actor = Actor(self.settings, trace, self.rng, self.settings, record=not self.settings.bidding)
+        actor = self._new_actor(trace)
         self.output = actor.output
         return actor
+
+    def _new_actor(self, trace: Trace) -> Actor:
+        return Actor(self.settings, trace, self.rng, self.settings, record=True)
 
     def _play_slot(self, step: int) -> bool:
         settings, actor = self.settings, self._episode
@@ -172,25 +176,7 @@ class Explorer(Agent):
 
     def _credit(self, rewards: np.ndarray, slot_reward: float) -> np.ndarray:
         if self.settings.lt_reward_in_ts:
-            returns = np.zeros(len(rewards))
-            for last in np.flatnonzero(rewards):
-                returns[: last + 1] += rewards[last] * self.settings.discount_factor ** np.arange(last, -1, -1)
-            rewards = returns
+            rewards = discounted_returns(rewards, np.full(len(rewards), self.settings.discount_factor), np.zeros(()))
         elif not self.settings.ts_reward_plus_job_reward:
             rewards = np.full(len(rewards), slot_reward)
         return rewards.astype(np.float32)
-
-
-class Bidder(Explorer):
-    """Acts with a bidding policy, and remembers how fast each job ran with what it got."""
-
-    def _samples(self, decisions: Decisions, reward: float) -> dict[str, np.ndarray]:
-        return dict(zip(("states", "allowed", "rewards"), self._episode.prospects(), strict=True))
-
-    def _credit(self, rewards: np.ndarray, slot_reward: float) -> np.ndarray:
-        return rewards
-
-
-def agent_class(settings: LearningSettings, mode: str) -> type[Agent]:
-    """The kind of agent for SL or RL."""
-    return Imitator if mode == "SL" else Bidder if settings.bidding else Explorer

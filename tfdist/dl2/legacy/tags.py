@@ -7,6 +7,7 @@ import numpy as np
 
 from tfdist.dl2.config import POLICY, DL2Config
 from tfdist.dl2.learning import schedules
+from tfdist.envs.scheduling.simulation import Outcome, mean_figures
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.session import Session
 from tfdist.training.system import Report
@@ -37,6 +38,27 @@ _PER_AGENT = {
     },
 }
 _HISTOGRAM_STRIDE = 10
+
+
+def describe_episode(config: DL2Config, number: int, outcome: Outcome) -> dict[str, Any]:
+    """A training episode's figures; now and then also its course, slot by slot."""
+    episode: dict[str, Any] = {"trace": number % config.train_epoch_size, "slots": len(outcome.slots)}
+    episode |= mean_figures([outcome])
+    if number % 50 == 0 and number % config.disp_interval == 0:
+        slots, capacity = outcome.slots, config.cluster_num_nodes * config.num_resr_slots
+        episode["job_jcts"] = outcome.job_jcts
+        episode["curves"] = {
+            "Arrival": np.diff(slots["admitted"], prepend=0),
+            "Total jobs": slots["admitted"],
+            "Backlog": np.maximum(slots["present"] - config.sched_window_size, 0),
+            "Running": slots["running"],
+            "Ts_completed": np.diff(slots["finished"], prepend=0),
+            "Tot_completed": slots["finished"],
+            "Uncompleted": slots["admitted"] - slots["finished"],
+            "CPU_Util": slots["cpus"] / capacity,
+            "GPU_Util": slots["gpus"] / capacity,
+        }
+    return episode
 
 
 def central_scalars(config: DL2Config, step: int, results: Sequence[Result]) -> dict[str, float]:

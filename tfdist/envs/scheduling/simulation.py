@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tfdist.envs.scheduling.baselines import BASELINES
 from tfdist.envs.scheduling.cluster import SLOT, Cluster, close_slot, new_cluster, open_slot
 from tfdist.envs.scheduling.models import MODELS, TASK_CPUS
 from tfdist.envs.scheduling.settings import MAX_SLOTS, SimulatorSettings
@@ -133,6 +134,12 @@ class Simulation:
             f"{name} never finishes {_describe(job)}: it gives it {state['workers']} workers and {state['ps']} ps "
             f"tasks, and no job has advanced for {_MAX_STALLED_SLOTS} slots.{hint}"
         )
+
+
+def run_baseline(settings: SimulatorSettings, name: str, traces: Sequence[Trace], seed: int) -> list[Outcome]:
+    """One of `BASELINES` on each trace. The seed matters only if speeds are noisy."""
+    simulations = (Simulation(settings, trace, np.random.default_rng([seed, i])) for i, trace in enumerate(traces))
+    return [simulation.run(BASELINES[name], name) for simulation in simulations]
 
 
 def shortest_jcts(settings: SimulatorSettings, trace: Trace) -> np.ndarray:

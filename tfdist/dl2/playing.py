@@ -1,4 +1,4 @@
-"""Whole traces under a baseline or a policy."""
+"""Whole traces under a policy."""
 
 import concurrent.futures
 from collections.abc import Callable, Sequence
@@ -8,20 +8,14 @@ import numpy as np
 
 from tfdist.cluster.config import usable_cores
 from tfdist.dl2.acting.actor import Actor, Decisions
-from tfdist.dl2.acting.folded_policy import Arrays, fold
-from tfdist.dl2.architecture import Architecture
-from tfdist.dl2.config import POLICY, PolicySettings
-from tfdist.envs.scheduling.baselines import BASELINES
-from tfdist.envs.scheduling.settings import SimulatorSettings
-from tfdist.envs.scheduling.simulation import Outcome, Simulation
+from tfdist.dl2.acting.folded_policy import fold
+from tfdist.dl2.config import PolicySettings
+from tfdist.dl2.methods import method_of, network_of
+from tfdist.envs.scheduling.simulation import Outcome
 from tfdist.envs.scheduling.traces import Trace
+from tfdist.nn.layout import Arrays
 
 T = TypeVar("T")
-
-
-def run_baseline(settings: SimulatorSettings, name: str, traces: Sequence[Trace], seed: int) -> list[Outcome]:
-    """One of `BASELINES` on each trace. The seed matters only if speeds are noisy."""
-    return [Simulation(settings, trace, _rng(seed, i)).run(BASELINES[name], name) for i, trace in enumerate(traces)]
 
 
 def run_policy(settings: PolicySettings, weights: Arrays, traces: Sequence[Trace], seed: int) -> list[Outcome]:
@@ -47,8 +41,8 @@ def play(
     watch: Callable[[Actor, Decisions], None] | None = None,
 ) -> Outcome:
     """A policy on the trace at position `number`. `watch` sees each slot's decisions before the jobs run."""
-    policy = fold(Architecture(settings, POLICY), weights)
-    actor = Actor(settings, trace, _rng(seed, number), record=watch is not None)
+    policy = fold(network_of(settings), weights)
+    actor = method_of(settings).actor(settings, trace, np.random.default_rng([seed, number]), record=watch is not None)
 
     def schedule(*_: object) -> None:
         decisions = actor.schedule(policy)
@@ -56,7 +50,3 @@ def play(
             watch(actor, decisions)
 
     return actor.simulation.run(schedule, "DL2")
-
-
-def _rng(seed: int, number: int) -> np.random.Generator:
-    return np.random.default_rng([seed, number])

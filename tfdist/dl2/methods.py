@@ -1,0 +1,34 @@
+"""The two ways to decide and learn on the original's simulator: the original's, and `--bidding`."""
+
+from typing import Any, NamedTuple
+
+from tfdist.dl2.acting.actor import Actor
+from tfdist.dl2.bidding.acting import Bidder, BiddingActor
+from tfdist.dl2.bidding.learning import BidImitation, QLearning
+from tfdist.dl2.bidding.network import BiddingNetwork
+from tfdist.dl2.config import POLICY, PolicySettings
+from tfdist.dl2.learning.agents import Agent, Explorer, Imitator
+from tfdist.dl2.learning.objectives import ActorCritic, Imitation, Objective
+from tfdist.dl2.network import PolicyNetwork, ValueNetwork
+
+
+class Method(NamedTuple):
+    """A policy, what plays it, and for SL and for RL what collects minibatches and what is minimised on them."""
+
+    network: type[PolicyNetwork]
+    actor: type[Actor]
+    phases: dict[str, tuple[type[Agent], type[Objective]]]
+
+
+_ORIGINAL = Method(PolicyNetwork, Actor, {"SL": (Imitator, Imitation), "RL": (Explorer, ActorCritic)})
+_BIDDING = Method(BiddingNetwork, BiddingActor, {"SL": (Imitator, BidImitation), "RL": (Bidder, QLearning)})
+
+
+def method_of(settings: PolicySettings) -> Method:
+    """The method that the flags choose."""
+    return _BIDDING if settings.bidding else _ORIGINAL
+
+
+def network_of(settings: PolicySettings, scope: str = POLICY) -> Any:
+    """The policy's network, or the critic's."""
+    return method_of(settings).network(settings) if scope == POLICY else ValueNetwork(settings)
