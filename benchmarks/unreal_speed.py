@@ -42,7 +42,7 @@ def profile(settings: dict[str, str], units: int) -> dict[str, Any]:
     parts = {
         "simulator": [(Actor, "step"), (Actor, "restart")],
         "acting": [(Learner, "act")],
-        "learning": [(Learner, "update")],
+        "learning": [(Learner, "gradient"), (Learner, "apply")],
     }
     with profiling.cpu_seconds(parts) as spent:
         steps = sum(worker.train(0)["steps"] for _ in range(units))

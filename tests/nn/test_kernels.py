@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from tfdist.nn import cpu, init
 from tfdist.nn.compiling import Compiler
+from tfdist.nn.cpu import lstm
 from tfdist.nn.layers import LSTM, Conv2D, Conv2DTranspose, Dense
 from tfdist.nn.network import Network
 
@@ -152,3 +153,8 @@ def test_lstm_gate_order_and_forget_bias():
     c, h = LSTM("a", 1, 1, **DRAWN)(params, tf.ones([1, 1, 1]), tf.constant([[2.0]]), tf.ones([1, 1]))
     expected = 2 * 0.5 + 0.75 * math.tanh(1)
     np.testing.assert_allclose([c[0, 0, 0], h[0, 0, 0]], [expected, 0.2 * math.tanh(expected)], rtol=1e-6)
+
+
+def test_the_lstms_own_tanh_is_exact_to_rounding_and_passes_a_nan_on():
+    x = np.float32([*np.linspace(-12, 12, 4001), 1e-20, np.inf, -np.inf, np.nan])
+    np.testing.assert_allclose([lstm._tanh(value) for value in x], np.tanh(x), rtol=5e-7)

@@ -77,13 +77,3 @@ def make_learner(config, arrays, kernels):
     }
     replica.load([replica.layout.pack_arrays(arrays), replica.layout.pack_arrays(slots)])
     return Learner(config.replace(kernels=kernels), replica), replica
-
-
-def gradient_of(config, arrays, kernels, batch):
-    """The loss's terms and the gradient, as an unclipped update would push it to the ps."""
-    config = config.replace(grad_norm_clip=1e9, exchange_period=1)
-    (group,) = Unreal.groups(config)
-    replica = Replica(group)
-    replica.load([replica.layout.pack_arrays(arrays)])
-    numbers = Learner(config.replace(kernels=kernels), replica).update(batch, step=0)
-    return numbers, replica.layout.unpack_arrays(replica.changes(None)[0])

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import tfdist
 from tests.legacy import legacy
-from tests.unreal.fixtures import gradient_of, make_learner
+from tests.unreal.fixtures import make_learner
 from tfdist.rl.rollouts import Actor
 from tfdist.unreal import frames, losses
 from tfdist.unreal.batch import Batch, RewardSample, Sequence
@@ -53,7 +53,7 @@ def run(request):
     learner, replica = make_learner(model.config, model.checkpoint.arrays, kernels)
     params = {name: tf.constant(array) for name, array in model.weights.items()}
     return types.SimpleNamespace(
-        golden=golden, model=model, batch=batch, learner=learner, replica=replica, params=params, kernels=kernels
+        golden=golden, model=model, batch=batch, learner=learner, replica=replica, params=params
     )
 
 
@@ -99,18 +99,17 @@ def test_auxiliary_outputs_and_targets(run):
 
 def test_losses_gradients_and_update(run):
     golden, replica = run.golden, run.replica
-    numbers, unclipped = gradient_of(run.model.config, run.model.weights, run.kernels, run.batch)
-    norm = numbers.pop("gradient_norm")
+    gradient, numbers = run.learner.gradient(run.batch, step=0)
+    unclipped, before = replica.layout.unpack_arrays(gradient), replica.weights.numpy()
+    norm = run.learner.apply(gradient, float(golden["learning_rate"]))
     for term, value in numbers.items():
         assert_close(value, golden[f"loss_{term}"])
     assert_close(sum(numbers.values()), golden["loss_total"])
     assert_close(norm, golden["grad_global_norm"])
-    assert_close(np.linalg.norm(replica.layout.pack_arrays(unclipped)), norm)
+    assert_close(np.linalg.norm(gradient), norm)
     assert norm > 40, "the update below must be a clipped one"
     np.testing.assert_allclose([np.linalg.norm(part) for part in unclipped.values()], golden["grad_norms"], rtol=1e-3)
 
-    before = replica.weights.numpy()
-    run.learner.update(run.batch, step=2058)  # Where the original's learning rate was the recorded one.
     change, mean_square, _ = replica.changes(before)
     checked = [name for name in unclipped if f"after_{name.split('/')[-1]}" in golden]
     assert len(checked) >= 5

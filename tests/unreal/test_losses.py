@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.unreal.fixtures import CONV1, DENSE, gradient_of, make_learner, random_weights
+from tests.unreal.fixtures import CONV1, DENSE, make_learner, random_weights
 from tfdist.unreal import losses
 from tfdist.unreal.batch import Batch, RewardSample, Sequence
 from tfdist.unreal.config import UnrealConfig
@@ -141,9 +141,9 @@ def test_padded_batch_against_the_definition(corrected, terminal):
         tape.watch(params)
         terms = by_definition(params, batch, config)
         total = sum(terms.values())
-    numbers, gradients = gradient_of(config, arrays, "auto", batch)
-    del numbers["gradient_norm"]
-    assert_same(numbers | gradients, terms | tape.gradient(total, params))
+    learner, replica = make_learner(config, arrays, "auto")
+    gradient, numbers = learner.gradient(batch, step=0)
+    assert_same(numbers | replica.layout.unpack_arrays(gradient), terms | tape.gradient(total, params))
 
 
 @pytest.mark.parametrize(
@@ -156,11 +156,12 @@ def test_padded_batch_against_the_definition(corrected, terminal):
     ids=str,
 )
 def test_both_kinds_of_kernel_act_and_update_alike(flags):
-    config = UnrealConfig(num_actions=4, grad_norm_clip=0.5, initial_alpha_low=0.1, initial_alpha_high=0.1, **flags)
+    config = UnrealConfig(num_actions=4, grad_norm_clip=0.5, **flags)
     arrays, batch, results = UnrealNetwork.of(config).initial_weights(3), random_batch(config), []
     for kernels in ("auto", "tensorflow"):
         learner, replica = make_learner(config, arrays, kernels)
-        numbers = learner.update(batch, step=0)
+        gradient, numbers = learner.gradient(batch, step=0)
+        learner.apply(gradient, learning_rate=0.1)
         change = replica.weights.numpy() - replica.layout.pack_arrays(arrays)
         learner.synchronise()
         (outputs,) = learner.act([(batch.rollout.frames[0], batch.rollout.action_reward[0], *batch.state)])

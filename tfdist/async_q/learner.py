@@ -45,8 +45,9 @@ class Learner:
         The batch's `s_tm1` are the states that `q_values` has been given since the last update. The weights have not
         changed in between, so the pass that chose the actions is the very pass that the gradient needs.
         """
-        loss, mean_q = self._compiled_update(batch, self.q_values.activations(), np.float32(learning_rate))
+        activations = self.q_values.activations()
         self.q_values.refresh()
+        loss, mean_q = self._compiled_update(batch, activations, np.float32(learning_rate))
         return float(loss), float(mean_q)
 
     def _update(

@@ -1,9 +1,9 @@
 """Turns functions that call a network into fast ones, in the way that suits the network and the device.
 
-|  | Learning | Acting |
-| A GPU | XLA | XLA |
-| A CPU, dense layers only | XLA | The kernels of `nn.cpu`, straight on arrays |
-| A CPU, with convolutions | A graph that calls those kernels | The same |
+                               Learning                             Acting
+    A GPU                      XLA                                  XLA
+    A CPU, dense layers only   XLA                                  The kernels of `nn.cpu`, straight on arrays
+    A CPU, with convolutions   A graph that calls those kernels     The same
 
 XLA's CPU code is at its best on many small ops, and at its worst on convolutions. Acting avoids TensorFlow where it
 can, because one call into it costs more than a small network does.
@@ -19,8 +19,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfdist.nn.calling import ArrayFunction, GraphPredictor, Predictor
 from tfdist.nn.layers import Conv2D
-from tfdist.nn.layout import Arrays, aligned_empty
+from tfdist.nn.layout import Arrays
 from tfdist.nn.network import Layer, Network, substituting
 
 fused = tf.function(jit_compile=True, autograph=False)  # For the parts of a function that call no layer.
@@ -51,16 +52,16 @@ class Compiler:
         return tf.function(function if self.xla else self._with_kernels(function), signature, autograph=False)
 
     def on_arrays(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function` as a function of arrays whose shapes never change. See `_ArrayFunction`."""
-        return _ArrayFunction(self.function(function) if self.xla else self._with_kernels(function), self._gpu)
+        """`function` as a function of arrays whose shapes never change. See `ArrayFunction`."""
+        return ArrayFunction(self.function(function) if self.xla else self._with_kernels(function), self._gpu)
 
-    def predictor(self, function: Callable[..., Any], weights: Callable[[], Arrays], keep: bool = False) -> "Predictor":
+    def predictor(self, function: Callable[..., Any], weights: Callable[[], Arrays], keep: bool = False) -> Predictor:
         """`function(params, *inputs)` from arrays to arrays, with a snapshot of what `weights` returns.
 
         With `keep`, it keeps the activations for `reusing`. Then `function` may call each layer only once.
         """
         if len(self._kernels) < len(self._layers):
-            return _GraphPredictor(self.function(function), weights, padded=self.xla)
+            return GraphPredictor(self.function(function), weights, padded=self.xla)
         kept: dict[int, list[np.ndarray]] = collections.defaultdict(list)
 
         def keeping(index: int, *arguments: np.ndarray) -> np.ndarray:
@@ -84,91 +85,3 @@ class Compiler:
 
     def _with_kernels(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return substituting({layer: kernel.in_graph for layer, kernel in self._kernels.items()})(function)
-
-
-class _ArrayFunction:
-    """Calls a graph on nests of arrays, and gives arrays back. A list of arrays arrives concatenated.
-
-    Passing an argument to a `tf.function` copies it and takes 100 us. So the graph has no arguments, and fetches all
-    the arrays in one op. On a CPU its ops then run in the caller's thread, which keeps their data in one core's cache.
-    """
-
-    def __init__(self, function: Callable[..., Any], gpu: bool) -> None:
-        self._function = function
-        self._executor = None if gpu else "SINGLE_THREADED_EXECUTOR"
-        self._graph: Any = None
-        self._arrays: list[np.ndarray] = []
-
-    def __call__(self, *arguments: Any) -> Any:
-        self._arrays = []
-        places = _map_leaves(self._hand_over, arguments)
-        with tf.experimental.function_executor_type(self._executor):
-            if self._graph is None:
-                self._graph = tf.function(lambda: self._trace(places), autograph=False).get_concrete_function()
-            return _map_leaves(np.asarray, self._graph())
-
-    def _hand_over(self, leaf: Any) -> int:
-        if isinstance(leaf, list):
-            leaf = np.concatenate(leaf, out=aligned_empty(sum(map(len, leaf)), *leaf[0].shape[1:], dtype=leaf[0].dtype))
-        self._arrays.append(np.asarray(leaf))
-        return len(self._arrays) - 1
-
-    def _trace(self, places: Any) -> Any:
-        tensors = tf.numpy_function(lambda: self._arrays, [], [array.dtype for array in self._arrays])
-        tensors = [
-            tf.ensure_shape(x, array.shape) for x, array in zip(tf.nest.flatten(tensors), self._arrays, strict=True)
-        ]
-        return self._function(*_map_leaves(tensors.__getitem__, places))
-
-
-def _map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
-    """Like `tf.nest.map_structure`, but a list is a leaf, and None stays."""
-    if isinstance(nest, dict):
-        return {key: _map_leaves(function, item) for key, item in nest.items()}
-    if isinstance(nest, tuple):
-        return getattr(nest, "_make", tuple)([_map_leaves(function, item) for item in nest])
-    return None if nest is None else function(nest)
-
-
-class Predictor:
-    """A network's outputs for a batch of inputs, at the weights of the last `refresh`."""
-
-    def __init__(
-        self, function: Callable[..., Any], weights: Callable[[], Arrays], kept: dict[int, list[np.ndarray]]
-    ) -> None:
-        self._function = function
-        self._weights = weights
-        self._kept = kept
-        self.refresh()
-
-    def refresh(self) -> None:
-        """Takes a new snapshot of the weights."""
-        self._params: Any = self._weights()
-        self._kept.clear()
-
-    def activations(self) -> dict[int, list[np.ndarray]]:
-        """What has been kept of each layer's outputs since `refresh`, if anything."""
-        return dict(self._kept)
-
-    @np.errstate(all="ignore")  # Reporting a NaN is the trainer's job.
-    def __call__(self, *inputs: np.ndarray) -> Any:
-        outputs = self._function(self._params, *inputs)
-        return tuple(map(np.asarray, outputs)) if isinstance(outputs, tuple) else np.asarray(outputs)
-
-
-class _GraphPredictor(Predictor):
-    def __init__(self, function: Any, weights: Callable[[], Arrays], padded: bool) -> None:
-        self._traced = functools.cache(lambda *specs: function.get_concrete_function(self._params, *specs))
-        self._padded = padded
-        super().__init__(function, weights, {})
-
-    def refresh(self) -> None:
-        self._params = {name: tf.constant(array) for name, array in self._weights().items()}
-
-    def __call__(self, *inputs: np.ndarray) -> Any:
-        rows = len(inputs[0])
-        if self._padded:  # To a power of two, since XLA compiles anew for every size.
-            inputs = tuple(np.resize(x, (2 ** (rows - 1).bit_length(), *x.shape[1:])) for x in inputs)
-        function = self._traced(*(tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in inputs))
-        outputs = function(self._params, *map(tf.constant, inputs))
-        return tf.nest.map_structure(lambda output: output.numpy()[:rows], outputs)

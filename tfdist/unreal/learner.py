@@ -1,6 +1,6 @@
-"""A worker's network. Like each of the original's threads, it acts and takes gradients with one snapshot of weights."""
+"""A worker's network: actions for its actors, and the updates of its copy of the weights."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -18,14 +18,6 @@ from tfdist.unreal.network import UNITS, UnrealNetwork
 Rows = list[tuple[np.ndarray, ...]]
 
 
-class Schedule(NamedTuple):
-    """The numbers of an update that change as training goes on."""
-
-    learning_rate: float
-    gamma: float
-    entropy_beta: float
-
-
 class Learner:
     """Chooses actions for several actors at once, and applies their gradients to the worker's replica."""
 
@@ -34,12 +26,11 @@ class Learner:
         self._network = UnrealNetwork.of(config)
         compiler = Compiler(self._network, config.kernels)
         self._step = compiler.predictor(self._network.step, replica.snapshot)
-        self._compiled_update = compiler.on_arrays(self._update)
-        self.synchronise()
+        self._compiled_gradient = compiler.on_arrays(self._gradient)
+        self._compiled_apply = compiler.on_arrays(self._apply)
 
     def synchronise(self) -> None:
-        """Takes the snapshot from the replica."""
-        self._snapshot = np.asarray(self._replica.weights.read_value())
+        """Takes up what the replica has pulled."""
         self._step.refresh()
 
     def act(self, inputs: Rows) -> Rows:
@@ -47,43 +38,47 @@ class Learner:
         logits, *others = self._step(*map(np.array, zip(*inputs, strict=True)))
         return list(zip(softmax(logits), *others, strict=True))
 
-    def update(self, batch: Batch, step: int) -> dict[str, float]:
-        """Steps the replica along the gradient at the snapshot. Returns the loss's terms and the `gradient_norm`."""
-        config = self._config
-        schedule = np.array(
-            [config.learning_rate(step), config.discount(step), config.entropy_weight(step)], np.float32
-        )
-        numbers = self._compiled_update(self._snapshot, batch.frames(), batch.without_frames(), schedule)
-        return {name: float(number) for name, number in numbers.items()}
+    def gradient(self, batch: Batch, step: int) -> tuple[np.ndarray, Mapping[str, float]]:
+        """The gradient of the loss at the global `step`, packed; and the loss's terms."""
+        gamma, entropy_beta = np.float32(self._config.discount(step)), np.float32(self._config.entropy_weight(step))
+        gradient, terms = self._compiled_gradient(batch.frames(), batch.without_frames(), gamma, entropy_beta)
+        return gradient, {name: float(term) for name, term in terms.items()}
 
-    def _update(self, snapshot: tf.Tensor, frames: tf.Tensor, batch: Batch, numbers: tf.Tensor) -> Params:
-        params, schedule = self._replica.layout.unpack(snapshot), Schedule(*tf.unstack(numbers))
+    def apply(self, gradient: np.ndarray, learning_rate: float) -> float:
+        """Clips the gradient and steps the replica. Returns the norm before clipping."""
+        self._step.refresh()
+        return float(self._compiled_apply(gradient, np.float32(learning_rate)))
+
+    def _gradient(self, frames: tf.Tensor, batch: Batch, *schedule: tf.Tensor) -> tuple[tf.Tensor, Params]:
+        params = self._replica.params()
         with tf.GradientTape() as tape:
             tape.watch(params)
-            terms = self._loss_terms(
-                heads(self._network, params, frames, batch, self._config.corrected), batch, schedule
-            )
+            outputs = heads(self._network, params, frames, batch, self._config.corrected)
+        terms, d_outputs = self._loss(outputs, batch, *schedule)
+        return self._replica.layout.pack(tape.gradient(outputs, params, d_outputs)), terms
+
+    @fused
+    def _loss(self, outputs: Params, batch: Batch, gamma: float, entropy_beta: float) -> tuple[Params, Params]:
+        """The terms, and the gradient of their sum by the network's outputs. XLA makes one pass of their many ops."""
+        config, terms = self._config, {}
+        with tf.GradientTape() as tape:
+            tape.watch(outputs)
+            logits, values = outputs["policy"], outputs["value"]
+            terms["policy"], terms["value"] = losses.a3c(logits, values, batch.rollout, gamma, entropy_beta)
+            if batch.pixel_control:
+                loss = losses.pixel_control(outputs["pc"], batch.pixel_control, config.gamma_pc)
+                terms["pc"] = config.pixel_change_lambda * loss
+            if batch.value_replay:
+                terms["vr"] = losses.value_replay(outputs["vr"], batch.value_replay, gamma)
+            if batch.reward_prediction:
+                terms["rp"] = losses.reward_prediction(outputs["rp"], batch.reward_prediction.label)
             total = tf.add_n(list(terms.values()))
-        return {**terms, "gradient_norm": self._apply(tape.gradient(total, params), schedule.learning_rate)}
+        return terms, tape.gradient(total, outputs)
 
     @fused
-    def _loss_terms(self, heads: Params, batch: Batch, schedule: Schedule) -> Params:
-        config, gamma = self._config, schedule.gamma
-        policy, value = losses.a3c(heads["policy"], heads["value"], batch.rollout, gamma, schedule.entropy_beta)
-        terms = {"policy": policy, "value": value}
-        if batch.pixel_control:
-            loss = losses.pixel_control(heads["pc"], batch.pixel_control, config.gamma_pc)
-            terms["pc"] = config.pixel_change_lambda * loss
-        if batch.value_replay:
-            terms["vr"] = losses.value_replay(heads["vr"], batch.value_replay, gamma)
-        if batch.reward_prediction:
-            terms["rp"] = losses.reward_prediction(heads["rp"], batch.reward_prediction.label)
-        return terms
-
-    @fused
-    def _apply(self, gradients: Params, learning_rate: tf.Tensor) -> tf.Tensor:
-        gradient, norm = clip_by_norm(self._replica.layout.pack(gradients), self._config.grad_norm_clip)
-        self._replica.apply(gradient, learning_rate)
+    def _apply(self, gradient: tf.Tensor, learning_rate: tf.Tensor) -> tf.Tensor:
+        clipped, norm = clip_by_norm(gradient, self._config.grad_norm_clip)
+        self._replica.apply(clipped, learning_rate)
         return norm
 
 

@@ -26,7 +26,7 @@ class UnrealWorker(Worker[UnrealConfig]):
         experiences = [Experience(config, context.closing(make(config)), rng) for rng in context.rng.spawn(share)]
         self._learner = Learner(config, context.replicas[GROUP])
         # On an empty batch, so that compiling counts as start-up. Every unit overwrites the replica first.
-        self._learner.update(experiences[0].batch(), step=0)
+        self._learner.apply(self._learner.gradient(experiences[0].batch(), step=0)[0], learning_rate=0.0)
         self._experiences = collections.deque(experiences)
         self._probed = experiences[0] if context.index == 0 else None
 
@@ -71,10 +71,13 @@ class UnrealWorker(Worker[UnrealConfig]):
                 if experience is self._probed and experience.steps % _PROBE_STEPS == 0:
                     result["probes"].append((experience.steps, probabilities, value))
                 experience.act(probabilities, (c, h))
+        updates = []  # Like the original's threads, each takes its gradient at the weights that it acted with.
         for experience in experiences:
             batch = experience.batch()
             now = step + result["steps"] * self.context.count  # As if the other workers have come as far as this one.
-            result["updates"].append(self._learner.update(batch, now))
+            updates.append((*self._learner.gradient(batch, now), self.config.learning_rate(now)))
             result["steps"] += int(batch.rollout.length)
             if experience.episode is not None:
                 result["episodes"].append((result["steps"], *experience.episode))
+        for gradient, terms, learning_rate in updates:
+            result["updates"].append({**terms, "gradient_norm": self._learner.apply(gradient, learning_rate)})

@@ -159,7 +159,7 @@ def _convolve(
         for row in range(len(rows)):
             for column in range(len(bias)):
                 rows[row, column] = bias[column]
-        accumulate(np.asarray(pixels.ravel(), np.float32), corners[: len(pixels)].ravel(), offsets, matrix, rows)
+        accumulate(pixels.ravel().astype(np.float32), corners[: len(pixels)].ravel(), offsets, matrix, rows)
         if relu:
             numbers = rows.ravel()
             for i in range(len(numbers)):
