@@ -27,6 +27,7 @@ class Config(tfdist.TrainingConfig):
     slow_worker: int = tfdist.flag(-1, "This worker takes a second for each unit.")
     failures: int = tfdist.flag(0, "The environment raises this often at step 3.")
     nan_at: int = tfdist.flag(-1, "The step that makes the weights NaN.")
+    each: bool = tfdist.flag(False, "Every step also has units that run on each worker.")
     simulator: bool = tfdist.flag(False, "Each worker starts a child process.")
 
 
@@ -56,6 +57,13 @@ class Counter(tfdist.Worker):
         pass_through("collecting", self.config.control)
         time.sleep(1 if self.context.index == self.config.slow_worker else self.config.pause)
         return {"worker": self.context.index, "pid": os.getpid()}
+
+    def share(self, peers):
+        pass_through("before_sum", self.config.control)
+        ranks = peers.sum(np.array([peers.rank]))
+        pass_through("between_sums", self.config.control)
+        if ranks != sum(range(peers.count)) or peers.sum(np.ones(3)).tolist() != [peers.count] * 3:
+            raise tfdist.UserError(f"WRONG SUM: {ranks}")
 
     def update(self, step):
         pass_through("updating", self.config.control)
@@ -89,6 +97,8 @@ class Toy(tfdist.System):
 
     def step(self, session):
         results = session.wait([session.submit("collect", reads=["count"]) for _ in range(self.config.units)])
+        if self.config.each:
+            session.wait(session.submit_each("share", reads=["count"], with_peers=True))
         session.wait([session.submit("update", trains=["count"], step=session.step)])
         extras = {"by": [result["worker"] for result in results], "pids": [result["pid"] for result in results]}
         extras |= {"workers": session.workers, "chief": os.getpid()}

@@ -12,7 +12,7 @@ from tests.helpers import wait_until
 def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("matrix")
     flags = ["--num_ps=2", "--num_workers=2", "--pause=0.05", "--peer_timeout=3", "--recovery_secs=0.5"]
-    with start_toy(folder, *flags, "--max_restarts=100") as process:
+    with start_toy(folder, *flags, "--each", "--max_restarts=100") as process:
         yield folder, process
         children = process.children()
         process.popen.terminate()
@@ -22,7 +22,7 @@ def cluster(tmp_path_factory):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda fault: fault.name)
-@pytest.mark.parametrize("phase", ["starting", "collecting", "updating", "saving"])
+@pytest.mark.parametrize("phase", ["starting", "collecting", "between_sums", "updating", "saving"])
 @pytest.mark.parametrize("task", ["worker", "ps1", "chief"])
 def test_training_goes_on(cluster, task, phase, fault):
     folder, process = cluster

@@ -15,7 +15,7 @@ from tfdist.nn.compiling import Compiler
 from tfdist.ppo import moments
 from tfdist.ppo.config import GymConfig
 from tfdist.ppo.network import ActorCritic
-from tfdist.ppo.worker import shuffled_batches
+from tfdist.rl.data_parallel import Statistics, shuffled_batches
 
 
 def distribution_of(config):
@@ -69,16 +69,20 @@ def test_moments_merged_in_parts_are_those_of_the_whole(sizes):
     whole = {"observations": rng.normal(100, 3, (sum(sizes), 2)), "returns": rng.normal(-5, 20, sum(sizes))}
     running, count = moments.initial(GymConfig(observation_shape=(2,))), 0
     for size in sizes:
-        running = moments.merged(running, count, {name: array[count : count + size] for name, array in whole.items()})
+        running = moments.merged(
+            running, count, {name: Statistics.of(array[count : count + size]) for name, array in whole.items()}
+        )
         count += size
     for name, array in whole.items():
         assert running[f"{name}/mean"] == pytest.approx(array.mean(axis=0), rel=1e-4)
         assert running[f"{name}/variance"] == pytest.approx(array.var(axis=0), rel=1e-3)
 
 
-@given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 4))
-def test_every_epoch_has_every_sample_and_every_minibatch_is_full(samples, batch_size, epochs):
-    batches = shuffled_batches(np.random.default_rng(0), samples, batch_size, epochs)
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=4).filter(sum), st.integers(1, 40), st.integers(1, 4))
+def test_every_epoch_has_every_sample_and_every_minibatch_is_full_and_evenly_shared(sizes, batch_size, epochs):
+    samples, batches = sum(sizes), shuffled_batches(np.random.default_rng(0), sizes, batch_size, epochs)
+    parts = (batches < sizes[0]).sum(axis=1)
+    assert np.abs(parts - batch_size * sizes[0] / samples).max() <= len(sizes)
     assert batches.shape[1] == batch_size
     assert batches.size < samples * epochs + batch_size
     passes = batches.ravel()[: samples * epochs].reshape(epochs, samples)
@@ -110,7 +114,7 @@ class TenTimesTheTime:
 def clock_rollouts(**kwargs):
     worker = collector(settings(toy("Clock"), env_kwargs=json.dumps(kwargs), gamma=0.5, gae_lambda=1.0))
     worker._forward = TenTimesTheTime()
-    return lambda envs, steps: tuple(worker.collect(envs, steps).values())
+    return worker.collect
 
 
 @pytest.mark.parametrize(
@@ -125,7 +129,7 @@ def test_only_a_time_limit_bootstraps_and_from_the_last_observation(kwargs, firs
     samples, episodes = clock_rollouts(**kwargs)(envs=1, steps=3)
     assert samples["observations"].ravel().tolist() == [0, 1, 0]
     assert samples["returns"].tolist() == [*first_episode, 1 + 0.5 * 10]
-    assert episodes == [[2, 2]]
+    assert episodes == [(2, 2)]
 
 
 def test_episodes_run_on_across_rollouts_while_the_share_changes():
@@ -133,12 +137,12 @@ def test_episodes_run_on_across_rollouts_while_the_share_changes():
     assert rollouts(envs=1, steps=2)[1] == []
     samples, episodes = rollouts(envs=2, steps=2)
     assert samples["observations"].ravel().tolist() == [2, 0, 0, 1]
-    assert episodes == [[3, 3]]
+    assert episodes == [(3, 3)]
 
 
 def test_the_first_returns_are_in_the_rewards_own_scale():
     config = settings(toy("Clock"), env_kwargs='{"reward": 1e-6}', gamma=0.5, gae_lambda=1.0)
-    assert collector(config).collect(1, 2)["samples"]["returns"] == pytest.approx([1.5e-6, 1e-6], rel=1e-4)
+    assert collector(config).collect(1, 2)[0]["returns"] == pytest.approx([1.5e-6, 1e-6], rel=1e-4)
 
 
 @pytest.mark.parametrize(

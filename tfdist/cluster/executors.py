@@ -8,6 +8,7 @@ import functools
 import itertools
 import threading
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdist.cluster import generators, messages, network, tensorflow_setup
+from tfdist.cluster import generators, messages, network, rounds, tensorflow_setup
 from tfdist.cluster.groups import Group
 from tfdist.cluster.host import WorkerHost
 from tfdist.cluster.network import Task
@@ -30,6 +31,8 @@ Names = tuple[str, ...]
 _MESSAGE = tf.TensorSpec([None], tf.uint8)
 STALL_SECONDS = 30.0
 _CLOSING_SECONDS = 10.0
+# A call that waits in a task's Python holds one of TensorFlow's threads there. Their number is the chief's to say.
+_WAITING_CALLS = 2 * rounds.STARTED_AHEAD + 8
 
 
 class Executor(abc.ABC):
@@ -48,6 +51,8 @@ class Executor(abc.ABC):
         self.groups: dict[str, SharedGroup] = {}
         self._units: dict[tuple[Names, Names], Any] = {}
         self._closed = threading.Event()
+        self._token = uuid.uuid4().hex  # Tells this coordinator's rounds from those of one that it replaces.
+        self._has_rounds = False
 
     def create(self, groups: Sequence[Group], values: Arrays) -> None:
         """Creates the shared variables, from `values` by checkpoint name."""
@@ -58,11 +63,30 @@ class Executor(abc.ABC):
 
     def submit(self, method: str, arguments: dict[str, Any], reads: Names, trains: Names) -> Future[Any]:
         """Sends a unit to the next free worker."""
+        unit, request = self._request(method, arguments, reads, trains)
+        return self._start(unit, messages.encode(["unit", request]))
+
+    def submit_each(
+        self, method: str, arguments: dict[str, Any], reads: Names, trains: Names, with_peers: bool
+    ) -> list[Future[Any]]:
+        """Sends a unit to every worker."""
+        unit, request = self._request(method, arguments, reads, trains)
+        if not with_peers:
+            return self._start_each(unit, [messages.encode(["unit", request])] * self.workers)
+        if self.workers > 1 and not self._has_rounds:
+            self._has_rounds = True
+            self._start_rounds()
+        places = [(rank, self.workers, self._token) for rank in range(self.workers)]
+        units = self._start_each(unit, [messages.encode(["unit", {**request, "place": place}]) for place in places])
+        for started in units:  # The others would wait for ever for a worker that has failed.
+            started.add_done_callback(lambda done: done.exception() and self._end_rounds())
+        return units
+
+    def _request(self, method: str, arguments: dict[str, Any], reads: Names, trains: Names) -> tuple[Any, Any]:
         key = (tuple(name for name in reads if name not in trains), trains)
         if key not in self._units:
             self._units[key] = self._compile(*key)
-        request = {"method": method, "arguments": arguments, "reads": key[0], "trains": trains}
-        return self._start(self._units[key], messages.encode(["unit", request]))
+        return self._units[key], {"method": method, "arguments": arguments, "reads": key[0], "trains": trains}
 
     def _watch(self, index: int, activity: Callable[[], Future[Any]]) -> None:
         """Starts to look at a worker now and then, and names it whenever one call has lasted `STALL_SECONDS` more."""
@@ -105,6 +129,15 @@ class Executor(abc.ABC):
     @abc.abstractmethod
     def _start(self, unit: Any, message: np.ndarray) -> Future[Any]: ...
 
+    @abc.abstractmethod
+    def _start_each(self, unit: Any, by_rank: Sequence[np.ndarray]) -> list[Future[Any]]: ...
+
+    @abc.abstractmethod
+    def _start_rounds(self) -> None: ...
+
+    @abc.abstractmethod
+    def _end_rounds(self) -> None: ...
+
 
 Job = Callable[[WorkerHost], Any]
 
@@ -143,6 +176,7 @@ class ThreadExecutor(Executor):
         with self._changed:
             self._closed.set()
             self._changed.notify_all()
+        self._end_rounds()
         deadline = time.monotonic() + _CLOSING_SECONDS
         for thread in self._threads:
             thread.join(deadline - time.monotonic())
@@ -190,6 +224,17 @@ class ThreadExecutor(Executor):
     def _start(self, unit: Any, message: np.ndarray) -> Future[Any]:
         return self._give(functools.partial(unit, message))
 
+    def _start_each(self, unit: Any, by_rank: Sequence[np.ndarray]) -> list[Future[Any]]:
+        pairs = zip(by_rank, self._hosts, strict=True)
+        return [self._give(functools.partial(unit, message), host) for message, host in pairs]
+
+    def _start_rounds(self) -> None:
+        rounds.start_on_threads([host.open_mailbox(self._token) for host in self._hosts])
+
+    def _end_rounds(self) -> None:
+        for host in self._hosts:
+            host.mailbox(self._token).close()
+
 
 def _at_once(call: Callable[[], Any]) -> Future[Any]:
     future: Future[Any] = Future()
@@ -214,6 +259,8 @@ class ClusterExecutor(Executor):
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self._strategy)
         # `RemoteValue.get` blocks and has no timeout, so each result is awaited on a thread.
         self._pool = ThreadPoolExecutor(max(64, 4 * len(tasks)), "result")
+        # One thread for each worker, so that all meet the units of `submit_each` in the same order.
+        self._callers = {device: ThreadPoolExecutor(1, "unit") for device in self._workers.values()}
 
     def create(self, groups: Sequence[Group], values: Arrays) -> None:
         for group in groups:
@@ -224,7 +271,7 @@ class ClusterExecutor(Executor):
         asking = ThreadPoolExecutor(self.workers, "activity")
         for task, device in self._workers.items():
             self._watch(task.index, functools.partial(asking.submit, _tell, device, "activity", None))
-        signed = {**greeting, "leader": dataclasses.astuple(self._leader)}
+        signed = {**greeting, "leader": dataclasses.astuple(self._leader), "token": self._token}
         return [self._pool.submit(_tell, device, "greet", signed) for device in _devices(self.tasks).values()]
 
     def _compile(self, reads: Names, trains: Names) -> Any:
@@ -241,6 +288,26 @@ class ClusterExecutor(Executor):
             value = self._coordinator.schedule(unit, args=(tf.constant(message),))
         return self._pool.submit(_await, value.get)
 
+    def _start_each(self, unit: Any, by_rank: Sequence[np.ndarray]) -> list[Future[Any]]:
+        """`schedule` cannot choose a worker, but a function runs on the device under which it is called."""
+
+        def call(device: str, message: np.ndarray) -> Any:
+            with tf.device(device):
+                return _await(lambda: unit(tf.constant(message)))
+
+        messages.require_fit(by_rank[0].nbytes, "the arguments of a unit")
+        pairs = zip(self._callers.items(), by_rank, strict=True)
+        return [caller.submit(call, device, message) for (device, caller), message in pairs]
+
+    def _start_rounds(self) -> None:
+        rounds.start_on_cluster(list(self._callers), self._token, on_failure=self._end_rounds)
+
+    def _end_rounds(self) -> None:
+        if self._has_rounds:
+            self._has_rounds = False
+            for device in self._callers:
+                self._pool.submit(_tell, device, "end_rounds", self._token)
+
 
 def dismiss(chief: Task, tasks: Sequence[Task], leader: Task, complaint: str | None) -> int:
     """Connects to tasks that were started by hand and tells them to leave: with status 0, or with a complaint."""
@@ -255,7 +322,7 @@ def dismiss(chief: Task, tasks: Sequence[Task], leader: Task, complaint: str | N
 
 def _prepare_to_connect(chief: Task, tasks: Sequence[Task]) -> tf.train.ClusterSpec:
     network.prepare(chief, [chief, *tasks])
-    tensorflow_setup.claim_devices(cores=2, gpu=None)
+    tensorflow_setup.claim_devices(cores=2, gpu=None, callers=_WAITING_CALLS)
     return tf.train.ClusterSpec(addresses([chief, *tasks]))
 
 

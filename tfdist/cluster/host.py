@@ -13,11 +13,12 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from tfdist.cluster import messages, signals
+from tfdist.cluster.peers import Closed, Mailbox, Peers
 from tfdist.cluster.processes import RestartBudget, release_free_memory
 from tfdist.cluster.replica import Replica, no_changes
 from tfdist.cluster.worker import Blueprint, Worker, WorkerContext
 from tfdist.console import say
-from tfdist.errors import Abandoned, TfdistError, UserError
+from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
 
 T = TypeVar("T")
 
@@ -29,8 +30,8 @@ _working = threading.local()
 class WorkerHost:
     """Runs units on a `Worker`: loads its replicas, calls it, and hands back its changes.
 
-    Call it from one thread, so that an environment is built, stepped and closed on the same one. Only `activity` is for
-    other threads.
+    Call it from one thread, so that an environment is built, stepped and closed on the same one. Only `activity` and
+    the mailbox are for other threads.
     """
 
     def __init__(self, system: Blueprint, index: int) -> None:
@@ -42,6 +43,7 @@ class WorkerHost:
         self._calls = itertools.count()
         self._doing: tuple[int, str, int] | None = None
         self._shown: set[type] = set()
+        self._mailbox = "", Mailbox()
 
     def prepare(self, settings: dict[str, Any], count: int, entropy: list[int], run: str) -> np.ndarray:
         """Builds the worker and returns the reply. One built for the same run is kept, replay and all."""
@@ -62,11 +64,37 @@ class WorkerHost:
         """Does one unit. Returns the reply, then the vectors to push."""
         if self._context is None:
             raise RuntimeError("this worker has been restarted")  # So is the coordinator, which then prepares it.
+        peers = Peers()
+        if place := request.pop("place", None):
+            rank, count, token = place
+            peers = request["arguments"]["peers"] = Peers(rank, count, self.mailbox(token))
+
+        def attempt(worker: Worker[Any]) -> list[np.ndarray]:
+            if peers.has_sent:  # All must begin again, which a new coordinator brings about.
+                raise Closed
+            return self._unit(worker, vectors, **request)
+
         try:
-            return self._persevere(request["method"], lambda worker: self._unit(worker, vectors, **request))
+            return self._persevere(request["method"], attempt)
+        except Closed:
+            raise DisconnectedError(f"the workers cannot finish {request['method']} together") from None
         except TfdistError as error:
             nothing = [vector for name in request["trains"] for vector in no_changes(self._groups[name])]
             return [messages.failure(error), *nothing]
+
+    def open_mailbox(self, token: str) -> Mailbox:
+        """One for the coordinator with that token. The last one's closes."""
+        (_, last), self._mailbox = self._mailbox, (token, Mailbox())
+        last.close()
+        return self._mailbox[1]
+
+    def mailbox(self, token: str) -> Mailbox:
+        """That coordinator's. It is closed if another has come since."""
+        owner, mailbox = self._mailbox
+        if token != owner:
+            mailbox = Mailbox()
+            mailbox.close()
+        return mailbox
 
     def activity(self) -> tuple[int, str] | None:
         """The number of the call in progress, and where it has got to."""

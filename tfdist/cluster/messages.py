@@ -42,6 +42,11 @@ def call(message: tf.Tensor, vectors: Sequence[tf.Tensor] = (), results: int = 0
     return tf.raw_ops.PyFunc(input=[message, *vectors], token=_TOKEN, Tout=[tf.uint8] + [tf.float32] * results)
 
 
+def call_unordered(inputs: Sequence[tf.Tensor], results: int) -> list[tf.Tensor]:
+    """The same on bytes alone. It waits for its inputs only, where a graph runs one `call` after the other."""
+    return tf.raw_ops.PyFuncStateless(input=inputs, token=_TOKEN, Tout=[tf.uint8] * results)
+
+
 @contextlib.contextmanager
 def reaching_tasks() -> Iterator[None]:
     """Marks a failure of the ops inside as a lost task, unlike that of an op in a system's or a hook's own code."""

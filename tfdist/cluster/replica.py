@@ -69,6 +69,10 @@ class Replica:
         self.weights.assign(self.layout.pack(params), read_value=False)
         self._updates.assign_add(1.0, read_value=False)
 
+    def push_nothing(self) -> None:
+        """Keeps this unit's changes so far from the ps, as when another worker pushes the same ones."""
+        self._updates.assign(0.0, read_value=False)
+
     def load(self, vectors: Sequence[np.ndarray]) -> None:
         """Takes what `SharedGroup.pull` gave."""
         for variable, vector in zip([self.weights, *self._state], vectors, strict=False):

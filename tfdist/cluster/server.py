@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tfdist.cluster import generators, messages, network, processes, signals, tensorflow_setup
+from tfdist.cluster import generators, messages, network, processes, rounds, signals, tensorflow_setup
 from tfdist.cluster.config import ClusterConfig, usable_cores
 from tfdist.cluster.host import WorkerHost, catching_exit
 from tfdist.cluster.network import Task
@@ -74,7 +74,9 @@ class _Server:
         return 0
 
     def _leave_if_stuck(self) -> None:
-        while time.monotonic() < self._leave_at + _CLOSING_SECONDS:
+        while (now := time.monotonic()) < self._leave_at + _CLOSING_SECONDS:
+            if now >= self._leave_at:
+                self._host.open_mailbox("")  # A unit that waits for its peers ends, and the environments can close.
             time.sleep(0.2)
         processes.run_and_exit(self._status)
 
@@ -138,6 +140,11 @@ class _Server:
             except UserError as error:
                 reply = messages.failure(error)
             return [reply, *changes]
+        if kind == "round":
+            return rounds.serve(self._host.mailbox(content["token"]), content["number"], vectors)
+        if kind == "end_rounds":
+            self._host.mailbox(content).close()
+            return [messages.success(None)]
         if kind == "activity":
             return [messages.success(self._host.activity())]
         if refusal := self._refusal(Task(*content.pop("leader"))):
@@ -155,13 +162,14 @@ class _Server:
             return None
         return f"{self._task} belongs to another run, whose chief is at {own.address}: choose other ports"
 
-    def _greet(self, command: str, launched: dict[str, Any], worker: dict[str, Any]) -> np.ndarray:
+    def _greet(self, command: str, launched: dict[str, Any], worker: dict[str, Any], token: str) -> np.ndarray:
         if conflict := self._conflict(command, launched, worker["settings"]):
             self._leave(_REPLY_SECONDS, UserError(conflict))
             return messages.success(conflict)
         is_new, self._run = self._run != worker["run"], worker["run"]
         if self._task.job == "ps":
             return messages.success(None)
+        self._host.open_mailbox(token)  # That frees a unit which still waits for the last coordinator's workers.
 
         def prepare() -> np.ndarray:
             if not is_new:

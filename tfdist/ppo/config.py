@@ -60,6 +60,12 @@ class GymConfig(EnvSettings, TrainingConfig):
     entropy_weight: float = flag(0.0, "Weight of the entropy bonus.", minimum=0)
     batch_size: int = flag(64, "Samples in a minibatch; at most a whole rollout's.", minimum=1)
     epochs: int = flag(10, "Passes over each rollout.", minimum=1)
+    learners: str = flag(
+        "auto",
+        "Who learns. all: every worker takes the gradient of a part of each minibatch. one: the first does it all. "
+        "auto: whichever of these costs less. overlap: the first learns from a rollout as the rest collect the next.",
+        choices=("auto", "all", "one", "overlap"),
+    )
     corrected: bool = flag(True, "This command has none of the original's defects to keep.", inert=True)
 
     observation_shape: tuple[int, ...] = ()

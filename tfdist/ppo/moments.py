@@ -8,6 +8,7 @@ import numpy as np
 
 from tfdist.nn.layout import Arrays
 from tfdist.ppo.config import GymConfig
+from tfdist.rl.data_parallel import Statistics
 
 OBSERVATIONS, RETURNS = "observations", "returns"
 _EPSILON = 1e-8
@@ -34,16 +35,17 @@ def for_acting(arrays: Arrays) -> Arrays:
     return {**arrays, f"{RETURNS}/variance": np.zeros((), np.float32)} if is_initial else arrays
 
 
-def merged(moments: Arrays, count: int, samples: Arrays) -> dict[str, np.ndarray]:
-    """The moments of the `count` earlier samples and these together."""
-    result = {}
+def merged(moments: Arrays, count: int, rollout: Mapping[str, Statistics]) -> dict[str, np.ndarray]:
+    """The moments of the `count` earlier samples and of the rollout's together."""
+    result: dict[str, np.ndarray] = {}
     for name in (OBSERVATIONS, RETURNS):
-        if (mean := moments.get(f"{name}/mean")) is not None:
-            batch = samples[name].reshape(-1, *mean.shape).astype(np.float64)
-            share, shift = len(batch) / (count + len(batch)), batch.mean(axis=0) - mean
-            earlier = moments[f"{name}/variance"] + share * shift**2
-            result[f"{name}/mean"] = np.asarray(mean + share * shift, np.float32)
-            result[f"{name}/variance"] = np.asarray((1 - share) * earlier + share * batch.var(axis=0), np.float32)
+        if has(moments, name):
+            earlier = Statistics(count, moments[f"{name}/mean"].astype(np.float64), moments[f"{name}/variance"])
+            _, mean, variance = Statistics.pooled([earlier, rollout[name]])
+            result |= {
+                f"{name}/mean": np.asarray(mean, np.float32),
+                f"{name}/variance": np.asarray(variance, np.float32),
+            }
     return result
 
 

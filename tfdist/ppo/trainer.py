@@ -1,11 +1,8 @@
-"""An iteration of `tfdist ppo`: every worker collects a rollout, and then one of them updates on all."""
+"""An iteration of `tfdist ppo`: every worker collects a rollout, and then all of them update together, or one does."""
 
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
@@ -18,7 +15,7 @@ from tfdist.ppo import environment, moments
 from tfdist.ppo.config import GymConfig
 from tfdist.ppo.network import ActorCritic
 from tfdist.ppo.worker import MOMENTS, WEIGHTS, GymWorker
-from tfdist.rl import episodes
+from tfdist.rl import data_parallel, episodes
 from tfdist.training.launch import train
 from tfdist.training.session import Session
 from tfdist.training.system import Report, System
@@ -37,6 +34,7 @@ class GymPPO(System[GymConfig]):
     def __init__(self, config: GymConfig) -> None:
         super().__init__(config)
         self._groups = [WEIGHTS, MOMENTS] if moments.initial(config) else [WEIGHTS]
+        self._learners: str | None = None
 
     @classmethod
     def configure(cls, config: GymConfig, checkpoint: Checkpoint | None) -> GymConfig:
@@ -64,26 +62,23 @@ class GymPPO(System[GymConfig]):
         config, left = self.config, self.config.total_steps - session.step
         steps = min(config.rollout_steps, math.ceil(left / config.num_envs))
         rate = config.learning_rate * (left / config.total_steps if config.anneal else 1)
-        ended, scalars = self._iterate(session, steps, steps_before=session.step, learning_rate=rate)
-        scalars |= episodes.record(session.state, ended)
+        self._learners = self._learners or data_parallel.choose(session, config.learners)
+        units = session.submit_each(
+            "iterate",
+            trains=self._groups,
+            with_peers=True,
+            learners=self._learners,
+            steps=steps,
+            steps_before=session.step,
+            learning_rate=rate,
+        )
+        results = session.wait(units)
+        ended = [episode for result in results for episode in result["episodes"]]
+        scalars = results[0]["scalars"] | episodes.record(session.state, ended)
         return Report(steps * config.num_envs, steps * config.num_envs, scalars, episodes.progress(session.state))
 
     def evaluation_command(self, run_dir: str) -> str:
         return f"tfdist evaluate {run_dir}"
-
-    def _iterate(self, session: Session, steps: int, **schedule: Any) -> tuple[list[list[float]], dict[str, float]]:
-        """Gives the return and length of each episode that ended, and the update's scalars."""
-        envs, groups = self.config.num_envs, self._groups
-        shares = [len(share) for share in np.array_split(range(envs), min(session.workers, envs))]
-        if len(shares) == 1:
-            unit = session.submit("collect_and_update", trains=groups, envs=envs, steps=steps, **schedule)
-            (result,) = session.wait([unit])
-            return result["episodes"], result["scalars"]
-        rollouts = session.wait(session.submit("collect", reads=groups, envs=share, steps=steps) for share in shares)
-        parts = [rollout["samples"] for rollout in rollouts]
-        samples = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        (scalars,) = session.wait([session.submit("update", trains=groups, samples=samples, **schedule)])
-        return [episode for rollout in rollouts for episode in rollout["episodes"]], scalars
 
 
 def main(config: GymConfig) -> None:

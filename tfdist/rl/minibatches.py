@@ -1,5 +1,6 @@
 """Runs many small minibatch steps per call into TensorFlow, whose overhead would otherwise outweigh their maths."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -20,16 +21,18 @@ class MinibatchLoop:
     depend on how many samples there are. Minibatches of another size than `batch_size` go one by one, in a plain graph.
     """
 
-    def __init__(self, step: Step, compiler: Compiler, example: Arrays, batch_size: int, chunk: int = 64) -> None:
-        """`example` has one sample. Compiling runs a step on it, at a learning rate of 0."""
+    def __init__(
+        self, step: Step, compiler: Compiler, example: Arrays, batch_size: int, chunk: int = 64, warm_up: bool = True
+    ) -> None:
+        """`example` has one sample. `warm_up` compiles now, by a step on it at a learning rate of 0."""
         self._batch_size = batch_size if compiler.xla else None
         self._dtypes = {name: array.dtype for name, array in example.items()}
         sample_bytes = sum(array.nbytes for array in example.values())
         self._chunk = max(1, min(chunk, _CHUNK_BYTES // (batch_size * sample_bytes)))
         self._one_step = compiler.graph(step, [_specs(example, None), tf.TensorSpec([])])
-        if compiler.xla:
-            self._many_steps = self._trace_loop(step, example, batch_size)
-        self.run(example, np.zeros((1, self._batch_size or 1), int), np.zeros(1))
+        self._many_steps = functools.cache(lambda: self._trace_loop(step, example, batch_size))
+        if warm_up:
+            self.run(example, np.zeros((1, self._batch_size or 1), int), np.zeros(1))
 
     def run(self, samples: Arrays, indices: np.ndarray, rates: np.ndarray) -> dict[str, np.ndarray]:
         """Steps on the rows `indices[k]` of `samples` at `rates[k]`, for each k. Returns the last step's report."""
@@ -43,7 +46,7 @@ class MinibatchLoop:
             for first in range(0, len(indices), self._chunk):
                 count = min(self._chunk, len(indices) - first)
                 padded = np.minimum(np.arange(first, first + self._chunk), len(indices) - 1)
-                report = self._many_steps(*inputs(padded), tf.constant(count, tf.int64))
+                report = self._many_steps()(*inputs(padded), tf.constant(count, tf.int64))
         else:
             for k in range(len(indices)):
                 report = self._one_step(*inputs(k))

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from tfdist.cluster import host, signals
-from tfdist.errors import Abandoned
+from tfdist.errors import Abandoned, DisconnectedError
 
 _GRACE_SECONDS = 2.0
 _SECOND_SIGNAL_SECONDS = 0.5
@@ -53,7 +53,8 @@ class Interruption:
         until = concurrent.futures.FIRST_EXCEPTION if every else concurrent.futures.FIRST_COMPLETED
         while True:
             done, pending = concurrent.futures.wait(futures, 0.1, until)
-            for future in done:
+            # A worker's own error is the news, not that its peers have lost it.
+            for future in sorted(done, key=lambda future: isinstance(future.exception(), DisconnectedError)):
                 future.result()
             if not pending or (done and not every):
                 return done

@@ -120,10 +120,31 @@ class Session:
             trains: Groups that it pulls first and pushes its changes to afterwards.
             **arguments: Dictionaries, lists, numbers, text and NumPy arrays.
         """
-        if unknown := [name for name in (*reads, *trains) if name not in self._executor.groups]:
+        self._check((*reads, *trains))
+        return self._executor.submit(method, arguments, tuple(reads), tuple(trains))
+
+    def submit_each(
+        self,
+        method: str,
+        /,
+        *,
+        reads: Sequence[str] = (),
+        trains: Sequence[str] = (),
+        with_peers: bool = False,
+        **arguments: Any,
+    ) -> list[Future[Any]]:
+        """Like `submit`, but every worker that is present gets the unit, once. The results are in the workers' order.
+
+        If one of them is lost, the step is taken again by those that remain. `with_peers` gives the method one more
+        argument, `peers`, through which the workers send arrays straight to each other.
+        """
+        self._check((*reads, *trains))
+        return self._executor.submit_each(method, arguments, tuple(reads), tuple(trains), with_peers)
+
+    def _check(self, groups: Sequence[str]) -> None:
+        if unknown := [name for name in groups if name not in self._executor.groups]:
             raise ValueError(f"there is no group {unknown[0]!r}; the system has {list(self._executor.groups)}")
         self._interruption.check()
-        return self._executor.submit(method, arguments, tuple(reads), tuple(trains))
 
     def wait(self, units: Iterable[Future[Any]]) -> list[Any]:
         """The barrier of a synchronous round: the results of all units, in their order."""

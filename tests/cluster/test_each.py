@@ -1,0 +1,69 @@
+"""Units that run on each worker, and what the workers send each other in them."""
+
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tfdist
+from tests import toy
+from tests.cluster.running import assert_gone, next_line, run_at, start_toy
+from tfdist.cluster import peers, rounds
+
+
+def together(count, work):
+    mailboxes = [peers.Mailbox() for _ in range(count)]
+    rounds.start_on_threads(mailboxes)
+    with ThreadPoolExecutor(count) as pool:
+        try:
+            everyone = [peers.Peers(rank, count, mailbox) for rank, mailbox in enumerate(mailboxes)]
+            return list(pool.map(work, everyone, timeout=60))
+        finally:
+            for mailbox in mailboxes:
+                mailbox.close()
+
+
+@pytest.mark.parametrize("count", [1, 2, 5])
+@pytest.mark.parametrize("shape", [(), (3,), (7, 101)])
+def test_sums_and_messages_of_any_size_arrive_whole(monkeypatch, count, shape):
+    monkeypatch.setattr(peers, "_PARCEL_BYTES", 1000)
+    monkeypatch.setattr(peers, "_DIRECT_BYTES", 100)
+    arrays = [np.array(x) for x in np.random.default_rng(0).normal(size=(count, *shape)).astype(np.float32)]
+    results = together(count, lambda us: (us.sum(arrays[us.rank]), us.gather({"x": arrays[us.rank]})))
+    for total, _ in results:
+        np.testing.assert_array_equal(total, functools.reduce(np.add, arrays))
+    np.testing.assert_array_equal([part["x"] for part in results[0][1]], arrays)
+    assert [gathered for _, gathered in results[1:]] == [None] * (count - 1)
+
+
+def test_every_worker_gets_the_unit_once(tmp_path):
+    class Each(toy.Toy):
+        def step(self, session):
+            results = session.wait(session.submit_each("collect", reads=["count"]))
+            seen.append([result["worker"] for result in results])
+            return tfdist.Report()
+
+    seen = []
+    tfdist.train(Each, toy.Config.of(run_dir=str(tmp_path), num_workers=0, num_threads=3, steps=4))
+    assert seen == [[0, 1, 2]] * 4
+
+
+@pytest.mark.slow
+def test_a_failure_costs_the_step_at_most_and_a_mistake_ends_the_run_with_its_own_message(tmp_path):
+    def goes_on(phase):
+        before = next_line(tmp_path, process, lambda line: line["workers"] == 3)
+        run_at(tmp_path, phase, "raise OSError('the simulator broke')")
+        after = next_line(tmp_path, process, lambda line: line["step"] > before["step"] + 20)
+        assert not (tmp_path / f"trap.{phase}").exists()
+        return after["chief"] == before["chief"]
+
+    with start_toy(tmp_path, "--num_workers=3", "--each", "--pause=0.01") as process:
+        assert goes_on("before_sum"), "a worker that has sent nothing yet can try again alone"
+        assert not goes_on("between_sums")
+        children = process.children()
+        run_at(tmp_path, "before_sum", "raise tfdist.UserError('no such level')")
+        assert process.wait() == 2
+    assert "no such level" in process.output.splitlines()[-1]
+    assert "WRONG" not in process.output
+    assert_gone(children)

@@ -1,0 +1,159 @@
+"""Data-parallel updates: each worker takes the gradient of its part of a minibatch, and all apply the mean.
+
+It is the scheme of DD-PPO (Wijmans et al. 2020, arXiv 1911.00357). The workers' replicas start equal and take equal
+steps, so only gradients travel, and the ps hears of the update once it is whole.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.cluster.peers import Peers
+from tfdist.console import say
+from tfdist.nn.compiling import Compiler
+from tfdist.nn.layers import Conv2D
+from tfdist.nn.layout import Arrays, Layout, Params
+from tfdist.nn.network import Network
+from tfdist.training.session import Session
+
+# From a minibatch to a nest of float32 tensors, each a mean over its rows: the gradients, and what is worth reporting.
+Differentiate = Callable[[Params], Any]
+# Takes such a nest and a learning rate, updates a replica, and returns the report.
+Apply = Callable[[Any, tf.Tensor], Params]
+
+# Rough costs are enough: the networks in use are far to one side or the other.
+_CPU_MULTIPLY_ADDS, _GPU_MULTIPLY_ADDS = 3e10, 3e12  # In a second.
+_SUM_SECONDS, _SUM_BYTES_PER_SECOND = 0.005, 2e8
+_EARLY_SIZE = 1 << 18  # A gradient of this many numbers is worth a round of its own.
+
+
+def choose(session: Session, learners: str) -> str:
+    """The flag `--learners`, resolved. For "auto", each worker answers its method `sharing_pays`."""
+    if session.workers == 1:
+        return "one"
+    if learners != "auto":
+        return learners
+    if not all(session.wait(session.submit_each("sharing_pays", workers=session.workers))):
+        return "one"
+    say(f"The {session.workers} workers share every minibatch. --learners=one leaves the learning to the first.")
+    return "all"
+
+
+def shuffled_batches(rng: np.random.Generator, sizes: Sequence[int], batch_size: int, epochs: int) -> np.ndarray:
+    """The rows [minibatches, batch_size] of `epochs` shuffled passes over rollouts of those sizes, laid end to end.
+
+    A pass deals from each rollout in proportion to its size, so that its worker has an even part of every minibatch.
+    Where the sizes do not divide, a minibatch runs on into the next pass. So all are full, and fit one XLA program.
+    """
+    rollouts = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    shuffled = np.hstack([rng.permuted(np.tile(rows, (epochs, 1)), axis=1) for rows in rollouts])
+    turns = np.concatenate([(np.arange(size) + 0.5) / max(size, 1) for size in sizes])
+    passes = shuffled[:, np.argsort(turns, kind="stable")]
+    return np.resize(passes, (math.ceil(passes.size / batch_size), batch_size))
+
+
+def pays(network: Network, batch_size: int, workers: int) -> bool:
+    """Whether sharing a minibatch's arithmetic saves more time than adding up its gradient takes."""
+    multiply_adds, gpu = network.size, bool(tf.config.get_visible_devices("GPU"))
+    for layer in network.layers:
+        if isinstance(layer, Conv2D):  # Its weights are used at every place of the image.
+            multiply_adds += layer.size**2 * layer.input_shape[2] * math.prod(layer.output_shape)
+    alone = 3 * multiply_adds * batch_size / (_GPU_MULTIPLY_ADDS if gpu else _CPU_MULTIPLY_ADDS)  # Backwards is double.
+    return alone / workers + _SUM_SECONDS + 4 * network.size / _SUM_BYTES_PER_SECOND < alone
+
+
+class Statistics(NamedTuple):
+    """The mean and variance of `size` samples."""
+
+    size: int
+    mean: Any
+    variance: Any
+
+    @classmethod
+    def of(cls, samples: np.ndarray) -> Self:
+        """Along the first axis."""
+        if not len(samples):
+            return cls(0, 0.0, 0.0)
+        return cls(len(samples), samples.mean(axis=0, dtype=np.float64), samples.var(axis=0, dtype=np.float64))
+
+    @classmethod
+    def pooled(cls, parts: Iterable[Any]) -> Self:
+        """Of all the parts' samples together."""
+        size, mean, variance = 0, 0.0, 0.0
+        for more, their_mean, their_variance in parts:
+            size += more
+            share, shift = more / max(size, 1), their_mean - mean
+            mean = mean + share * shift
+            variance = (1 - share) * (variance + share * shift**2) + share * their_variance
+        return cls(size, mean, variance)
+
+
+def statistics(peers: Peers, samples: Arrays) -> dict[str, Statistics]:
+    """Of each array, over the samples of all workers."""
+    own = {name: Statistics.of(array) for name, array in samples.items()}
+    parts = peers.exchange([own] * peers.count)
+    return {name: Statistics.pooled(part[name] for part in parts) for name in samples}
+
+
+class ParallelLoop:
+    """Takes the steps of `apply(differentiate(minibatch), rate)`, with every worker holding a part of each minibatch.
+
+    The largest gradient usually belongs to a late layer, and so is ready early. It is summed on a second thread while
+    the backward pass goes on, which hides most of a slow network's delay.
+    """
+
+    def __init__(self, differentiate: Differentiate, apply: Apply, compiler: Compiler, example: Arrays) -> None:
+        """`example` has one sample."""
+        self._peers = Peers()
+        self._example = example
+        self._sender = ThreadPoolExecutor(1, "sum")
+        self._early: Future[np.ndarray] | None = None
+
+        def means(batch: Params, weight: tf.Tensor) -> tf.Tensor:
+            self._nest = differentiate(batch)
+            leaves = {str(i): weight * tf.convert_to_tensor(x) for i, x in enumerate(tf.nest.flatten(self._nest))}
+            largest = max(leaves, key=lambda name: leaves[name].shape.num_elements())
+            if leaves[largest].shape.num_elements() >= _EARLY_SIZE:
+                tf.numpy_function(self._start_sum, [leaves.pop(largest)], [])
+            self._rest = Layout({name: np.empty(leaf.shape) for name, leaf in leaves.items()})
+            return self._rest.pack(leaves)
+
+        def apply_sums(early: tf.Tensor | None, rest: tf.Tensor, rate: tf.Tensor) -> Params:
+            pieces = self._rest.unpack(rest)
+            leaves = [pieces.get(str(i), early) for i in range(len(tf.nest.flatten(self._nest)))]
+            return apply(tf.nest.pack_sequence_as(self._nest, leaves), rate)
+
+        specs = {name: tf.TensorSpec([None, *array.shape[1:]], array.dtype) for name, array in example.items()}
+        self._means = compiler.graph(means, [specs, tf.TensorSpec([])])
+        self._apply = compiler.on_arrays(apply_sums)
+
+    def run(
+        self, peers: Peers, samples: Arrays, sizes: Sequence[int], indices: np.ndarray, rates: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """`MinibatchLoop.run`, on every worker at once.
+
+        `samples` are this worker's own. `indices` count through those of all workers, who have `sizes` of them.
+        """
+        self._peers = peers
+        for rows, rate in zip(indices - sum(sizes[: peers.rank]), rates, strict=True):
+            own = rows[(rows >= 0) & (rows < sizes[peers.rank])]
+            part = {name: samples[name][own] if len(own) else blank for name, blank in self._example.items()}
+            report = self._step(part, len(own) / len(rows), rate)
+        return report
+
+    def _step(self, part: Arrays, weight: float, rate: float) -> dict[str, np.ndarray]:
+        batch = {name: tf.constant(part[name], array.dtype) for name, array in self._example.items()}
+        self._early = None
+        rest = self._means(batch, tf.constant(weight, tf.float32))
+        early = self._early and self._early.result()
+        return self._apply(early, self._peers.sum(np.asarray(rest)), np.float32(rate))
+
+    def close(self) -> None:
+        self._sender.shutdown(wait=False)
+
+    def _start_sum(self, gradient: np.ndarray) -> None:
+        self._early = self._sender.submit(self._peers.sum, gradient)
