@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from tfdist.console import say
 from tfdist.envs.scheduling.settings import HEURISTICS, EnvSettings, SimulatorSettings
 from tfdist.errors import UserError
 from tfdist.settings import flag
@@ -42,6 +43,20 @@ class PolicySettings(EnvSettings):
         False, "Outside training, take the likeliest action instead of drawing one.", sticky=True
     )
     rand_range: int = flag(100000, "The resolution at which actions are drawn.", minimum=2, maximum=2**31)
+
+    @classmethod
+    def from_constants(cls, constants: dict[str, Any]) -> dict[str, Any]:
+        values = dict(constants)
+        match values.get("inputs_gate"):
+            case [[_, _], *_] as pairs:
+                values["inputs_gate"] = [pair[0] for pair in pairs if pair[1]]
+        if str(values.get("randomness")) == "True":  # The original then ignored its seeds.
+            values = {name: value for name, value in values.items() if name not in ("seed", "np_seed", "tf_seed")}
+        for name in ("job_arrival_pattern", "job_len_pattern"):
+            if values.get(name) == "Ali_Trace":
+                values[name] = getattr(cls, name)
+                say(f"{name.upper()} is Ali_Trace, which DL2's authors never released. Using {values[name]}.")
+        return values
 
     def resolved(self) -> Self:
         settings = super().resolved()

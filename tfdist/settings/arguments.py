@@ -9,7 +9,7 @@ from absl import flags
 
 from tfdist.console import say
 from tfdist.errors import UserError
-from tfdist.settings import Settings, registry, spelling, suggest
+from tfdist.settings import Settings, constants, flagfiles, registry, spelling, suggest
 from tfdist.settings.fields import flag_text
 from tfdist.settings.helping import help_text as help_text
 from tfdist.settings.registry import FLAGS, SettingFlag
@@ -52,7 +52,10 @@ def parse(
     by_script = FLAGS.is_parsed() and not _parsed_here
     earlier = {} if _parsed_here else _set_by_script(settings_class)
     own = _fresh_flags(settings_class, unparse=_parsed_here)
-    line = spelling.rewrite(argv, _vocabulary(settings_class, own, valued_elsewhere), command)
+    line = spelling.rewrite(
+        argv, _vocabulary(settings_class, own, valued_elsewhere), command, keep_unknown=keep_unknown
+    )
+    constants.warn_if_unused(command, settings_class, line.files)
     for_absl = []
     with _as_user_error(command, settings_class):
         for name, text in line.known:
@@ -60,6 +63,8 @@ def parse(
                 own[name].parse(text)
             elif not by_script or isinstance(FLAGS[name], SettingFlag):
                 for_absl.append(f"--{name}={text}")
+            elif isinstance(FLAGS[name].value, str) and flagfiles.unquote(FLAGS[name].value) == text:
+                FLAGS[name].value = text  # absl's own reading of flags.txt has left the quotes on.
         FLAGS([command, *for_absl, *([] if keep_unknown else line.unknown)])
         _parsed_here = not by_script
         for name, value in earlier.items():
@@ -104,7 +109,7 @@ def _vocabulary(
             if alias not in FLAGS or isinstance(FLAGS[alias], SettingFlag) or registry.is_absls(alias):
                 names |= {alias: name, spelling.normal(alias): name}
     switches = {name for name in FLAGS if own.get(name, FLAGS[name]).boolean}
-    return spelling.Vocabulary(names, switches, valued_elsewhere)
+    return spelling.Vocabulary(settings_class, names, switches, valued_elsewhere)
 
 
 def _settings(settings_class: type[S], own: dict[str, flags.Flag[Any]]) -> S:

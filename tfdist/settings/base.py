@@ -46,6 +46,11 @@ class Settings:
         """The stored settings that go back to their defaults, because they followed from a flag that has changed."""
         return set()
 
+    @classmethod
+    def from_constants(cls, constants: dict[str, Any]) -> dict[str, Any]:
+        """Translates an original's constants, named in lower case, wherever the flags mean something else."""
+        return constants
+
     def changes(self, name: str, stored: Mapping[str, Any]) -> bool:
         """Whether `name` is given, with another value than the stored one."""
         return name in self.given and getattr(self, name) != _freeze(stored.get(name))

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from tfdist.console import say
 from tfdist.errors import UserError
 from tfdist.settings.fields import flag_text, suggest
 
@@ -48,6 +49,8 @@ def read_flagfile(path: Path) -> list[str]:
         except ValueError:
             number = text.count("\n", 0, match.start()) + 1
             raise UserError(f"{path}, line {number}: expected --name=value, found {match[0].strip()[:80]!r}") from None
+    if not arguments:
+        say(f"Warning: {path} holds no flags.")
     return arguments
 
 
@@ -58,7 +61,7 @@ def flag_line(name: str, value: object) -> str:
         plain = [] if " " in text or text.startswith(("'", '"', "$'")) else [text]
         quoted = [f"{quote}{text}{quote}" for quote in "\"'" if quote not in text]
         for spelling in plain + quoted:
-            if _unquote(spelling) == text:
+            if unquote(spelling) == text:
                 return f"--{name}={spelling}"
     escaped = "".join(c if c.isprintable() and c != "\\" else c.encode("unicode_escape").decode() for c in text)
     escaped = escaped.replace("'", "\\'")
@@ -90,12 +93,13 @@ def _arguments_in(line: str) -> list[str]:
         if not (match := _FLAG.match(rest)):
             raise ValueError(rest)
         name, value = match["name"], match["value"]
-        arguments.append(name if value is None else f"{name}={_unquote(value.strip())}")
+        arguments.append(name if value is None else f"{name}={unquote(value.strip())}")
         rest = rest[match.end() :]
     return arguments
 
 
-def _unquote(value: str) -> str:
+def unquote(value: str) -> str:
+    """A value without the quotes that a shell would remove."""
     if len(value) > 2 and value.startswith("$'") and value.endswith("'"):
         return value[2:-1].encode("latin-1", "backslashreplace").decode("unicode_escape")
     return value[1:-1] if len(value) > 1 and _QUOTES.get(value[0]) == value[-1] else value

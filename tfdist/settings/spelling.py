@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from tfdist.errors import UserError
-from tfdist.settings import flagfiles
+from tfdist.settings import Settings, constants, flagfiles
 
 _BOOLEAN_WORDS = {"true", "false", "t", "f", "1", "0"}
 _MAX_FLAGFILES = 100
@@ -21,11 +21,13 @@ class Vocabulary:
     """The flags that a command line may hold.
 
     Attributes:
+        settings_class: The command's settings.
         names: The flag that each spelling means.
         switches: The flags that need no value.
         valued_elsewhere: Flags that are unknown here, and are known to take a value.
     """
 
+    settings_class: type[Settings]
     names: Mapping[str, str]
     switches: Collection[str]
     valued_elsewhere: Collection[str] = ()
@@ -42,11 +44,13 @@ class Rewritten:
     Attributes:
         known: Pairs of a flag's name and its text.
         unknown: The other flags, `--undefok` among them.
+        files: The flagfiles and presets that were read.
     """
 
     known: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     unknown: list[str] = dataclasses.field(default_factory=list)
     positional: list[str] = dataclasses.field(default_factory=list)
+    files: list[Path] = dataclasses.field(default_factory=list)
 
 
 def normal(spelling: str) -> str:
@@ -54,9 +58,9 @@ def normal(spelling: str) -> str:
     return spelling.strip().lower().replace("-", "_")
 
 
-def rewrite(argv: Sequence[str], vocabulary: Vocabulary, command: str) -> Rewritten:
+def rewrite(argv: Sequence[str], vocabulary: Vocabulary, command: str, *, keep_unknown: bool = False) -> Rewritten:
     """Sorts `argv` into flags and positional arguments."""
-    queue, result, files_read = collections.deque(argv), Rewritten(), 0
+    queue, result = collections.deque(argv), Rewritten()
     while queue:
         argument = queue.popleft()
         if argument == "--":
@@ -74,11 +78,17 @@ def rewrite(argv: Sequence[str], vocabulary: Vocabulary, command: str) -> Rewrit
         elif negated and negated in vocabulary.switches:
             result.known.append((negated, "false"))
         elif key in ("flagfile", "preset"):
-            text, files_read = _value(key, text, queue), files_read + 1
-            if files_read > _MAX_FLAGFILES:
+            text = _value(key, text, queue)
+            if len(result.files) >= _MAX_FLAGFILES:
                 raise UserError(f"--{key}={text}: the flagfiles include each other in a circle")
             path = flagfiles.find_preset(command, text) if key == "preset" else Path(text).expanduser()
-            queue.extendleft(reversed(flagfiles.read_flagfile(path)))
+            result.files.append(path)
+            if not constants.holds_constants(path):
+                queue.extendleft(reversed(flagfiles.read_flagfile(path)))
+            elif keep_unknown:  # It describes the model, whose flags are not known yet.
+                result.unknown.append(f"--flagfile={path}")
+            else:
+                queue.extendleft(reversed(constants.read_constants(path, vocabulary.settings_class)))
         elif key == "undefok":
             result.unknown.append(f"--undefok={','.join(map(normal, _value(key, text, queue).split(',')))}")
         else:

@@ -58,6 +58,14 @@ class AgentSettings(EnvSettings):
         leaves_maze = stored.get("env_type") == "maze" and self.changes("env_name", stored)
         return super().outdated(stored) | ({"env_type"} if leaves_maze else set())
 
+    @classmethod
+    def from_constants(cls, constants: dict[str, Any]) -> dict[str, Any]:
+        """The earliest revisions chose the environment by its name alone."""
+        if "env_type" in constants or "env_name" not in constants:
+            return constants
+        named = {"Lab": {"env_type": "lab", "env_name": "seekavoid_arena_01"}, "DebugMaze": {"env_type": "maze"}}
+        return constants | named.get(str(constants["env_name"]), {"env_type": "gym"})
+
     def with_env_type(self) -> Self:
         """A copy in which a name without a type means a Lab level, unless a checkpoint has said otherwise."""
         return self.with_defaults(env_type="lab") if self.env_type == "maze" and "env_name" in self.given else self

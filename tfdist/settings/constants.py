@@ -1,0 +1,214 @@
+"""The originals' settings files: a Python module of constants, or the table of them that DL2 writes.
+
+A module is parsed and never run. It may hold literals, arithmetic, comparisons, `if` and `append`.
+"""
+
+import ast
+import contextlib
+import operator
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tfdist.console import say
+from tfdist.errors import UserError
+from tfdist.settings.base import Settings
+from tfdist.settings.fields import flag_text
+from tfdist.settings.flagfiles import read_text
+from tfdist.settings.registry import ValueParser
+
+_SUFFIXES = (".py", ".config")
+_FILES = {
+    **dict.fromkeys(["dl2", "dl2_compare"], ("parameters.py", "rl_model.config", "sl_model.config")),
+    **dict.fromkeys(["unreal", "display", "visualize"], ("constants.py",)),
+}
+_LARGEST = 1e100
+_LONGEST = 10_000
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Not: operator.not_,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
+}
+
+
+class _NotPlainError(Exception):
+    """An expression's value cannot be known without running the file."""
+
+
+class _Quotient(float):
+    """The result of `/`, which Python 2 rounded down between whole numbers."""
+
+
+def holds_constants(path: Path) -> bool:
+    """Whether a file is an original's. A flagfile may have any name, but its lines begin with a dash."""
+    return path.suffix.lower() in _SUFFIXES and not re.search(r"^[ \t]*--?[A-Za-z]", read_text(path), re.MULTILINE)
+
+
+def warn_if_unused(command: str, settings_class: type[Settings], read: Sequence[Path]) -> None:
+    """The originals read their settings from the working folder, so their users expect edits there to count."""
+    if any(path.suffix.lower() in _SUFFIXES for path in read):
+        return
+    for path in map(Path, _FILES.get(command, ())):
+        with contextlib.suppress(UserError):  # It is absent, or another program's.
+            if _flag_names(settings_class).keys() & set(re.findall(r"^\w+", read_text(path).lower(), re.MULTILINE)):
+                say(f"{path} is here and is not used. --flagfile={path} reads it.")
+
+
+def read_constants(path: Path, settings_class: type[Settings]) -> list[str]:
+    """The file's constants as flags. It says which names it leaves out."""
+    text, names = read_text(path), _flag_names(settings_class)
+    values, unknown = _module(path, text) if path.suffix.lower() == ".py" else (_table(text), [])
+    written = {name.lower(): name for name in values}
+    arguments, unused = [], []
+    for spelling, value in settings_class.from_constants({key: values[name] for key, name in written.items()}).items():
+        if (name := names.get(spelling)) is None:
+            unused.append(written.get(spelling, spelling))
+        elif not settings_class.flags()[name].inert and name not in ("job_name", "task_index"):
+            is_whole = isinstance(value, _Quotient) and ValueParser(settings_class, name).kind is int
+            arguments.append(f"--{name}={flag_text(int(value) if is_whole else value)}")
+    if not arguments:
+        raise UserError(f"{path} sets none of this command's flags")
+    if unknown:
+        say(f"{path}: skipped what is imported or derived: {', '.join(dict.fromkeys(unknown))}.")
+    if left := [f"--{names[name.lower()]}" for name in dict.fromkeys(unknown) if name.lower() in names]:
+        say(f"{path}: so it does not set {', '.join(left)}.")
+    if unused:
+        say(f"{path}: skipped what is no flag of this command: {', '.join(unused)}.")
+    return arguments
+
+
+def _flag_names(settings_class: type[Settings]) -> dict[str, str]:
+    return {spelling: name for name, info in settings_class.flags().items() for spelling in (name, *info.aliases)}
+
+
+def _table(text: str) -> dict[str, Any]:
+    """A name and a value on each line. Text has no quotes."""
+    values = {}
+    for name, rest in re.findall(r"^[ \t]*(\w+)[ \t]*[=:]?(.*)", text.replace("\xa0", " "), re.MULTILINE):
+        value = rest.strip()
+        try:
+            values[name] = ast.literal_eval(value) if value.startswith(("[", "(")) or value == "None" else value
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            values[name] = value
+    return values
+
+
+def _module(path: Path, text: str) -> tuple[dict[str, Any], list[str]]:
+    """The constants that a module would end with, and what was skipped."""
+    values: dict[str, Any] = {}
+    skipped: list[str] = []
+    try:
+        _follow(ast.parse(text).body, values, skipped)
+    except SyntaxError as error:
+        raise UserError(f"{path}, line {error.lineno}: {error.msg}") from None
+    except (ValueError, RecursionError, MemoryError):
+        raise UserError(f"{path} is not a module of constants") from None
+    return values, [name for name in skipped if name not in values]
+
+
+def _follow(statements: Sequence[ast.stmt], values: dict[str, Any], skipped: list[str]) -> None:
+    for statement in statements:
+        try:
+            match statement:
+                case ast.Assign(targets, value) if all(isinstance(target, ast.Name) for target in targets):
+                    values.update(dict.fromkeys(map(ast.unparse, targets), _value(value, values)))
+                case ast.Assign([ast.Tuple(targets)], value):
+                    values.update(zip(map(ast.unparse, targets), _value(value, values), strict=True))
+                case ast.AnnAssign(ast.Name(name), _, value) if value:
+                    values[name] = _value(value, values)
+                case ast.AugAssign(ast.Name(name), operation, value):
+                    values[name] = _value(ast.BinOp(ast.Name(name), operation, value), values)
+                case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [item])):
+                    values[name] = [*values[name], _value(item, values)]
+                case ast.If(test, body, orelse):
+                    _follow(body if _value(test, values) else orelse, values, skipped)
+                case ast.Import(names) | ast.ImportFrom(_, names):
+                    skipped += [f"import {alias.name}" for alias in names]
+                case ast.Assert() | ast.Pass() | ast.Expr(ast.Constant()):
+                    pass
+                case _:
+                    raise _NotPlainError
+        except (_NotPlainError, ArithmeticError, LookupError, TypeError, ValueError):
+            # Whatever the statement might have set is now unknown, even if an earlier line gave it a value.
+            changed = _names_set_by(statement)
+            skipped += changed or [f"line {statement.lineno}"]
+            for name in changed:
+                values.pop(name, None)
+
+
+def _names_set_by(statement: ast.stmt) -> list[str]:
+    names, local = [], set()
+    for node in ast.walk(statement):
+        match node:
+            case ast.comprehension(target):
+                local.update(ast.walk(target))
+            case _ if node in local:
+                pass
+            case ast.Name(name, ast.Store()) | ast.Subscript(ast.Name(name), _, ast.Store()):
+                names.append(name)
+    return names
+
+
+def _value(node: ast.expr, values: dict[str, Any]) -> Any:
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            return values[name]
+        case ast.List(items) | ast.Tuple(items):
+            return _bounded([_value(item, values) for item in items])
+        case ast.Subscript(items, index):
+            return _value(items, values)[_value(index, values)]
+        case ast.UnaryOp(operation, operand):
+            return _OPERATORS[type(operation)](_value(operand, values))
+        case ast.BinOp(left, operation, right):
+            return _arithmetic(operation, _value(left, values), _value(right, values))
+        case ast.Compare(left, [comparison], [right]):
+            return _OPERATORS[type(comparison)](_value(left, values), _value(right, values))
+        case ast.BoolOp(operation, [*operands, last]):
+            for operand in operands:
+                if bool(result := _value(operand, values)) == isinstance(operation, ast.Or):
+                    return result
+            return _value(last, values)
+        case ast.IfExp(test, body, orelse):
+            return _value(body if _value(test, values) else orelse, values)
+        case ast.Call(ast.Name("int" | "float" as kind), [operand], []):
+            return {"int": int, "float": float}[kind](_value(operand, values))
+    raise _NotPlainError
+
+
+def _arithmetic(operation: ast.operator, left: Any, right: Any) -> Any:
+    apply = _OPERATORS[type(operation)]
+    if not isinstance(left, int | float) or not isinstance(right, int | float):
+        if not isinstance(operation, ast.Add):
+            raise _NotPlainError
+        return _bounded(left + right)
+    if abs(apply(float(left), float(right))) > _LARGEST:  # In floats first, where 9**9**9 fails at once.
+        raise _NotPlainError
+    result = apply(left, right)
+    return _Quotient(result) if isinstance(operation, ast.Div) else result
+
+
+def _bounded(items: Any) -> Any:
+    """Stops a text or a list that doubles on every line."""
+    if len(str(items)) > _LONGEST:
+        raise _NotPlainError
+    return items
