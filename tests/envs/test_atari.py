@@ -4,10 +4,15 @@ import gymnasium
 import numpy as np
 import pytest
 
+from tests.helpers import metrics, tfdist
 from tests.legacy import legacy
 from tfdist.envs import atari
 from tfdist.envs.making import make_env
+from tfdist.envs.settings import EnvSettings
 from tfdist.envs.wrappers import SAME_GAME, SCORE, GameRules
+from tfdist.errors import UserError
+from tfdist.rl import evaluation
+from tfdist.rl.model import Trial
 from tfdist.rl.rollouts import Actor, collect
 
 
@@ -125,3 +130,58 @@ def test_a_game_keeps_its_own_whole_score_when_it_ends_during_a_random_start():
 def test_a_random_start_never_leaves_a_finished_game():
     game = rules(Scripted(lives=0), random_start=30)
     assert max(game.reset(seed=seed)[0] for seed in range(60)) == 9
+
+
+@pytest.mark.parametrize(("game", "size"), [("Pong", (84, 84)), ("SpaceInvaders", (60, 47)), ("Qbert", (105, 200))])
+def test_standard_frames_equal_gymnasiums(game, size):
+    ours = make_env(f"{game}NoFrameskip-v4", frame_size=size)
+    theirs = gymnasium.wrappers.AtariPreprocessing(make_env(f"{game}NoFrameskip-v4"), screen_size=size[::-1])
+    np.testing.assert_array_equal(ours.reset(seed=3)[0], theirs.reset(seed=3)[0])
+    for action in np.random.default_rng(0).integers(6, size=100):
+        np.testing.assert_equal(ours.step(action), theirs.step(action))
+
+
+@pytest.mark.parametrize("env_id", ["Pong-v4", "PongNoFrameskip-v4", "ALE/Pong-v5"])
+def test_the_protocol_holds_an_action_for_four_frames_on_any_id(env_id):
+    env = make_env(env_id, EnvSettings(atari_protocol=True, noop_max=0))
+    assert env.reset(seed=0)[0].shape == (84, 84)
+    assert [env.step(0)[4]["episode_frame_number"] for _ in range(3)] == [4, 8, 12]
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pong-ram-v0"])
+def test_the_protocol_needs_a_screen(env_id):
+    with pytest.raises(UserError, match="--noatari_protocol"):
+        make_env(env_id, EnvSettings(atari_protocol=True))
+
+
+@pytest.mark.parametrize("outer_rules", [False, True])
+def test_learning_sees_lives_and_signs_and_scores_are_whole_games(outer_rules):
+    def game():
+        spec = gymnasium.envs.registration.EnvSpec("Scripted-v0", Scripted)
+        env = make_env(spec, EnvSettings(clip_rewards=True, episodic_life=True))
+        return GameRules(env) if outer_rules else env
+
+    def policy(_):
+        return np.ones(1, int), {}
+
+    rollout = collect([Actor(game(), seed=0)], policy, 20)
+    assert set(rollout.rewards.ravel()) == {1} and rollout.terminated.nonzero()[0].tolist() == [9, 19]
+    assert rollout.episodes == [(40, 20)]
+    assert list(evaluation.play(game(), lambda: policy, Trial(2, 0), 100)) == [(40, 20, False)] * 2
+    assert list(evaluation.play(game(), lambda: policy, Trial(2, 0), 15)) == [(30, 15, True)] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command",
+    [
+        "async_q --max_step=640 --num_actors=1 --hidden_size=8 --screen_width=20 --screen_height=20",
+        "ppo --total_steps=640 --num_envs=1 --rollout_steps=640 --epochs=1 --image_size=36",
+        "unreal --preset=a3c --env_type=gym --max_time_step=400 --parallel_size=1",
+    ],
+)
+def test_every_trainer_scores_whole_games_under_the_protocol(command, tmp_path):
+    place = [f"--run_dir={tmp_path}", "--num_workers=0", "--num_threads=1"]
+    tfdist(*command.split(), "--env_name=BreakoutNoFrameskip-v4", "--atari_protocol", *place)
+    lengths = [line["episode/length"] for line in metrics(tmp_path) if "episode/length" in line]
+    assert lengths and all(100 < length < 400 for length in lengths)  # Five lives. One lasts 25 steps or more.

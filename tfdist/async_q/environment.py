@@ -13,15 +13,23 @@ from tfdist.envs.making import closing_on_error, find_spec, is_atari, make_env
 def make_environment(config: AsyncQConfig, *, training: bool, render_mode: str | None = None) -> gymnasium.Env:
     """Observes states: the last frames along the last axis, each of them grey images or a vector.
 
-    In training a lost life ends an episode, and the original never looks at the next one's first frame.
+    In the original's training a lost life costs 1 and ends an episode, and the next one's first frame is never seen.
     """
     palette = _shows_the_screen(config)
     cheapest = {"obs_type": "ram"} if palette else {}  # GreyScreen does not use the observation.
-    env = make_env(config.env_name, config, num_actions=config.num_actions, render_mode=render_mode, defaults=cheapest)
+    env = make_env(
+        config.env_name,
+        config,
+        num_actions=config.num_actions,
+        render_mode=render_mode,
+        defaults=cheapest,
+        frame_size=(config.screen_height, config.screen_width) if config.atari_protocol else None,
+    )
+    originals_lives = training and config.episodic_life is None and not config.atari_protocol
     with closing_on_error(env):
         env = wrappers.numbered_actions(env, "Q-learning")
         env = wrappers.GameRules(
-            env, action_repeat=config.action_repeat, random_start=config.random_start, episodic_lives=training
+            env, action_repeat=config.action_repeat, random_start=config.random_start, episodic_lives=originals_lives
         )
         env = _frames(atari.GreyScreen(env) if palette else env, config)
     return wrappers.FrameStack(env, config.history_length, slide_on=training and not config.corrected)
@@ -38,9 +46,9 @@ def fit_to_environment(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQConfig
 
 def with_suitable_defaults(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQConfig:
     """For a new run, replaces those defaults of the original that only suit Atari's screens."""
-    if not atari.can_idle(env):
+    if config.atari_protocol or not atari.can_idle(env):
         config = config.with_defaults(random_start=0)
-    if not is_atari(config.env_name):  # No old run depends on the original's defects here.
+    if config.atari_protocol or not is_atari(config.env_name):  # No old run depends on the original's defects here.
         config = config.with_defaults(corrected=True)
     if not config.images:
         return config.with_defaults(history_length=1, initializer="he")
@@ -50,8 +58,9 @@ def with_suitable_defaults(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQCo
 def _shows_the_screen(config: AsyncQConfig) -> bool:
     """Whether this is an Atari game that observes its colour screen, untouched by a user."""
     spec = find_spec(config.env_name)
-    untouched = not (config.env_wrappers or spec.additional_wrappers or "obs_type" in config.env_arguments())
-    return is_atari(config.env_name) and untouched and spec.kwargs.get("obs_type", "rgb") == "rgb"
+    wrapped = config.atari_protocol or config.env_wrappers or spec.additional_wrappers
+    in_colour = "obs_type" not in config.env_arguments() and spec.kwargs.get("obs_type", "rgb") == "rgb"
+    return is_atari(config.env_name) and in_colour and not wrapped
 
 
 def _frames(env: gymnasium.Env, config: AsyncQConfig) -> gymnasium.Env:
@@ -65,6 +74,7 @@ def _frames(env: gymnasium.Env, config: AsyncQConfig) -> gymnasium.Env:
 def _grey_planes(image: np.ndarray, colour: bool, config: AsyncQConfig) -> np.ndarray:
     """One resized plane for each RGB frame, or else for each channel."""
     greys = atari.to_grey(image.reshape(*image.shape[:2], -1, 3)) if colour else image.astype(np.uint8, copy=False)
-    size = (config.screen_height, config.screen_width)
+    if greys.shape[:2] == (size := (config.screen_height, config.screen_width)):
+        return greys
     planes = [atari.resize(grey, *size, config.resize_filter) for grey in greys.transpose(2, 0, 1)]
     return planes[0][..., None] if len(planes) == 1 else np.dstack(planes)

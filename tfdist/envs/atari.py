@@ -1,12 +1,14 @@
 """The frames of Atari games."""
 
-from typing import Any
+import math
+from typing import Any, SupportsFloat
 
 import cv2
 import gymnasium
 import numpy as np
 from PIL import Image
 
+FRAME_SKIP, FRAME_SIZE = 4, (84, 84)
 _UNSEEN = 255  # No Atari colour is this bright.
 
 
@@ -41,6 +43,56 @@ class GreyScreen(gymnasium.ObservationWrapper):
         if grey.max() == _UNSEEN:
             grey = self._greys[colours] = to_grey(self._ale.getScreenRGB())
         return grey
+
+
+class StandardFrames(gymnasium.Wrapper):
+    """The frames of Mnih et al. (2015), which equal those of Gymnasium's `AtariPreprocessing` and cost less.
+
+    An action is held for `skip` frames. The brighter of the last two is observed, since sprites flicker: in grey, and
+    resized by area. A game starts with 1 to `noop_max` frames of no action.
+    """
+
+    def __init__(self, env: gymnasium.Env, skip: int, size: tuple[int, int], noop_max: int) -> None:
+        super().__init__(env)
+        self._ale = env.get_wrapper_attr("ale")
+        self._skip, self._noop_max = skip, noop_max if can_idle(env) else 0
+        height, width = self._ale.getScreenDims()
+        # Shrinking makes each band of a frame's rows from one band of the screen's, and few bands change in a step.
+        self._bands = math.gcd(height, size[0]) if size[0] <= height and size[1] <= width else 1
+        self._screen, self._frame = np.zeros((height, width), np.uint8), np.zeros(size, np.uint8)
+        self.observation_space = gymnasium.spaces.Box(0, 255, size, np.uint8)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        _, info = self.env.reset(seed=seed, options=options)
+        for _ in range(self._noop_max and self.np_random.integers(1, self._noop_max + 1)):
+            _, _, terminated, truncated, info = self.env.step(0)
+            if terminated or truncated:
+                _, info = self.env.reset(options=options)
+        return self._resized(self._ale.getScreenGrayscale()), info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        total, previous = 0.0, None
+        for frame in range(self._skip):
+            if 0 < frame == self._skip - 1:
+                previous = self._ale.getScreenGrayscale()
+            _, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        screen = self._ale.getScreenGrayscale()
+        if previous is not None:
+            np.maximum(screen, previous, out=screen)
+        return self._resized(screen), total, terminated, truncated, info
+
+    def _resized(self, screen: np.ndarray) -> np.ndarray:
+        changed = (screen != self._screen).reshape(self._bands, -1).any(axis=1).nonzero()[0]
+        self._screen, self._frame = screen, self._frame.copy()
+        if len(changed):
+            height, width = self._frame.shape
+            rows = screen.reshape(self._bands, -1)[changed].reshape(-1, screen.shape[1])
+            rows = cv2.resize(rows, (width, height // self._bands * len(changed)), interpolation=cv2.INTER_AREA)
+            self._frame.reshape(self._bands, -1)[changed] = rows.reshape(len(changed), -1)
+        return self._frame
 
 
 def can_idle(env: gymnasium.Env) -> bool:

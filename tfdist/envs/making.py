@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import os
 import re
@@ -12,10 +13,12 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 import tfdist.envs.registration  # noqa: F401  A task that the command spawns has not registered them yet.
+from tfdist.envs import atari
 from tfdist.envs.checks import Checked
 from tfdist.envs.doom import DoomEndings
 from tfdist.envs.importing import find_callable, look_in_current_folder
 from tfdist.envs.settings import EnvSettings
+from tfdist.envs.wrappers import GameRules
 from tfdist.errors import UserError
 from tfdist.settings import suggest
 
@@ -37,6 +40,7 @@ def make_env(
     render_mode: str | None = None,
     prepare: Callable[[gymnasium.Env], gymnasium.Env] | None = None,
     defaults: Mapping[str, Any] | None = None,
+    frame_size: tuple[int, int] | None = None,
 ) -> gymnasium.Env:
     """The environment as its user has described it, inside `Checked`.
 
@@ -49,6 +53,7 @@ def make_env(
         render_mode: "human", or "rgb_array", which is dropped for an environment that cannot draw.
         prepare: Wraps the environment before the user's wrappers do.
         defaults: Arguments for the environment, unless the user's say otherwise.
+        frame_size: Asks for an Atari game's `StandardFrames` in this size. `--atari_protocol` alone gives 84 by 84.
 
     Raises:
         UserError: The id is unknown or retired, its simulator is not installed, or the settings do not fit it.
@@ -56,6 +61,10 @@ def make_env(
     spec, name = (find_spec(env_id), env_id) if isinstance(env_id, str) else (env_id, env_id.id)
     wrappers = [find_callable("env_wrappers", wrapper) for wrapper in settings.env_wrappers]
     arguments = {**(defaults or {}), **settings.env_arguments()}
+    if frame_size or settings.atari_protocol:
+        skip, arguments = _frame_by_frame(spec, arguments)
+        size = frame_size or atari.FRAME_SIZE
+        prepare = functools.partial(atari.StandardFrames, skip=skip, size=size, noop_max=settings.noop_max)
     joystick = None if wrappers else num_actions  # The count may be a wrapper's doing.
     with _blaming(f"{name} refuses --env_kwargs={settings.env_kwargs}", bool(settings.env_kwargs)):
         if render_mode:
@@ -78,7 +87,10 @@ def make_env(
                 f"the network has {num_actions} actions, but those of {name} are {env.action_space}. "
                 "Name the environment that it was trained on with --env_name, and for UNREAL --env_type."
             )
-        return Checked(env, name)
+        env = Checked(env, name)
+    clip = settings.atari_protocol if settings.clip_rewards is None else settings.clip_rewards
+    lives = settings.atari_protocol if settings.episodic_life is None else settings.episodic_life
+    return GameRules(env, episodic_lives=lives, life_cost=0, clip_rewards=clip) if clip or lives else env
 
 
 @contextlib.contextmanager
@@ -152,6 +164,25 @@ def _old_atari_spec(name: str) -> EnvSpec | None:
         "repeat_action_probability": 0.25 if sticky else 0.0,
     }
     return EnvSpec(name, game.entry_point, max_episode_steps=limit, kwargs=kwargs)
+
+
+def _frame_by_frame(spec: EnvSpec, arguments: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    """The frames for which to hold an action, and arguments with which a step is one frame.
+
+    `StandardFrames` has to do the id's skipping, to see two frames in a row. A time limit then counts frames.
+    """
+    own = spec.kwargs | arguments
+    if spec.entry_point != _ATARI or own.get("obs_type") == "ram" or own.get("sound_obs"):
+        raise UserError(
+            f"--atari_protocol is for the screen of an Atari game, which {spec.id} does not show. Add "
+            "--noatari_protocol; --clip_rewards and --episodic_life work without it."
+        )
+    skip = own.get("frameskip", atari.FRAME_SKIP)
+    held = skip if isinstance(skip, int) and skip > 1 else atari.FRAME_SKIP
+    arguments = arguments | {"frameskip": 1, "obs_type": "ram"}  # The cheapest observation, since nothing reads it.
+    if skip != 1 and (limit := arguments.get("max_episode_steps", spec.max_episode_steps) or 0) > 0:
+        arguments["max_episode_steps"] = limit * held
+    return held, arguments
 
 
 def _versions(name: str) -> list[str]:

@@ -21,6 +21,23 @@ class EnvSettings(Settings):
     env_wrappers: tuple[str, ...] = flag(
         (), "Wrappers for the environment, as module:Name, innermost first. Each is called with it.", sticky=True
     )
+    atari_protocol: bool = flag(
+        False,
+        "Play an Atari game as published results do: no-op starts, each action held for 4 frames, the last two "
+        "max-pooled into one grey frame, and the next two flags.",
+        sticky=True,
+    )
+    clip_rewards: bool | None = flag(
+        None, "Learn from the sign of each reward. Scores stay whole. The default is --atari_protocol.", sticky=True
+    )
+    episodic_life: bool | None = flag(
+        None,
+        "A lost life is an ending for learning, and the game goes on. The default is --atari_protocol.",
+        sticky=True,
+    )
+    noop_max: int = flag(
+        30, "With max-pooled Atari frames: the most frames without an action that start a game.", minimum=0, sticky=True
+    )
 
     old_reading: bool = False
 
@@ -31,7 +48,7 @@ class EnvSettings(Settings):
     @property
     def alters_env(self) -> bool:
         """Whether the environment is other than its id says, so that no shortcut may stand in for it."""
-        return bool(self.env_kwargs or self.env_wrappers)
+        return bool(self.env_kwargs or self.env_wrappers or self.atari_protocol or self.clip_rewards)
 
     def env_arguments(self) -> dict[str, Any]:
         """`--env_kwargs`, parsed."""

@@ -11,60 +11,78 @@ from tfdist.envs.images import Layout
 from tfdist.errors import UserError
 
 # Keys of `info`, for the statistics of whole games. A step's SCORE is the game's own reward, where a wrapper has
-# changed that. A reset has SAME_GAME if it goes on after a lost life, and as SCORE what its idle steps have earned.
+# changed that, and a reset's is what its idle steps have earned. SAME_GAME marks the step that ends an episode but not
+# the game, and the reset that goes on from there.
 SCORE, SAME_GAME = "tfdist/score", "tfdist/same_game"
 
 
 class GameRules(gymnasium.Wrapper):
-    """Action repeat, random starts and, where `info` has "lives", an episode for each life."""
+    """Action repeat, random starts, clipped rewards and, where `info` has "lives", an episode for each life."""
 
     def __init__(
-        self, env: gymnasium.Env, *, action_repeat: int, random_start: int = 0, episodic_lives: bool = False
+        self,
+        env: gymnasium.Env,
+        *,
+        action_repeat: int = 1,
+        random_start: int = 0,
+        episodic_lives: bool = False,
+        life_cost: float = 1,
+        clip_rewards: bool = False,
     ) -> None:
-        """Wraps `env`.
+        """Wraps `env`, which may have rules of its own.
 
         Args:
             env: An environment whose first action does nothing, if `random_start` is not 0.
             action_repeat: Steps of `env` per step, with their rewards summed.
             random_start: An episode begins with 1 to this many steps of the first action.
-            episodic_lives: A lost life costs 1 and ends the episode. `reset` then carries on with the same game.
+            episodic_lives: A lost life ends the episode. `reset` then carries on with the same game.
+            life_cost: What that takes from the reward.
+            clip_rewards: The reward is its sign.
         """
         super().__init__(env)
         self._action_repeat = action_repeat
         self._random_start = random_start
-        self._episodic_lives = episodic_lives
+        self._episodic_lives, self._life_cost = episodic_lives, life_cost
+        self._clip_rewards = clip_rewards
         self._rng = np.random.default_rng()
         self._observation: Any = None
         self._info: dict[str, Any] = {}
-        self._game_over = True
+        self._between_lives = False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
             self._rng = np.random.default_rng([seed, 1])  # Apart from the stream that `env` makes of the same seed.
-        same_game, score = self._episodic_lives and not self._game_over and seed is None, 0.0
+        same_game, score = self._between_lives and seed is None, 0.0
         if not same_game:
             self._observation, self._info = self.env.reset(seed=seed, options=options)
+            same_game = self._info.get(SAME_GAME, False)
         for _ in range(self._random_start and self._rng.integers(self._random_start) + 1):
             self._observation, reward, terminated, truncated, self._info = self.env.step(0)
             if same_game:
-                score += float(reward)
+                score += self._info.get(SCORE, reward)
             if terminated or truncated:
                 self._observation, self._info = self.env.reset(options=options)
-                same_game = False
-        self._game_over = False
+                same_game = same_game and self._info.get(SAME_GAME, False)
+        self._between_lives = False
         return self._observation, {**self._info, SCORE: score, SAME_GAME: same_game}
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         lives = self._info.get("lives", 0)
-        score = 0.0
+        total, score = 0.0, 0.0
         for _ in range(self._action_repeat):
             self._observation, reward, terminated, truncated, self._info = self.env.step(action)
-            score += float(reward)
+            total += float(reward)
+            score += self._info.get(SCORE, reward)
             life_lost = self._episodic_lives and self._info.get("lives", lives) < lives
             if terminated or truncated or life_lost:
                 break
-        self._game_over = terminated or truncated or (life_lost and self._info["lives"] == 0)
-        return self._observation, score - life_lost, terminated or life_lost, truncated, {**self._info, SCORE: score}
+        info = {**self._info, SCORE: score}
+        self._between_lives = life_lost and info["lives"] > 0 and not (terminated or truncated)
+        if self._between_lives:
+            info[SAME_GAME] = True
+        if self._clip_rewards:
+            total = float(np.sign(total))
+        return self._observation, total - self._life_cost * life_lost, terminated or life_lost, truncated, info
 
 
 class Images(gymnasium.ObservationWrapper):

@@ -1,7 +1,6 @@
 """Any Gymnasium environment, as PPO's network sees it, and its spaces as settings."""
 
 import functools
-import json
 from typing import Any, TypeVar
 
 import cv2
@@ -17,8 +16,7 @@ from tfdist.ppo.config import GymConfig
 C = TypeVar("C", bound=GymConfig)
 
 _UNBOUNDED = 1e18  # Some environments write the largest float for "no bound".
-_ATARI_REPEAT = _ATARI_FRAMES = 4
-_ATARI_IDLE_FRAMES = 30
+_ATARI_FRAMES = 4
 
 
 def make_environment(config: GymConfig, render_mode: str | None = None) -> gymnasium.Env:
@@ -82,22 +80,11 @@ def describe_spaces(config: GymConfig) -> dict[str, str]:
 
 def _make_atari(config: GymConfig, arguments: dict[str, Any], render_mode: str | None) -> gymnasium.Env:
     """Grey frames after a random start. Each is the brighter of an action's last two, since sprites flicker."""
-    skip = arguments.get("frameskip", _ATARI_REPEAT)
-    repeat = _ATARI_REPEAT if skip == 1 else 1
-    if isinstance(skip, int) and skip > 1 and not config.old_reading:
-        # The wrapper must do the id's skipping to see both frames. A time limit then counts frames.
-        own, repeat = config.env_arguments() | {"frameskip": 1}, skip
-        if (limit := own.get("max_episode_steps", find_spec(config.env_name).max_episode_steps) or 0) > 0:
-            own["max_episode_steps"] = limit * skip
-        config = config.replace(env_kwargs=json.dumps(own))
-
-    def prepare(env: gymnasium.Env) -> gymnasium.Env:
-        idle_frames = _ATARI_IDLE_FRAMES if atari.can_idle(env) else 0
-        return gymnasium.wrappers.AtariPreprocessing(env, idle_frames, repeat, config.image_size)
-
-    return make_env(
-        config.env_name, config, render_mode=render_mode, prepare=prepare, defaults={"obs_type": "grayscale"}
-    )
+    skip, size = arguments.get("frameskip", atari.FRAME_SKIP), (config.image_size, config.image_size)
+    if config.atari_protocol or skip == 1 or (isinstance(skip, int) and not config.old_reading):
+        return make_env(config.env_name, config, render_mode=render_mode, frame_size=size)
+    unpooled = functools.partial(atari.StandardFrames, skip=1, size=size, noop_max=config.noop_max)  # The id skips.
+    return make_env(config.env_name, config, render_mode=render_mode, prepare=unpooled, defaults={"obs_type": "ram"})
 
 
 def _square(image: np.ndarray, side: int) -> np.ndarray:

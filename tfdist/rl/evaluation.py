@@ -9,7 +9,7 @@ import numpy.typing as npt
 from tqdm import tqdm
 
 from tfdist.console import say
-from tfdist.envs.wrappers import describe_reading
+from tfdist.envs.wrappers import SAME_GAME, describe_reading
 from tfdist.errors import UserError
 from tfdist.rl.model import Trial
 from tfdist.rl.rollouts import Actor, Policy, as_commands, require_finite
@@ -42,7 +42,10 @@ def play(
                 _, terminated, truncated = actor.step(as_commands(actions, actor)[0])
                 if trial.record:
                     trial.record(np.asarray(env.render()))
-                if ended := terminated or truncated:
+                if actor.info.get(SAME_GAME):  # Only a life is over. In training, too, a policy's memory ends here.
+                    actor.restart()
+                    policy = new_policy()
+                elif ended := terminated or truncated:
                     break
             yield actor.score, actor.length, not ended
 

@@ -78,7 +78,8 @@ def _make_in_child(settings: AgentSettings, spec: EnvSpec) -> gymnasium.Env:
 
 def _open(settings: AgentSettings, name: str) -> gymnasium.Env:
     """The environment, with each action repeated."""
-    repeat, num_actions = settings.action_repeat or (1 if name.endswith(MAZE) else 4), settings.num_actions
+    repeat = settings.action_repeat or (1 if name.endswith(MAZE) or settings.atari_protocol else 4)
+    num_actions = settings.num_actions
     if settings.env_type != "lab" and is_doom(name):
         env = make_env(name, settings, num_actions=num_actions, defaults=doom.QUICK | {"frame_skip": repeat})
         return doom.HealthReward(env) if settings.health_reward else env

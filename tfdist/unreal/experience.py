@@ -44,7 +44,7 @@ class Experience:
     @property
     def rolling(self) -> bool:
         """Whether the rollout wants another step."""
-        return self.episode is None and len(self._seen) <= self._config.local_t_max
+        return not self._ended and len(self._seen) <= self._config.local_t_max
 
     def inputs(self) -> tuple[np.ndarray, ...]:
         """What the network needs to choose an action: the frame, the previous action and reward, c and h."""
@@ -61,10 +61,10 @@ class Experience:
             )
 
     def begin_rollout(self) -> None:
-        """Starts a rollout here. If it ends an episode, that becomes `episode`."""
+        """Starts a rollout here. If it ends a game, that becomes `episode`."""
         self._seen = [self._actor.observation]
         self._first_state = self.state
-        self._terminal = False
+        self._ended = self._terminal = False
         self.episode: Episode | None = None
 
     def act(self, probabilities: np.ndarray, state: tuple[np.ndarray, np.ndarray]) -> None:
@@ -73,6 +73,7 @@ class Experience:
         self._seen.append(self._actor.observation)
         self.steps += 1
         if terminated or truncated:
+            self._ended = True
             # The original takes a time limit for an ending too.
             self._terminal = terminated or not self._config.corrected
             self.episode = self._restart()
