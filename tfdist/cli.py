@@ -78,7 +78,7 @@ COMMANDS = {
     ),
     "export": Command(
         "Write a checkpoint's policy as a SavedModel.",
-        "tfdist.settings:Settings",
+        "tfdist.settings.reading:ReadingSettings",
         "tfdist.tools.commands:export",
         ("PATH", "DIR"),
         model_flags=True,

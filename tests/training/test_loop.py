@@ -74,8 +74,8 @@ def test_only_scheduled_and_two_recovery_checkpoints_stay_and_strangers_are_left
         path.write_text("mine")
     saver = tfdist.CheckpointSaverHook(save_steps=5, max_to_keep=3, sidecars=lambda s: {f"wall.{s.step}": "x"})
     train(tmp_path, [saver], steps=23, recovery_secs=1e-9)
-    assert saved(tmp_path) == [23, 22, 20, 15, 10]
-    assert sorted(int(path.suffix[1:]) for path in tmp_path.glob("wall.*")) == [10, 15, 20, 22, 23]
+    assert saved(tmp_path) == [23, 22, 20, 15]
+    assert sorted(int(path.suffix[1:]) for path in tmp_path.glob("wall.*")) == [15, 20, 22, 23]
     assert all(path.exists() for path in strangers)
     assert (tmp_path / "checkpoint").read_text().startswith('model_checkpoint_path: "model.ckpt-23"\n')
 

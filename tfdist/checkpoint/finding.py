@@ -39,7 +39,7 @@ def in_directory(directory: Path) -> list[Path]:
     names = {path.name for path in directory.iterdir()}
     prefixes = {name.removesuffix(".index") for name in names if name.endswith(".index")}
     prefixes |= {name for name in names if not _SUFFIX.search(name) and _is_v1(directory / name)}
-    named = _named_by_state_file(directory)
+    named = named_by_state_file(directory)
     if not prefixes:  # What is left of one, so that the reader can say what is missing.
         prefixes = {_SUFFIX.sub("", name) for name in names if _SUFFIX.search(name)} | (names & {named})
 
@@ -80,7 +80,7 @@ def _below(top: Path) -> list[Path]:
     return found[0]
 
 
-def _named_by_state_file(directory: Path) -> str | None:
+def named_by_state_file(directory: Path) -> str | None:
     """Only the last part of the stored path counts: the folder may have been moved or copied."""
     try:
         text = (directory / STATE_FILE).read_text(encoding="utf-8-sig", errors="replace")

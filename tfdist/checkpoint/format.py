@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+import shlex
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from tfdist.checkpoint import names
+from tfdist.console import say
 from tfdist.errors import UserError
 
 VERSION = 1
 VERSION_KEY = "tfdist/format_version"
 HEADER_KEY = "tfdist/header"
+_HEADER_FIELDS = ("command", "settings", "step", "env_steps", "seconds", "state")
 _LISTED = 8
 
 
@@ -30,6 +34,9 @@ class Checkpoint:
         env_steps: Agent decisions so far.
         seconds: Training time so far.
         state: The session's `state`: whatever else the system and its hooks need to go on.
+        renamed: Whether `--rename` has been applied to `arrays`.
+        ignore_unused: This reading of it may leave weights out.
+        spare: A pattern for the start of those names that its system is known to do without.
     """
 
     path: Path
@@ -40,6 +47,9 @@ class Checkpoint:
     env_steps: int = 0
     seconds: float = 0.0
     state: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    renamed: bool = False
+    ignore_unused: bool = False
+    spare: str = ""
 
     def replace(self, **values: Any) -> Self:
         """A copy with `values` changed."""
@@ -47,23 +57,57 @@ class Checkpoint:
 
     def header(self) -> dict[str, Any]:
         """What is stored as JSON beside the variables."""
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[2:]}
+        return {name: getattr(self, name) for name in _HEADER_FIELDS}
+
+    def read_as(self, rename: names.Rename, ignore_unused: bool) -> Self:
+        """As the flags of those names say. A checkpoint is renamed only once."""
+        checkpoint = self.replace(ignore_unused=ignore_unused or self.ignore_unused)
+        if self.renamed or not (pairs := names.pairs_of(rename)):
+            return checkpoint
+        return checkpoint.replace(arrays=names.renamed(self.arrays, pairs), renamed=True)
 
     def take(self, wanted: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """The stored arrays that have the names and shapes of `wanted`, or an error that lists what does not fit."""
+        """The stored arrays that have the names and shapes of `wanted`.
+
+        Raises:
+            UserError: Lists what does not fit, or the weights that are left over.
+        """
+        needed = {name: list(np.shape(array)) for name, array in wanted.items()}
         shapes = {name: list(np.shape(array)) for name, array in self.arrays.items()}
-        missing = [f"{name} {list(np.shape(array))}" for name, array in wanted.items() if name not in shapes]
+        missing = [f"{name} {shape}" for name, shape in needed.items() if name not in shapes]
         reshaped = [
-            f"{name} is {shapes[name]}, needed {list(np.shape(array))}"
-            for name, array in wanted.items()
-            if name in shapes and shapes[name] != list(np.shape(array))
+            f"{name} is {shapes[name]}, needed {shape}"
+            for name, shape in needed.items()
+            if shapes.get(name, shape) != shape
         ]
         if not missing and not reshaped:
+            self.require_all_used(wanted)
             return {name: self.arrays[name] for name in wanted}
-        unused = [f"{name} {shapes[name]}" for name in sorted(shapes, key=len) if name not in wanted] if missing else []
+        weights = set(names.unused_weights(self.arrays, wanted, self.spare))
+        others = sorted(shapes.keys() - needed.keys(), key=lambda name: (name not in weights, len(name), name))
+        unused = [f"{name} {shapes[name]}" for name in others] if missing else []
         lines = [f"the checkpoint {self.path} does not fit the network that the flags describe."]
         for title, items in (("Missing", missing), ("Of another shape", reshaped), ("Unused", unused)):
             if items:
-                more = f", and {len(items) - _LISTED} more" if len(items) > _LISTED else ""
-                lines.append(f"  {title}: {'; '.join(items[:_LISTED])}{more}")
-        raise UserError("\n".join(lines))
+                lines.append(f"  {title}: {_listed(items)}")
+        hint = self.rename_hint(needed)
+        raise UserError("\n".join([*lines, f" {hint}"] if hint else lines))
+
+    def require_all_used(self, used: Collection[str]) -> None:
+        """Raises `UserError` if weights are left over, since the network is then not the one that was trained."""
+        if not (unused := names.unused_weights(self.arrays, used, self.spare)):
+            return
+        listing = _listed([f"{name} {list(np.shape(self.arrays[name]))}" for name in unused])
+        problem = f"the checkpoint {self.path} has weights that the network does not use: {listing}."
+        if not self.ignore_unused:
+            raise UserError(f"{problem} Without them it is another network. To go on anyway, add --ignore_unused.")
+        say(f"Warning: {problem}")
+
+    def rename_hint(self, wanted: names.Shapes) -> str:
+        """A sentence, after a space, with the `--rename` that gives the wanted names and shapes. Or nothing."""
+        rename = names.suggest_rename(self.arrays, wanted, self.spare)
+        return f" The shapes match under other names: try --rename={shlex.quote(rename)}" if rename else ""
+
+
+def _listed(items: list[str]) -> str:
+    return "; ".join(items[:_LISTED]) + (f", and {len(items) - _LISTED} more" if len(items) > _LISTED else "")

@@ -5,28 +5,39 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from google.protobuf.message import DecodeError
 
 from tfdist.checkpoint import finding, writing
 from tfdist.checkpoint.format import HEADER_KEY, VERSION, VERSION_KEY, Checkpoint
+from tfdist.checkpoint.names import Rename
 from tfdist.console import say
 from tfdist.errors import UserError
+
+_READ_ERRORS = (tf.errors.OpError, ValueError, RuntimeError, IndexError)
 
 
 class DamagedError(UserError):
     """A checkpoint's files are incomplete or corrupt."""
 
 
-def load(path: str | os.PathLike[str]) -> Checkpoint:
-    """Reads the checkpoint that a directory, a prefix or any of its files names."""
-    return read_first(finding.find(path))
+def load(path: str | os.PathLike[str], *, rename: Rename = (), ignore_unused: bool = False) -> Checkpoint:
+    """Reads the checkpoint that a directory, a prefix or any of its files names.
+
+    Args:
+        path: Where it is.
+        rename: `"OLD=NEW,..."`, or a mapping, of name prefixes.
+        ignore_unused: A network may leave some of its weights out.
+    """
+    return read_first(finding.find(path)).read_as(rename, ignore_unused)
 
 
 def read_first(prefixes: Sequence[Path]) -> Checkpoint:
     """Reads the first prefix. If it is damaged and numbered, says so and goes back through the other numbered ones."""
-    numbered = [prefix for prefix in prefixes if finding.step_of(prefix) is not None]
+    numbered = by_age([prefix for prefix in prefixes if finding.step_of(prefix) is not None])
     errors: list[DamagedError] = []
     for prefix in numbered or prefixes[:1]:
         try:
@@ -38,6 +49,45 @@ def read_first(prefixes: Sequence[Path]) -> Checkpoint:
             say(f"Warning: {skipped}. Falling back to {prefix}.")
         return checkpoint
     raise errors[0]
+
+
+def by_age(numbered: Sequence[Path]) -> list[Path]:
+    """Newest first. A run that went on from a TF1 checkpoint is newer than that, whatever the number in its name."""
+    names = [prefix.name for prefix in numbered]
+    named = finding.named_by_state_file(numbered[0].parent) if numbered else None
+    if named not in names[1:] or not read_header(numbered[index := names.index(named)]):
+        return list(numbered)
+    older = [prefix for prefix in numbered[:index] if not read_header(prefix)]
+    return [*(prefix for prefix in numbered if prefix not in older), *older]
+
+
+def read_header(prefix: Path) -> dict[str, Any]:
+    """Only the header. It is empty unless tfdist wrote the checkpoint, and that part of it is whole."""
+    with contextlib.suppress(OSError, *_READ_ERRORS):
+        writing.finish_interrupted(prefix.parent)
+        with writing.plain_path(prefix.parent) as directory:
+            return json.loads(tf.train.load_checkpoint(str(directory / prefix.name)).get_tensor(HEADER_KEY))
+    return {}
+
+
+def read_outline(prefix: Path) -> Checkpoint | None:
+    """The names and shapes, with zeros for values, as far as an `.index` or else a `.meta` file tells them."""
+    variables = {}
+    with contextlib.suppress(OSError, *_READ_ERRORS), writing.plain_path(prefix.parent) as directory:
+        reader = tf.train.load_checkpoint(str(directory / prefix.name))
+        dtypes = reader.get_variable_to_dtype_map()
+        variables = {name: (shape, dtypes[name]) for name, shape in reader.get_variable_to_shape_map().items()}
+    if not variables:
+        with contextlib.suppress(OSError, DecodeError):
+            for node in tf.compat.v1.MetaGraphDef.FromString(Path(f"{prefix}.meta").read_bytes()).graph_def.node:
+                if node.op in ("Variable", "VariableV2", "VarHandleOp"):
+                    shape = [max(axis.size, 0) for axis in node.attr["shape"].shape.dim]
+                    variables[node.name] = (shape, tf.as_dtype(node.attr["dtype"].type))
+    arrays = {
+        name: np.broadcast_to(np.float32(0) if dtype.is_floating else np.int32(0), shape)
+        for name, (shape, dtype) in variables.items()
+    }
+    return Checkpoint(prefix, arrays) if arrays else None
 
 
 def read(prefix: Path) -> Checkpoint:
@@ -52,7 +102,7 @@ def read(prefix: Path) -> Checkpoint:
         with writing.plain_path(prefix.parent) as directory:
             reader = tf.train.load_checkpoint(str(directory / prefix.name))
             arrays = {name: np.asarray(reader.get_tensor(name)) for name in reader.get_variable_to_shape_map()}
-    except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
+    except _READ_ERRORS as error:
         has_data = prefix.is_file() or any(".data-" in path.name for path in finding.files_of(prefix))
         cause = str(getattr(error, "message", error)).split("\n")[0].split(". Perhaps")[0].split(": perhaps")[0]
         what = f"is truncated, corrupt or not a checkpoint ({cause})" if has_data else "has lost its .data file"
@@ -62,5 +112,8 @@ def read(prefix: Path) -> Checkpoint:
     version = int(arrays.pop(VERSION_KEY, 0))
     if version > VERSION:
         raise UserError(f"{prefix} is in format {version}, and this tfdist reads up to {VERSION}: upgrade tfdist")
-    header = json.loads(arrays.pop(HEADER_KEY).item()) if version else {}
-    return Checkpoint(prefix, arrays, **header)
+    try:
+        header = json.loads(arrays.pop(HEADER_KEY).item()) if version else {}
+        return Checkpoint(prefix, arrays, **header)
+    except (KeyError, ValueError, TypeError):
+        raise DamagedError(f"the checkpoint {prefix} has no valid {HEADER_KEY}") from None

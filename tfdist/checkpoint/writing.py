@@ -12,12 +12,12 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from tfdist.checkpoint.finding import STATE_FILE
+from tfdist.checkpoint.finding import STATE_FILE, in_directory
 from tfdist.checkpoint.format import HEADER_KEY, VERSION, VERSION_KEY, Checkpoint
 from tfdist.errors import TfdistError
 
 _STAGING = ".saving"
-_DATA, _INDEX = ".data-00000-of-00001", ".index"
+DATA, INDEX = ".data-00000-of-00001", ".index"
 
 
 def write(checkpoint: Checkpoint) -> None:
@@ -42,10 +42,10 @@ def write(checkpoint: Checkpoint) -> None:
                 shape_and_slices=[""] * len(arrays),
                 tensors=tensors,
             )
-        for suffix in (_DATA, _INDEX):
+        for suffix in (DATA, INDEX):
             _sync(staging / "partial" / f"{prefix.name}{suffix}")
         whole = (staging / "partial").rename(staging / "whole")
-        (whole / f"{prefix.name}{_DATA}").replace(f"{prefix}{_DATA}")
+        (whole / f"{prefix.name}{DATA}").replace(f"{prefix}{DATA}")
         finish_interrupted(prefix.parent)
         _sync(prefix.parent)
     except (OSError, tf.errors.OpError) as error:
@@ -56,16 +56,30 @@ def write(checkpoint: Checkpoint) -> None:
 
 def finish_interrupted(directory: Path) -> None:
     """Moves a staged index after its data."""
-    for index in (directory / _STAGING / "whole").glob(f"*{_INDEX}"):
-        if not index.with_suffix(_DATA).exists():
+    for index in (directory / _STAGING / "whole").glob(f"*{INDEX}"):
+        if not index.with_suffix(DATA).exists():
             with contextlib.suppress(FileNotFoundError):  # A reader was quicker.
                 index.replace(directory / index.name)
 
 
 def write_state_file(directory: Path, names: Sequence[str]) -> None:
-    """Writes TF1's `checkpoint` file, oldest name first. The paths are relative, so that the folder can move."""
-    lines = [f'model_checkpoint_path: "{names[-1]}"', *(f'all_model_checkpoint_paths: "{name}"' for name in names)]
-    write_text(directory / STATE_FILE, "\n".join(lines) + "\n")
+    """Makes the last of `names` the newest in TF1's `checkpoint` file. Other entries stay while they name a checkpoint.
+
+    The new paths are relative, so that the folder can move. A file of that name that is no state file is left alone.
+    """
+    path = directory / STATE_FILE
+    try:
+        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
+    except (OSError, UnicodeError):
+        return
+    listed = re.findall(r'^\s*(?:all_)?model_checkpoint_paths?:\s*"(.*)"', text, re.MULTILINE)
+    if text.strip() and not listed:
+        return
+    present = {prefix.name for prefix in in_directory(directory)}
+    others = [entry for entry in reversed(listed) if entry not in names and (entry in present or "/" in entry)]
+    entries = [*reversed(dict.fromkeys(others)), *names]
+    lines = [f'model_checkpoint_path: "{names[-1]}"', *(f'all_model_checkpoint_paths: "{name}"' for name in entries)]
+    write_text(path, "\n".join(lines) + "\n")
 
 
 def write_text(path: Path, text: str) -> None:

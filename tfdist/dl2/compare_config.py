@@ -6,13 +6,14 @@ from tfdist.dl2.config import MAX_SEED, MAX_TRACES, PolicySettings
 from tfdist.envs.gpu_cluster.settings import ELASTIC, RIGID, WorkloadSettings
 from tfdist.errors import UserError
 from tfdist.settings import flag
+from tfdist.settings.reading import ReadingSettings
 
 _GENERAL_FLAGS = {*WorkloadSettings.flags(), "scheduler", "baselines"}
 _ORIGINAL_FLAGS = {*PolicySettings.flags(), "trace", "val_dataset"} - _GENERAL_FLAGS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class CompareConfig(PolicySettings, WorkloadSettings):
+class CompareConfig(PolicySettings, WorkloadSettings, ReadingSettings):
     """A comparison of schedulers: on the general cluster with `--workload`, or else on the original's simulator.
 
     The window and network flags matter only for a checkpoint of the original.

@@ -33,7 +33,8 @@ class DL2Model(Model[DL2Config]):
         self._networks = {scope: network_of(self.config, scope) for scope in scopes}
         self._weights: dict[str, np.ndarray] = {}
         for network in self._networks.values():
-            self._weights |= network.take(checkpoint.arrays, str(checkpoint.path))
+            self._weights |= network.take(checkpoint)
+        loading.using(checkpoint, scopes).require_all_used(self._weights)
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:

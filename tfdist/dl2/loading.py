@@ -15,6 +15,7 @@ from tfdist.dl2.methods import network_of
 from tfdist.envs.scheduling.settings import MAX_WINDOW
 from tfdist.envs.scheduling.traces import Trace
 from tfdist.errors import UserError
+from tfdist.settings.reading import ReadingSettings
 
 COMMAND = "dl2"
 BEST = "best"
@@ -25,18 +26,25 @@ def holds(checkpoint: Checkpoint, scope: str) -> bool:
     return f"{scope}/dense_net_1/W" in checkpoint.arrays
 
 
-def load_network(path: str, scope: str) -> Checkpoint:
+def using(checkpoint: Checkpoint, scopes: Sequence[str]) -> Checkpoint:
+    """Marks as spare the network that is not among `scopes`, and the batch statistics, which DL2 never trains."""
+    others = [f"{scope}/" for scope in (POLICY, VALUE) if scope not in scopes]
+    return checkpoint.replace(spare="|".join([*others, ".*/moving_(mean|variance)$"]))
+
+
+def load_network(path: str, scope: str, settings: ReadingSettings) -> Checkpoint:
     """The checkpoint that `path` means for one network. A run's folder means its best."""
     prefixes = finding.find(path)
     if Path(path).expanduser().is_dir():
         other = "value_" if scope == POLICY else "policy_"
         best = [prefix for prefix in prefixes if prefix.name == BEST]
         prefixes = best or [prefix for prefix in prefixes if not prefix.name.startswith(other)] or prefixes
-    checkpoint = reading.read_first(prefixes)
+    checkpoint = reading.read_first(prefixes).read_as(settings.rename, settings.ignore_unused)
     if not holds(checkpoint, scope):
         what = "policy" if scope == POLICY else "critic"
-        raise UserError(f"{checkpoint.path} holds no DL2 {what}: it has no variable {scope}/dense_net_1/W.")
-    return checkpoint
+        hint = checkpoint.rename_hint({f"{scope}/dense_net_1/W": (None, None)})
+        raise UserError(f"{checkpoint.path} holds no DL2 {what}: it has no variable {scope}/dense_net_1/W.{hint}")
+    return using(checkpoint, [scope])
 
 
 def adopt(settings: AnySettings, checkpoint: Checkpoint) -> AnySettings:
@@ -65,9 +73,10 @@ def load_policy(
     path: str, settings: CompareConfig, traces: Sequence[Trace]
 ) -> tuple[CompareConfig, dict[str, np.ndarray]]:
     """A policy's weights, and the settings under which it plays `traces`."""
-    checkpoint = load_network(path, POLICY)
+    checkpoint = load_network(path, POLICY, settings)
     settings = widened(adopt(settings, checkpoint), traces)
-    weights = network_of(settings).take(checkpoint.arrays, str(checkpoint.path))
+    weights = network_of(settings).take(checkpoint)
+    checkpoint.require_all_used(weights)
     say(f"Loaded {checkpoint.path}.")
     if checkpoint.command == COMMAND:
         trained = DL2Config.from_dict(checkpoint.settings)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from tfdist.checkpoint import Checkpoint
 from tfdist.dl2.config import POLICY, VALUE, PolicySettings
 from tfdist.errors import UserError
 from tfdist.nn import init
@@ -107,13 +108,15 @@ class _Torso(Network):
             for statistic, value in (("moving_mean", 0), ("moving_variance", 1))
         }
 
-    def take(self, arrays: Arrays, source: str) -> dict[str, np.ndarray]:
-        """This network's weights out of a checkpoint, which must fit exactly."""
+    def take(self, checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+        """This network's weights out of a checkpoint, which must have them all."""
+        arrays, source = checkpoint.arrays, checkpoint.path
         wanted, found = self.shapes, trained_shapes(arrays, self.scope)
-        if wanted != found:
+        if not wanted.items() <= found.items():
             raise UserError(
                 f"{source} does not fit these settings' {self.scope}. Missing: {_surplus(wanted, found)}. Unused: "
                 f"{_surplus(found, wanted)}. Give the window, input and network flags that it was trained with."
+                f"{checkpoint.rename_hint(wanted)}"
             )
         if any(np.any(arrays.get(name, value) != value) for name, value in self.constants().items()):
             raise UserError(f"{source} has trained batch statistics, which DL2 never has and tfdist would ignore.")

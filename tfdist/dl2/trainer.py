@@ -52,10 +52,12 @@ class DL2(System[DL2Config]):
     @classmethod
     def warm_start(cls, config: DL2Config) -> Checkpoint | None:
         paths = {POLICY: config.policy_nn_model, VALUE: config.value_nn_model}
-        found = {scope: loading.load_network(path, scope) for scope, path in paths.items() if path}
+        found = {scope: loading.load_network(path, scope, config) for scope, path in paths.items() if path}
         arrays = {name: array for scope, one in found.items() for name, array in variables_of(one, scope).items()}
         if not found:
             return None
+        for one in found.values():  # For what lies outside the networks' scopes. `restore` sees the rest.
+            one.require_all_used([name for name in one.arrays if name.startswith((f"{POLICY}/", f"{VALUE}/"))])
         first = next(iter(found.values()))
         return first.replace(arrays=arrays, settings=loading.policy_settings(first))
 
@@ -82,11 +84,11 @@ class DL2(System[DL2Config]):
         arrays = dict(checkpoint.arrays)
         for group in self.groups(self.config):
             if loading.holds(checkpoint, group.name):
-                network_of(self.config, group.name).take(arrays, str(checkpoint.path))
+                network_of(self.config, group.name).take(checkpoint)
             else:
                 say(f"{checkpoint.path} has no {group.name}, which therefore starts from fresh weights.")
                 arrays |= group.weights
-        return checkpoint.replace(arrays=arrays)
+        return loading.using(checkpoint.replace(arrays=arrays), self.config.trained_scopes("RL"))
 
     def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
         """Adds what the original's Saver expects, though it never changes."""

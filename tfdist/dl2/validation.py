@@ -1,14 +1,14 @@
 """Measuring the policy against the baselines during training, and keeping the best one."""
 
-import contextlib
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tfdist.checkpoint import reading
+from tfdist.checkpoint import Checkpoint
 from tfdist.console import say, show
 from tfdist.dl2 import losses
 from tfdist.dl2.acting.actor import Actor, Decisions
@@ -22,7 +22,7 @@ from tfdist.envs.scheduling.settings import SimulatorSettings
 from tfdist.envs.scheduling.simulation import UnfinishedError, mean_figures, run_baseline
 from tfdist.envs.scheduling.traces import Trace, generate_traces
 from tfdist.nn.layout import Arrays
-from tfdist.training.hooks import Hook
+from tfdist.training.best import KeepBestHook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
 
@@ -87,46 +87,39 @@ class ImitationLoss:
         return float(losses.imitation_loss(probs, self._actions, self._config.sl_loss_function))
 
 
-class ValidationHook(Hook):
-    """Validates at the start, on a schedule, between the phases and at the end.
+class ValidationHook(KeepBestHook):
+    """Validates at the start, on a schedule, between the phases and at the end, and keeps the best policy.
 
     Attributes:
         latest: The latest JCT and the best, for the progress bar.
     """
 
     def __init__(self, config: DL2Config) -> None:
+        super().__init__(BEST, _JCT, operator.lt, rank_of_file=self._jct_of)
         self._config = config
         self._traces = validation_traces(config)
         self._imitation_loss: ImitationLoss | None = None
-        self._best = math.inf
-        self._best_is_unsaved = False
         self.latest: dict[str, float] = {}
 
     def after_create_session(self, session: Session) -> None:
         self._logs = LogFiles(session)
         self._validated_step = session.step
-        if session.resumed:
-            self._best = self._jct_of_best(session)
+        super().after_create_session(session)
         if session.step == 0:
             self._compare_with_baselines(session)
-
-    def before_run(self, session: Session) -> None:
-        # Not at once: a folder that held nothing but the best checkpoint could not be resumed.
-        if self._best_is_unsaved:
-            self._save_best(session)
 
     def after_run(self, session: Session, report: Report) -> None:
         config = self._config
         if report.steps and config.is_due(session.step, config.phase(config.mode_after(session.step - 1)).val_interval):
             self._validate(session)
-            self.before_run(session)
 
     def end(self, session: Session) -> None:
         if session.finished and session.step > self._validated_step:
             self._validate(session)
-            self.before_run(session)
-        if session.finished and self._best < math.inf:
-            show(f"The best validation JCT is {self._best:.3f}, saved as {session.run_dir / BEST}.")
+        super().end(session)
+        if session.finished and self.best not in (None, math.inf):
+            path = session.files.checkpoint(session.run_dir / BEST)
+            show(f"The best validation JCT is {self.best:.3f}, saved as {path}.")
 
     def _compare_with_baselines(self, session: Session) -> None:
         lines = {}
@@ -171,10 +164,9 @@ class ValidationHook(Hook):
         self._logs.append(f"{mode.lower()}_validation.txt", f"step {step}: {' '.join(map(str, figures.values()))}")
         self._logs.append("DL2_JCTs.txt", str({"step": step, "jcts": [result["job_jcts"] for result in results]}))
         self._write_first_trace(session, results[0])
-        self._best_is_unsaved = figures["jct"] < self._best
-        self._best = min(self._best, figures["jct"])
-        self.latest = {"val_jct": figures["jct"], "best_val_jct": self._best}
-        self._tell(f"{mode} step {step}: validation JCT {figures['jct']:.3f}, best {self._best:.3f}")
+        self.offer(session, figures["jct"])
+        self.latest = {"val_jct": figures["jct"], "best_val_jct": self.best}
+        self._tell(f"{mode} step {step}: validation JCT {figures['jct']:.3f}, best {self.best:.3f}")
         return figures
 
     def _play(self, config: DL2Config, weights: Arrays) -> list[dict[str, Any]]:
@@ -190,20 +182,12 @@ class ValidationHook(Hook):
         for slot, count, text in result["examples"]:
             session.summaries.text(f"rl:input+output+action:{step}_0_{slot}_{count}.0", text)
 
-    def _save_best(self, session: Session) -> None:
-        session.state[_JCT] = self._best
-        session.save(BEST)
-        self._best_is_unsaved = False
-
-    def _jct_of_best(self, session: Session) -> float:
-        """Read from the file, which may be newer than the checkpoint that the run resumed from."""
-        with contextlib.suppress(reading.DamagedError):
-            best = reading.read(session.run_dir / BEST)
-            stored = DL2Config.from_dict(best.settings)
-            if all(getattr(stored, name) == getattr(self._config, name) for name in _CONDITIONS):
-                return best.state[_JCT]
-            return float(np.mean([result.get("jct", math.inf) for result in self._play(self._config, best.arrays)]))
-        return math.inf
+    def _jct_of(self, best: Checkpoint) -> float:
+        """Measured again if the file was validated under other conditions."""
+        stored = DL2Config.from_dict(best.settings)
+        if all(getattr(stored, name) == getattr(self._config, name) for name in _CONDITIONS):
+            return best.state[_JCT]
+        return float(np.mean([result.get("jct", math.inf) for result in self._play(self._config, best.arrays)]))
 
     def _tell(self, message: str) -> None:
         if self._config.log_mode != "ERROR":

@@ -16,7 +16,7 @@ from tfdist.thought_sc2 import playing
 from tfdist.thought_sc2.config import ThoughtGameConfig
 from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.samples import make_share
-from tfdist.thought_sc2.trainer import WIN_RATE_TAG, AgentTrainer, IterationLogHook, KeepBestHook
+from tfdist.thought_sc2.trainer import WIN_RATE_TAG, AgentTrainer, IterationLogHook, keep_best_hook
 from tfdist.thought_sc2.worker import AgentWorker
 from tfdist.training.hooks import Hook
 from tfdist.training.launch import train
@@ -92,7 +92,7 @@ class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
         return self.config.train_iters
 
     def hooks(self) -> Sequence[Hook]:
-        return [IterationLogHook(), KeepBestHook(), CurriculumHook()]
+        return [IterationLogHook(), keep_best_hook(), CurriculumHook()]
 
     def difficulty(self, session: Session) -> int:
         return session.state.get("difficulty", self.config.initial_diff)

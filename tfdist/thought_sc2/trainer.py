@@ -1,6 +1,7 @@
 """An iteration of either Thought-SC2 trainer: collect, a barrier, update, report."""
 
 import abc
+import operator
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from tfdist.thought_sc2 import network, scaling
 from tfdist.thought_sc2.config import AgentConfig
 from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.worker import FIXED, OLD, TRAINED, minibatch_steps
+from tfdist.training.best import KeepBestHook
 from tfdist.training.hooks import Hook
 from tfdist.training.session import NotFiniteError, Session
 from tfdist.training.system import Report, System
@@ -52,7 +54,9 @@ class AgentTrainer(System[C]):
             return None
         path = Path(config.restore_model_path).expanduser()
         prefix = path / cls.restore_prefix(config)
-        return load(prefix if finding.files_of(prefix) else path)
+        return load(
+            prefix if finding.files_of(prefix) else path, rename=config.rename, ignore_unused=config.ignore_unused
+        )
 
     @classmethod
     def restore_prefix(cls, config: C) -> str:
@@ -76,7 +80,8 @@ class AgentTrainer(System[C]):
         return [policy, Group(FIXED, fixed), old] if fixed else [policy, old]
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
-        arrays = checkpoints.modernise(checkpoint).arrays
+        checkpoint = checkpoints.modernise(checkpoint)
+        arrays = checkpoint.arrays
         twins = {network.old_name(name): array for name, array in arrays.items() if name.startswith(network.POLICY)}
         state = {"minibatches": int(arrays.get("global_step", 0)), **checkpoint.state}
         return checkpoint.replace(arrays=scaling.from_raw({**twins, **arrays}, self.config), state=state)
@@ -192,14 +197,13 @@ class IterationLogHook(Hook):
         show(f"iteration {session.step - 1}: level {level}, win rate {win_rate:.3f}{losses}")
 
 
-class KeepBestHook(Hook):
+def keep_best_hook() -> Hook:
     """Saves `mini` when an iteration is the best so far, by level and then win rate."""
 
-    def after_run(self, session: Session, report: Report) -> None:
-        rank = [report.extras["difficulty"], report.scalars[WIN_RATE_TAG]]
-        if rank >= session.state.get("best", [0, 0]):
-            session.state["best"] = rank
-            session.save("mini", _as_played)
+    def rank(report: Report) -> list[float]:
+        return [report.extras["difficulty"], report.scalars[WIN_RATE_TAG]]
+
+    return KeepBestHook("mini", "best", operator.ge, rank=rank, select=_as_played)
 
 
 def _as_played(arrays: Arrays) -> Arrays:

@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdist.checkpoint import Checkpoint, load
+from tfdist.checkpoint import load
 from tfdist.console import show
 from tfdist.envs.video import VideoWriter
 from tfdist.errors import UserError
 from tfdist.rl.model import Model, Trial
-from tfdist.settings import Settings, arguments
-from tfdist.tools import loading
+from tfdist.settings import arguments
+from tfdist.settings.reading import ReadingSettings
+from tfdist.tools import inspecting, loading
 from tfdist.tools.config import Evaluation, Inspection
 
 
 def evaluate(config: Evaluation, path: str, model_flags: Sequence[str]) -> None:
     """Plays a checkpoint and prints the result."""
-    model = _model(load(path), model_flags, "evaluate")
+    model = _model(config, path, model_flags, "evaluate")
     with VideoWriter(config.video) if config.video else contextlib.nullcontext() as video:
         record = video.add if video else None
         trial = Trial(
@@ -32,32 +33,20 @@ def evaluate(config: Evaluation, path: str, model_flags: Sequence[str]) -> None:
 
 
 def inspect(config: Inspection, path: str, model_flags: Sequence[str]) -> None:
-    """Prints what a checkpoint is. One of an unknown system still has its variables listed."""
-    checkpoint = load(path)
-    facts: dict[str, Any] = {
-        "checkpoint": str(checkpoint.path),
-        "format": "V1" if checkpoint.path.is_file() else "V2",
-        "written_by": f"tfdist {checkpoint.command}" if checkpoint.command else "TensorFlow 1",
-    }
-    known = loading.model_class(checkpoint) is not None
-    if known:
-        model = _model(checkpoint, model_flags, "inspect")
-        facts |= {"system": model.system, **model.describe()}
-    if checkpoint.command:
-        facts |= {"step": checkpoint.step, "env_steps": checkpoint.env_steps, "seconds": checkpoint.seconds}
-    shapes = {name: list(array.shape) for name, array in sorted(checkpoint.arrays.items())}
-    facts["variables"] = shapes if config.variables or not known else len(shapes)
-    if config.json and checkpoint.command:
-        facts["settings"] = checkpoint.settings
-    _print(facts, config.json)
+    """Prints what a checkpoint is. One that does not load still has its variables listed."""
+
+    def settings_of(model_class: type[Model[Any]]) -> dict[str, Any]:
+        return arguments.parse_values(model_class.config_class, model_flags, "inspect")
+
+    _print(inspecting.facts(path, config, settings_of), config.json)
 
 
-def export(_: Settings, path: str, directory: str, model_flags: Sequence[str]) -> None:
+def export(config: ReadingSettings, path: str, directory: str, model_flags: Sequence[str]) -> None:
     """Writes a checkpoint's policy as a SavedModel that needs nothing but TensorFlow."""
     target = Path(directory).expanduser()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} exists and is not an empty folder; export into a new one")
-    serving = _model(load(path), model_flags, "export").serving()
+    serving = _model(config, path, model_flags, "export").serving()
     module = tf.Module()
     module.weights = {name: tf.Variable(array, trainable=False) for name, array in serving.weights.items()}
 
@@ -76,7 +65,8 @@ def export(_: Settings, path: str, directory: str, model_flags: Sequence[str]) -
     show(f"Wrote {target}. Its serving_default signature takes {inputs} and gives {outputs}.")
 
 
-def _model(checkpoint: Checkpoint, model_flags: Sequence[str], command: str) -> Model[Any]:
+def _model(config: ReadingSettings, path: str, model_flags: Sequence[str], command: str) -> Model[Any]:
+    checkpoint = load(path, rename=config.rename, ignore_unused=config.ignore_unused)
     model_class = loading.require_model_class(checkpoint)
     return loading.build_model(
         model_class, checkpoint, arguments.parse_values(model_class.config_class, model_flags, command)

@@ -2,11 +2,12 @@
 
 import dataclasses
 
-from tfdist.settings import Settings, flag
+from tfdist.settings import flag
+from tfdist.settings.reading import ReadingSettings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Evaluation(Settings):
+class Evaluation(ReadingSettings):
     """`tfdist evaluate`."""
 
     episodes: int | None = flag(None, "Episodes to play; the default depends on the system.", minimum=1)
@@ -21,7 +22,7 @@ class Evaluation(Settings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Inspection(Settings):
+class Inspection(ReadingSettings):
     """`tfdist inspect`."""
 
     variables: bool = flag(False, "List every variable with its shape.")

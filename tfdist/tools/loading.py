@@ -1,11 +1,13 @@
 """From a checkpoint to the model of the system that wrote it."""
 
+import contextlib
 import os
 import pkgutil
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from tfdist.checkpoint import Checkpoint, load
+from tfdist.checkpoint import Checkpoint, load, names
 from tfdist.console import say
 from tfdist.errors import UserError
 from tfdist.rl.model import Model
@@ -19,22 +21,36 @@ _MODELS = {
     "dl2": "tfdist.dl2.inference:DL2Model",
     "ppo": "tfdist.ppo.inference:GymModel",
 }
+# A variable by which each original is known, for finding it under another name.
+_LANDMARKS: list[names.Shapes] = [
+    {"MiniPolicyNN/policy/policy_net/controller/DenseLayer1/weights": (None, None)},
+    {"prediction/l1/w": (8, 8, None, 16)},
+    {"net_-1/base_conv/W_base_conv1": (8, 8, 3, 16)},
+    {"value_net/value_output/W": (None, 1)},
+    {"policy_net/dense_net_1/W": (None, None)},
+]
+# What a model raises when it is built from arrays of any shape.
+MISFITS = (UserError, ValueError, LookupError, TypeError)
 
 
-def load_model(path: str | os.PathLike[str], **settings: Any) -> Any:
+def load_model(
+    path: str | os.PathLike[str], *, rename: names.Rename = (), ignore_unused: bool = False, **settings: Any
+) -> Any:
     """Loads a checkpoint of any of the systems, written by tfdist or by an original.
 
     Args:
         path: A directory, a prefix, or any file of a checkpoint.
+        rename: `"OLD=NEW,..."`, or a mapping, of name prefixes.
+        ignore_unused: Go on although the network leaves weights of the checkpoint out.
         **settings: Flags of the command that trained it, for what shapes cannot tell. They win over stored settings.
 
     Returns:
         A model whose `system` names the system and whose `predict` runs the network.
 
     Raises:
-        UserError: There is no such checkpoint, it is damaged, or no system recognises it.
+        UserError: There is no such checkpoint, it is damaged, or it fits no system.
     """
-    checkpoint = load(path)
+    checkpoint = load(path, rename=rename, ignore_unused=ignore_unused)
     return build_model(require_model_class(checkpoint), checkpoint, settings)
 
 
@@ -54,10 +70,24 @@ def require_model_class(checkpoint: Checkpoint) -> type[Model[Any]]:
             if checkpoint.command
             else f"holds {', '.join(sorted(checkpoint.arrays)[:4])}"
         )
+        nearest = nearest_by_renaming(checkpoint)
+        hint = f". The shapes match {nearest[0].system}'s under other names: try {nearest[1]}" if nearest else ""
         raise UserError(
-            f"{checkpoint.path} is not a checkpoint of Thought-SC2, PPO, async Q, UNREAL or DL2: it {origin}"
+            f"{checkpoint.path} is not a checkpoint of Thought-SC2, PPO, async Q, UNREAL or DL2: it {origin}{hint}"
         )
     return found
+
+
+def nearest_by_renaming(checkpoint: Checkpoint) -> tuple[type[Model[Any]], str] | None:
+    """The model that the checkpoint fits under other names, and the flag that gives it those."""
+    for landmark in _LANDMARKS:
+        if rename := names.suggest_rename(checkpoint.arrays, landmark):
+            candidate = checkpoint.read_as(rename, ignore_unused=True)
+            if model := model_class(candidate):
+                with contextlib.suppress(*MISFITS):
+                    model(candidate, model.config_class())
+                    return model, f"--rename={shlex.quote(rename)}"
+    return None
 
 
 def build_model(model: type[Model[Any]], checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Model[Any]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tfdist.cluster.config import ClusterConfig
 from tfdist.settings import flag
+from tfdist.settings.reading import ReadingSettings
 
 STAMP = "{stamp}"
 
@@ -17,7 +18,7 @@ class Places(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TrainingConfig(ClusterConfig):
+class TrainingConfig(ClusterConfig, ReadingSettings):
     """Base of a system's settings. Subclass it as a frozen, keyword-only dataclass, with fields made by `flag`."""
 
     run_dir: str = flag(

@@ -4,7 +4,6 @@ import contextlib
 import re
 from pathlib import Path
 
-from tfdist.checkpoint.writing import write_text
 from tfdist.settings import registry
 from tfdist.settings.flagfiles import flag_line
 from tfdist.training.config import TrainingConfig
@@ -26,12 +25,13 @@ class FlagsHook(Hook):
             self._write(session)
 
     def _write(self, session: Session) -> None:
-        write_flags(session.run_dir / "flags.txt", session.system.name, session.config)
+        path = session.files.text(session.run_dir / "flags.txt")
+        session.files.write_text(session.run_dir / "flags.txt", flags_text(path, session.system.name, session.config))
         self._written = True
 
 
-def write_flags(path: Path, command: str, config: TrainingConfig) -> None:
-    """Writes what this launch and earlier ones chose. The rest are comments: to give a flag can change its meaning."""
+def flags_text(path: Path, command: str, config: TrainingConfig) -> str:
+    """What this launch and earlier ones chose. The rest are comments: to give a flag can change its meaning."""
     values = {name: getattr(config, name) for name in config.flags() if name not in ("job_name", "task_index")}
     values["run_dir"] = str(path.parent.resolve())
     chosen = {"run_dir", *config.given, *config.inherited_values()}
@@ -42,4 +42,4 @@ def write_flags(path: Path, command: str, config: TrainingConfig) -> None:
     lines += [flag_line(name, text) for name, text in registry.script_arguments() if name not in values]
     lines += ["", "# Not given: defaults, or taken from the checkpoint."]
     lines += [f"# {flag_line(name, value)}" for name, value in values.items() if name not in chosen]
-    write_text(path, "\n".join(lines) + "\n")
+    return "\n".join(lines) + "\n"

@@ -32,7 +32,7 @@ def preview(system_class: type[System[C]], config: C) -> C:
         say(f"Warning: --{name} has no effect, since the script does not pass it to tfdist.train. tfdist.main would.")
     path = Path(places(system_class.name, config).checkpoints).expanduser()
     stored: Mapping[str, Any] = {}
-    for prefix in finding.in_directory(path) if path.is_dir() else ():
+    for prefix in reading.by_age(finding.in_directory(path)) if path.is_dir() else ():
         with contextlib.suppress(UserError):  # `restore` says what is wrong with it.
             if (checkpoint := reading.read(prefix)).command == system_class.name:
                 stored = checkpoint.settings
@@ -57,6 +57,8 @@ def restore(
     if own and own.command not in (None, system_class.name):
         raise UserError(f"{path} is a run of {own.command}, not of {system_class.name}: choose another --run_dir")
     found = own or system_class.warm_start(config)
+    if found:  # The run's own checkpoints have the new names already, when the same command line is run again.
+        found = found.read_as(() if own and own.command else config.rename, config.ignore_unused)
     stored = found.settings if found and found.command == system_class.name else {}
     config = config.inherit(stored, same_run=own is not None)
     with blaming_stored(config.inherited_values()):
@@ -71,7 +73,10 @@ def restore(
         say(f"Starting from fresh weights in {path}.")
         return system, groups, Checkpoint(path, weights | slots), False
 
-    start = system.restore(own or found.replace(step=0, env_steps=0, seconds=0.0, state={}), resuming=own is not None)
+    start = found if own else found.replace(step=0, env_steps=0, seconds=0.0, state={})
+    start = system.restore(start, resuming=own is not None)
+    rename = config.rename if weights.keys() - start.arrays.keys() else ()
+    start = start.read_as(rename, config.ignore_unused or _chooses_its_arrays(system_class))
     stored_slots = {name: array for name, array in slots.items() if name in start.arrays}
     arrays = slots | start.take(weights | stored_slots)
     if broken := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
@@ -86,6 +91,12 @@ def restore(
     if changes:
         say(f"Changed since: {_listed(changes)}.")
     return system, groups, start.replace(arrays=arrays), own is not None
+
+
+def _chooses_its_arrays(system_class: type[System[Any]]) -> bool:
+    """Whether a user's system has a say in what is read or stored, and so may leave arrays over on purpose."""
+    methods = (system_class.warm_start, system_class.restore, system_class.checkpoint_arrays)
+    return any(not method.__module__.startswith("tfdist.") for method in methods)
 
 
 def _require_room(config: TrainingConfig) -> None:

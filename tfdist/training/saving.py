@@ -1,5 +1,6 @@
 """The numbered checkpoints of a run: when they are written, which are kept, and which one a launch resumes from."""
 
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,18 +8,18 @@ from typing import Any
 from tfdist.checkpoint import Checkpoint, finding, reading, writing
 from tfdist.errors import UserError
 from tfdist.training.hooks import Hook, passed
+from tfdist.training.own_files import LEDGER
 from tfdist.training.run_directory import RunDirectory
 from tfdist.training.session import Session
 from tfdist.training.system import Report
 
-LEDGER = "tfdist/saved"
 _RECOVERY_KEPT = 2
 
 
 class CheckpointSaverHook(Hook):
     """Saves at the start, on a schedule and at the end, and keeps the newest `max_to_keep` of those.
 
-    In between it saves every `--recovery_secs`, and keeps two of these. It only ever removes files that it wrote.
+    In between it saves every `--recovery_secs`, and keeps two of these. It only ever touches files that it wrote.
 
     Args:
         save_secs: Training seconds between kept checkpoints.
@@ -39,6 +40,7 @@ class CheckpointSaverHook(Hook):
         self._save_steps = save_steps
         self._max_to_keep = max_to_keep and max(max_to_keep, 2)
         self._sidecars = sidecars
+        self._is_for_recovery = False  # Of the last checkpoint that this hook saved.
 
     def after_create_session(self, session: Session) -> None:
         self._saved_step, self._saved_seconds = session.step, session.seconds
@@ -55,36 +57,49 @@ class CheckpointSaverHook(Hook):
             self._save(session, keep)
 
     def end(self, session: Session) -> None:
-        if session.step != self._saved_step:
-            self._save(session, keep=not session.restarting)
+        keep = not session.restarting
+        if session.step != self._saved_step or (keep and self._is_for_recovery):
+            self._save(session, keep)
 
     def _save(self, session: Session, keep: bool) -> None:
-        self._saved_step, self._saved_seconds = session.step, session.seconds
-        name = f"{session.system.checkpoint_name}-{session.step}"
-        sidecars = self._sidecars(session) if self._sidecars else {}
-        entries: list[dict[str, Any]] = list(session.state.get(LEDGER, []))
-        entries.append({"name": name, "keep": keep, "sidecars": list(sidecars)})
+        self._saved_step, self._saved_seconds, self._is_for_recovery = session.step, session.seconds, not keep
+        sidecars: Mapping[str, str] = {}
+        try:
+            session.summaries.flush()
+            sidecars = self._sidecars(session) if self._sidecars else {}
+        finally:
+            self._write(session, keep, sidecars)
+
+    def _write(self, session: Session, keep: bool, sidecars: Mapping[str, str]) -> None:
+        folder = session.run_dir
+        name = session.files.checkpoint(folder / f"{session.system.checkpoint_name}-{session.step}").name
+        entries: list[dict[str, Any]] = session.state.get(LEDGER, [])
+        written = {sidecar for entry in entries for sidecar in entry["sidecars"]}
+        own = [sidecar for sidecar in sidecars if sidecar in written or not (folder / sidecar).exists()]
+        entries = [
+            *(entry for entry in entries if entry["name"] != name),
+            {"name": name, "keep": keep, "sidecars": own},
+        ]
         kept = [entry for entry in entries if entry["keep"]][-(self._max_to_keep or len(entries)) :]
         ledger = [entry for entry in entries if entry in kept or entry in entries[-_RECOVERY_KEPT:]]
         session.state[LEDGER] = ledger
-        session.summaries.flush()
-        for sidecar, text in sidecars.items():
-            writing.write_text(session.run_dir / sidecar, text)
         session.save(name)
-        writing.write_state_file(session.run_dir, [entry["name"] for entry in ledger])
+        for sidecar in own:
+            writing.write_text(folder / sidecar, sidecars[sidecar])
         for entry in entries:
             if entry not in ledger:
-                # The index goes first, so that a kill cannot leave something that looks like a checkpoint.
-                files = sorted(finding.files_of(session.run_dir / Path(entry["name"]).name), reverse=True)
-                for path in [*files, *(session.run_dir / Path(sidecar).name for sidecar in entry["sidecars"])]:
-                    path.unlink(missing_ok=True)
+                session.files.remove_checkpoint(folder / Path(entry["name"]).name)
+        for sidecar in written.difference(*(entry["sidecars"] for entry in ledger)):
+            (folder / Path(sidecar).name).unlink(missing_ok=True)
+        writing.write_state_file(folder, [entry["name"] for entry in ledger])
 
 
 def newest(directory: RunDirectory, checkpoint_name: str) -> Checkpoint | None:
     """The checkpoint that a launch in this folder resumes from. None only if starting afresh overwrites nothing."""
     writing.finish_interrupted(directory.path)
     present = finding.in_directory(directory.path)
-    numbered = [prefix for prefix in present if prefix.name == f"{checkpoint_name}-{finding.step_of(prefix)}"]
+    pattern = re.compile(rf"{re.escape(checkpoint_name)}(\.tfdist\d*)?-\d+")
+    numbered = reading.by_age([prefix for prefix in present if pattern.fullmatch(prefix.name)])
     if numbered:
         found = reading.read_first(numbered)
         for damaged in numbered[: numbered.index(found.path)]:  # Out of the way of the next launch, but not lost.

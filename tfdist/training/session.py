@@ -13,6 +13,7 @@ from tfdist.cluster.executors import Executor
 from tfdist.errors import TfdistError
 from tfdist.nn.layout import Arrays
 from tfdist.training.interruption import AwakeClock, Interruption
+from tfdist.training.own_files import OwnFiles
 from tfdist.training.run_directory import RunDirectory
 from tfdist.training.summaries import Summaries
 
@@ -56,6 +57,7 @@ class Session:
         step: The global step, counted from the reports of finished steps.
         env_steps: Agent decisions so far.
         state: Small JSON values that are saved with every checkpoint and restored from it.
+        files: Knows which files are the run's own.
         summaries: Writes to TensorBoard, at the current step.
         workers: How many workers are taking units now.
     """
@@ -78,7 +80,10 @@ class Session:
         self.workers = executor.workers
         self.tasks = executor.tasks
         self.resumed = resumed
-        self.summaries = Summaries(directory, lambda: self.step - int(system.iterations), resumed)
+        self.files = OwnFiles(self.run_dir, system.name, self.state, resumed)
+        self.summaries = Summaries(
+            directory, self.files, self.state, lambda: self.step - int(system.iterations), resumed
+        )
         self._executor = executor
         self._interruption = interruption
         self._stop_requested = False
@@ -195,7 +200,7 @@ class Session:
         arrays = self.system.checkpoint_arrays(self, shared)
         checkpoint.write(
             checkpoint.Checkpoint(
-                self.run_dir / name,
+                self.files.checkpoint(self.run_dir / name),
                 select(arrays) if select else arrays,
                 command=self.system.name,
                 settings=self.config.as_dict(),

@@ -4,6 +4,7 @@ import collections
 import json
 import math
 import os
+import re
 import socket
 import time
 from collections.abc import Callable, Mapping
@@ -13,11 +14,15 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from tfdist.checkpoint.writing import disk_error, write_text
+from tfdist.checkpoint.writing import disk_error
+from tfdist.training import rewinding
+from tfdist.training.own_files import OwnFiles
 from tfdist.training.run_directory import RunDirectory
 
 _Summary = tf.compat.v1.Summary
 _HISTOGRAM_BUCKETS = 30
+_FLUSHED = "tfdist/events"  # In the state: the event file and its size. A resume need not read what lies before.
+_UNMARKED_FILE = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}\..+\.\d+")
 
 
 class Summaries:
@@ -27,20 +32,28 @@ class Summaries:
         directory: The folder to point TensorBoard at.
     """
 
-    def __init__(self, run: RunDirectory, current_step: Callable[[], int], resumed: bool) -> None:
+    def __init__(
+        self, run: RunDirectory, files: OwnFiles, state: dict[str, Any], current_step: Callable[[], int], resumed: bool
+    ) -> None:
+        self._state = state
         self.directory = run.events
         self._metrics_path = run.metrics
         self._current_step = current_step
         self._restored_step = current_step() if resumed else -1
-        self._last_line = self._drop_later_lines()
+        try:
+            self._last_line = rewinding.rewind_metrics(run.metrics, self._restored_step)
+            self._rewind_events(run, files)
+        except OSError as error:
+            raise disk_error(error.filename or run.path, error) from None
         self._last_steps: dict[str, int] = {}
         self._since_line: dict[str, list[float]] = collections.defaultdict(list)
         self._events: list[bytes] = []
         # TensorBoard reads files in the order of their names, and a run can restart within a second.
-        self._events_path = run.events / f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}"
+        name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}.{os.getpid()}.run-{files.run_id}"
+        self._events_path = run.events / name
         self._writer: tf.io.TFRecordWriter | None = None
         self._add(file_version="brain.Event:2")
-        # START hides what earlier launches wrote from this step on. TensorBoard ignores a run's first one.
+        # START hides later points that a Python reader has loaded already, or that TF1 wrote. It ignores a run's first.
         start = tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START)
         self._add(step=self._restored_step + 1, session_log=start)
 
@@ -102,6 +115,9 @@ class Summaries:
             for event in events:
                 self._writer.write(event)
             self._writer.flush()
+            self._state[_FLUSHED] = [self._events_path.name, self._events_path.stat().st_size]
+        except FileNotFoundError:  # The user has cleared TensorBoard's folder, which stops no training.
+            pass
         except tf.errors.OpError as error:
             raise disk_error(self._events_path, error) from None
 
@@ -114,18 +130,12 @@ class Summaries:
     def _add(self, **content: Any) -> None:
         self._events.append(tf.compat.v1.Event(wall_time=time.time(), **content).SerializeToString())
 
-    def _drop_later_lines(self) -> int:
-        """Cuts `metrics.jsonl` back to the restored step, whose work is done again. Returns the last step left."""
-        text = self._metrics_path.read_text("utf-8", errors="replace") if self._metrics_path.exists() else ""
-        kept, last = [], -1
-        for line in text.splitlines():
-            try:
-                step = int(json.loads(line)["step"])
-            except (ValueError, KeyError, TypeError):  # Half a line, from a kill.
-                continue
-            if step <= self._restored_step:
-                kept.append(line + "\n")
-                last = step
-        if "".join(kept) != text:
-            write_text(self._metrics_path, "".join(kept))
-        return last
+    def _rewind_events(self, run: RunDirectory, files: OwnFiles) -> None:
+        """Goes back through the run's own event files, as far as the restored checkpoint."""
+        is_private = run.events.resolve() in (run.path.resolve(), (run.path / "events").resolve())
+        flushed_name, flushed_size = self._state.get(_FLUSHED, ("", 0))
+        last_step = self._restored_step
+        for path in sorted(run.events.glob("events.out.tfevents.*"), reverse=True):
+            is_early = files.began_unmarked and is_private and _UNMARKED_FILE.fullmatch(path.name)
+            if path.name >= flushed_name and (is_early or path.name.endswith(f".run-{files.run_id}")):
+                last_step = rewinding.rewind_events(path, flushed_size if path.name == flushed_name else 0, last_step)

@@ -9,6 +9,7 @@ from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.limits import MAX_ENVIRONMENTS
 from tfdist.settings import flag
+from tfdist.settings.reading import ReadingSettings
 from tfdist.training.config import Places, TrainingConfig
 
 _REPLAY_STEP_BYTES = 23_000
@@ -165,7 +166,7 @@ class UnrealConfig(AgentSettings, TrainingConfig):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ViewerSettings(AgentSettings):
+class ViewerSettings(AgentSettings, ReadingSettings):
     """What `display` and `visualize` share."""
 
     checkpoint_dir: str = flag(

@@ -19,7 +19,9 @@ def fit_to_checkpoint(config: AsyncQConfig, checkpoint: Checkpoint) -> AsyncQCon
     """Takes the architecture from the names and shapes, and an old run's game from the names of its folders."""
     arrays = checkpoint.arrays
     if (output := output_layer(arrays)) is None:
-        raise UserError(f"{checkpoint.path} is not a checkpoint of async_q: it holds {', '.join(sorted(arrays)[:4])}")
+        hint = checkpoint.rename_hint({f"{SCOPE}/l1/w": (8, 8, None, 16)})
+        held = ", ".join(sorted(arrays)[:4])
+        raise UserError(f"{checkpoint.path} is not a checkpoint of async_q: it holds {held}.{hint}")
     if checkpoint.command is None:
         config = config.with_defaults(**directories.settings_in_name(checkpoint.path.parent))
     hidden_size, num_actions = arrays[output].shape

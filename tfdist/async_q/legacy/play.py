@@ -17,7 +17,7 @@ def play_mode(config: AsyncQConfig) -> None:
     if config.job_name == "ps":
         say("Playing needs no parameter server, so this one has nothing to do.")
         return
-    checkpoint = load(directories.locate(config))
+    checkpoint = load(directories.locate(config), rename=config.rename, ignore_unused=config.ignore_unused)
     model = AsyncQModel(checkpoint, config.inherit(checkpoint.settings, same_run=True))
     config = model.config
     say(f"Loaded {checkpoint.path}.")

@@ -39,7 +39,7 @@ def fitted(settings: AnySettings, arrays: Arrays, scope: str) -> AnySettings:
         guess = visible.with_defaults(type_binary=binary, ps_worker=ps_worker, bundle_action=bundle, skip_ts=skip)
         rows = len(branch_names) or guess.state_shape[0]
         guess = guess.with_defaults(sched_window_size=max(inputs // rows, 1))
-        if network_of(guess, scope).shapes == found:
+        if network_of(guess, scope).shapes.items() <= found.items():
             return guess
     return visible
 

@@ -22,6 +22,7 @@ class LogFiles:
 
     def __init__(self, session: Session) -> None:
         config: DL2Config = session.config
+        self._files = session.files
         self._directory = _made(session.run_dir if config.run_dir else Path(config.experiment_name or "backup"))
         # Other runs may write to the original's folder too, so there nothing is ever cut.
         self._lengths: dict[str, int] = session.state.setdefault(_LENGTHS, {}) if config.run_dir else {}
@@ -29,8 +30,8 @@ class LogFiles:
             self._lengths.setdefault(path.name, path.stat().st_size if path.exists() else 0)
 
     def write(self, name: str, lines: list[str]) -> None:
-        """Replaces a file."""
-        writing.write_text(self._directory / name, "".join(f"{line}\n" for line in lines))
+        """Writes a file, or replaces the run's own."""
+        self._files.write_text(self._directory / name, "".join(f"{line}\n" for line in lines))
 
     def append(self, name: str, line: str) -> None:
         """Adds a line."""
@@ -61,7 +62,7 @@ class OriginalFilesHook(Hook):
         for mode in modes:
             settings = config.phase(mode.upper())
             lines = [f"{name.upper():<29} {getattr(settings, name)!s:<100}\n" for name in config.flags()]
-            writing.write_text(self._models / f"{mode}_model.config", "\n".join([*lines, ""]))
+            session.files.write_text(self._models / f"{mode}_model.config", "\n".join([*lines, ""]))
         self._logs.write("config.md", lines)
         if not session.resumed:
             session.summaries.text("Config", "\n".join(" ".join(line.split()) + "\n" for line in lines))
@@ -92,8 +93,8 @@ class OriginalFilesHook(Hook):
             path = (self._models / f"{stem}_{session.step}.ckpt").resolve()
             session.save(str(path), functools.partial(_only, scope))
             while 0 < config.max_num_checkpoints < len(steps):
-                for file in sorted(finding.files_of(self._models / f"{stem}_{steps.pop(0)}.ckpt"), reverse=True):
-                    file.unlink(missing_ok=True)
+                oldest = (self._models / f"{stem}_{steps.pop(0)}.ckpt").resolve()
+                session.files.remove_checkpoint(session.files.checkpoint(oldest))
 
 
 def _only(scope: str, arrays: Arrays) -> Arrays:

@@ -8,6 +8,7 @@ from tfdist.thought_sc2.config import AgentConfig
 from tfdist.thought_sc2.network import CONTROLLER, RESNET, VALUE_NET
 
 C = TypeVar("C", bound=AgentConfig)
+_SPARE = "MiniPolicyNN/(old_policy|PPO)/"  # The copy from before an update, and the tallies.
 
 
 def is_thought_checkpoint(checkpoint: Checkpoint) -> bool:
@@ -18,12 +19,13 @@ def is_thought_checkpoint(checkpoint: Checkpoint) -> bool:
 def modernise(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint under today's names: the 2019 files call the action layer `tech_output`."""
     if not is_thought_checkpoint(checkpoint):
+        hint = checkpoint.rename_hint({f"{CONTROLLER}/DenseLayer1/weights": (None, 64)})
         raise UserError(
             f"{checkpoint.path} is not a Thought-SC2 checkpoint: it has no {CONTROLLER}/DenseLayer1/weights, "
-            f"but {', '.join(sorted(checkpoint.arrays)[:3])}"
+            f"but {', '.join(sorted(checkpoint.arrays)[:3])}.{hint}"
         )
     arrays = {name.replace("/tech_output/", "/output/"): array for name, array in checkpoint.arrays.items()}
-    return checkpoint.replace(arrays=arrays)
+    return checkpoint.replace(arrays=arrays, spare=_SPARE)
 
 
 def match(config: C, checkpoint: Checkpoint, *, additions: bool = True) -> C:

@@ -22,7 +22,7 @@ from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.samples import Played, make_share
 from tfdist.thought_sc2.source_game import arenas, transfer
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
-from tfdist.thought_sc2.trainer import WIN_RATE_TAG, AgentTrainer, IterationLogHook, KeepBestHook
+from tfdist.thought_sc2.trainer import WIN_RATE_TAG, AgentTrainer, IterationLogHook, keep_best_hook
 from tfdist.thought_sc2.worker import AgentWorker
 from tfdist.training.hooks import Hook
 from tfdist.training.launch import train
@@ -145,7 +145,7 @@ class SourceGame(AgentTrainer[SourceGameConfig]):
         return self.config.max_iters
 
     def hooks(self) -> Sequence[Hook]:
-        savers = [KeepBestHook(), KeepLatestHook()] if self.config.training else []
+        savers = [keep_best_hook(), KeepLatestHook()] if self.config.training else []
         return [IterationLogHook(), WinRatesHook(), *savers]
 
     def difficulty(self, session: Session) -> int:

@@ -26,6 +26,7 @@ def transfer(checkpoint: Checkpoint, config: SourceGameConfig) -> Checkpoint:
     config = checkpoints.match(config.inherit(settings), checkpoint, additions=False)
     if any(name.startswith(_ADDED_LAYERS) for name in checkpoint.arrays):
         say(f"Warning: a transfer leaves out the added layers of {checkpoint.path}. --restore_from=source loads them.")
+    checkpoint.require_all_used([name for name in checkpoint.arrays if name.startswith(POLICY)])
     new_layers = _ADDED_LAYERS if config.partial_restore else (*_ADDED_LAYERS, _OUTPUT_LAYER)
     fresh = scaling.to_raw(network.initial_weights(config), config)
     arrays = {name: array for name, array in fresh.items() if name.startswith(new_layers)}

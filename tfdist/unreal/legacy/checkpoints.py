@@ -10,6 +10,8 @@ from tfdist.unreal.config import AgentSettings
 from tfdist.unreal.network import LSTM_NAMES, UNITS, names
 
 S = TypeVar("S", bound=AgentSettings)
+# The threads' copies of the network, and the heads that a flag can turn off.
+_SPARE = r"net_\d+/|net_-1/(pc_deconv/[Wb]_pc_(fc1|deconv_[va])|rp_fc/[Wb]_rp_fc1)$"
 _RENAMED = {
     # TensorFlow 0.12 and older
     "BasicLSTMCell/Linear/Matrix": "basic_lstm_cell/kernel",
@@ -27,6 +29,7 @@ def wall_time_name(step: int) -> str:
 
 def modernised(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint under today's names. An original's gets its step from its name."""
+    checkpoint = checkpoint.replace(spare=_SPARE)
     if checkpoint.command is not None:
         return checkpoint
     step = finding.step_of(checkpoint.path) or 0
@@ -54,7 +57,8 @@ def fitted(settings: S, checkpoint: Checkpoint) -> S:
     arrays = modernised(checkpoint).arrays
     policy_bias, lstm_kernel = names("base_policy", "base_fc_p")[1], LSTM_NAMES[0]
     if missing := [name for name in (policy_bias, lstm_kernel) if name not in arrays]:
-        raise UserError(f"not a whole UNREAL network: it lacks {' and '.join(missing)}")
+        hint = modernised(checkpoint).rename_hint({policy_bias: (None,), lstm_kernel: (None, 4 * UNITS)})
+        raise UserError(f"not a whole UNREAL network: it lacks {' and '.join(missing)}.{hint}")
     heads = {
         "use_pixel_change": names("pc_deconv", "pc_fc1")[0] in arrays,
         "use_reward_prediction": names("rp_fc", "rp_fc1")[0] in arrays,

@@ -8,14 +8,14 @@ from types import ModuleType
 from tfdist.checkpoint import load
 from tfdist.console import show
 from tfdist.errors import UserError
-from tfdist.unreal.config import AgentSettings, UnrealConfig
+from tfdist.unreal.config import AgentSettings, UnrealConfig, ViewerSettings
 from tfdist.unreal.inference import UnrealModel
 
 
-def load_viewed(settings: AgentSettings) -> UnrealModel:
+def load_viewed(settings: ViewerSettings) -> UnrealModel:
     """The newest checkpoint in `checkpoint_dir`, with the given flags over its stored settings."""
     try:
-        checkpoint = load(settings.checkpoint_dir)
+        checkpoint = load(settings.checkpoint_dir, rename=settings.rename, ignore_unused=settings.ignore_unused)
     except UserError as error:
         raise UserError(f"Could not find old checkpoint: {error}") from None
     if not UnrealModel.recognises(checkpoint):

@@ -1,0 +1,113 @@
+"""The names of variables: which are weights, how to rename them, and which renaming would make them fit."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from tfdist.errors import UserError
+
+T = TypeVar("T")
+Rename = str | Iterable[str] | Mapping[str, str]
+# None stands for any size.
+Shapes = Mapping[str, Sequence[int | None]]
+
+_OPTIMIZER_STATE = re.compile(
+    r"(^|/)(Adam|RMSProp|RMSPropApplier|Momentum|Adagrad|Adadelta|Ftrl|beta[12]_power)(_\d+)?$|^tfdist/"
+)
+_MAX_SUGGESTED = 8
+
+
+def unused_weights(arrays: Mapping[str, np.ndarray], wanted: Collection[str], spare: str = "") -> list[str]:
+    """What is left over, apart from optimiser state, counters, and names that begin with the pattern `spare`."""
+    scopes = {name.split("/")[0] for name in wanted}
+    return [
+        name
+        for name, array in sorted(arrays.items())
+        if name not in wanted
+        and np.asarray(array).dtype.kind == "f"
+        and (np.ndim(array) > 0 or name.split("/")[0] in scopes)
+        and not _OPTIMIZER_STATE.search(name)
+        and not (spare and re.match(spare, name))
+    ]
+
+
+def pairs_of(rename: Rename) -> dict[str, str]:
+    """From `OLD=NEW,...`, its items, or a mapping."""
+    if isinstance(rename, Mapping):
+        rename = [f"{old}={new}" for old, new in rename.items()]
+    pairs = {}
+    for item in filter(None, rename.split(",") if isinstance(rename, str) else rename):
+        if item.count("=") != 1:
+            raise UserError(f"--rename={item}: write OLD=NEW, and commas between several")
+        old, new = (side.strip().removesuffix(":0").strip("/") for side in item.split("="))
+        pairs[old] = new
+    return pairs
+
+
+def is_under(name: str, scope: str) -> bool:
+    """Whether `scope` is the name, or whole parts at its start."""
+    return not scope or f"{name}/".startswith(f"{scope}/")
+
+
+def renamed(items: Mapping[str, T], pairs: Mapping[str, str]) -> dict[str, T]:
+    """Replaces each name's longest prefix among `pairs`. Where `a/` exists, the prefix `a` does not match `ab/`."""
+    scopes = {old for old in pairs if any(is_under(name, old) for name in items)}
+
+    def translate(name: str) -> str:
+        for old in sorted(pairs, key=len, reverse=True):
+            if is_under(name, old) if old in scopes else name.startswith(old):
+                return (pairs[old] + (name.removeprefix(old) if old else f"/{name}")).lstrip("/")
+        return name
+
+    sources: dict[str, str] = {}
+    for name in items:
+        target = translate(name)
+        if _OPTIMIZER_STATE.search(name):  # A slot that was made in a scope has its variable's whole name inside.
+            variable = next((other for other in items if "/" in other and f"/{other}/" in target), None)
+            target = target.replace(f"/{variable}/", f"/{translate(variable)}/") if variable else target
+        if sources.setdefault(target, name) != name:
+            raise UserError(f"--rename: both {sources[target]} and {name} would be named {target}")
+    return {target: items[name] for target, name in sources.items()}
+
+
+def suggest_rename(arrays: Mapping[str, np.ndarray], wanted: Shapes, spare: str = "") -> str:
+    """The value of a `--rename` under which the arrays have every wanted name and shape, or nothing."""
+    pairs: dict[str, str] = {}
+    current = dict(arrays)
+    while missing := [name for name in wanted if name not in current]:
+        moved = {name for name in arrays if any(is_under(name, old) for old in pairs)}
+        left = [name for name in unused_weights(arrays, wanted, spare) if name not in moved]
+        fitting = [name for name in left if _fits(arrays[name], wanted[missing[0]])]
+        if not fitting or len(pairs) == _MAX_SUGGESTED:
+            return ""
+        source = max(fitting, key=lambda name: _likeness(name, missing[0]))
+        for shared in range(_shared_parts(source, missing[0]), -1, -1):
+            old, new = ("/".join(name.split("/")[: -shared or None]) for name in (source, missing[0]))
+            if not any(is_under(name, old) for name in wanted if name in arrays):  # Or it would move what is in place.
+                break
+        pairs[old] = new
+        try:
+            current = renamed(arrays, pairs)
+        except UserError:
+            return ""
+    fits = all(_fits(current[name], shape) for name, shape in wanted.items())
+    return ",".join(f"{old}={new}" for old, new in pairs.items()) if fits else ""
+
+
+def _fits(array: np.ndarray, shape: Sequence[int | None]) -> bool:
+    sizes = np.shape(array)
+    return len(sizes) == len(shape) and all(need in (None, size) for size, need in zip(sizes, shape, strict=True))
+
+
+def _shared_parts(first: str, second: str) -> int:
+    """How many parts at their ends two names have in common."""
+    parts = list(zip(reversed(first.split("/")), reversed(second.split("/")), strict=False))
+    return next((index for index, (one, other) in enumerate(parts) if one != other), len(parts))
+
+
+def _likeness(name: str, wanted: str) -> tuple[int, bool, float]:
+    is_copy = bool(re.match(r"\w+_\d+/", name))  # As a thread's own network is named.
+    return _shared_parts(name, wanted), not is_copy, difflib.SequenceMatcher(None, name, wanted).ratio()
