@@ -9,6 +9,7 @@ ROOT = Path(__file__).parent
 (VERSION,) = re.findall(r'^__version__ = "(.+)"$', (ROOT / "tfdist" / "__init__.py").read_text(), re.MULTILINE)
 PRESETS = [f"tfdist.presets.{path.name}" for path in sorted((ROOT / "flags").iterdir()) if path.is_dir()]
 EXTRAS = {
+    "gpu": ["tensorflow[and-cuda]>=2.22"],  # CUDA's libraries, and the assembler and libdevice that XLA needs.
     "video": ["imageio>=2.31", "imageio-ffmpeg>=0.4.9", "pygame-ce>=2.4"],
     "plot": ["matplotlib>=3.8"],
     "display": ["matplotlib>=3.8", "pygame-ce>=2.4"],

@@ -132,7 +132,7 @@ def test_tf_config(monkeypatch):
         ([], "must be a JSON object"),
         ({"task": {"type": "ps"}}, '"cluster" must be a JSON object'),
         ({"cluster": {"worker": ["b:1"]}, "task": {"type": "worker"}}, r"cluster\.ps must list"),
-        ({"cluster": CLUSTER, "task": {"type": "evaluator"}}, r"task\.type is 'evaluator'"),
+        ({"cluster": CLUSTER, "task": {"type": "learner"}}, r"task\.type is 'learner'"),
         ({"cluster": CLUSTER, "task": {"type": "ps", "index": 1}}, r"task\.index is 1, but the cluster has 1 ps"),
         ({"cluster": CLUSTER, "task": {"type": "ps", "index": "one"}}, r"task\.index is 'one'"),
         ({"cluster": {**CLUSTER, "ps": ["a:70000"]}, "task": {"type": "ps"}}, r"cluster\.ps: 'a:70000'"),

@@ -35,7 +35,8 @@ def test_imports_point_one_way():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 imported += [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
         for top, second, *_ in (f"{name}.".split(".") for name in imported):
-            assert top != "keras" and (top, second) != ("tensorflow", "python"), path
+            assert top != "keras", path
+            assert (top, second) != ("tensorflow", "python") or path.name == "tensorflow_setup.py", path  # Says why.
             assert part != "envs" or top != "tensorflow", path
             assert top != "tfdist" or second in ("", part) or level[second] < level[part], (path, second)
 

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import NamedTuple
 
+from tfdist.cluster.schedulers import cpu_quota
 from tfdist.settings import Settings, flag
 
 RESTART_WINDOW_SECONDS = 600
@@ -19,15 +20,18 @@ class LocalShape(NamedTuple):
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may run on, within a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, cpu_quota() or cores)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ClusterConfig(Settings):
     """What every trainer takes to find or start its cluster."""
 
-    num_ps: int = flag(1, "Parameter servers of a local cluster.", minimum=1, maximum=_MAX_LOCAL_TASKS, per_task=True)
+    num_ps: int = flag(
+        1, "Parameter servers of a local or Slurm cluster.", minimum=1, maximum=_MAX_LOCAL_TASKS, per_task=True
+    )
     num_workers: int | None = flag(
         None,
         "Workers of a local cluster; by default one for each core, up to 8. With 0, train in this one process.",
@@ -48,9 +52,15 @@ class ClusterConfig(Settings):
     task_index: int = flag(0, "This task's place in its list of hosts, from 0.", minimum=0, per_task=True)
     chief_port: int | None = flag(
         None,
-        "The coordinator's port on worker 0's host; by default a free one.",
+        "The coordinator's port on worker 0's host; by default a free one. Under Slurm, tasks take those after it.",
         minimum=1,
         maximum=65535,
+        per_task=True,
+    )
+    device: str = flag(
+        "auto",
+        "Where workers compute. With auto, on a GPU if one works and the network is not small.",
+        choices=("auto", "cpu", "gpu"),
         per_task=True,
     )
     startup_timeout: float = flag(

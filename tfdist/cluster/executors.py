@@ -160,6 +160,10 @@ class ThreadExecutor(Executor):
         for thread in self._threads:
             thread.start()
 
+    def create(self, groups: Sequence[Group], values: Arrays) -> None:
+        with tf.device("CPU:0"):  # As on a ps.
+            super().create(groups, values)
+
     def greet(self, greeting: dict[str, Any]) -> list[Future[Any]]:
         def prepare(host: WorkerHost) -> Any:
             return messages.result_of(host.prepare(**messages.decode(messages.encode(greeting["worker"]))))
@@ -309,14 +313,14 @@ class ClusterExecutor(Executor):
                 self._pool.submit(_tell, device, "end_rounds", self._token)
 
 
-def dismiss(chief: Task, tasks: Sequence[Task], leader: Task, complaint: str | None) -> int:
-    """Connects to tasks that were started by hand and tells them to leave: with status 0, or with a complaint."""
+def dismiss(chief: Task, tasks: Sequence[Task], leader: Task, why: str | int) -> int:
+    """Connects to tasks that were started by hand and tells them to leave: with an exit status, or with a complaint."""
     spec = _prepare_to_connect(chief, tasks)
     with network.guarding(chief, warn=False):
         tf.config.experimental_connect_to_cluster(spec, job_name="chief", make_master_device_default=False)
     with ThreadPoolExecutor(len(tasks)) as pool:
         for device in _devices(tasks).values():
-            pool.submit(_tell, device, "leave", {"leader": dataclasses.astuple(leader), "complaint": complaint})
+            pool.submit(_tell, device, "leave", {"leader": dataclasses.astuple(leader), "why": why})
     return 0
 
 

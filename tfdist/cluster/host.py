@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from tfdist.cluster import messages, signals
+from tfdist.cluster import devices, messages, signals
 from tfdist.cluster.peers import Closed, Mailbox, Peers
 from tfdist.cluster.processes import RestartBudget, release_free_memory
 from tfdist.cluster.replica import Replica, no_changes
@@ -34,9 +34,11 @@ class WorkerHost:
     the mailbox are for other threads.
     """
 
-    def __init__(self, system: Blueprint, index: int) -> None:
+    def __init__(self, system: Blueprint, index: int, rank: int | None = None) -> None:
+        """`rank` is its place among the workers of its machine, where that differs from its index."""
         self._system = system
         self._index = index
+        self._rank = index if rank is None else rank
         self._identity: object = None
         self._worker: Worker[Any] | None = None
         self._context: WorkerContext | None = None
@@ -45,16 +47,20 @@ class WorkerHost:
         self._shown: set[type] = set()
         self._mailbox = "", Mailbox()
 
-    def prepare(self, settings: dict[str, Any], count: int, entropy: list[int], run: str) -> np.ndarray:
-        """Builds the worker and returns the reply. One built for the same run is kept, replay and all."""
-        if self._identity != (run, settings, count):
-            self.close()
-            self._identity, self._context = (run, settings, count), None
-            self._config = self._system.config_class.from_dict(settings)
-            self._budget = RestartBudget(self._config.max_env_restarts)
-            self._rng = np.random.default_rng([*entropy, self._index])
-            self._count = count
+    def prepare(self, settings: dict[str, Any], count: int, entropy: list[int], run: str, size: int) -> np.ndarray:
+        """Builds the worker and returns the reply. One built for the same run is kept, replay and all.
+
+        `size` counts the parameters that are trained.
+        """
         try:
+            if self._identity != (run, settings, count):
+                self.close()
+                self._config = self._system.config_class.from_dict(settings)
+                self._device = devices.choose(self._config.device, size, self._rank, f"worker {self._index}")
+                self._identity, self._context = (run, settings, count), None
+                self._budget = RestartBudget(self._config.max_env_restarts)
+                self._rng = np.random.default_rng([*entropy, self._index])
+                self._count = count
             self._persevere("__init__", lambda worker: None)
         except TfdistError as error:
             return messages.failure(error)
@@ -145,7 +151,7 @@ class WorkerHost:
         """Calls `work` with the worker, which is built anew after an environment's failure while the budget lasts."""
         while True:
             try:
-                with self._at_work(method):
+                with self._at_work(method), self._device():
                     if self._worker is None:
                         self._worker = self._build()
                     return work(self._worker)

@@ -29,12 +29,11 @@ _TRACE_LINES = ("Graph execution error", "Detected at node", "<stack traces", "F
 
 def listen(dispatcher: Dispatcher) -> object:
     """Makes `dispatcher(message, *vectors)` this process's receiver for as long as the result is kept."""
-    function = tf.function(lambda message: tf.numpy_function(dispatcher, [message], tf.uint8), autograph=False)
-    traced = function.get_concrete_function(tf.TensorSpec([None], tf.uint8))
-    (token,) = (op.get_attr("token").decode() for op in traced.graph.get_operations() if op.type == "PyFunc")
+    with tf.Graph().as_default() as graph:  # A `tf.function` would fix this process's devices before it has its work.
+        token = tf.numpy_function(dispatcher, [], tf.uint8).op.get_attr("token").decode()
     if token != _TOKEN:
         raise TfdistError("a tf.numpy_function was traced before this task started; trace it in a Worker instead")
-    return traced
+    return graph
 
 
 def call(message: tf.Tensor, vectors: Sequence[tf.Tensor] = (), results: int = 0) -> list[tf.Tensor]:

@@ -36,8 +36,7 @@ class Child:
     """
 
     def __init__(self, name: str, function: Callable[[], int]) -> None:
-        can_fork = sys.platform == "linux" and not tensorflow_setup.has_started()
-        context: Any = multiprocessing.get_context("fork" if can_fork else "spawn")
+        context: Any = multiprocessing.get_context("fork" if tensorflow_setup.can_fork() else "spawn")
         self._result = context.RawValue("i", _NO_RESULT)
         self._process = context.Process(target=_child_main, args=(name, function, os.getpid(), self._result), name=name)
         with signals.blocked():

@@ -12,8 +12,18 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tfdist.cluster import generators, messages, network, processes, rounds, signals, tensorflow_setup
-from tfdist.cluster.config import ClusterConfig, usable_cores
+from tfdist.cluster import (
+    devices,
+    generators,
+    messages,
+    network,
+    processes,
+    rounds,
+    schedulers,
+    signals,
+    tensorflow_setup,
+)
+from tfdist.cluster.config import ClusterConfig
 from tfdist.cluster.host import WorkerHost, catching_exit
 from tfdist.cluster.network import Task
 from tfdist.cluster.spec import Cluster, addresses
@@ -43,12 +53,12 @@ class _Server:
         self._config = config
         self._cluster = cluster
         self._task = task
-        self._host = WorkerHost(system, task.index)
+        self._host = WorkerHost(system, task.index, cluster.rank(task))
         self._supervised = cluster.leads
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         self._run: str | None = None  # The launch that has greeted this task.
         self._leave_at = float("inf")
-        self._error: TfdistError | None = None
+        self._outcome: TfdistError | int = 0  # An error, or the exit status.
 
     def run(self) -> int:
         exits = contextlib.nullcontext() if self._supervised else catching_exit()
@@ -69,9 +79,9 @@ class _Server:
             return self._status()
 
     def _status(self) -> int:
-        if self._error:
-            raise self._error
-        return 0
+        if isinstance(self._outcome, TfdistError):
+            raise self._outcome
+        return self._outcome
 
     def _leave_if_stuck(self) -> None:
         while (now := time.monotonic()) < self._leave_at + _CLOSING_SECONDS:
@@ -88,9 +98,8 @@ class _Server:
     def _start(self) -> tuple[object, ...]:
         task, cluster = self._task, self._cluster
         network.prepare(task, [*cluster.servers, cluster.leader])
-        neighbours = sum(worker.host == task.host for worker in cluster.workers)
-        cores = max(1, usable_cores() // max(1, neighbours))
-        tensorflow_setup.claim_devices(cores, task.index if task.job == "worker" else None)
+        cores = cluster.cores_of(task)
+        tensorflow_setup.claim_devices(cores, gpu=None)  # A worker takes its GPU once it knows the network.
         tensorflow_setup.one_blas_thread()
         receiver = messages.listen(self._dispatch)
         # The server only moves vectors. A worker's arithmetic runs in its own process's context, with the GPU.
@@ -103,18 +112,19 @@ class _Server:
         processes.tie_forks()
         return receiver, server, processes.start_reaper() if task.job == "worker" else None
 
-    def _leave(self, after: float, error: TfdistError | None = None) -> None:
+    def _leave(self, after: float, outcome: TfdistError | int) -> None:
         if self._leave_at == float("inf"):
-            self._error = error
+            self._outcome = outcome
         self._leave_at = min(self._leave_at, time.monotonic() + after)
 
     def _on_signal(self, number: int) -> None:
+        status = schedulers.exit_status(None if number == signals.LEAVE else number)
         if number == signals.LEAVE or not self._run:
-            self._leave(0)
+            self._leave(0, status)
         elif self._supervised and self._task.job == "ps":  # Its supervisor ends it once the run is saved.
-            self._leave(_LINGER_SECONDS + self._config.peer_timeout)
+            self._leave(_LINGER_SECONDS + self._config.peer_timeout, status)
         else:
-            self._leave(_LINGER_SECONDS)
+            self._leave(_LINGER_SECONDS, status)
 
     def _watch_chief(self) -> None:
         chief, last_heard = self._cluster.leader, time.monotonic()
@@ -151,8 +161,10 @@ class _Server:
             return [messages.success(refusal)]
         if kind == "greet":
             return [self._greet(**content)]
-        complaint = content["complaint"]
-        self._leave(_REPLY_SECONDS, TfdistError(f"{self._task.name} is leaving: {complaint}") if complaint else None)
+        why = content["why"]
+        self._leave(
+            _REPLY_SECONDS, TfdistError(f"{self._task.name} is leaving: {why}") if isinstance(why, str) else why
+        )
         return [messages.success(None)]
 
     def _refusal(self, caller: Task) -> str | None:
@@ -171,7 +183,11 @@ class _Server:
             return messages.success(None)
         self._host.open_mailbox(token)  # That frees a unit which still waits for the last coordinator's workers.
 
+        if str(self._config.device).lower() in ("cpu", "gpu"):  # Machines may differ.
+            worker["settings"]["device"] = self._config.device
+
         def prepare() -> np.ndarray:
+            devices.claim(worker["settings"]["device"], worker["size"], self._cluster.rank(self._task))
             if not is_new:
                 return self._host.prepare(**worker)
             entropy = [*worker["entropy"], self._task.index]

@@ -1,4 +1,4 @@
-"""Which tasks a cluster has and which of them this process is, from flags or `TF_CONFIG`."""
+"""Which tasks a cluster has and which of them this process is, from flags, `TF_CONFIG` or Slurm."""
 
 import dataclasses
 import json
@@ -7,9 +7,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tfdist.cluster import network
-from tfdist.cluster.config import ClusterConfig
+from tfdist.cluster import network, schedulers
+from tfdist.cluster.config import ClusterConfig, usable_cores
 from tfdist.cluster.network import Task
+from tfdist.console import say
 from tfdist.errors import UserError
 
 LOOPBACK = "127.0.0.1"
@@ -23,12 +24,14 @@ class Cluster:
     Attributes:
         chief: A task that only coordinates. Without one, worker 0's process starts the coordinator beside its worker.
         me: The task that this process was started as; None if it starts them all.
+        cores: What a scheduler has given each task.
     """
 
     ps: tuple[Task, ...]
     workers: tuple[Task, ...]
     chief: Task | None = None
     me: Task | None = None
+    cores: int | None = None
 
     @property
     def servers(self) -> tuple[Task, ...]:
@@ -48,6 +51,15 @@ class Cluster:
         """The servers that the leading process starts, and restarts, itself."""
         return tuple(task for task in self.servers if self.me in (None, task))
 
+    def rank(self, task: Task) -> int:
+        """How many workers on its host come before it."""
+        return sum(worker.host == task.host for worker in self.workers[: task.index])
+
+    def cores_of(self, task: Task) -> int:
+        """A worker's share of its host, which must be this one."""
+        neighbours = sum(worker.host == task.host for worker in self.workers)
+        return min(usable_cores(), self.cores) if self.cores else max(1, usable_cores() // max(1, neighbours))
+
 
 def addresses(tasks: Iterable[Task]) -> dict[str, list[str]]:
     """The argument of `tf.train.ClusterSpec`. Tasks are numbered by their place in it."""
@@ -58,7 +70,12 @@ def addresses(tasks: Iterable[Task]) -> dict[str, list[str]]:
 
 
 def resolve(config: ClusterConfig) -> Cluster | None:
-    """The cluster that the flags, or else `TF_CONFIG`, describe. None means one process with no ports."""
+    """The cluster that the flags, or else `TF_CONFIG`, or else `srun` describe. None means one process with no ports.
+
+    Raises:
+        SystemExit: With status 0, in the evaluator task that Kubeflow or an Estimator's launcher may add.
+    """
+    _leave_if_evaluator(config.job_name)
     job = _job(config.job_name, "--job_name") if config.job_name else None
     if config.num_workers == 0:
         if job:
@@ -67,6 +84,10 @@ def resolve(config: ClusterConfig) -> Cluster | None:
     hosts_given = any(getattr(config, name) and name in config.given for name in ("ps_hosts", "worker_hosts"))
     if not hosts_given and (described := _read_tf_config()):
         return _from_tf_config(described, job, config)
+    # With a number of workers that is not Slurm's, each task is a run of its own, as in a sweep over seeds.
+    tasks = schedulers.slurm_tasks()
+    if tasks > 1 and not (hosts_given or job) and config.num_workers in (None, tasks - config.num_ps):
+        return _from_slurm(config)
     shape = config.local_shape()
     if hosts_given or (job and shape.first_port is None):
         ps, workers = (
@@ -83,6 +104,20 @@ def resolve(config: ClusterConfig) -> Cluster | None:
     if remote := [task for task in ps + workers if not network.is_this_machine(task.host)]:
         raise UserError(f"{remote[0]} is not on this machine, so say which task this is: --job_name and --task_index")
     return _cluster(ps, workers, None, None, "")
+
+
+def _leave_if_evaluator(job: object) -> None:
+    if str(job).strip().lower() == "evaluator":
+        say("This task is an evaluator, and has nothing to do: the workers evaluate, with --eval_every.")
+        raise SystemExit(0)
+
+
+def _from_slurm(config: ClusterConfig) -> Cluster:
+    hosts, own = schedulers.slurm_addresses(config.chief_port and config.chief_port + 1)
+    if len(hosts) <= config.num_ps:
+        raise UserError(f"srun started {len(hosts)} tasks, so --num_ps={config.num_ps} leaves none to be a worker")
+    ps, workers = _tasks("ps", hosts[: config.num_ps], "Slurm"), _tasks("worker", hosts[config.num_ps :], "Slurm")
+    return Cluster(ps, workers, me=(ps + workers)[own], cores=int(os.environ.get("SLURM_CPUS_PER_TASK") or 1))
 
 
 def _cluster(
@@ -140,6 +175,8 @@ def _object(value: object, where: str) -> dict[str, Any]:
 
 
 def _from_tf_config(described: dict[str, Any], flag_job: str | None, config: ClusterConfig) -> Cluster:
+    task = _object(described.get("task", {}), 'TF_CONFIG\'s "task"')
+    _leave_if_evaluator(task.get("type"))
     jobs: dict[str, tuple[Task, ...]] = {}
     for name, hosts in _object(described.get("cluster"), 'TF_CONFIG\'s "cluster"').items():
         if name != "evaluator" and hosts:
@@ -151,7 +188,6 @@ def _from_tf_config(described: dict[str, Any], flag_job: str | None, config: Clu
         raise UserError(f"TF_CONFIG's cluster.{missing[0]} must list host:port for at least one task")
     if len(jobs.get("chief", ())) > 1:
         raise UserError("TF_CONFIG's cluster.chief must list one task")
-    task = _object(described.get("task", {}), 'TF_CONFIG\'s "task"')
     job = _job(task.get("type", flag_job), "TF_CONFIG's task.type")
     if flag_job and (flag_job == "ps") != (job == "ps"):
         raise UserError(f"--job_name is {flag_job}, but TF_CONFIG's task.type is {job}")

@@ -12,7 +12,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 
-from tfdist.cluster import network, processes, signals
+from tfdist.cluster import network, processes, schedulers, signals
 from tfdist.cluster.config import ClusterConfig
 from tfdist.cluster.executors import dismiss
 from tfdist.cluster.roster import Roster
@@ -50,23 +50,25 @@ class Supervisor:
         self._roster = Roster(cluster, config, serve)
         self._budget = processes.RestartBudget(config.max_restarts)
         self._signals: list[float] = []  # When each arrived.
+        self._first_signal: int | None = None
 
-    def run(self) -> Outcome:
-        """Returns FINISHED or STOPPED once no process is left, or raises why the run cannot go on."""
+    def run(self) -> int:
+        """Returns every task's exit status once no process is left, or raises why the run cannot go on."""
         for task in [*self._cluster.owned, self._chief()]:
             network.require_free(task)
-        complaint: str | None = "the chief stopped with an error; its output has the cause"
+        why: str | int = "the chief stopped with an error; its output has the cause"
         with signals.handling(self._on_signal, signals.STOP), surviving_closed_output():
             try:
                 self._roster.start()
-                outcome = self._coordinate_to_the_end()
-                complaint = None
-                return outcome
+                is_finished = self._coordinate_to_the_end() is Outcome.FINISHED
+                why = status = 0 if is_finished else schedulers.exit_status(self._first_signal)
+                return status
             finally:
-                self._dismiss(complaint)
+                self._dismiss(why)
                 self._roster.close()
 
-    def _on_signal(self, _: int) -> None:
+    def _on_signal(self, number: int) -> None:
+        self._first_signal = self._first_signal or number
         self._signals.append(time.monotonic())
 
     def _chief(self) -> Task:
@@ -177,10 +179,10 @@ class Supervisor:
                 return
             coordinator.wait(0.1)
 
-    def _dismiss(self, complaint: str | None) -> None:
+    def _dismiss(self, why: str | int) -> None:
         answers = network.probe_all(filter(self._roster.is_foreign, self._cluster.servers))
         if present := [task for task, answer in answers.items() if answer is network.Answer.PRESENT]:
-            tell = functools.partial(dismiss, self._chief(), present, self._cluster.leader, complaint)
+            tell = functools.partial(dismiss, self._chief(), present, self._cluster.leader, why)
             messenger = processes.Child("tfdist-chief", tell)
             messenger.wait(self._config.peer_timeout)
             messenger.end()

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import threadpoolctl
 
+CUDA_DRIVER = "libcuda.so.1"
+_CUDA_NOT_INITIALIZED = 3
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _M_ARENA_MAX = -8
 # TensorFlow loads Keras by importing this, and does without if it cannot. `tensorflow.keras` then loads on first use.
@@ -38,6 +40,7 @@ def quiet_tensorflow() -> None:
     if quiet:
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("OPENCV_FOR_THREADS_NUM", "1")  # Frames are small, and every core has a worker already.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # Or the first process takes all of a GPU's memory.
     if sys.platform == "linux" and "MALLOC_ARENA_MAX" not in os.environ:
         # glibc gives each of TensorFlow's many threads a heap of its own, which adds a third to a task's memory.
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
@@ -51,41 +54,54 @@ def quiet_tensorflow() -> None:
             gc.enable()
             if sys.modules[_KERAS] is None:
                 del sys.modules[_KERAS]
+    # TF32 keeps 10 bits of a product. Without it, a GPU gives the results of the CPU and of the originals.
+    sys.modules["tensorflow"].config.experimental.enable_tensor_float_32_execution(False)
     if quiet:
         sys.modules["tensorflow"].get_logger().setLevel(logging.CRITICAL)
 
 
 def has_started() -> bool:
-    """Whether TensorFlow has run an op in this process, after which forking is unsafe."""
-    import tensorflow as tf
+    """Whether TensorFlow has run an op in this process, which fixes its devices and threads."""
+    from tensorflow.python.eager import context
 
-    threads = tf.config.threading.get_inter_op_parallelism_threads()
+    # Every public way to ask initialises CUDA. Without this attribute, "yes" is the answer that is always safe.
+    current = context.context_safe()
+    return current is not None and getattr(current, "_context_handle", True) is not None
+
+
+def can_fork() -> bool:
+    """Neither TensorFlow's threads nor CUDA survive a fork, whichever library has initialised it."""
+    if sys.platform != "linux" or has_started():
+        return False
     try:
-        tf.config.threading.set_inter_op_parallelism_threads(threads + 1)
-    except RuntimeError:
+        count_devices = ctypes.CDLL(CUDA_DRIVER, os.RTLD_NOLOAD).cuDeviceGetCount
+    except OSError:  # Nothing has loaded the driver.
         return True
-    tf.config.threading.set_inter_op_parallelism_threads(threads)
-    return False
+    except AttributeError:
+        return False
+    return count_devices(ctypes.byref(ctypes.c_int())) == _CUDA_NOT_INITIALIZED
 
 
 def claim_devices(cores: int, gpu: int | None, callers: int = 1) -> None:
-    """Sizes the thread pools, and takes one GPU (counted round the machine's) with growing memory, or none.
+    """Sizes the thread pools, where `cores` serve one op and `callers` threads call ops at once, and calls `show_gpu`.
 
-    `cores` serve one op, and `callers` threads call ops at once.
     A program that has already used TensorFlow keeps its own choices.
     """
     import tensorflow as tf
 
-    if has_started():
-        return
-    tf.config.threading.set_intra_op_parallelism_threads(cores)
-    tf.config.threading.set_inter_op_parallelism_threads(max(2, callers))
-    gpus = tf.config.list_physical_devices("GPU")
-    chosen = [gpus[gpu % len(gpus)]] if gpus and gpu is not None else []
-    with contextlib.suppress(ValueError):  # The program has divided its GPU into logical devices.
-        tf.config.set_visible_devices(chosen, "GPU")
-        for device in chosen:
-            tf.config.experimental.set_memory_growth(device, True)
+    if not has_started():
+        tf.config.threading.set_intra_op_parallelism_threads(cores)
+        tf.config.threading.set_inter_op_parallelism_threads(max(2, callers))
+        show_gpu(gpu)
+
+
+def show_gpu(rank: int | None) -> None:
+    """Lets TensorFlow see one GPU, counted round the machine's, or none. Until its first op, this can be changed."""
+    import tensorflow as tf
+
+    if not has_started():
+        gpus = tf.config.list_physical_devices("GPU")
+        tf.config.set_visible_devices([gpus[rank % len(gpus)]] if gpus and rank is not None else [], "GPU")
 
 
 def one_blas_thread() -> contextlib.AbstractContextManager[object]:

@@ -27,6 +27,11 @@ from tfdist.nn.network import Layer, Network, substituting
 fused = tf.function(jit_compile=True, autograph=False)  # For the parts of a function that call no layer.
 
 
+def on_gpu() -> bool:
+    """Whether the caller's ops go to a GPU: one is visible, and no device scope says otherwise."""
+    return "GPU" in tf.add(0.0, 0.0).device
+
+
 class Compiler:
     """Compiles the functions of one network.
 
@@ -36,7 +41,7 @@ class Compiler:
 
     def __init__(self, network: Network, kernels: str) -> None:
         """`kernels` is the flag: "auto" uses those of `nn.cpu` where they pay, and "tensorflow" never does."""
-        self._gpu = gpu = bool(tf.config.get_visible_devices("GPU"))
+        self._gpu = gpu = on_gpu()
         self.xla = gpu or not any(isinstance(layer, Conv2D) for layer in network.layers)
         self._layers = network.layers
         self._kernels: Mapping[Layer, Any] = {}

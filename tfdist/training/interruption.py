@@ -23,12 +23,12 @@ class Interruption:
 
     Attributes:
         restart: A new coordinator will go on with the run.
-        signalled: A signal has asked the run to stop.
+        signalled: The first signal that has asked the run to stop.
     """
 
     def __init__(self) -> None:
         self.restart = False
-        self.signalled = False
+        self.signalled: int | None = None
         self._deadline: float | None = None
         self._handlers = contextlib.ExitStack()
         # A lone worker runs on this very thread, which only another signal can take back from a long unit.
@@ -76,7 +76,7 @@ class Interruption:
     def _on_signal(self, number: int) -> None:
         self.request(restart=number == signals.LEAVE)
         if number != signals.LEAVE and not self.signalled:
-            self.signalled = True
+            self.signalled = number
             self._reminder.start()
         if host.is_at_work():
             self.check()

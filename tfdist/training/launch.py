@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tfdist.cluster import generators, processes, signals, spec, tensorflow_setup
+from tfdist.cluster import devices, generators, processes, schedulers, signals, spec, tensorflow_setup
 from tfdist.cluster.config import usable_cores
 from tfdist.cluster.executors import ClusterExecutor, ThreadExecutor
 from tfdist.cluster.host import catching_exit
@@ -32,13 +32,14 @@ _kept: list[object] = []
 
 
 def train(system: type[System[Any]], config: TrainingConfig, *, hooks: Sequence[Hook] = ()) -> None:
-    """Trains `system` in the way that the cluster flags or `TF_CONFIG` ask for.
+    """Trains `system` in the way that the cluster flags, `TF_CONFIG` or Slurm ask for.
 
     The caller's process is left as it was found. But as a ps, or a worker other than the chief, this does not return:
     the process exits when the run ends.
 
     Raises:
         TfdistError: The run cannot start or go on. Its newest checkpoint is whole.
+        SystemExit: A scheduler's signal has stopped the run, which is saved. The status tells it that work is left.
     """
     cluster = spec.resolve(config)
     if cluster and cluster.me and not cluster.leads:
@@ -55,16 +56,21 @@ def train(system: type[System[Any]], config: TrainingConfig, *, hooks: Sequence[
         workers = len(cluster.workers) if cluster else config.num_threads or expected.default_workers()
         first_seconds = multiprocessing.RawValue("d", -1.0)
         launch = loop.Launch(system, config, directory, home, identity, hooks, workers, uuid.uuid4().hex, first_seconds)
-        if cluster:
-            _on_cluster(launch, cluster)
-        else:
-            _on_threads(launch)
+        if status := _on_cluster(launch, cluster) if cluster else _on_threads(launch):
+            raise SystemExit(status)
 
 
-def _on_threads(launch: loop.Launch) -> None:
-    if tensorflow_setup.command_folder.get():
+def _on_threads(launch: loop.Launch) -> int:
+    def connect(config: TrainingConfig, size: int) -> ThreadExecutor:
+        if is_command:
+            devices.claim(config.device, size, rank=0)
+        return executor
+
+    if is_command := tensorflow_setup.command_folder.get():
         # XLA runs every call on the one pool of the process, so a share of the cores would make threads take turns.
-        tensorflow_setup.claim_devices(usable_cores(), gpu=0, callers=launch.workers)
+        tensorflow_setup.claim_devices(
+            usable_cores(), gpu=None if launch.config.device == "cpu" else 0, callers=launch.workers
+        )
     with contextlib.ExitStack() as stack:
         interruption = stack.enter_context(contextlib.closing(Interruption()))
         interruption.listen(signals.STOP)
@@ -75,24 +81,26 @@ def _on_threads(launch: loop.Launch) -> None:
         reaper = stack.enter_context(processes.start_reaper(last_words=died))
         stack.callback(reaper.kill)
         executor = stack.enter_context(contextlib.closing(ThreadExecutor(launch.system, launch.workers)))
-        loop.run(launch, lambda: executor, interruption)
+        is_finished = loop.run(launch, connect, interruption) is Outcome.FINISHED
+    return 0 if is_finished else schedulers.exit_status(interruption.signalled)
 
 
-def _on_cluster(launch: loop.Launch, cluster: Cluster) -> None:
+def _on_cluster(launch: loop.Launch, cluster: Cluster) -> int:
     if cluster.me is None:
         say(f"Starting a local cluster of {len(cluster.ps)} ps and {len(cluster.workers)} worker(s).")
     serve_task = functools.partial(serve, launch.system, launch.config, cluster)
-    Supervisor(cluster, launch.config, serve_task, functools.partial(_coordinate, launch, cluster.leader)).run()
+    return Supervisor(cluster, launch.config, serve_task, functools.partial(_coordinate, launch, cluster.leader)).run()
 
 
 def _coordinate(launch: loop.Launch, leader: Task, chief: Task, tasks: Sequence[Task]) -> Outcome:
     """The body of a coordinator's process."""
 
-    def connect() -> ClusterExecutor:
+    def connect(*_: object) -> ClusterExecutor:
         executor = ClusterExecutor(chief, tasks, leader, warn=not launch.has_trained)
         _kept.append(executor)
         return executor
 
+    tensorflow_setup.show_gpu(None)  # Before a system or a hook can run an op.
     interruption = Interruption()
     interruption.listen(signals.STOP)
     _kept.append(interruption)

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster import signals
 from tfdist.cluster.executors import Executor
@@ -66,7 +68,11 @@ class Launch:
             return False
 
 
-def run(launch: Launch, connect: Callable[[], Executor], interruption: Interruption) -> Outcome:
+# Given the settings and how many parameters are trained, from which a worker's device follows.
+Connect = Callable[[TrainingConfig, int], Executor]
+
+
+def run(launch: Launch, connect: Connect, interruption: Interruption) -> Outcome:
     """Trains until the run ends, a signal arrives, or this coordinator must make way for another."""
     with surviving_closed_output(interruption.request), contextlib.suppress(Abandoned):
         session, hooks, saver = _create_session(launch, connect, interruption)
@@ -156,7 +162,7 @@ def _is_out_of_time(launch: Launch, session: Session) -> bool:
 
 
 def _create_session(
-    launch: Launch, connect: Callable[[], Executor], interruption: Interruption
+    launch: Launch, connect: Connect, interruption: Interruption
 ) -> tuple[Session, list[standard.Hook], standard.Hook]:
     directory = launch.named if Path.cwd() == launch.home else launch.directory  # Messages then use the user's name.
     try:
@@ -171,12 +177,14 @@ def _create_session(
     hooks = _all_hooks(launch, system, start)
     for hook in hooks:
         hook.begin()
-    executor = connect()
+    size = sum(np.size(array) for group in groups if group.optimizer for array in group.weights.values())
+    executor = connect(system.config, size)
     worker = {
         "settings": system.config.as_dict(),
         "count": launch.workers,
         "entropy": [system.config.seed, start.step],
         "run": launch.token,
+        "size": size,
     }
     greetings = executor.greet({"command": system.name, "launched": launch.config.as_dict(), "worker": worker})
     executor.create(groups, start.arrays)

@@ -1,0 +1,83 @@
+"""What Slurm and Kubernetes tell a task, and what they need to hear from it."""
+
+import contextlib
+import itertools
+import math
+import os
+import re
+import signal
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from tfdist.errors import UserError
+
+_MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_FIRST_PORTS = range(20_000, 31_000)  # Below those that Linux gives to outgoing connections.
+
+
+def exit_status(stopped_by: int | None) -> int:
+    """The status of a task that a signal stopped before the budget, with the run saved.
+
+    A scheduler takes 0 for a finished job, so there it is the shell's 128 + the signal. Ctrl-C comes from a person.
+    """
+    is_scheduled = any(os.environ.get(name, "").strip() not in ("", "{}") for name in ("TF_CONFIG", "SLURM_JOB_ID"))
+    return 128 + stopped_by if is_scheduled and stopped_by and stopped_by != signal.SIGINT else 0
+
+
+def cpu_quota() -> int | None:
+    """The fewest cores that this process's cgroups, of version 1 or 2, or their parents allow it, rounded up."""
+    quotas = []
+    for folder in _cpu_cgroups():
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # "max" is no quota, and nor is -1.
+                quota, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+                quotas.append(math.ceil(quota / period))
+    return min((quota for quota in quotas if quota > 0), default=None)
+
+
+def _cpu_cgroups() -> Iterator[Path]:
+    """A container may have its own cgroup mounted as the root, which is among the parents."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (_CGROUPS / ("cpu" if controllers else "") / folder for folder in (own, *own.parents))
+
+
+def slurm_tasks() -> int:
+    """How many tasks this process's `srun` started; 0 outside one, and in the shell of `srun --pty`, which is alone."""
+    return 0 if "SLURM_PTY_PORT" in os.environ else int(os.environ.get("SLURM_STEP_NUM_TASKS") or 0)
+
+
+def slurm_addresses(first_port: int | None) -> tuple[list[str], int]:
+    """The host:port of every task of this `srun`, and this one's place among them.
+
+    The list has each node's first task, then each node's second, and so on, whatever `--distribution` numbered them.
+    Without `first_port` the ports follow from the job's id, so that jobs can share a node.
+    """
+    try:
+        hosts = expand_hosts(os.environ["SLURM_STEP_NODELIST"])
+        runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # As in 4(x2),3.
+        counts = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
+        places = sorted((local, node) for node, count in enumerate(counts) for local in range(count))
+        own = places.index((int(os.environ["SLURM_LOCALID"]), int(os.environ["SLURM_NODEID"])))
+        step = f"{os.environ['SLURM_JOB_ID']}.{os.environ.get('SLURM_STEP_ID', 0)}"
+        first_port = first_port or _FIRST_PORTS[zlib.crc32(step.encode()) % len(_FIRST_PORTS)]
+        return [f"{hosts[node]}:{first_port + local}" for local, node in places], own
+    except (LookupError, ValueError) as error:
+        raise UserError(f"Slurm's variables do not describe a step ({error!r}). Start the tasks with srun.") from None
+
+
+def expand_hosts(hosts: str) -> list[str]:
+    """The names in one of Slurm's lists, such as `login,rack[1-2]node[08-10,12]`, in its order."""
+
+    def numbers(ranges: str) -> list[str]:
+        ends = [(part.split("-")[0], part.split("-")[-1]) for part in ranges.split(",")]
+        return [str(n).zfill(len(first)) for first, last in ends for n in range(int(first), int(last) + 1)]
+
+    names = []
+    for pattern in re.findall(r"(?:[^,\[]|\[[^]]*])+", hosts):
+        pieces = [numbers(piece) if i % 2 else [piece] for i, piece in enumerate(re.split(r"[][]", pattern))]
+        names += ["".join(choice) for choice in itertools.product(*pieces)]
+    return names
