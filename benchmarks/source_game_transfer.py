@@ -15,9 +15,9 @@ from typing import Any
 
 import tfdist
 from tfdist.settings import arguments
+from tfdist.thought_sc2.legacy.console import WIN_RATE_TAG
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 from tfdist.thought_sc2.source_game.trainer import SourceGame
-from tfdist.thought_sc2.trainer import WIN_RATE_TAG
 
 TARGET = 0.9
 WINDOW = 3  # One iteration of 100 games can pass by luck.

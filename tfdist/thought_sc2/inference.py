@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,11 @@ from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation
 from tfdist.rl.model import Model, Serving, Trial
 from tfdist.thought_sc2 import network, playing
+from tfdist.thought_sc2.config import ThoughtGameConfig
 from tfdist.thought_sc2.legacy import checkpoints
+from tfdist.thought_sc2.samples import Played
 from tfdist.thought_sc2.source_game import arenas
-from tfdist.thought_sc2.source_game.config import ModelConfig
+from tfdist.thought_sc2.source_game.config import ModelConfig, SourceGameConfig
 
 _DEFAULT_GAMES = 1000
 _GAMES_AT_ONCE = 2000
@@ -38,11 +40,10 @@ class ThoughtModel(Model[ModelConfig]):
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
         modern = checkpoints.modernise(checkpoint)
-        super().__init__(checkpoint, checkpoints.match(config, modern).with_step_limits(checkpoint.command))
+        super().__init__(checkpoint, checkpoints.match(config, modern))
         # Only source_game stores where it trained. Any other checkpoint gets the simplest game that fits it.
         self.config = self.config.with_defaults(env_name=STAND_IN if self._is_extended else arenas.THOUGHT_GAME)
         self._weights = modern.take(network.initial_weights(self.config))
-        self._specs = network.input_specs(self.config)
         self._network = network.ThoughtNetwork(self.config)
 
     @classmethod
@@ -54,7 +55,7 @@ class ThoughtModel(Model[ModelConfig]):
     ) -> dict[str, np.ndarray]:
         """`probs` [N, actions] and `values` [N] for raw inputs. Those that the network lacks are ignored."""
         given, inputs = {"obs": obs, "obs_add": obs_add, "obs_map": obs_map}, {}
-        for name, spec in self._specs.items():
+        for name, spec in self._network.inputs.items():
             inputs[name] = np.asarray(given[name], np.float32)
             if not spec.shape.is_compatible_with(inputs[name].shape):
                 got = "nothing" if given[name] is None else list(inputs[name].shape)
@@ -89,7 +90,7 @@ class ThoughtModel(Model[ModelConfig]):
         return self._play_source_game(trial, env_name)
 
     def serving(self) -> Serving:
-        return Serving(self._serve, self._specs, self._weights)
+        return Serving(self._serve, self._network.inputs, self._weights)
 
     def _serve(self, params: Params, **inputs: tf.Tensor) -> Params:
         probs, values = self._network(params, inputs)
@@ -99,17 +100,18 @@ class ThoughtModel(Model[ModelConfig]):
     def _is_extended(self) -> bool:
         return bool(self.config.ob_space_add or self.config.act_space_add)
 
+    def _step_limit(self, command: str, default: int) -> int:
+        """A stored `max_agent_steps` holds in its own trainer's game, and a given one in both."""
+        holds = self.checkpoint.command == command or "max_agent_steps" in self.config.given
+        return self.config.max_agent_steps if holds else default
+
     def _play_thought_game(self, trial: Trial) -> dict[str, Any]:
-        config = self.config
-        difficulty = trial.difficulty or self.checkpoint.state.get("difficulty", config.initial_diff)
-        limit = trial.max_steps + 1 if trial.max_steps else config.thought_game_steps
-        rng, outcomes = np.random.default_rng(trial.seed), []
-        for count in _batches(trial.episodes or _DEFAULT_GAMES, _GAMES_AT_ONCE):
-            games = Games(count, difficulty, config.max_distance, limit)
-            draw: Callable[[], Any] = functools.partial(rng.random, count)
-            played = playing.play(games, lambda obs: self._policy({"obs": obs}), draw)
-            outcomes.append([*played.episodes().T, played.results])
-        return _summary(outcomes, trial, arenas.THOUGHT_GAME, difficulty=difficulty)
+        level = trial.difficulty or self.checkpoint.state.get("difficulty", self.config.initial_diff)
+        limit = self._step_limit("thought_game", ThoughtGameConfig.max_agent_steps)
+        if trial.max_steps:
+            limit = trial.max_steps + 1
+        play = functools.partial(playing.play, lambda count, _: Games(count, level, self.config.max_distance, limit))
+        return self._results(play, trial, True, arenas.THOUGHT_GAME, difficulty=level)
 
     def _play_source_game(self, trial: Trial, env_name: str) -> dict[str, Any]:
         env_id = find_spec(env_name).id
@@ -117,35 +119,34 @@ class ThoughtModel(Model[ModelConfig]):
         if trial.difficulty and not has_levels:
             raise UserError(f"--difficulty does not reach {env_name}; choose its level with --env_kwargs")
         quick = env_id == STAND_IN and not self.config.add_image
-        episodes = trial.episodes or (_DEFAULT_GAMES if quick else _DEFAULT_SLOW_GAMES)
         keeps_arguments = env_name == self.config.env_name or "env_kwargs" not in self.config.inherited
         config = self.config.replace(
             env_name=env_name,
             env_kwargs=self.config.env_kwargs if keeps_arguments else "",
             difficulty=str(trial.difficulty or self.config.difficulty),
-            max_agent_steps=self.config.source_game_steps,
-            num_for_update=episodes,
+            max_agent_steps=self._step_limit("source_game", SourceGameConfig.max_agent_steps),
+            num_for_update=trial.episodes or _DEFAULT_SLOW_GAMES,
         )
-        outcomes = []
         with contextlib.closing(arenas.open_arena(config, trial.max_steps)) as arena:
-            say(arena.reading)
-            for index, count in enumerate(_batches(episodes, _GAMES_AT_ONCE if quick else _SLOW_GAMES_AT_ONCE)):
-                (played,) = arena.play(self._policy, [arenas.Series(count, [trial.seed, index])])
-                outcomes.append([*played.episodes().T, played.results])
-        return _summary(outcomes, trial, env_name, **({"difficulty": config.level} if has_levels else {}))
+            say(arenas.describe_reading(config))
+            level = {"difficulty": config.level} if has_levels else {}
+            return self._results(arena.play, trial, quick, env_name, **level)
+
+    def _results(
+        self, play: Callable[..., list[Played]], trial: Trial, quick: bool, env_name: str, **level: int
+    ) -> dict[str, Any]:
+        """Plays the trial in batches. A draw at the game's own time limit does not count as cut off."""
+        total = trial.episodes or (_DEFAULT_GAMES if quick else _DEFAULT_SLOW_GAMES)
+        size = _GAMES_AT_ONCE if quick else _SLOW_GAMES_AT_ONCE
+        outcomes = []
+        for index, first in enumerate(range(0, total, size)):
+            (played,) = play(self._policy, [playing.Series(min(size, total - first), [trial.seed, index])])
+            outcomes.append([*played.episodes().T, played.results])
+        returns, lengths, results = np.concatenate(outcomes, axis=1)
+        cut_off = (results == 0) & (lengths == trial.max_steps)
+        rates = {"win_rate": (results > 0).mean(), "loss_rate": (results < 0).mean()}
+        return evaluation.summarise(np.column_stack([returns, lengths, cut_off]), env_name, **level, **rates)
 
     def _policy(self, inputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        outputs = self._run(**inputs)
+        outputs = self.predict(**inputs)
         return outputs["probs"], outputs["values"]
-
-
-def _batches(total: int, size: int) -> list[int]:
-    return [min(size, total - first) for first in range(0, total, size)]
-
-
-def _summary(outcomes: Sequence[Any], trial: Trial, env_name: str, **setting: Any) -> dict[str, Any]:
-    """From each batch's returns, lengths and results. A draw at the game's own time limit is not cut off."""
-    returns, lengths, results = np.concatenate(outcomes, axis=1)
-    cut_off = (results == 0) & (lengths == trial.max_steps)
-    rates = {"win_rate": (results > 0).mean(), "loss_rate": (results < 0).mean()}
-    return evaluation.summarise(np.column_stack([returns, lengths, cut_off]), env_name, **setting, **rates)

@@ -32,7 +32,7 @@ class ThoughtNetwork(Network):
 
     def __init__(self, config: AgentConfig) -> None:
         super().__init__()
-        self.inputs = input_specs(config)
+        self.inputs = {name: tf.TensorSpec([None, *shape]) for name, shape in input_shapes(config).items()}
         self._plain_sum = config.weighted_sum_type == "Add"
         add_bn = config.network == "add_bn"
 
@@ -78,14 +78,14 @@ class ThoughtNetwork(Network):
         return tf.nn.softmax(logits), self._value(params, features)[:, 0]
 
 
-def input_specs(config: AgentConfig) -> dict[str, tf.TensorSpec]:
-    """The inputs that these settings take."""
-    specs = {"obs": tf.TensorSpec([None, OBSERVATIONS])}
+def input_shapes(config: AgentConfig) -> dict[str, tuple[int, ...]]:
+    """The inputs that these settings take, with the shape of one sample."""
+    shapes: dict[str, tuple[int, ...]] = {"obs": (OBSERVATIONS,)}
     if config.ob_space_add:
-        specs["obs_add"] = tf.TensorSpec([None, config.ob_space_add])
+        shapes["obs_add"] = (config.ob_space_add,)
     if config.add_image:
-        specs["obs_map"] = tf.TensorSpec([None, *IMAGE_SHAPE])
-    return specs
+        shapes["obs_map"] = IMAGE_SHAPE
+    return shapes
 
 
 def initial_weights(config: AgentConfig) -> dict[str, np.ndarray]:

@@ -1,44 +1,55 @@
-"""Plays a batch of thought games with a policy."""
+"""Plays many simulated games as one batch."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
-from tfdist.envs.thought_game import rules
 from tfdist.envs.thought_game.games import Games
+from tfdist.nn.layout import Arrays
 from tfdist.rl.distributions import sample
 from tfdist.thought_sc2.samples import Played
 
-# From observations to probabilities and values.
-Policy = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+# From a batch of raw inputs to probabilities and values.
+Policy = Callable[[Arrays], tuple[np.ndarray, np.ndarray]]
+# Gives one uniform number a game.
+Draw = Callable[[], np.ndarray]
 
 
-def play(games: Games, policy: Policy, draw: Callable[[], np.ndarray]) -> Played:
-    """Plays every game to its end. `draw` gives one uniform number a game."""
-    steps = []
-    rows = np.arange(len(games.states))
+class Series(NamedTuple):
+    """So many games. The seed fixes them, whatever is played beside them."""
+
+    games: int
+    seed: Any
+
+
+def play(new_games: Callable[[int, Draw], Games], policy: Policy, series: Sequence[Series]) -> list[Played]:
+    """Plays the games of each series to their end. `new_games` is given their number, and a source of noise."""
+    bounds = [0, *itertools.accumulate(part.games for part in series)]
+    rngs = [np.random.default_rng(part.seed) for part in series]
+
+    def draw() -> np.ndarray:
+        return np.concatenate([rng.random(part.games) for rng, part in zip(rngs, series, strict=True)])
+
+    rows = np.arange(bounds[-1])
+    games, steps = new_games(len(rows), draw), []
     while not games.over.all():
-        observations = games.observations.copy()
-        probs, values = policy(observations)
-        chosen = sample(probs, draw())
-        steps.append((observations, chosen, probs[rows, chosen], values))
-        games.step(chosen)
-    obs, actions, taken, values = map(np.stack, zip(*steps, strict=True))
+        inputs = games.observe()
+        probs, values = policy(inputs)
+        actions = sample(probs, draw())
+        steps.append((inputs, actions, probs[rows, actions], values))
+        games.step(actions)
+    _, final_values = policy(games.observe())
+
+    inputs, actions, taken, values = stacked(steps)
     rewards = np.zeros(actions.shape, np.float32)
     rewards[games.lengths - 1, rows] = games.results
-    final_values = policy(games.observations)[1]
-    return Played({"obs": obs}, actions, taken, values, rewards, games.lengths, games.results, final_values)
+    played = Played(inputs, actions, taken, values, rewards, games.lengths, games.results, final_values)
+    return [played.games(slice(*bound)) for bound in itertools.pairwise(bounds)]
 
 
-def describe_decisions(played: Played, names: Sequence[str] = rules.ACTION_NAMES) -> str:
-    """Every decision of the first game, for `--debug_mode`."""
-    lines = []
-    for t in range(played.lengths[0]):
-        obs, probability = played.inputs["obs"][t, 0].astype(int), played.probs[t, 0]
-        name = dict(enumerate(names)).get(played.actions[t, 0], played.actions[t, 0])
-        lines.append(
-            f"{t:3d}  minerals {obs[3]:4d}  gas {obs[4]:4d}  supply {obs[6]:3d}/{obs[5]:<3d}  army {obs[7]:2d}  "
-            f"value {played.values[t, 0]:+.3f}  {name:<12} "
-            f"{probability:.2f} {'#' * round(20 * probability)}"
-        )
-    return "\n".join([*lines, f"Result: {('loss', 'draw', 'win')[played.results[0] + 1]}"])
+def stacked(steps: Sequence[Any]) -> Any:
+    """From a tuple or dictionary of arrays for each step, to one whose arrays have time as their first axis."""
+    return tf.nest.map_structure(lambda *arrays: np.stack(arrays), *steps)

@@ -1,17 +1,17 @@
 """From played games to the samples of one share."""
 
-import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfdist.rl.returns import discounted_returns, generalised_advantages, standardise
 from tfdist.thought_sc2.config import AgentConfig
 
+OUTCOMES = {-1: "loss", 0: "draw", 1: "win"}
 
-@dataclasses.dataclass(frozen=True)
-class Played:
+
+class Played(NamedTuple):
     """Whole games side by side. The arrays are [longest game, games, ...]; what follows a game's end is ignored.
 
     Attributes:
@@ -57,12 +57,11 @@ def make_share(played: Played, config: AgentConfig) -> dict[str, Any]:
 
     samples = {
         **{name: flat(array) for name, array in played.inputs.items()},
-        "old_log_probs": np.log(np.clip(flat(played.probs), 1e-10, 1)),
-        "advantages": standardise(flat(gaes)),
-        "returns": flat(returns),
+        "actions": flat(played.actions).astype(np.int32),
+        "old_log_probs": np.log(np.clip(flat(played.probs), 1e-10, 1)).astype(np.float32),
+        "advantages": standardise(flat(gaes)).astype(np.float32),
+        "returns": flat(returns).astype(np.float32),
     }
-    samples = {name: array.astype(np.float32, copy=False) for name, array in samples.items()}
-    samples["actions"] = flat(played.actions).astype(np.int32)
     return {
         "samples": samples,
         "results": played.results,

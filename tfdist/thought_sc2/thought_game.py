@@ -1,8 +1,6 @@
 """`tfdist thought_game`: PPO in the thought game, under a rising level."""
 
-import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,9 +12,11 @@ from tfdist.envs.thought_game.rules import HARDEST_LEVEL
 from tfdist.errors import UserError
 from tfdist.thought_sc2 import playing
 from tfdist.thought_sc2.config import ThoughtGameConfig
-from tfdist.thought_sc2.legacy import checkpoints
-from tfdist.thought_sc2.samples import make_share
-from tfdist.thought_sc2.trainer import WIN_RATE_TAG, AgentTrainer, IterationLogHook, keep_best_hook
+from tfdist.thought_sc2.legacy import checkpoints, files
+from tfdist.thought_sc2.legacy.console import WIN_RATE_TAG, IterationLogHook
+from tfdist.thought_sc2.playing import Series
+from tfdist.thought_sc2.samples import Played
+from tfdist.thought_sc2.trainer import AgentTrainer
 from tfdist.thought_sc2.worker import AgentWorker
 from tfdist.training.hooks import Hook
 from tfdist.training.launch import train
@@ -31,19 +31,9 @@ class ThoughtGameWorker(AgentWorker[ThoughtGameConfig]):
         super().__init__(config, context)
         Games(1).step(np.zeros(1))  # Compiles.
 
-    def collect(self, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
-        """Plays each share's `games` from its `seed`."""
-        config, sizes = self.config, [share["games"] for share in shares]
-        rngs = [np.random.default_rng(share["seed"]) for share in shares]
-        played = playing.play(
-            Games(sum(sizes), difficulty, config.max_distance, config.max_agent_steps),
-            lambda obs: self.predict({"obs": obs}),
-            lambda: np.concatenate([rng.random(size) for rng, size in zip(rngs, sizes, strict=True)]),
-        )
-        if config.debug_mode:
-            show(playing.describe_decisions(played))
-        bounds = itertools.pairwise([0, *np.cumsum(sizes)])
-        return [make_share(played.games(slice(*bound)), config) for bound in bounds]
+    def _play(self, series: list[Series], difficulty: int) -> list[Played]:
+        limits = self.config.max_distance, self.config.max_agent_steps
+        return playing.play(lambda count, _: Games(count, difficulty, *limits), self.predict, series)
 
 
 class CurriculumHook(Hook):
@@ -70,6 +60,10 @@ class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
     worker_class = ThoughtGameWorker
 
     @classmethod
+    def warm_start(cls, config: ThoughtGameConfig) -> Checkpoint | None:
+        return files.load_restored(config)
+
+    @classmethod
     def configure(cls, config: ThoughtGameConfig, checkpoint: Checkpoint | None) -> ThoughtGameConfig:
         if config.debug_mode:
             limit = ThoughtGameConfig.max_agent_steps
@@ -92,7 +86,7 @@ class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
         return self.config.train_iters
 
     def hooks(self) -> Sequence[Hook]:
-        return [IterationLogHook(), keep_best_hook(), CurriculumHook()]
+        return [IterationLogHook(), files.keep_best_hook(), CurriculumHook()]
 
     def difficulty(self, session: Session) -> int:
         return session.state.get("difficulty", self.config.initial_diff)
@@ -101,6 +95,6 @@ class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
         return f"tfdist evaluate {run_dir} --difficulty=7"
 
 
-def main(config: ThoughtGameConfig) -> None:
+def main(config: ThoughtGameConfig, hooks: Sequence[Hook] = ()) -> None:
     """Runs the command."""
-    train(ThoughtGame, config)
+    train(ThoughtGame, config, hooks=hooks)

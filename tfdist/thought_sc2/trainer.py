@@ -1,35 +1,28 @@
 """An iteration of either Thought-SC2 trainer: collect, a barrier, update, report."""
 
 import abc
-import operator
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tfdist.checkpoint import Checkpoint, finding, load
+from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
-from tfdist.console import say, show
-from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays, Layout
 from tfdist.nn.optimizers import Adam
 from tfdist.rl import episodes
 from tfdist.thought_sc2 import network, scaling
 from tfdist.thought_sc2.config import AgentConfig
 from tfdist.thought_sc2.legacy import checkpoints
+from tfdist.thought_sc2.legacy.console import RETURN_TAG, WIN_RATE_TAG
 from tfdist.thought_sc2.worker import FIXED, OLD, TRAINED, minibatch_steps
-from tfdist.training.best import KeepBestHook
-from tfdist.training.hooks import Hook
 from tfdist.training.session import NotFiniteError, Session
 from tfdist.training.system import Report, System
 
 C = TypeVar("C", bound=AgentConfig)
 
-RETURN_TAG = "MiniPolicyNN/PPO/loss/mean_return_dis"
-WIN_RATE_TAG = "mean_win_rate_dis"
 _HISTOGRAM_PERIOD = 10
-_INT32_MAX = 2**31 - 1
 
 
 class AgentTrainer(System[C]):
@@ -42,26 +35,6 @@ class AgentTrainer(System[C]):
         groups = {group.name: group for group in self.groups(config)}
         self._layout = Layout(groups[TRAINED].weights)
         self._policy_groups = [name for name in groups if name != OLD]
-
-    @classmethod
-    def warm_start(cls, config: C) -> Checkpoint | None:
-        if not config.restore_model_path:
-            if config.restore_model and "restore_model" in config.given:
-                raise UserError("--restore_model needs --restore_model_path: the original's default was never shipped")
-            return None
-        if not config.restore_model:
-            say(f"--restore_model is False, so {config.restore_model_path} is not loaded.")
-            return None
-        path = Path(config.restore_model_path).expanduser()
-        prefix = path / cls.restore_prefix(config)
-        return load(
-            prefix if finding.files_of(prefix) else path, rename=config.rename, ignore_unused=config.ignore_unused
-        )
-
-    @classmethod
-    def restore_prefix(cls, config: C) -> str:
-        """Which checkpoint of a folder `--restore_model_path` means."""
-        return "mini"
 
     @classmethod
     def groups(cls, config: C) -> Sequence[Group]:
@@ -87,21 +60,7 @@ class AgentTrainer(System[C]):
         return checkpoint.replace(arrays=scaling.from_raw({**twins, **arrays}, self.config), state=state)
 
     def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
-        wins, games, returns, shares = session.state.get("tally", (0, 0, 0, 0))
-        iteration = max(session.step - 1, 0)
-        floats = {
-            "results_sum": wins,
-            "game_num": games,
-            "MiniPolicyNN/PPO/train_inp/returns_sum": returns,
-            "MiniPolicyNN/PPO/train_inp/proc_num": shares,
-            "global_steps": iteration,  # What add_bn calls `iter_steps`.
-        }
-        whole = {"iter_steps": iteration, "global_step": min(session.state.get("minibatches", 0), _INT32_MAX)}
-        return {
-            **scaling.to_raw(arrays, self.config),
-            **{name: np.array(value, np.float32) for name, value in floats.items()},
-            **{name: np.array(value, np.int32) for name, value in whole.items()},
-        }
+        return {**scaling.to_raw(arrays, self.config), **checkpoints.counters(session)}
 
     def evaluation_command(self, run_dir: str) -> str:
         return f"tfdist evaluate {run_dir}"
@@ -114,13 +73,15 @@ class AgentTrainer(System[C]):
         """The rate of each minibatch step, given how many came before it."""
         return np.full(minibatches.shape, self.config.learning_rate, np.float32)
 
+    def scheduled_rate(self, step: int, state: Mapping[str, Any]) -> float:
+        return float(self.learning_rates(np.array(state.get("minibatches", 0))))
+
     def step(self, session: Session) -> Report:
         difficulty = self.difficulty(session)
         weights = {name: array for group in self._policy_groups for name, array in session.read(group).items()}
         session.assign(OLD, {network.old_name(name): array for name, array in weights.items()})
         shares = self.collect(session, difficulty)
-        samples = [share["samples"] for share in shares]
-        losses, minibatches = self.update(session, samples)
+        losses, minibatches = self.update(session, [share["samples"] for share in shares])
 
         results = np.concatenate([share["results"] for share in shares])
         wins, returns = int((results > 0).sum()), sum(share["mean_return"] for share in shares)
@@ -128,11 +89,12 @@ class AgentTrainer(System[C]):
         state["tally"] = [wins, len(results), returns, len(shares)]
         state["games"] = state.get("games", 0) + len(results)
         state["minibatches"] = state.get("minibatches", 0) + minibatches
-        ended = episodes.record(state, np.concatenate([share["episodes"] for share in shares]))
+        games = np.concatenate([share["episodes"] for share in shares])
+        ended = episodes.record(state, games)
         if (gradient := losses.pop("gradient", None)) is not None and session.step % _HISTOGRAM_PERIOD == 0:
             self._write_histograms(session, gradient)
         return Report(
-            env_steps=sum(len(share["actions"]) for share in samples),
+            env_steps=int(games[:, 1].sum()),
             scalars={RETURN_TAG: returns / (len(shares) + 0.0001), WIN_RATE_TAG: wins / len(results), **ended},
             extras={"difficulty": difficulty, "win_rate": wins / len(results), "games": state["games"]},
             data=losses,
@@ -143,17 +105,15 @@ class AgentTrainer(System[C]):
         config = self.config
         sizes = map(len, np.array_split(range(config.num_for_update), min(config.parallel, config.num_for_update)))
         shares = [{"games": size, "seed": [config.seed, session.step, i]} for i, size in enumerate(sizes)]
+        # A worker plays a bundle as one batch. But a share of minimaps has 100 MB, and a message must stay below 2 GB.
+        bundles = len(shares) if config.add_image else session.workers
         units = [
             session.submit(
                 "collect", reads=self._policy_groups, shares=[shares[i] for i in part], difficulty=difficulty
             )
-            for part in np.array_split(range(len(shares)), min(self.collection_units(session), len(shares)))
+            for part in np.array_split(range(len(shares)), min(bundles, len(shares)))
         ]
         return [share for result in session.wait(units) for share in result]
-
-    def collection_units(self, session: Session) -> int:
-        """Into how many units the shares are bundled: few, where a worker plays a bundle as one batch."""
-        return session.workers
 
     def update(self, session: Session, shares: Sequence[Arrays]) -> tuple[dict[str, Any], int]:
         """Runs every share's minibatches. Returns the losses of the last one, and how many there were."""
@@ -177,38 +137,18 @@ class AgentTrainer(System[C]):
 
     def run_jobs(self, session: Session, jobs: list[dict[str, Any]]) -> dict[str, Any]:
         """Has the workers do one exchange period of every share. Returns the losses of the last."""
-        # Shares that take turns need no trip to the ps in between, so they are one unit.
-        bundles = [[job] for job in jobs] if self.config.exchange_period else [jobs]
-        units = [session.submit("update", reads=[OLD], trains=self._policy_groups, jobs=bundle) for bundle in bundles]
-        return session.wait(units)[-1]
+
+        def submit(bundle: list[dict[str, Any]]) -> Future[Any]:
+            return session.submit("update", reads=[OLD], trains=self._policy_groups, jobs=bundle)
+
+        if self.config.exchange_period:
+            return session.wait([submit([job]) for job in jobs])[-1]
+        # Shares that take turns need no trip to the ps in between, so they are one unit if they fit in a message.
+        for bundle in [[job] for job in jobs] if self.config.add_image else [jobs]:
+            (losses,) = session.wait([submit(bundle)])
+        return losses
 
     def _write_histograms(self, session: Session, gradient: np.ndarray) -> None:
         for name, values in self._layout.unpack_arrays(gradient).items():
             if "batch_norm" not in name:
                 session.summaries.histogram(f"{name}/gradient", values, step=session.step)
-
-
-class IterationLogHook(Hook):
-    """One line an iteration, with the losses of its last minibatch."""
-
-    def after_run(self, session: Session, report: Report) -> None:
-        losses = "".join(f", {name} {value:.4f}" for name, value in report.data.items() if name != "total")
-        level, win_rate = report.extras["difficulty"], report.scalars[WIN_RATE_TAG]
-        show(f"iteration {session.step - 1}: level {level}, win rate {win_rate:.3f}{losses}")
-
-
-def keep_best_hook() -> Hook:
-    """Saves `mini` when an iteration is the best so far, by level and then win rate."""
-
-    def rank(report: Report) -> list[float]:
-        return [report.extras["difficulty"], report.scalars[WIN_RATE_TAG]]
-
-    return KeepBestHook("mini", "best", operator.ge, rank=rank, select=_as_played)
-
-
-def _as_played(arrays: Arrays) -> Arrays:
-    """The weights that earned the win rate are those from before the update, which the old policy still has."""
-    return {
-        name: arrays[network.old_name(name)] if name.startswith(network.POLICY) else array
-        for name, array in arrays.items()
-    }

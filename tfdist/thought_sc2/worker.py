@@ -1,5 +1,6 @@
 """What a Thought-SC2 worker does in both games: run the policy, and update it on shares of the samples."""
 
+import abc
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +13,10 @@ from tfdist.rl.distributions import log_prob
 from tfdist.rl.minibatches import MinibatchLoop
 from tfdist.thought_sc2 import losses, scaling
 from tfdist.thought_sc2.config import AgentConfig
+from tfdist.thought_sc2.legacy.console import show_decisions
 from tfdist.thought_sc2.network import ThoughtNetwork, old_name
+from tfdist.thought_sc2.playing import Series
+from tfdist.thought_sc2.samples import Played, make_share
 
 C = TypeVar("C", bound=AgentConfig)
 
@@ -24,8 +28,8 @@ def minibatch_steps(samples: int, config: AgentConfig) -> int:
     return config.epochs * (samples // min(samples, config.batch_size) + 1)
 
 
-class AgentWorker(Worker[C]):
-    """A subclass adds `collect(shares, ...)`, which plays games and returns `samples.Share`s."""
+class AgentWorker(Worker[C], abc.ABC):
+    """A subclass says where the games are played."""
 
     def __init__(self, config: C, context: WorkerContext) -> None:
         super().__init__(config, context)
@@ -39,10 +43,20 @@ class AgentWorker(Worker[C]):
             self._step, compiler, {**example, "actions": np.zeros(1, np.int32)}, config.batch_size
         )
 
+    @abc.abstractmethod
+    def _play(self, series: list[Series], difficulty: int) -> list[Played]: ...
+
+    def collect(self, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
+        """Plays each share's `games` from its `seed`."""
+        played = self._play([Series(**share) for share in shares], difficulty)
+        if self.config.debug_mode:
+            show_decisions(played[0])
+        return [make_share(games, self.config) for games in played]
+
     def predict(self, inputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
-        """Probabilities and values for raw float32 inputs, with the moving statistics. Each batch size compiles."""
+        """Probabilities and values for raw inputs, with the moving statistics. Each batch size compiles."""
         inputs = scaling.scaled(inputs, self.config)
-        probs, values = self._act(*(tf.constant(inputs[name]) for name in self._network.inputs))
+        probs, values = self._act(*(tf.constant(inputs[name], tf.float32) for name in self._network.inputs))
         return probs.numpy(), values.numpy()
 
     def update(self, jobs: list[dict[str, Any]]) -> dict[str, np.ndarray]:

@@ -1,5 +1,9 @@
 """Environments that a user might write for `--env_name=tests.thought_sc2.source_game.own_games:ID`."""
 
+import signal
+import threading
+from typing import ClassVar
+
 import gymnasium
 import numpy as np
 
@@ -28,10 +32,12 @@ class Corridor(gymnasium.Env):
     observation_space = spaces.observation_space()
     action_space = spaces.action_space()
     open = 0
+    threads: ClassVar = {}  # Those on which each was built, stepped and closed.
 
     def __init__(self, broken=False):
         self._broken = broken
         Corridor.open += 1
+        self.threads[self] = {threading.current_thread()}
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -42,12 +48,31 @@ class Corridor(gymnasium.Env):
     def step(self, action):
         if self._broken:
             raise RuntimeError("the floor gave way")
+        self.threads[self].add(threading.current_thread())
         self._left -= 1
         self._observation["obs"][0] += 1
         return self._observation, 0.5, False, self._left == 0, {}
 
     def close(self):
+        self.threads[self].add(threading.current_thread())
         Corridor.open -= 1
+
+
+def needs_main_thread(env):
+    signal.signal(signal.SIGWINCH, signal.getsignal(signal.SIGWINCH))
+    return env
+
+
+def nan_reward(env):
+    return gymnasium.wrappers.TransformReward(env, lambda _: np.nan)
+
+
+def nan_input(env):
+    return gymnasium.wrappers.TransformObservation(env, lambda observation: observation * np.nan, None)
+
+
+def short_input(env):
+    return gymnasium.wrappers.TransformObservation(env, lambda observation: observation[1:], None)
 
 
 gymnasium.register("Quiz-v0", Quiz)

@@ -1,6 +1,7 @@
 """Playing whole games, with a policy whose outputs are known."""
 
 import contextlib
+import threading
 
 import numpy as np
 import pytest
@@ -8,7 +9,8 @@ import pytest
 from tests.thought_sc2.source_game.own_games import Corridor
 from tfdist.envs.starcraft.settings import STAND_IN
 from tfdist.errors import UserError
-from tfdist.thought_sc2.source_game.arenas import Series, open_arena
+from tfdist.thought_sc2.playing import Series
+from tfdist.thought_sc2.source_game.arenas import open_arena
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 
 
@@ -47,6 +49,32 @@ def test_a_series_does_not_depend_on_its_company(env_name):
         np.testing.assert_array_equal(alone.actions[:length, game], together.actions[:length, game])
         np.testing.assert_array_equal(alone.inputs["obs"][:length, game], together.inputs["obs"][:length, game])
     assert alone.actions[0].tolist() != other.actions[0, :3].tolist()
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_an_environment_stays_on_one_thread_and_the_first_on_the_callers(count):
+    Corridor.threads.clear()
+    play("Corridor-v0", Series(30, [0]), thread_num=count)
+    first, *others = Corridor.threads.values()
+    assert first == {threading.current_thread()}
+    assert [len(threads) for threads in others] == [1] * (count - 1)
+    assert len(first.union(*others)) == count
+
+
+def test_an_environment_can_have_the_main_thread():
+    wrappers = (f"{Corridor.__module__}:needs_main_thread",)
+    assert len(play("Quiz-v0", Series(2, [0]), env_wrappers=wrappers, thread_num=1)[0].results) == 2
+    with pytest.raises(UserError, match="--thread_num=1"):
+        play("Quiz-v0", Series(2, [0]), env_wrappers=wrappers, thread_num=2)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "message"),
+    [("nan_reward", "reward that is NaN"), ("nan_input", "that is NaN"), ("short_input", r"of shape \(23,\)")],
+)
+def test_what_comes_back_is_held_to_the_spaces(wrapper, message):
+    with pytest.raises(UserError, match=message):
+        play("Quiz-v0", Series(2, [0]), env_wrappers=(f"{Corridor.__module__}:{wrapper}",))
 
 
 def test_an_environments_error_comes_through_and_all_are_closed():

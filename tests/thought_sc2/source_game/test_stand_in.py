@@ -16,7 +16,7 @@ def calm(count=1, **state):
     """Games in which no action fails and no Marine strays, and that lose one mineral a step."""
     batch = StandInGames(count, lambda: np.full(count, 0.2), difficulty=1, max_steps=100)
     for name, value in state.items():
-        batch.games.states[name] = value
+        batch.states[name] = value
     return batch
 
 
@@ -24,7 +24,7 @@ def trail(batch, actions, field="cell"):
     values = []
     for action in actions:
         batch.step(np.array([action]))
-        values.append(int(batch.games.states[field][0]))
+        values.append(int(batch.states[field][0]))
     return values
 
 
@@ -52,13 +52,13 @@ def test_without_its_noise_it_is_the_thought_game():
         plain.step(actions)
         batch.step(actions)
     for name in ("minerals", "zealots", "stalkers", "marines", "cell", "enemy_pool", "result"):
-        np.testing.assert_array_equal(batch.games.states[name], plain.states[name])
+        np.testing.assert_array_equal(batch.states[name], plain.states[name])
 
 
 def test_the_noise_has_its_stated_size():
     rng = np.random.default_rng(0)
     batch = StandInGames(4000, lambda: rng.random(4000), difficulty=1, max_steps=100)
-    states = batch.games.states
+    states = batch.states
     states["minerals"] = 500
     batch.step(np.full(4000, rules.PYLON))
     assert (states["sites"] == 0).mean() == pytest.approx(0.1, abs=0.02)
@@ -80,30 +80,30 @@ def test_a_raid_halts_short_of_the_main_base():
 def test_fill_gas_moves_workers_until_the_assimilators_are_full():
     batch = calm()
     assert trail(batch, [spaces.FILL_GAS], "gas_workers") == [0]
-    batch.games.states["buildings"][:, rules.ASSIMILATOR] = 1
+    batch.states["buildings"][:, rules.ASSIMILATOR] = 1
     assert trail(batch, [spaces.FILL_GAS] * 4, "gas_workers") == [1, 2, 3, 3]
-    assert batch.observe(image=False)["obs"][0, [1, 2, 14]].tolist() == [9, 6, 12]
+    assert batch.observe()["obs"][0, [1, 2, 14]].tolist() == [9, 6, 12]
 
 
 def test_unfinished_buildings_are_counted():
     batch = calm(minerals=100 + 1)
     batch.step(np.array([rules.PYLON]))
-    assert batch.observe(image=False)["obs"][0, [5, 9]].tolist() == [15, 1]
+    assert batch.observe()["obs"][0, [5, 9]].tolist() == [15, 1]
 
 
 def test_the_minimap_shows_the_enemy_only_when_it_is_near():
-    far, near = (calm(zealots=4, cell=cell).observe(image=True)["obs_map"][0] for cell in (0, 3))
+    far, near = (calm(zealots=4, cell=cell).observe()["obs_map"][0] for cell in (0, 3))
     assert far[..., 6].any() and not far[..., 9].any()
     assert near[..., 6].any() and near[..., 9].any()
 
 
 def test_random_play_stays_in_the_spaces_and_a_finished_game_stays_as_it_is():
     rng, space = np.random.default_rng(1), spaces.observation_space()
-    batch = StandInGames(100, lambda: rng.random(100), difficulty=9, max_steps=100)
-    while not (over := batch.games.over).all():
-        before = batch.observe(image=False)
+    batch = StandInGames(100, lambda: rng.random(100), difficulty=9, max_steps=100, inputs=("obs", "obs_add"))
+    while not (over := batch.over).all():
+        before = batch.observe()
         batch.step(rng.integers(15, size=100))
-        for name, array in batch.observe(image=False).items():
+        for name, array in batch.observe().items():
             assert (space[name].low <= array).all() and (array <= space[name].high).all()
             np.testing.assert_array_equal(array[over], before[name][over])
-    assert len(set(batch.games.lengths)) > 1
+    assert len(set(batch.lengths)) > 1

@@ -11,10 +11,10 @@ from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT
 from tfdist.settings import arguments
 from tfdist.thought_sc2 import network
 from tfdist.thought_sc2.config import ThoughtGameConfig
+from tfdist.thought_sc2.legacy.console import RETURN_TAG, WIN_RATE_TAG
 from tfdist.thought_sc2.network import CONTROLLER, POLICY, RESNET
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 from tfdist.thought_sc2.source_game.trainer import SourceGame
-from tfdist.thought_sc2.trainer import RETURN_TAG, WIN_RATE_TAG
 
 FIRST, OUTPUT = f"{CONTROLLER}/DenseLayer1/weights", f"{CONTROLLER}/output/weights"
 ADDED_INPUTS, ADDED_ACTIONS = f"{CONTROLLER}/DenseLayer3/weights", f"{CONTROLLER}/output/add_output_layer/weights"

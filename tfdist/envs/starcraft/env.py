@@ -38,8 +38,7 @@ class StarCraftEnv(HostedEnv):
     def step(self, action: int) -> tuple[spaces.Observation, float, bool, bool, dict[str, Any]]:
         if not self._playing:
             raise gymnasium.error.ResetNeeded("the game is over: call reset")
-        if not self.action_space.contains(action):
-            raise ValueError(f"expected an action from 0 to {len(spaces.ACTION_NAMES) - 1}, got {action!r}")
+        spaces.require_action(action)
         observation, reward, terminated, truncated = self._call("step", int(action))
         self._playing = not (terminated or truncated)
         return observation, reward, terminated, truncated, {}

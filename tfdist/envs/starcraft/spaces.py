@@ -29,6 +29,12 @@ def action_space() -> gymnasium.spaces.Discrete:
     return gymnasium.spaces.Discrete(len(ACTION_NAMES))
 
 
+def require_action(action: int) -> None:
+    """Raises unless it is one of them."""
+    if not action_space().contains(action):
+        raise ValueError(f"expected an action from 0 to {len(ACTION_NAMES) - 1}, got {action!r}")
+
+
 def minimap_image(height: np.ndarray, visibility: np.ndarray, player_relative: np.ndarray) -> np.ndarray:
     """`obs_map` from three [..., 64, 64] layers of the minimap.
 

@@ -39,6 +39,10 @@ class Games:
     def lengths(self) -> np.ndarray:
         return self.states["time"]
 
+    def observe(self) -> dict[str, np.ndarray]:
+        """The network's inputs, by name."""
+        return {"obs": self.observations.copy()}
+
     def step(self, actions: np.ndarray) -> None:
         """Takes one action in each game."""
         actions = np.ascontiguousarray(actions, np.int64)

@@ -4,14 +4,12 @@ It lets anyone run a transfer. It says nothing about how a policy would fare in 
 """
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
 
-import gymnasium
 import numpy as np
 
 from tfdist.envs.starcraft import spaces
-from tfdist.envs.starcraft.settings import RESOLUTION, StarCraftSettings
+from tfdist.envs.starcraft.settings import RESOLUTION
 from tfdist.envs.thought_game import rules
 from tfdist.envs.thought_game.games import Games
 
@@ -25,9 +23,10 @@ _BUILDINGS_OBSERVED = {rules.GATEWAY: 8, rules.PYLON: 9, rules.ASSIMILATOR: 10, 
 _NOW = np.array([*range(10), rules.NOTHING, rules.NOTHING, rules.NOTHING, rules.ATTACK, rules.ATTACK])
 _LATER = np.array([rules.NOTHING] * 10 + [rules.ATTACK, rules.RETREAT] + [rules.NOTHING] * 3)
 _VISIBLE, _SELF, _ENEMY = 2, 1, 4
+_ALL = ("obs", "obs_add", "obs_map")
 
 
-class StandInGames:
+class StandInGames(Games):
     """Many stand-in games, stepped together. A game that is over ignores its action.
 
     Args:
@@ -35,10 +34,19 @@ class StandInGames:
         draw: Gives one uniform number a game, for the noise.
         difficulty: The thought game's level.
         max_steps: Actions after which a game is a draw.
+        inputs: Those that `observe` gives.
     """
 
-    def __init__(self, count: int, draw: Callable[[], np.ndarray], difficulty: int, max_steps: int) -> None:
-        self.games = Games(count, difficulty, _CELLS, max_steps + 1)
+    def __init__(
+        self,
+        count: int,
+        draw: Callable[[], np.ndarray],
+        difficulty: int,
+        max_steps: int,
+        inputs: Collection[str] = _ALL,
+    ) -> None:
+        super().__init__(count, difficulty, _CELLS, max_steps + 1)
+        self._inputs = inputs
         self._draw = draw
         self._difficulty = difficulty
         self._queued = np.full(count, rules.NOTHING)
@@ -46,7 +54,7 @@ class StandInGames:
 
     def step(self, actions: np.ndarray) -> None:
         """Takes one of the fifteen actions in each game."""
-        states, live = self.games.states, ~self.games.over
+        states, live = self.states, ~self.over
         actions = np.where(live & (self._draw() >= _FAILED_ACTION), actions, rules.NOTHING)
 
         arrived = live & (self._queued != rules.NOTHING) & (states["zealots"] + states["stalkers"] > 0)
@@ -66,11 +74,11 @@ class StandInGames:
         lost = np.minimum((self._draw() * (_MOST_MINERALS_LOST + 1)).astype(np.int32) * live, states["minerals"])
         states["minerals"] -= lost
         states["marines"] += live & (self._draw() < _STRAY_MARINE)
-        self.games.step(np.where(halted & (actions == spaces.ATTACK_EXPANSION), rules.NOTHING, _NOW[actions]))
+        super().step(np.where(halted & (actions == spaces.ATTACK_EXPANSION), rules.NOTHING, _NOW[actions]))
 
-    def observe(self, image: bool) -> spaces.Observation:
+    def observe(self) -> spaces.Observation:
         """The inputs of every game, counted as the real agent counts them."""
-        states, obs = self.games.states, self.games.observations.copy()
+        states, obs = self.states, self.observations.copy()
         sites = states["sites"].max()
         kinds = np.where(np.arange(sites) < states["sites"][:, None], states["site_kind"][:, :sites], rules.NOTHING)
         for building, index in _BUILDINGS_OBSERVED.items():
@@ -82,21 +90,14 @@ class StandInGames:
         loops = np.minimum(LOOPS_PER_STEP * states["time"], spaces.LARGEST_COUNT)
         added = [np.full(len(obs), self._difficulty), loops, 2 * obs[:, 7], obs[:, 14]]
         inputs = {"obs": obs, "obs_add": np.stack(added, axis=1).astype(np.float32)}
-        return {**inputs, "obs_map": self._minimap()} if image else inputs
+        return {name: self._minimap() if name == "obs_map" else inputs[name] for name in self._inputs}
 
     def _minimap(self) -> np.ndarray:
         """Each cell is a strip of flat ground, seen from the base or by the army. An army is a bar of its size."""
-        states = self.games.states
+        states = self.states[:, None, None]
         rows, columns = np.arange(RESOLUTION)[:, None], np.arange(RESOLUTION) * _CELLS // RESOLUTION
-        own, enemy, fighters, marines = (
-            values[:, None, None]
-            for values in (
-                states["cell"],
-                states["enemy_cell"],
-                states["zealots"] + states["stalkers"],
-                states["marines"],
-            )
-        )
+        own, enemy = states["cell"], states["enemy_cell"]
+        fighters, marines = states["zealots"] + states["stalkers"], states["marines"]
         seen = np.broadcast_to((columns == 0) | (abs(columns - own) <= 1), (len(states), RESOLUTION, RESOLUTION))
         ours = (columns == own) & (rows < fighters)
         theirs = (columns == enemy) & (rows >= RESOLUTION - marines) & seen
@@ -108,35 +109,3 @@ class StandInGames:
 def steps_in(game_loops: int) -> int:
     """How many of the stand-in's steps a limit in game loops allows."""
     return math.ceil(game_loops / LOOPS_PER_STEP)
-
-
-class StandInEnv(gymnasium.Env[Any, Any]):
-    """`tfdist/StarCraftStandIn-v0`. A win pays 1 and a loss -1; after `max_agent_steps` game loops it is a draw."""
-
-    def __init__(self, difficulty: int | str = 7, max_agent_steps: int = 18_000, render_mode: None = None) -> None:
-        if render_mode is not None:
-            raise ValueError("the stand-in has no pictures")
-        self.observation_space, self.action_space = spaces.observation_space(), spaces.action_space()
-        self._settings = StarCraftSettings(difficulty=str(difficulty), max_agent_steps=max_agent_steps)
-        self._batch: StandInGames | None = None
-
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[spaces.Observation, dict[str, Any]]:
-        super().reset(seed=seed)
-        level, steps = self._settings.level, steps_in(self._settings.max_agent_steps)
-        self._batch = StandInGames(1, lambda: self.np_random.random(1), level, steps)
-        return _first(self._batch), {}
-
-    def step(self, action: int) -> tuple[spaces.Observation, float, bool, bool, dict[str, Any]]:
-        if self._batch is None or self._batch.games.over[0]:
-            raise gymnasium.error.ResetNeeded("the game is over: call reset")
-        if not self.action_space.contains(action):
-            raise ValueError(f"expected an action from 0 to {len(spaces.ACTION_NAMES) - 1}, got {action!r}")
-        self._batch.step(np.reshape(action, 1))
-        result, over = int(self._batch.games.results[0]), bool(self._batch.games.over[0])
-        return _first(self._batch), float(result), result != 0, over and result == 0, {}
-
-
-def _first(batch: StandInGames) -> spaces.Observation:
-    return {name: array[0] for name, array in batch.observe(image=True).items()}

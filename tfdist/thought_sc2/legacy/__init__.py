@@ -1,1 +1,1 @@
-"""What exists only for the original's checkpoint names."""
+"""What exists only for the original's names, folders and console lines."""

@@ -1,11 +1,15 @@
-"""What a Thought-SC2 checkpoint of any generation says about its network."""
+"""What a Thought-SC2 checkpoint of any generation says about its network, and the counters that it holds."""
 
 from typing import TypeVar
 
+import numpy as np
+
 from tfdist.checkpoint import Checkpoint
 from tfdist.errors import UserError
+from tfdist.nn.layout import Arrays
 from tfdist.thought_sc2.config import AgentConfig
 from tfdist.thought_sc2.network import CONTROLLER, RESNET, VALUE_NET
+from tfdist.training.session import Session
 
 C = TypeVar("C", bound=AgentConfig)
 _SPARE = "MiniPolicyNN/(old_policy|PPO)/"  # The copy from before an update, and the tallies.
@@ -51,3 +55,18 @@ def match(config: C, checkpoint: Checkpoint, *, additions: bool = True) -> C:
         has = ", ".join(f"--{name}={found[name]}" for name in clashes)
         raise UserError(f"the checkpoint {checkpoint.path} was built with {has}. Say the same, or leave it out.")
     return config.replace(**found)
+
+
+def counters(session: Session) -> Arrays:
+    """What the original's Saver expects beside the weights. Its add_bn calls the iteration `global_steps`."""
+    wins, games, returns, shares = session.state.get("tally", (0, 0, 0, 0))
+    iteration = max(session.step - 1, 0)
+    return {
+        "results_sum": np.array(wins, np.float32),
+        "game_num": np.array(games, np.float32),
+        "MiniPolicyNN/PPO/train_inp/returns_sum": np.array(returns, np.float32),
+        "MiniPolicyNN/PPO/train_inp/proc_num": np.array(shares, np.float32),
+        "global_steps": np.array(iteration, np.float32),
+        "iter_steps": np.array(iteration, np.int32),
+        "global_step": np.array(min(session.state.get("minibatches", 0), np.iinfo(np.int32).max), np.int32),
+    }

@@ -1,7 +1,6 @@
 """The flags of `tfdist source_game`."""
 
 import dataclasses
-from typing import Self
 
 from tfdist.envs.settings import EnvSettings
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT, StarCraftSettings
@@ -61,7 +60,11 @@ class SourceGameConfig(EnvSettings, AgentConfig, StarCraftSettings):
     )
     final_rate_fraction: float = flag(0.1, "What is left of the learning rate after that.", minimum=0, maximum=1)
 
-    device: str = flag("4,5", "Workers take the GPUs of CUDA_VISIBLE_DEVICES in turn.", inert=True, per_task=True)
+    device: str = flag(
+        "4,5",
+        "Where workers compute: auto, cpu or gpu. The original's GPU numbers, which it ignored, mean auto.",
+        per_task=True,
+    )
     log_path: str = flag("./logs/", "The original makes this folder and leaves it empty.", inert=True, per_task=True)
     render: bool = flag(False, "The original ignores it too.", inert=True)
     profile: bool = flag(False, "The original ignores it too; see --profile_step.", inert=True)
@@ -83,20 +86,4 @@ class SourceGameConfig(EnvSettings, AgentConfig, StarCraftSettings):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ModelConfig(SourceGameConfig, ThoughtGameConfig):
-    """What a loaded checkpoint can be told: the flags of both trainers, since it can play either's game.
-
-    Attributes:
-        thought_game_steps: `max_agent_steps` in the thought game, which counts actions.
-        source_game_steps: `max_agent_steps` in the real game, which counts game loops.
-    """
-
-    thought_game_steps: int = ThoughtGameConfig.max_agent_steps
-    source_game_steps: int = SourceGameConfig.max_agent_steps
-
-    def with_step_limits(self, trained_by: str | None) -> Self:
-        """A stored limit holds in its own trainer's game, and a given one in both."""
-        limits = {}
-        for command in ("thought_game", "source_game"):
-            if command == trained_by or "max_agent_steps" in self.given:
-                limits[f"{command}_steps"] = self.max_agent_steps
-        return self.replace(**limits)
+    """What a loaded checkpoint can be told: the flags of both trainers, since it can play either's game."""

@@ -2,27 +2,26 @@
 
 import dataclasses
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.worker import WorkerContext
-from tfdist.console import say, show
+from tfdist.console import say
 from tfdist.envs.making import find_spec
 from tfdist.envs.settings import EnvSettings
 from tfdist.envs.starcraft.settings import STARCRAFT, StarCraftSettings
-from tfdist.envs.starcraft.spaces import ACTION_NAMES
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.settings import suggest
-from tfdist.thought_sc2 import playing
-from tfdist.thought_sc2.legacy import checkpoints
-from tfdist.thought_sc2.samples import Played, make_share
+from tfdist.thought_sc2.legacy import checkpoints, files
+from tfdist.thought_sc2.legacy.console import IterationLogHook, WinRatesHook
+from tfdist.thought_sc2.playing import Series
+from tfdist.thought_sc2.samples import Played
 from tfdist.thought_sc2.source_game import arenas, transfer
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
-from tfdist.thought_sc2.trainer import WIN_RATE_TAG, AgentTrainer, IterationLogHook, keep_best_hook
+from tfdist.thought_sc2.trainer import AgentTrainer
 from tfdist.thought_sc2.worker import AgentWorker
 from tfdist.training.hooks import Hook
 from tfdist.training.launch import train
@@ -50,46 +49,15 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
         # First, so that a missing game is reported without the wait for the compiler.
         self._arena = context.closing(arenas.open_arena(config, label=f"worker {context.index}: "))
         if context.index == 0:
-            say(self._arena.reading)
+            say(arenas.describe_reading(config))
         super().__init__(config, context)
 
+    def _play(self, series: list[Series], difficulty: int) -> list[Played]:
+        return self._arena.play(self.predict, series)  # It already has the run's one difficulty.
+
     def collect(self, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
-        """Plays each share's `games` from its `seed`. The arena already has the run's one difficulty."""
-        played = self._arena.play(self.predict, [arenas.Series(**share) for share in shares])
-        if self.config.debug_mode:
-            show(playing.describe_decisions(played[0], ACTION_NAMES))
-        return [self._share(games) for games in played]
-
-    def _share(self, played: Played) -> dict[str, Any]:
-        share = make_share(played, self.config)
-        samples = share["samples"]
-        if not self.config.training:
-            return {**share, "samples": {"actions": samples["actions"]}}
-        return {
-            **share,
-            "samples": samples | {name: samples[name].astype(x.dtype) for name, x in played.inputs.items()},
-        }
-
-
-class KeepLatestHook(Hook):
-    """Saves `latest` after every iteration."""
-
-    def after_run(self, session: Session, report: Report) -> None:
-        session.save("latest")
-
-
-class WinRatesHook(Hook):
-    """At the end, prints the best, the last and the mean of the iterations' win rates."""
-
-    def after_run(self, session: Session, report: Report) -> None:
-        rate, rates = report.scalars[WIN_RATE_TAG], session.state.get("win_rates", {"best": 0.0, "sum": 0.0})
-        session.state["win_rates"] = {"best": max(rates["best"], rate), "last": rate, "sum": rates["sum"] + rate}
-
-    def end(self, session: Session) -> None:
-        if (rates := session.state.get("win_rates")) and not session.restarting:
-            show(
-                f"Win rate: best {rates['best']:.3f}, last {rates['last']:.3f}, mean {rates['sum'] / session.step:.3f}."
-            )
+        collected = super().collect(shares, difficulty)
+        return collected if self.config.training else [{**share, "samples": {}} for share in collected]
 
 
 class SourceGame(AgentTrainer[SourceGameConfig]):
@@ -100,19 +68,9 @@ class SourceGame(AgentTrainer[SourceGameConfig]):
     worker_class = SourceGameWorker
 
     @classmethod
-    def restore_prefix(cls, config: SourceGameConfig) -> str:
-        return "latest" if config.load_latest else "mini"
-
-    @classmethod
     def warm_start(cls, config: SourceGameConfig) -> Checkpoint | None:
-        if (checkpoint := super().warm_start(config)) is None:
+        if (checkpoint := files.load_restored(config, config.load_latest)) is None:
             return None
-        if (
-            config.load_latest
-            and checkpoint.path.name == "mini"
-            and Path(config.restore_model_path).expanduser().is_dir()
-        ):
-            raise UserError(f"--load_latest: {config.restore_model_path} has `mini`, but no `latest`")
         if transfer.is_transfer(config):
             return transfer.transfer(checkpoint, _without_idle_image(config))
         settings = {name: value for name, value in checkpoint.settings.items() if name not in _OF_THE_RUN}
@@ -145,7 +103,7 @@ class SourceGame(AgentTrainer[SourceGameConfig]):
         return self.config.max_iters
 
     def hooks(self) -> Sequence[Hook]:
-        savers = [keep_best_hook(), KeepLatestHook()] if self.config.training else []
+        savers = [files.keep_best_hook(), files.KeepLatestHook()] if self.config.training else []
         return [IterationLogHook(), WinRatesHook(), *savers]
 
     def difficulty(self, session: Session) -> int:
@@ -154,24 +112,13 @@ class SourceGame(AgentTrainer[SourceGameConfig]):
     def learning_rates(self, minibatches: np.ndarray) -> np.ndarray:
         return decayed_rates(minibatches, self.config)
 
-    def collection_units(self, session: Session) -> int:
-        # One share of minimaps is about 100 MB, and a message must stay below 2 GB.
-        return self.config.parallel if self.config.add_image else session.workers
-
     def update(self, session: Session, shares: Sequence[Arrays]) -> tuple[dict[str, Any], int]:
         return super().update(session, shares) if self.config.training else ({}, 0)
 
     def step(self, session: Session) -> Report:
         report = super().step(session)
-        rate = float(self.learning_rates(np.array(session.state["minibatches"])))
+        rate = self.scheduled_rate(session.step, session.state)
         return dataclasses.replace(report, extras={**report.extras, "learning_rate": rate})
-
-    def run_jobs(self, session: Session, jobs: list[dict[str, Any]]) -> dict[str, Any]:
-        if self.config.add_image and not self.config.exchange_period:  # A message each, for the same reason.
-            for job in jobs[:-1]:
-                super().run_jobs(session, [job])
-            jobs = jobs[-1:]
-        return super().run_jobs(session, jobs)
 
 
 def _without_idle_image(config: SourceGameConfig) -> SourceGameConfig:
@@ -189,6 +136,6 @@ def _warn_of_doubtful_flags(config: SourceGameConfig) -> None:
         say(f"Warning: the macros build Protoss units, so --agent_race={config.agent_race} will hardly play.")
 
 
-def main(config: SourceGameConfig) -> None:
+def main(config: SourceGameConfig, hooks: Sequence[Hook] = ()) -> None:
     """Runs the command."""
-    train(SourceGame, config)
+    train(SourceGame, config, hooks=hooks)

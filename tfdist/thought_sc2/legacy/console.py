@@ -1,0 +1,45 @@
+"""The original's tags, and what its trainers print."""
+
+from tfdist.console import show
+from tfdist.envs.starcraft.spaces import ACTION_NAMES
+from tfdist.thought_sc2.samples import OUTCOMES, Played
+from tfdist.training.hooks import Hook
+from tfdist.training.session import Session
+from tfdist.training.system import Report
+
+RETURN_TAG = "MiniPolicyNN/PPO/loss/mean_return_dis"
+WIN_RATE_TAG = "mean_win_rate_dis"
+
+
+class IterationLogHook(Hook):
+    """One line an iteration, with the losses of its last minibatch."""
+
+    def after_run(self, session: Session, report: Report) -> None:
+        losses = "".join(f", {name} {value:.4f}" for name, value in report.data.items() if name != "total")
+        level, win_rate = report.extras["difficulty"], report.scalars[WIN_RATE_TAG]
+        show(f"iteration {session.step - 1}: level {level}, win rate {win_rate:.3f}{losses}")
+
+
+class WinRatesHook(Hook):
+    """At the end, prints the best, the last and the mean of the iterations' win rates."""
+
+    def after_run(self, session: Session, report: Report) -> None:
+        rate, rates = report.scalars[WIN_RATE_TAG], session.state.get("win_rates", {"best": 0.0, "sum": 0.0})
+        session.state["win_rates"] = {"best": max(rates["best"], rate), "last": rate, "sum": rates["sum"] + rate}
+
+    def end(self, session: Session) -> None:
+        if (rates := session.state.get("win_rates")) and not session.restarting:
+            mean = rates["sum"] / session.step
+            show(f"Win rate: best {rates['best']:.3f}, last {rates['last']:.3f}, mean {mean:.3f}.")
+
+
+def show_decisions(played: Played) -> None:
+    """Prints every decision of the first game."""
+    for t in range(played.lengths[0]):
+        obs, action, probability = played.inputs["obs"][t, 0].astype(int), played.actions[t, 0], played.probs[t, 0]
+        name = ACTION_NAMES[action] if action < len(ACTION_NAMES) else action
+        show(
+            f"{t:3d}  minerals {obs[3]:4d}  gas {obs[4]:4d}  supply {obs[6]:3d}/{obs[5]:<3d}  army {obs[7]:2d}  "
+            f"value {played.values[t, 0]:+.3f}  {name:<12} {probability:.2f} {'#' * round(20 * probability)}"
+        )
+    show(f"Result: {OUTCOMES[played.results[0]]}")
