@@ -9,6 +9,7 @@ arXiv 1907.02129.
 Images go through a few at a time, so that whatever is made of them stays in the cache.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -50,12 +51,9 @@ class _Windows:
     def spread(self, outputs: np.ndarray, kernel: np.ndarray) -> np.ndarray:
         """Its transpose, and so its gradient by the images."""
         images = aligned_empty(len(outputs), *self.image_shape)
-        matrix = kernel.reshape(self.offsets.size, -1).T
-        for first in range(0, len(images), 4 * _CHUNK):
-            part = slice(first, first + 4 * _CHUNK)
-            windows = np.dot(outputs[part].reshape(-1, len(matrix)), matrix)
-            windows = windows.reshape(-1, self.corners.shape[1], *self.offsets.shape)
-            _add_windows(windows, self.corners[0], self.offsets, self._flat(images[part]))
+        matrix = np.zeros((outputs.shape[-1], math.ceil(self.offsets.size / LANES) * LANES), np.float32)
+        matrix[:, : self.offsets.size] = kernel.reshape(self.offsets.size, -1).T
+        _spread(self._rows(outputs), matrix, self.corners[0], self.offsets, self._flat(images))
         return images
 
     def _flat(self, images: np.ndarray) -> np.ndarray:
@@ -66,7 +64,7 @@ class _Windows:
         return np.ascontiguousarray(images, dtype).reshape(len(images), -1)
 
     def _rows(self, outputs: np.ndarray) -> np.ndarray:
-        return outputs.reshape(len(outputs), self.corners.shape[1], outputs.shape[-1])
+        return np.ascontiguousarray(outputs).reshape(len(outputs), self.corners.shape[1], outputs.shape[-1])
 
 
 class Conv2DKernel(Kernel):
@@ -130,16 +128,17 @@ class Conv2DTransposeKernel(Kernel):
 
 def _before_activation(layer: Any, outputs: np.ndarray, d_outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The gradient by the activation's input, and its sum for each channel, which is the gradient by the bias."""
+    rows = np.ascontiguousarray(d_outputs).reshape(-1, d_outputs.shape[-1])
     if layer.activation:
-        d_outputs = _where_positive(outputs.ravel(), d_outputs.ravel()).reshape(outputs.shape)
-    return d_outputs, d_outputs.sum(axis=0).sum(axis=0).sum(axis=0)
+        rows = _where_positive(outputs.ravel(), rows.ravel()).reshape(rows.shape)
+    return rows.reshape(outputs.shape), np.ones(len(rows), np.float32) @ rows
 
 
 @compiled
 def _where_positive(outputs: np.ndarray, d_outputs: np.ndarray) -> np.ndarray:
     result = np.empty_like(d_outputs)
     for i in range(len(result)):
-        result[i] = d_outputs[i] * (outputs[i] > 0)
+        result[i] = d_outputs[i] if outputs[i] > 0 else 0
     return result
 
 
@@ -159,7 +158,7 @@ def _convolve(
         for row in range(len(rows)):
             for column in range(len(bias)):
                 rows[row, column] = bias[column]
-        accumulate(pixels.ravel().astype(np.float32), corners[: len(pixels)].ravel(), offsets, matrix, rows)
+        accumulate(np.asarray(pixels.ravel(), np.float32), corners[: len(pixels)].ravel(), offsets, matrix, rows)
         if relu:
             numbers = rows.ravel()
             for i in range(len(numbers)):
@@ -177,13 +176,19 @@ def _kernel_gradient(
 
 
 @compiled
-def _add_windows(windows: np.ndarray, corners: np.ndarray, offsets: np.ndarray, images: np.ndarray) -> None:
-    """Makes each image the sum of its [windows, lines, length] numbers. Each line of a window lies in one piece."""
+def _spread(
+    outputs: np.ndarray, matrix: np.ndarray, corners: np.ndarray, offsets: np.ndarray, images: np.ndarray
+) -> None:
+    """Makes each image the sum of its windows, `outputs @ matrix`. Each line of a window lies in one piece."""
+    (lines, length), filters = offsets.shape, np.arange(len(matrix))
+    rows, windows = np.arange(len(corners)) * len(matrix), np.empty((len(corners), matrix.shape[1]), np.float32)
     for image in range(len(images)):
         pixels = images[image]
-        pixels[:] = 0
+        pixels[:], windows[:] = 0, 0
+        accumulate(outputs[image].ravel(), rows, filters, matrix, windows)
         for window, corner in enumerate(corners):
-            for line in range(len(offsets)):
-                start = np.uint64(corner + offsets[line, 0])  # Unsigned: a test for negative indices prevents vectors.
-                for i in range(offsets.shape[1]):
-                    pixels[start + np.uint64(i)] += windows[image, window, line, i]
+            for line in range(lines):
+                # Unsigned: a test for negative indices prevents vectors.
+                source, target = np.uint64(line * length), np.uint64(corner + offsets[line, 0])
+                for i in range(length):
+                    pixels[target + np.uint64(i)] += windows[window, source + np.uint64(i)]

@@ -4,14 +4,16 @@ from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tfdist.jit import compiled
 
-# One block of the result fills 12 of AVX2's 16 registers. The inner dimension is cut so that its rows stay in L1.
-_ROWS, LANES, _DEPTH = 6, 16, 256
+LANES = 16
+# A block of the result stays in registers: 16 of AVX-512's 32, or 12 of AVX2's 16.
+_ROWS, _WIDE = (8, 2 * LANES) if binding.get_host_cpu_features().get("avx512f") else (6, LANES)
+_CACHED_NUMBERS = 1 << 14  # Of the right factor, at a time.
 
 
 @compiled
@@ -19,18 +21,23 @@ def accumulate(
     pixels: np.ndarray, rows: np.ndarray, columns: np.ndarray, matrix: np.ndarray, result: np.ndarray
 ) -> None:
     """result += pixels[rows[:, None] + columns] @ matrix, for contiguous arrays and a multiple of `LANES` columns."""
-    for k in range(0, len(columns), _DEPTH):
-        some_columns, some_matrix = columns[k : k + _DEPTH], matrix[k : k + _DEPTH]
+    width = matrix.shape[1]
+    depth = max(64, _CACHED_NUMBERS // width)
+    for k in range(0, len(columns), depth):
+        some_columns, some_matrix = columns[k : k + depth], matrix[k : k + depth]
         for row in range(0, len(rows), _ROWS):
-            for lane in range(0, matrix.shape[1], LANES):
-                _accumulate_block(pixels, rows, some_columns, some_matrix, result, row, lane)  # type: ignore[call-arg]
+            for lane in range(0, width, _WIDE):
+                if lane + _WIDE <= width:
+                    _accumulate_block(pixels, rows, some_columns, some_matrix, result, row, lane, _WIDE)  # type: ignore[call-arg]
+                else:
+                    _accumulate_block(pixels, rows, some_columns, some_matrix, result, row, lane, LANES)  # type: ignore[call-arg]
 
 
-@intrinsic
+@intrinsic(prefer_literal=True)
 def _accumulate_block(
-    _: Any, pixels: Any, rows: Any, columns: Any, matrix: Any, result: Any, row: Any, lane: Any
+    _: Any, pixels: Any, rows: Any, columns: Any, matrix: Any, result: Any, row: Any, lane: Any, count: Any
 ) -> tuple[Any, Any]:
-    """For each of `_ROWS` rows r from `row`, with `lanes` the `LANES` columns from `lane`:
+    """For each of `_ROWS` rows r from `row`, with `lanes` the `count` columns from `lane`:
 
         result[r, lanes] += sum(pixels[rows[r] + columns[k]] * matrix[k, lanes] for k in range(len(columns)))
 
@@ -40,15 +47,15 @@ def _accumulate_block(
     def generate(context: Any, code: ir.IRBuilder, signature: Any, values: tuple[Any, ...]) -> None:
         arrays = zip(signature.args[:5], values, strict=False)
         pixels, rows, columns, matrix, result = (context.make_array(kind)(context, code, it) for kind, it in arrays)
-        row, lane = values[5:]
-        vector, width = ir.VectorType(ir.FloatType(), LANES), code.extract_value(matrix.shape, 1)
+        row, lane = values[5:7]
+        vector, width = ir.VectorType(ir.FloatType(), count.literal_value), code.extract_value(matrix.shape, 1)
 
         def lanes(array: Any, index: ir.Value) -> ir.Value:
             return code.bitcast(code.gep(array.data, [code.add(code.mul(index, width), lane)]), vector.as_pointer())
 
         def broadcast(number: ir.Value) -> ir.Value:
             first = code.insert_element(vector(None), number, ir.IntType(32)(0))
-            return code.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+            return code.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), vector.count)(None))
 
         # A block that would pass the end repeats the last row, and so stores the same sum more than once.
         last = code.sub(rows.nitems, row.type(1))
@@ -64,4 +71,4 @@ def _accumulate_block(
         for r, total in zip(block, sums, strict=True):
             code.store(code.load(total), lanes(result, r), align=4)
 
-    return numba.void(pixels, rows, columns, matrix, result, row, lane), generate
+    return numba.void(pixels, rows, columns, matrix, result, row, lane, count), generate
