@@ -18,10 +18,10 @@ import numpy as np
 import stable_baselines3
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
 
 from tfdist.ppo.config import GymConfig
 from tfdist.settings import arguments
@@ -72,7 +72,7 @@ class Trunk(BaseFeaturesExtractor):
 def learner(config: GymConfig | ThoughtGameConfig, envs: VecEnv, policy: dict[str, Any], **settings: Any) -> Any:
     """PPO with the settings that both commands have."""
     return stable_baselines3.PPO(
-        "MlpPolicy",
+        "CnnPolicy" if len(envs.observation_space.shape) == 3 else "MlpPolicy",
         envs,
         batch_size=config.batch_size,
         n_epochs=config.epochs,
@@ -95,24 +95,32 @@ def unit_actions(env: gymnasium.Env) -> gymnasium.Env:
     return env
 
 
-def ppo(config: GymConfig) -> dict[str, Any]:
+def ppo(config: GymConfig, subprocesses: bool) -> dict[str, Any]:
     """Trains, then plays the most likely actions. SB3 scales the rewards where tfdist normalises the returns."""
-    envs = make_vec_env(
-        lambda: unit_actions(gymnasium.make(config.env_name, **config.env_arguments())), config.num_envs
-    )
-    if config.normalize_observations or config.normalize_returns:
-        envs = VecNormalize(
-            envs, norm_obs=config.normalize_observations, norm_reward=config.normalize_returns, gamma=config.gamma
-        )
+    spread = {"n_envs": config.num_envs, "vec_env_cls": SubprocVecEnv if subprocesses else None}
+    if config.atari_protocol:
+        envs, policy = VecFrameStack(make_atari_env(f"ale_py:{config.env_name}", **spread), 4), {}
+    else:
+        envs = make_vec_env(lambda: unit_actions(gymnasium.make(config.env_name, **config.env_arguments())), **spread)
+        activation = {"tanh": torch.nn.Tanh, "relu": torch.nn.ReLU}[config.activation]
+        policy = {"net_arch": list(config.hidden_sizes), "activation_fn": activation}
+        policy["log_std_init"] = math.log(config.initial_std)
+        if config.normalize_observations or config.normalize_returns:
+            envs = VecNormalize(
+                envs, norm_obs=config.normalize_observations, norm_reward=config.normalize_returns, gamma=config.gamma
+            )
     model = learner(
         config,
         envs,
-        {"net_arch": list(config.hidden_sizes)},
+        policy,
         n_steps=config.rollout_steps,
         learning_rate=lambda left: config.learning_rate * (max(left, 0) if config.anneal else 1),
         max_grad_norm=config.max_grad_norm,
     )
     model.learn(config.total_steps, clock := Clock(config.max_seconds))
+    if config.max_seconds is not None:
+        envs.close()
+        return clock.rates()
     recent = float(np.mean([episode["r"] for episode in model.ep_info_buffer]))
     envs.training = False
     mean, _ = evaluate_policy(model, envs, EPISODES)
@@ -132,16 +140,17 @@ def thought_game(config: ThoughtGameConfig) -> dict[str, Any]:
 
 def main() -> None:
     """Runs the peer of one command."""
-    peers: dict[str, Any] = {"ppo": (GymConfig, ppo), "thought_game": (ThoughtGameConfig, thought_game)}
+    configs = {"ppo": GymConfig, "thought_game": ThoughtGameConfig}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("command", choices=peers)
+    parser.add_argument("command", choices=configs)
     parser.add_argument("--torch_threads", type=int, default=1)
+    parser.add_argument("--subprocesses", action="store_true", help="one for each environment of ppo")
     options, flags = parser.parse_known_args()
     torch.set_num_threads(options.torch_threads)
-    config_class, peer = peers[options.command]
-    figures = peer(arguments.parse(config_class, flags, options.command).settings)
+    config = arguments.parse(configs[options.command], flags, options.command).settings
+    figures = ppo(config, options.subprocesses) if options.command == "ppo" else thought_game(config)
     print(json.dumps({"peer": f"Stable-Baselines3 {stable_baselines3.__version__}", **figures}))
 
 
