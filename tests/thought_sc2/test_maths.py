@@ -51,6 +51,8 @@ def test_a_win_and_a_draw_worked_by_hand():
     assert samples["obs"].ravel().tolist() == [10, 20, 30]
     assert samples["returns"].tolist() == [0.5, 1, 0]
     assert share["mean_return"] == 0.25
+    one_step = make_share(played, ThoughtGameConfig(gamma=0.5, value_target="one_step"))
+    assert one_step["samples"]["returns"].tolist() == [0.5 * 0.5, 1, 0.5 * 4] and one_step["mean_return"] == 0.25
     assert_close(samples["advantages"], (gaes - gaes.mean()) / gaes.std(), rtol=1e-6)
     assert_close(samples["old_log_probs"], np.log([1, 1e-10, 0.5]), rtol=1e-6)
 

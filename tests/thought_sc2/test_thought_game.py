@@ -93,9 +93,8 @@ def test_every_exchange_period_takes_the_same_steps(tmp_path):
 
 def test_debug_mode_prints_one_game_and_uses_the_originals_places(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    result = tfdist("thought_game", "--debug_mode", "True", "--num_workers=0", "--show_details")
+    result = tfdist("thought_game", "--debug_mode", "True", "--num_workers=0")
     (run_dir,) = tmp_path.glob("model/*_mini")
     (line,) = metrics(run_dir)
     assert (line["games"], result.out.count("minerals")) == (1, line["env_steps"])
-    assert "--show_details is accepted for old scripts and has no effect" in result.err
     assert set(events(tmp_path / "logs" / run_dir.name).Tags()["scalars"]) >= TAGS

@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfdist.cluster.config import LocalShape
+from tfdist.errors import UserError
 from tfdist.limits import MAX_ENVIRONMENTS
 from tfdist.settings import flag
 from tfdist.training.config import STAMP, Places, TrainingConfig
 
+TRAINED_SUMS = ("AdaptiveWeight", "AttentionWeight")  # Each is also the name of its variables.
+PROTOSS = (20, 10)  # Base inputs and actions.
 _SET_BY_DEBUG_MODE = {"parallel", "thread_num", "num_for_update", "train_iters", "max_iters"}
 _GAME_STEPS = 50  # Of a typical game.
 _SAMPLE_BYTES = 400  # An observation and what goes with it, on a worker and on the chief.
@@ -36,8 +39,13 @@ class AgentConfig(TrainingConfig):
         None, "A local cluster's first port; by default free ports.", minimum=1, maximum=65535, per_task=True
     )
     debug_mode: bool = flag(False, "One worker plays one game in one iteration, and prints every decision.", kept=False)
+    show_details: bool = flag(False, "Print every decision of every game.", kept=False)
 
-    restore_model: bool = flag(True, "Start from --restore_model_path, if there is one.")
+    restore_model: bool = flag(
+        True,
+        "Start from --restore_model_path, if there is one. Given to thought_game with no path, it means the original's "
+        "./model/20190121-210229_mini/.",
+    )
     restore_model_path: str = flag(
         "",
         "A checkpoint, or a folder whose `mini` is meant. A run's own checkpoint wins over it.",
@@ -49,8 +57,9 @@ class AgentConfig(TrainingConfig):
 
     network: str = flag(
         "main",
-        "The generation of the network. add_bn has batch norm in more layers of the separate network.",
-        choices=("main", "add_bn"),
+        "The generation of the network. add_bn has batch norm in more layers of the separate network, and 2019 also "
+        "saves the action layer under its old name.",
+        choices=("main", "add_bn", "2019"),
         sticky=True,
     )
     use_bn: bool = flag(False, "Batch norm in the dense layers.", sticky=True)
@@ -68,6 +77,11 @@ class AgentConfig(TrainingConfig):
     adam_epsilon: float = flag(1e-5, "Adam's epsilon.", above=0)
     gamma: float = flag(0.9995, "Discount.", minimum=0, maximum=1)
     gae_lambda: float = flag(0.9995, "Lambda of generalised advantage estimation.", minimum=0, maximum=1)
+    value_target: str = flag(
+        "return",
+        "What the critic learns: the discounted return, or the reward plus the next state's discounted value.",
+        choices=("return", "one_step"),
+    )
     clip_range: float = flag(0.2, "How far the probability ratio may leave 1.", above=0)
     value_weight: float = flag(0.5, "Weight of the value loss.", minimum=0)
     entropy_weight: float = flag(0.001, "Weight of the entropy bonus.", minimum=0)
@@ -86,6 +100,23 @@ class AgentConfig(TrainingConfig):
     act_space_add: int = 0
     add_image: bool = False
     weighted_sum_type: str = "AddWeight"
+    # A checkpoint of another race has others.
+    base_inputs: int = PROTOSS[0]
+    base_actions: int = PROTOSS[1]
+
+    def require_protoss(self, what: str) -> None:
+        """Raises `UserError` unless the network has the base inputs and actions that `what` is made for."""
+        if (self.base_inputs, self.base_actions) != PROTOSS:
+            raise UserError(
+                f"the checkpoint has {self.base_inputs} inputs and {self.base_actions} actions, and {what} is for the "
+                f"Protoss agent's {PROTOSS[0]} and {PROTOSS[1]}. It predicts and exports, and source_game and evaluate "
+                "play it in an --env_name of your own."
+            )
+
+    def check_combination(self) -> None:
+        super().check_combination()
+        if self.scale_inputs:
+            self.require_protoss("--scale_inputs")
 
     def outdated(self, stored: Mapping[str, Any]) -> set[str]:
         was_debugging = stored.get("debug_mode") or not stored.get("on_server", True)
@@ -121,7 +152,6 @@ class ThoughtGameConfig(AgentConfig):
         100, "A game is drawn after one action fewer than this.", minimum=2, maximum=1_000_000, sticky=True
     )
     seed: int = flag(1234, "Seeds the weights and all sampling.", minimum=0, maximum=2**32 - 1)
-    show_details: bool = flag(False, "The original ignores it too.", inert=True)
 
     def default_places(self, command: str) -> Places:
         return Places(f"model/{STAMP}_mini", f"logs/{STAMP}_mini")

@@ -65,12 +65,8 @@ class ThoughtModel(Model[ModelConfig]):
         return self._run(**inputs)
 
     def describe(self) -> dict[str, Any]:
-        arrays = self.checkpoint.arrays
-        family = "main" if "global_step" in arrays else "add_bn"
-        if any("/tech_output/" in name for name in arrays):
-            family = "2019"
-        names = ("use_sep_net", "use_bn", "ob_space_add", "act_space_add", "add_image")
-        facts = {"family": self.checkpoint.settings.get("network", family)}
+        names = ("use_sep_net", "use_bn", "base_inputs", "base_actions", "ob_space_add", "act_space_add", "add_image")
+        facts: dict[str, Any] = {"family": checkpoints.family(self.checkpoint)}
         facts |= {name: getattr(self.config, name) for name in names}
         if self.config.ob_space_add:
             facts["weighted_sum_type"] = self.config.weighted_sum_type
@@ -106,6 +102,7 @@ class ThoughtModel(Model[ModelConfig]):
         return self.config.max_agent_steps if holds else default
 
     def _play_thought_game(self, trial: Trial) -> dict[str, Any]:
+        self.config.require_protoss(arenas.THOUGHT_GAME)
         level = trial.difficulty or self.checkpoint.state.get("difficulty", self.config.initial_diff)
         limit = self._step_limit("thought_game", ThoughtGameConfig.max_agent_steps)
         if trial.max_steps:

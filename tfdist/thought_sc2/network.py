@@ -9,7 +9,7 @@ from tfdist.envs.starcraft.spaces import IMAGE_SHAPE
 from tfdist.nn import init
 from tfdist.nn.layers import BatchNorm, Dense
 from tfdist.nn.layout import Params
-from tfdist.nn.network import Network
+from tfdist.nn.network import Network, Weight
 from tfdist.thought_sc2.config import AgentConfig
 from tfdist.thought_sc2.tower import Tower
 
@@ -18,7 +18,9 @@ OLD_POLICY = "MiniPolicyNN/old_policy"
 CONTROLLER = f"{POLICY}/policy_net/controller"
 VALUE_NET = f"{POLICY}/value_net"
 RESNET = f"{CONTROLLER}/Resnet"
-OBSERVATIONS, HIDDEN, ACTIONS = 20, 64, 10
+HIDDEN = 64
+_ORIGINAL_LIMIT = 0.002
+_SHARE = f"{CONTROLLER}/AdaptiveWeight"
 
 _Hidden = tuple[Dense, BatchNorm | None]  # A ReLU follows.
 
@@ -33,7 +35,7 @@ class ThoughtNetwork(Network):
     def __init__(self, config: AgentConfig) -> None:
         super().__init__()
         self.inputs = {name: tf.TensorSpec([None, *shape]) for name, shape in input_shapes(config).items()}
-        self._plain_sum = config.weighted_sum_type == "Add"
+        self._sum = config.weighted_sum_type if config.ob_space_add else None
         add_bn = config.network == "add_bn"
 
         def dense(name: str, inputs: int, outputs: int) -> Dense:
@@ -45,11 +47,17 @@ class ThoughtNetwork(Network):
             return layer, self.add(BatchNorm(f"{name}/batch_norm", HIDDEN)) if norm and config.use_bn else None
 
         def base(scope: str, second_norm: bool = True) -> list[_Hidden]:
-            return [hidden(f"{scope}/DenseLayer1", OBSERVATIONS), hidden(f"{scope}/DenseLayer2", HIDDEN, second_norm)]
+            first = hidden(f"{scope}/DenseLayer1", config.base_inputs)
+            return [first, hidden(f"{scope}/DenseLayer2", HIDDEN, second_norm)]
 
         self._trunk = base(CONTROLLER, second_norm=add_bn or not config.use_sep_net)
         self._added = [hidden(f"{CONTROLLER}/DenseLayer3", config.ob_space_add, add_bn)] if config.ob_space_add else []
-        self._actions = [dense(f"{CONTROLLER}/output", HIDDEN, ACTIONS)]
+        if self._sum == "AdaptiveWeight":
+            self.weights[_SHARE] = Weight((HIDDEN,), init.zeros)
+        if self._sum == "AttentionWeight":
+            small = init.uniform(_ORIGINAL_LIMIT)  # Whatever `initial_type` says.
+            self._gate = self.add(Dense(f"{CONTROLLER}/AttentionWeight", HIDDEN, HIDDEN, kernel=small, bias=small))
+        self._actions = [dense(f"{CONTROLLER}/output", HIDDEN, config.base_actions)]
         if config.act_space_add:
             self._actions.append(dense(f"{CONTROLLER}/output/add_output_layer", HIDDEN, config.act_space_add))
         self._value_trunk = base(VALUE_NET) if config.use_sep_net else []
@@ -72,15 +80,24 @@ class ThoughtNetwork(Network):
             added = through(self._added, inputs["obs_add"])
             # Without an image the added inputs count twice.
             image = self.tower(params, inputs["obs_map"], updates) if self.tower else added
-            trunk = trunk + added + image if self._plain_sum else 0.95 * trunk + 0.025 * (added + image)
+            trunk = self._join(params, trunk, added, image)
         logits = tf.concat([layer(params, trunk) for layer in self._actions], axis=1)
         features = through(self._value_trunk, inputs["obs"]) if self._value_trunk else trunk
         return tf.nn.softmax(logits), self._value(params, features)[:, 0]
 
+    def _join(self, params: Params, trunk: tf.Tensor, added: tf.Tensor, image: tf.Tensor) -> tf.Tensor:
+        if self._sum == "Add":
+            return trunk + added + image
+        if self._sum == "AdaptiveWeight":
+            return (1 - params[_SHARE]) * trunk + params[_SHARE] * added
+        if self._sum == "AttentionWeight":
+            return trunk * tf.sigmoid(self._gate(params, added))
+        return 0.95 * trunk + 0.025 * (added + image)
+
 
 def input_shapes(config: AgentConfig) -> dict[str, tuple[int, ...]]:
     """The inputs that these settings take, with the shape of one sample."""
-    shapes: dict[str, tuple[int, ...]] = {"obs": (OBSERVATIONS,)}
+    shapes: dict[str, tuple[int, ...]] = {"obs": (config.base_inputs,)}
     if config.ob_space_add:
         shapes["obs_add"] = (config.ob_space_add,)
     if config.add_image:
@@ -117,7 +134,7 @@ def _initializers(
     std = math.sqrt(1 / inputs)
     fan_out = config.act_space_add if name.endswith("/output") and not config.corrected else outputs
     both = {
-        "original": init.uniform(0.002),
+        "original": init.uniform(_ORIGINAL_LIMIT),
         "normal": init.normal(std, mean=0.0 if config.corrected else -std),
         "xavier": init.uniform(math.sqrt(6 / (inputs + fan_out))),
     }.get(config.initial_type, init.zeros)

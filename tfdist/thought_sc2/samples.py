@@ -51,6 +51,7 @@ def make_share(played: Played, config: AgentConfig) -> dict[str, Any]:
     v_tp1[played.lengths - 1, np.arange(len(played.lengths))] = played.final_values * (played.results == 0)
     gaes = generalised_advantages(r_t, v_t, v_tp1, config.gamma, config.gae_lambda, ends=~live)
     returns = discounted_returns(r_t, np.full(len(r_t), config.gamma), bootstrap=np.zeros(r_t.shape[1]))
+    targets = r_t + config.gamma * v_tp1 if config.value_target == "one_step" else returns
 
     def flat(array: np.ndarray) -> np.ndarray:
         return array.swapaxes(0, 1)[live.T]
@@ -60,7 +61,7 @@ def make_share(played: Played, config: AgentConfig) -> dict[str, Any]:
         "actions": flat(played.actions).astype(np.int32),
         "old_log_probs": np.log(np.clip(flat(played.probs), 1e-10, 1)).astype(np.float32),
         "advantages": standardise(flat(gaes)).astype(np.float32),
-        "returns": flat(returns).astype(np.float32),
+        "returns": flat(targets).astype(np.float32),
     }
     return {
         "samples": samples,

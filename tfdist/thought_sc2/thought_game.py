@@ -61,7 +61,7 @@ class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
 
     @classmethod
     def warm_start(cls, config: ThoughtGameConfig) -> Checkpoint | None:
-        return files.load_restored(config)
+        return files.load_restored(config, default="./model/20190121-210229_mini/")
 
     @classmethod
     def configure(cls, config: ThoughtGameConfig, checkpoint: Checkpoint | None) -> ThoughtGameConfig:
@@ -71,6 +71,7 @@ class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
         if checkpoint is None:
             return config
         config = checkpoints.match(config, checkpoints.modernise(checkpoint))
+        config.require_protoss("the thought game")
         if config.ob_space_add or config.act_space_add:
             raise UserError(f"{checkpoint.path} has the real game's added inputs or actions; train it with source_game")
         return config

@@ -60,6 +60,8 @@ class AgentTrainer(System[C]):
         return checkpoint.replace(arrays=scaling.from_raw({**twins, **arrays}, self.config), state=state)
 
     def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
+        if self.config.network == "2019":
+            arrays = checkpoints.with_2019_names(arrays)
         return {**scaling.to_raw(arrays, self.config), **checkpoints.counters(session)}
 
     def evaluation_command(self, run_dir: str) -> str:

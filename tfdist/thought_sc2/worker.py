@@ -49,8 +49,9 @@ class AgentWorker(Worker[C], abc.ABC):
     def collect(self, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
         """Plays each share's `games` from its `seed`."""
         played = self._play([Series(**share) for share in shares], difficulty)
-        if self.config.debug_mode:
-            show_decisions(played[0])
+        if self.config.debug_mode or self.config.show_details:
+            for games in played:
+                show_decisions(games)
         return [make_share(games, self.config) for games in played]
 
     def predict(self, inputs: Arrays) -> tuple[np.ndarray, np.ndarray]:

@@ -213,7 +213,8 @@ def test_debug_mode_prints_one_game_into_the_originals_folders(tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--weighted_sum_type=AttentionWeight"], "AddWeight, Add"),
+        (["--weighted_sum_type=Concat"], "AddWeight, Add"),
+        (["--weighted_sum_type=AttentionWeight", "--add_image"], "no place for --add_image"),
         (["--map=Acropolis"], "Simple64"),
         (["--difficulty=11"], "must be one of"),
         (["--screen_resolution=84"], "need 64"),

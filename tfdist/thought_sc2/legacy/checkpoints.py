@@ -1,13 +1,14 @@
 """What a Thought-SC2 checkpoint of any generation says about its network, and the counters that it holds."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
-from tfdist.thought_sc2.config import AgentConfig
+from tfdist.settings.fields import shell_flags
+from tfdist.thought_sc2.config import TRAINED_SUMS, AgentConfig
 from tfdist.thought_sc2.network import CONTROLLER, RESNET, VALUE_NET
 from tfdist.training.session import Session
 
@@ -32,27 +33,48 @@ def modernise(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.replace(arrays=arrays, spare=_SPARE)
 
 
-def match(config: C, checkpoint: Checkpoint, *, additions: bool = True) -> C:
-    """The settings with the architecture that the checkpoint's names and shapes show. Given flags must agree.
+def with_2019_names(arrays: Arrays) -> Arrays:
+    """The arrays under both names, so that the scripts of every generation can restore them."""
+    return {**arrays, **{name.replace("/output/", "/tech_output/"): array for name, array in arrays.items()}}
 
-    Args:
-        config: The settings so far.
-        checkpoint: After `modernise`.
-        additions: False leaves the added inputs, added actions and image as they are, for a transfer.
-    """
+
+def family(checkpoint: Checkpoint) -> str:
+    """The generation of the scripts that wrote it. Ask before `modernise`."""
+    if any("/tech_output/" in name for name in checkpoint.arrays):
+        return checkpoint.settings.get("network", "2019")
+    return checkpoint.settings.get("network", "main" if "global_step" in checkpoint.arrays else "add_bn")
+
+
+def architecture(checkpoint: Checkpoint, *, additions: bool = True) -> dict[str, Any]:
+    """The settings that a checkpoint's names and shapes show, after `modernise`. A transfer ignores its `additions`."""
     arrays = checkpoint.arrays
-    found: dict[str, object] = {
+    found: dict[str, Any] = {
         "use_bn": f"{CONTROLLER}/DenseLayer1/batch_norm/beta" in arrays,
         "use_sep_net": f"{VALUE_NET}/DenseLayer1/weights" in arrays,
     }
+    found["base_inputs"] = len(arrays[f"{CONTROLLER}/DenseLayer1/weights"])
+    if (bias := arrays.get(f"{CONTROLLER}/output/bias")) is not None:
+        found["base_actions"] = len(bias)
     if found["use_bn"] and found["use_sep_net"]:
         found["network"] = "add_bn" if f"{CONTROLLER}/DenseLayer2/batch_norm/beta" in arrays else "main"
     if additions:
         found["ob_space_add"] = len(arrays.get(f"{CONTROLLER}/DenseLayer3/weights", ()))
         found["act_space_add"] = len(arrays.get(f"{CONTROLLER}/output/add_output_layer/bias", ()))
         found["add_image"] = any(name.startswith(f"{RESNET}/") for name in arrays)
-    if clashes := [name for name in found if name in config.given and getattr(config, name) != found[name]]:
-        has = ", ".join(f"--{name}={found[name]}" for name in clashes)
+        sums = [kind for kind in TRAINED_SUMS if any(name.startswith(f"{CONTROLLER}/{kind}") for name in arrays)]
+        if sums:
+            found["weighted_sum_type"] = sums[0]
+    return found
+
+
+def match(config: C, checkpoint: Checkpoint) -> C:
+    """The settings with the checkpoint's architecture. Given flags must agree."""
+    found = architecture(checkpoint)
+    if found["ob_space_add"] and config.weighted_sum_type in TRAINED_SUMS:
+        found.setdefault("weighted_sum_type", "AddWeight")
+    clashes = {name: value for name, value in found.items() if name in config.given and getattr(config, name) != value}
+    if clashes:
+        has = shell_flags(clashes)
         raise UserError(f"the checkpoint {checkpoint.path} was built with {has}. Say the same, or leave it out.")
     return config.replace(**found)
 

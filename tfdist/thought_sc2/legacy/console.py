@@ -34,12 +34,16 @@ class WinRatesHook(Hook):
 
 
 def show_decisions(played: Played) -> None:
-    """Prints every decision of the first game."""
-    for t in range(played.lengths[0]):
-        obs, action, probability = played.inputs["obs"][t, 0].astype(int), played.actions[t, 0], played.probs[t, 0]
-        name = ACTION_NAMES[action] if action < len(ACTION_NAMES) else action
-        show(
-            f"{t:3d}  minerals {obs[3]:4d}  gas {obs[4]:4d}  supply {obs[6]:3d}/{obs[5]:<3d}  army {obs[7]:2d}  "
-            f"value {played.values[t, 0]:+.3f}  {name:<12} {probability:.2f} {'#' * round(20 * probability)}"
-        )
-    show(f"Result: {OUTCOMES[played.results[0]]}")
+    """Prints every decision, a game at a time, so that those of several workers do not mix."""
+    for game, length in enumerate(played.lengths):
+        lines = [_decision(played, t, game) for t in range(length)]
+        show("\n".join([*lines, f"Result: {OUTCOMES[played.results[game]]}"]))
+
+
+def _decision(played: Played, t: int, game: int) -> str:
+    obs, action, probability = played.inputs["obs"][t, game].astype(int), played.actions[t, game], played.probs[t, game]
+    name = ACTION_NAMES[action] if action < len(ACTION_NAMES) else action
+    return (
+        f"{t:3d}  minerals {obs[3]:4d}  gas {obs[4]:4d}  supply {obs[6]:3d}/{obs[5]:<3d}  army {obs[7]:2d}  "
+        f"value {played.values[t, game]:+.3f}  {name:<12} {probability:.2f} {'#' * round(20 * probability)}"
+    )

@@ -15,12 +15,15 @@ from tfdist.training.hooks import Hook
 from tfdist.training.session import Report, Session
 
 
-def load_restored(config: AgentConfig, latest: bool = False) -> Checkpoint | None:
-    """The checkpoint that `--restore_model_path` means."""
+def load_restored(config: AgentConfig, latest: bool = False, default: str = "") -> Checkpoint | None:
+    """The checkpoint that `--restore_model_path` means. With `--restore_model` alone, that is `default`."""
     if not config.restore_model_path:
-        if config.restore_model and "restore_model" in config.given:
-            raise UserError("--restore_model needs --restore_model_path: the original's default was never shipped")
-        return None
+        if not (config.restore_model and "restore_model" in config.given):
+            return None
+        if not (default and Path(default).is_dir()):
+            missing = f"there is no {default} here, which the original ships" if default else "it has no default here"
+            raise UserError(f"--restore_model needs --restore_model_path, since {missing}")
+        config = config.replace(restore_model_path=default)
     if not config.restore_model:
         say(f"--restore_model is False, so {config.restore_model_path} is not loaded.")
         return None

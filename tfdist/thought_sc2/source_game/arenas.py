@@ -40,7 +40,10 @@ def open_arena(
         max_steps: Replaces the limit on a game's decisions.
         label: What starts the line about each game of StarCraft II.
     """
-    if find_spec(config.env_name).id == STAND_IN and not config.alters_env:
+    env_id = find_spec(config.env_name).id
+    if env_id in (STARCRAFT, STAND_IN, THOUGHT_GAME) and not config.env_wrappers:
+        config.require_protoss(env_id)
+    if env_id == STAND_IN and not config.alters_env:
         return StandInArena(config, max_steps or stand_in.steps_in(config.max_agent_steps))
     return GymnasiumArena(config, max_steps or config.max_agent_steps, label)
 
@@ -48,7 +51,7 @@ def open_arena(
 def describe_reading(config: SourceGameConfig) -> str:
     """One line on how the spaces are read."""
     inputs = ", ".join(f"{name} {list(shape)}" for name, shape in network.input_shapes(config).items())
-    return f"{config.env_name} is read as {inputs}, with {network.ACTIONS + config.act_space_add} actions."
+    return f"{config.env_name} is read as {inputs}, with {config.base_actions + config.act_space_add} actions."
 
 
 class StandInArena:
@@ -162,12 +165,12 @@ class GymnasiumArena:
 
     def _observe(self, actor: Actor) -> Arrays:
         """Copies of the inputs that the network takes."""
-        parts = _by_name(actor.observation)
+        parts = _by_name(actor.observation, self._config.base_inputs)
         return {name: require_finite(np.array([parts[name]], _DTYPES[name]), actor) for name in self._inputs}
 
 
 def _require_fit(config: SourceGameConfig, observations: gymnasium.Space, actions: gymnasium.Space) -> None:
-    needed = network.ACTIONS + config.act_space_add
+    needed = config.base_actions + config.act_space_add
     if not isinstance(actions, gymnasium.spaces.Discrete) or actions.start != 0 or actions.n < needed:
         raise UserError(
             f"the network has {needed} actions (--act_space_add={config.act_space_add}), but those of "
@@ -177,7 +180,7 @@ def _require_fit(config: SourceGameConfig, observations: gymnasium.Space, action
     if isinstance(observations, gymnasium.spaces.Dict):
         parts = observations
     elif isinstance(observations, gymnasium.spaces.Box) and len(observations.shape) == 1:
-        parts = _by_name(observations.low)
+        parts = _by_name(observations.low, config.base_inputs)
     for name, shape in network.input_shapes(config).items():
         if name not in parts.keys() or parts[name].shape != shape:  # noqa: SIM118 (a space's `in` tests a sample)
             raise UserError(
@@ -187,11 +190,11 @@ def _require_fit(config: SourceGameConfig, observations: gymnasium.Space, action
             )
 
 
-def _by_name(observation: Any) -> Mapping[str, Any]:
+def _by_name(observation: Any, base_inputs: int) -> Mapping[str, Any]:
     """A flat observation is the base inputs, then the added ones."""
     if isinstance(observation, Mapping):
         return observation
-    return {"obs": observation[: network.OBSERVATIONS], "obs_add": observation[network.OBSERVATIONS :]}
+    return {"obs": observation[:base_inputs], "obs_add": observation[base_inputs:]}
 
 
 def _side_by_side(*arrays: np.ndarray) -> np.ndarray:

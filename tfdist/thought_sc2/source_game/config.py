@@ -7,7 +7,7 @@ from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT, StarCraftSetting
 from tfdist.errors import UserError
 from tfdist.limits import MAX_ENVIRONMENTS
 from tfdist.settings import flag
-from tfdist.thought_sc2.config import AgentConfig, ThoughtGameConfig
+from tfdist.thought_sc2.config import TRAINED_SUMS, AgentConfig, ThoughtGameConfig
 from tfdist.training.config import STAMP, Places
 
 REAL_ADDED_INPUTS = 4
@@ -48,8 +48,10 @@ class SourceGameConfig(EnvSettings, AgentConfig, StarCraftSettings):
     add_image: bool = flag(False, "Add the ResNet over the minimap. It needs added inputs.")
     weighted_sum_type: str = flag(
         "AddWeight",
-        "How the additions join the trunk: at a twentieth of the whole, or as a plain sum.",
-        choices=("AddWeight", "Add"),
+        "How the additions join the trunk: at a twentieth of the whole, as a plain sum, at a trained share of each "
+        "unit, or as a gate.",
+        choices=("AddWeight", "Add", *TRAINED_SUMS),
+        aliases=("weight_type",),
         sticky=True,
     )
     initial_type: str = flag(
@@ -72,6 +74,8 @@ class SourceGameConfig(EnvSettings, AgentConfig, StarCraftSettings):
 
     def check_combination(self) -> None:
         super().check_combination()
+        if self.add_image and self.ob_space_add and self.weighted_sum_type in TRAINED_SUMS:
+            raise UserError(f"--weighted_sum_type={self.weighted_sum_type} has no place for --add_image")
         if self.scale_inputs and self.ob_space_add not in (0, REAL_ADDED_INPUTS):
             raise UserError(
                 f"only the real game's 4 added inputs can be scaled, not {self.ob_space_add}: give --scale_inputs=False"

@@ -3,11 +3,17 @@
 from tfdist.checkpoint import Checkpoint
 from tfdist.console import say
 from tfdist.thought_sc2 import network, scaling
+from tfdist.thought_sc2.config import TRAINED_SUMS
 from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.network import CONTROLLER, POLICY, RESNET
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 
-_ADDED_LAYERS = (f"{CONTROLLER}/DenseLayer3/", f"{CONTROLLER}/output/add_output_layer/", f"{RESNET}/")
+_ADDED_LAYERS = (
+    f"{CONTROLLER}/DenseLayer3/",
+    f"{CONTROLLER}/output/add_output_layer/",
+    f"{RESNET}/",
+    *(f"{CONTROLLER}/{kind}" for kind in TRAINED_SUMS),
+)
 _OUTPUT_LAYER = f"{CONTROLLER}/output/"
 # Weights that were learnt on scaled inputs are too small for Adam's steps on raw ones.
 _CARRIED_OVER = ("scale_inputs", "corrected")
@@ -21,9 +27,10 @@ def is_transfer(config: SourceGameConfig) -> bool:
 
 def transfer(checkpoint: Checkpoint, config: SourceGameConfig) -> Checkpoint:
     """The checkpoint's policy with fresh additions, and without its optimiser and counters."""
+    _announce(checkpoint, config)
     checkpoint = checkpoints.modernise(checkpoint)
     settings = {name: value for name, value in checkpoint.settings.items() if name in _CARRIED_OVER}
-    config = checkpoints.match(config.inherit(settings), checkpoint, additions=False)
+    config = config.inherit(settings).replace(**checkpoints.architecture(checkpoint, additions=False))
     if any(name.startswith(_ADDED_LAYERS) for name in checkpoint.arrays):
         say(f"Warning: a transfer leaves out the added layers of {checkpoint.path}. --restore_from=source loads them.")
     checkpoint.require_all_used([name for name in checkpoint.arrays if name.startswith(POLICY)])
@@ -34,3 +41,10 @@ def transfer(checkpoint: Checkpoint, config: SourceGameConfig) -> Checkpoint:
         if name.startswith(POLICY) and not name.startswith(new_layers):
             arrays[name] = array
     return Checkpoint(checkpoint.path, arrays, settings=settings)
+
+
+def _announce(checkpoint: Checkpoint, config: SourceGameConfig) -> None:
+    image = ", and the minimap" if config.add_image else ""
+    say(f"The transfer adds fresh layers for {config.ob_space_add} inputs and {config.act_space_add} actions{image}.")
+    if not config.given & {"ob_space_add", "act_space_add", "network"} and checkpoints.family(checkpoint) == "2019":
+        say("Warning: that is not the network of the 2019 eval_mini_srcgame.py, which adds none. --preset=2019 is.")
