@@ -32,7 +32,7 @@ def profile(updates: int) -> dict[str, Any]:
     worker = profiling.lone_worker(AsyncQ, AsyncQ.configure(AsyncQ.config_class(ep_start=0.1, ep_end=0.1), None))
     parts = {
         "simulator": [(ale_py.AtariEnv, "step"), (ale_py.AtariEnv, "reset")],
-        "acting": [(Predictor, "__call__")],
+        "acting_and_targets": [(Predictor, "__call__")],
         "learning": [(Learner, "update")],
     }
     with profiling.cpu_seconds(parts) as spent:

@@ -49,3 +49,28 @@ def register(name, entry_point, limit=None, **kwargs):
 LOCK = register("Lock-v0", Lock)
 TREADMILL = register("Treadmill-v0", Constant, limit=2, reward=3.0)
 BROKEN = register("Broken-v0", Constant, reward=np.nan)
+
+
+class Catch(gymnasium.Env):
+    """A ball falls down a grid. It pays 1 if the paddle is under it at the bottom, and costs 1 if not."""
+
+    observation_space = spaces.Box(0, 1, (6, 5))
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.row, self.column, self.paddle = 0, self.np_random.integers(5), 2
+        return self._grid(), {}
+
+    def step(self, action):
+        self.row, self.paddle = self.row + 1, min(max(self.paddle + action - 1, 0), 4)
+        landed = self.row == 5
+        return self._grid(), landed * (1.0 if self.paddle == self.column else -1.0), landed, False, {}
+
+    def _grid(self):
+        grid = np.zeros((6, 5), np.float32)
+        grid[self.row, self.column] = grid[5, self.paddle] = 1
+        return grid
+
+
+CATCH = register("Catch-v0", Catch)

@@ -1,5 +1,7 @@
 """The network and its update, against the original's outputs and numbers worked by hand."""
 
+import collections
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -9,13 +11,14 @@ from tfdist import checkpoint
 from tfdist.async_q import losses
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.learner import Batch, Learner
-from tfdist.async_q.network import QNetwork, as_target
+from tfdist.async_q.network import BACKGROUND, QNetwork, as_target
 from tfdist.cluster.groups import Group
 from tfdist.cluster.replica import Replica
 from tfdist.nn.compiling import Compiler
 from tfdist.nn.optimizers import RMSProp
 
 FOLDERS = ["breakout_plain_v1", "breakout_dueling_v2"]
+Transitions = collections.namedtuple("Transitions", "s_tm1 a_tm1 r_t discount_t s_t")
 
 
 def assert_close(actual, expected):
@@ -30,13 +33,20 @@ def tensors(arrays):
     return {name: tf.constant(array, tf.float32) for name, array in arrays.items()}
 
 
+def one_step_targets(batch, q_t, selector_t):
+    parts = batch.r_t, batch.discount_t, q_t, np.argmax(selector_t, axis=1), batch.discount_t == 0
+    return np.float32(losses.lambda_targets(*(np.asarray(part)[None] for part in parts), 0)[0])
+
+
 def update(config, online, target, batch, learning_rate, optimizer=RMSProp(0.99, 0, 0.1)):  # noqa: B008
     """What one update returns, then its change and mean square by name."""
     replica = Replica(Group("online", online, optimizer))
     learner = Learner(config, replica, Replica(Group("target", as_target(target))))
     for half in np.split(batch.s_tm1, 2):
-        learner.q_values(half)
-    numbers = learner.update(batch, learning_rate)
+        learner.acting_q(half)
+    selector = learner.online_q if config.double_q else learner.target_q
+    targets = one_step_targets(batch, learner.target_q(batch.s_t), selector(batch.s_t))
+    numbers = learner.update(Batch(batch.s_tm1, batch.a_tm1, targets), learning_rate)
     return numbers, *map(replica.layout.unpack_arrays, replica.changes(replica.layout.pack_arrays(online))[:2])
 
 
@@ -53,7 +63,7 @@ def reference(folder, **flags):
     weights = {str(name): arrays[name] for name in golden["var_names"]}
     states = np.ascontiguousarray(np.lib.stride_tricks.sliding_window_view(golden["frames"], 4, axis=0))
     discounts = np.float32(0.99 * (golden["terminals"] == 0))
-    batch = Batch(states[:-1], np.int32(golden["actions"]), np.float32(golden["rewards"]), discounts, states[1:])
+    batch = Transitions(states[:-1], np.int32(golden["actions"]), np.float32(golden["rewards"]), discounts, states[1:])
     config = AsyncQConfig(frame_shape=(84, 84), num_actions=golden["q"].shape[1], dueling="dueling" in folder, **flags)
     return golden, config, weights, states, batch
 
@@ -70,7 +80,7 @@ def test_q_values_and_targets_equal_the_originals(folder, kernels):
     assert_close(q, golden["q"])
     assert_close(q_t, golden["alt_target_q"])
     for case, selector in [("alt", q_t), ("double", q[1:])]:
-        assert_close(losses.one_step_targets(batch.r_t, batch.discount_t, q_t, selector), golden[f"{case}_targets"])
+        assert_close(one_step_targets(batch, q_t, selector), golden[f"{case}_targets"])
         (loss, _), *_ = update(config.replace(double_q=case == "double"), online, target, batch, 0.0)
         assert_close(loss, golden[f"{case}_loss"])
 
@@ -84,7 +94,7 @@ def test_the_update_equals_the_originals(folder, case, bonus, kernels):
     q_t = QNetwork.of(config)(weights, batch.s_t)
     loss, gradients = loss_and_gradients(config, weights, weights, batch)
     _, change, mean_square = update(config, weights, weights, batch, float(golden["learning_rate"]))
-    assert_close(losses.one_step_targets(batch.r_t, batch.discount_t, q_t, q_t), golden[f"{case}targets"])
+    assert_close(one_step_targets(batch, q_t, q_t), golden[f"{case}targets"])
     assert_close(loss, golden[f"{case}loss"])
     assert_close([np.linalg.norm(gradients[name]) for name in weights], golden[f"{case}grad_norms"])
     recorded = {name: key for name in weights if f"grad_{(key := '_'.join(name.split('/')[1:]))}" in golden}
@@ -97,7 +107,7 @@ def test_the_update_equals_the_originals(folder, case, bonus, kernels):
 
 
 TINY = AsyncQConfig(frame_shape=(2,), history_length=1, hidden_size=2, num_actions=2, double_q=True)
-TINY_BATCH = Batch(
+TINY_BATCH = Transitions(
     s_tm1=np.float32([[1, 2], [3, 4]]),
     a_tm1=np.int32([1, 0]),
     r_t=np.float32([1, -1]),
@@ -118,8 +128,8 @@ def test_targets_loss_and_gradient_by_hand():
     # At the first next state the online Q is (2, 1) and the target's (10, 20).
     online_q, target_q = TINY_BATCH.s_t, tf.constant([[10.0, 20], [50, 50]])
     for selector, expected in [(target_q, [11, -1]), (online_q, [6, -1])]:
-        targets = losses.one_step_targets(TINY_BATCH.r_t, TINY_BATCH.discount_t, target_q, selector)
-        assert targets.numpy().tolist() == expected
+        targets = one_step_targets(TINY_BATCH, target_q, selector)
+        assert targets.tolist() == expected
     loss, gradients = loss_and_gradients(TINY, tiny_weights(np.eye(2)), tiny_weights([[0, 10], [10, 0]]), TINY_BATCH)
     assert loss == ((6 - 2) ** 2 + (-1 - 3) ** 2) / 2
     assert gradients["prediction/q/bias"] == pytest.approx([4, -4])
@@ -144,12 +154,13 @@ def random_case(**flags):
     config = AsyncQConfig(history_length=3, num_actions=3, hidden_size=24, initializer="he", clip_norm=2.0, **flags)
     before, after = rng.integers(256, size=(2, 10, *config.state_shape), dtype=np.uint8)
     actions, rewards = rng.integers(3, size=10, dtype=np.int32), rng.random(10, np.float32)
-    batch = Batch(before, actions, rewards, np.float32(np.arange(10) > 2), after)
+    batch = Transitions(before, actions, rewards, np.float32(np.arange(10) > 2), after)
     return config, initial_weights(config), initial_weights(config.replace(seed=1)), batch
 
 
-def test_kernels_and_kept_activations_change_no_update():
-    config, *case = random_case(frame_shape=(37, 30), dueling=True, double_q=True)
+@pytest.mark.parametrize("flags", [{"dueling": True}, {"layer_norm": True, "conv_filters": (16, 16, 16)}])
+def test_kernels_and_kept_activations_change_no_update(flags):
+    config, *case = random_case(frame_shape=(37, 45), double_q=True, **flags)
     ours, theirs = (
         tf.nest.flatten(update(config.replace(kernels=kind), *case, 0.1)) for kind in ("auto", "tensorflow")
     )
@@ -179,3 +190,14 @@ def test_he_weights_are_scaled_to_each_layers_inputs():
     weights = initial_weights(AsyncQConfig(frame_shape=(84, 84), num_actions=6, initializer="he"))
     variances = [weights[f"prediction/{name}"].var() for name in ("l1/w", "l3/Matrix", "q/Matrix")]
     assert variances == pytest.approx([2 / 256, 2 / 2592, 1 / 256], rel=0.1)
+
+
+def test_the_background_is_subtracted_and_never_trained():
+    config, online, target, batch = random_case(frame_shape=(20, 20), subtract_background=True)
+    online[BACKGROUND] = np.float32(batch.s_t[0])
+    plain = QNetwork.of(config.replace(subtract_background=False))
+    expected = plain(online, np.abs(batch.s_tm1 - online[BACKGROUND]))
+    for states in (batch.s_tm1, tf.constant(batch.s_tm1)):
+        assert_close(QNetwork.of(config)(online, states), expected)
+    _, gradients = loss_and_gradients(config, online, target, batch)
+    assert np.any(gradients["prediction/l1/w"]) and not np.any(gradients[BACKGROUND])

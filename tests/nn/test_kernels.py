@@ -12,7 +12,8 @@ from tfdist.nn import cpu, init
 from tfdist.nn.compiling import Compiler
 from tfdist.nn.cpu import lstm
 from tfdist.nn.layers import LSTM, Conv2D, Conv2DTranspose, Dense
-from tfdist.nn.network import Network
+from tfdist.nn.network import Network, Weight
+from tfdist.nn.normalisation import LayerNormReLU
 
 DRAWN = {"kernel": init.he(1), "bias": init.normal(0.3)}
 # Each is a layer and the shapes of its inputs.
@@ -23,8 +24,10 @@ CASES = {
     "conv": (Conv2D("a", (11, 9, 5), 32, 3, 2, **DRAWN), [(4, 11, 9, 5)]),
     "conv relu, padded": (Conv2D("a", (8, 7, 3), 16, 3, 2, "relu", padding="SAME", **DRAWN), [(14, 8, 7, 3)]),
     "transposed conv": (Conv2DTranspose("a", (3, 5, 16), 3, 4, 2, "relu", **DRAWN), [(4, 3, 5, 16)]),
+    "layer norm": (LayerNormReLU("a", (5, 3, 7)), [(4, 5, 3, 7)]),
     "lstm": (LSTM("a", 5, 8, **DRAWN), [(6, 3, 5), (3, 8), (3, 8)]),
 }
+CASES["layer norm"][0].weights = {name: Weight((5, 3, 7), init.normal(1)) for name in ("gamma", "beta")}
 
 
 def network_of(*layers):

@@ -1,1 +1,1 @@
-"""Asynchronous one-step Q-learning (Mnih et al., 2016), after devsisters/async-rl-tensorflow."""
+"""Asynchronous Q-learning and Sarsa (Mnih et al., 2016), after devsisters/async-rl-tensorflow, and PQN."""

@@ -12,14 +12,15 @@ from tfdist.limits import IMAGE_ENVIRONMENT_BYTES, MAX_ENVIRONMENTS, MAX_IMAGE_S
 from tfdist.settings import flag
 from tfdist.training.config import Places, TrainingConfig
 
-_SMALLEST_SIDE = 20  # The convolutions leave one pixel of it.
+CONVOLUTIONS = ((8, 4), (4, 2), (3, 1))  # The size and the stride of each.
+_SMALLEST_SIDE, _SMALLEST_SIDE_FOR_THREE = 20, 36  # The convolutions leave one pixel of it.
 _DEFAULT_ACTORS = 8
 _ONLY_NAMED = "It only named the original's directory."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class AsyncQConfig(EnvSettings, TrainingConfig):
-    """Trains asynchronous one-step Q-learning, or plays what it has learnt.
+    """Trains asynchronous Q-learning or Sarsa, or plays what it has learnt.
 
     Attributes:
         num_actions: The network's outputs, from the checkpoint or else the environment.
@@ -27,6 +28,13 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
         planes: How many of those one observation gives: more than one for a stack, or for channels other than RGB.
     """
 
+    algorithm: str = flag(
+        "one_step_q",
+        "The original's one-step Q-learning, Sarsa, n-step Q-learning, or PQN: Q(lambda) with layer normalisation and "
+        "no target network. Each brings its own defaults.",
+        choices=("one_step_q", "sarsa", "n_step_q", "pqn"),
+        sticky=True,
+    )
     env_name: str = flag("Breakout-v0", "A gymnasium id, or module:Id, with discrete actions.", sticky=True)
     action_repeat: int = flag(1, "Environment steps per action, on top of the id's frame skip.", minimum=1, sticky=True)
     random_start: int = flag(
@@ -50,35 +58,61 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
 
     dueling: bool = flag(False, "Use the dueling head.", sticky=True)
     hidden_size: int = flag(256, "Width of the hidden dense layers.", minimum=1, sticky=True)
+    conv_filters: tuple[int, ...] = flag(
+        (16, 32), "Filters of the convolutions: 8x8, 4x4 and, if there is a third number, 3x3.", minimum=1, sticky=True
+    )
+    layer_norm: bool = flag(False, "Normalise each hidden layer before its ReLU. PQN's default.", sticky=True)
+    subtract_background: bool = flag(
+        False, "The network sees how far each pixel is from its median under random play.", sticky=True
+    )
     initializer: str = flag(
         "original",
         "Fresh weights have the original's deviation of 0.02, or are scaled to each layer's inputs (he), which gets "
-        "learning under way sooner. For vectors the default is he.",
+        "learning under way sooner. For vectors and short budgets the default is he.",
         choices=("original", "he"),
         sticky=True,
     )
     double_q: bool = flag(False, "Let the online network choose the action that the target network values.")
     discount: float = flag(0.99, "Discount per step.", minimum=0, maximum=1)
-    target_q_update_step: int = flag(40_000, "Global steps between copies to the target network.", minimum=1)
+    q_lambda: float = flag(0.8, "PQN's lambda: 0 gives one-step targets, and 1 n-step returns.", minimum=0, maximum=1)
+    target_q_update_step: int = flag(
+        40_000, "Global steps between copies to the target network. A short budget lowers the default.", minimum=1
+    )
 
     max_step: int = flag(80_000_000, "Global step at which training stops and the learning rate is 0.", minimum=0)
     learning_rate: float = flag(0.0007, "Learning rate at step 0. It falls linearly.", minimum=0)
-    decay: float = flag(0.99, "RMSProp's decay.", minimum=0, maximum=1)
-    epsilon: float = flag(0.1, "RMSProp's epsilon, inside the root. For exploration see --ep_end.", above=0)
-    momentum: float = flag(0.0, "RMSProp's momentum.", minimum=0, maximum=1)
+    optimizer: str = flag("rmsprop", "PQN's default is adam.", choices=("rmsprop", "adam"))
+    decay: float = flag(0.99, "RMSProp's decay, or Adam's beta2, where the default is 0.999.", minimum=0, maximum=1)
+    epsilon: float = flag(
+        0.1,
+        "The optimiser's epsilon; RMSProp's is inside the root. For Adam and short budgets the default is 1e-8. For "
+        "exploration see --ep_end.",
+        above=0,
+    )
+    momentum: float = flag(0.0, "RMSProp's momentum, or Adam's beta1.", minimum=0, maximum=1)
     clip_norm: float = flag(40.0, "Each variable's gradient is clipped to this norm.", above=0)
-    train_frequency: int = flag(32, "A worker's steps between updates, and so the batch size.", minimum=1)
+    train_frequency: int = flag(32, "Steps in a worker's rollout, over all its actors.", minimum=1)
+    rollout_steps: int | None = flag(
+        None,
+        "Steps of each actor in a rollout, in place of --train_frequency: the n of n-step Q. The default is 5 for "
+        "that, and 32 for PQN.",
+        minimum=1,
+    )
+    minibatch_size: int | None = flag(
+        None, "Samples in an update. The default is the whole rollout, and 64 for PQN.", minimum=1
+    )
+    epochs: int = flag(1, "Passes over each rollout. PQN's default is 2.", minimum=1, maximum=1000)
     num_actors: int | None = flag(
         None,
-        f"Environments per worker, which fill each batch together; it must divide --train_frequency. The default is "
+        f"Environments per worker, which make each rollout together; it must divide --train_frequency. The default is "
         f"the most that does, up to {_DEFAULT_ACTORS}. The original had 1.",
         minimum=1,
         maximum=MAX_ENVIRONMENTS,
     )
     exchange_period: int = flag(
         8,
-        "Updates that a worker makes on its own copy between exchanges with the ps. With 1 it sends every gradient, "
-        "as the original did.",
+        "Rollouts that a worker learns from between exchanges with the ps. With 1, and one update a rollout, it sends "
+        "every gradient, as the original did. PQN's default is 1.",
         minimum=1,
     )
 
@@ -89,7 +123,9 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
     ep_end_choices: tuple[float, ...] = flag(
         (0.1, 0.01, 0.5), "Each actor draws its final probability of a random action from these.", minimum=0, maximum=1
     )
-    ep_end_t: int = flag(4_000_000, "Global steps over which exploration falls.", minimum=1)
+    ep_end_t: int = flag(
+        4_000_000, "Global steps over which exploration falls. A short budget lowers the default.", minimum=1
+    )
     learn_start: int = flag(32, "Global step at which exploration starts to fall. Learning starts at 0.", minimum=0)
 
     test_step: int = flag(5000, "Global steps per report.", minimum=1, aliases=("_test_step",))
@@ -119,7 +155,7 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
     model: str = flag("m1", "The original's only set of settings. See --preset.", choices=("m1",), inert=True)
     gpu_fraction: str = flag("1/1", "Workers take GPU memory as they need it.", inert=True)
     cnn_format: str = flag("NHWC", "Channels are always last.", choices=("NHWC", "NCHW"), inert=True)
-    batch_size: int = flag(32, "The batch size is --train_frequency.", inert=True)
+    batch_size: int = flag(32, "See --train_frequency and --minibatch_size.", inert=True)
     min_delta: float = flag(-1.0, "The error is not clipped.", inert=True)
     max_delta: float = flag(1.0, "The error is not clipped.", inert=True)
     beta: float = flag(0.01, _ONLY_NAMED, inert=True)
@@ -132,19 +168,32 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
 
     def check_combination(self) -> None:
         super().check_combination()
-        if self.train_frequency % self.actors:
+        if self.rollout_steps and self.train_frequency not in (AsyncQConfig.train_frequency, self.rollout_size):
+            raise UserError(
+                f"--train_frequency={self.train_frequency} and --rollout_steps={self.rollout_steps} both give the size "
+                "of a rollout, and disagree. Keep one; an empty --rollout_steps= drops that one."
+            )
+        if self.rollout_size % self.actors:
             raise UserError(f"--num_actors={self.num_actors}: must divide --train_frequency={self.train_frequency}")
         if self.min_reward > self.max_reward:
             raise UserError(f"--min_reward={self.min_reward}: must be at most --max_reward={self.max_reward}")
         if not self.ep_end_choices:
             raise UserError("--ep_end_choices: must list at least one probability")
+        if self.double_q and self.algorithm in ("sarsa", "pqn"):
+            raise UserError(f"--double_q is for one_step_q and n_step_q, not for --algorithm={self.algorithm}")
+        if self.optimizer == "adam" and 1 in (self.decay, self.momentum):
+            raise UserError("with --optimizer=adam, --decay and --momentum must be below 1")
+        if len(self.conv_filters) not in (2, 3):
+            raise UserError("--conv_filters: must list two or three numbers")
+        if len(self.conv_filters) == 3 and min(self.screen_width, self.screen_height) < _SMALLEST_SIDE_FOR_THREE:
+            raise UserError(f"three --conv_filters need frames of at least {_SMALLEST_SIDE_FOR_THREE} pixels a side")
 
     def memory_needs(self) -> dict[str, int]:
         state = 4 * math.prod(self.state_shape)
         return {
             "the environments of --num_actors": self.actors * IMAGE_ENVIRONMENT_BYTES if self.images else 0,
-            "a batch of --train_frequency states of --history_length frames": 2 * self.train_frequency * state,
-            "the activations of --train_frequency times --hidden_size": 8 * self.train_frequency * self.hidden_size,
+            "a rollout of --train_frequency or --rollout_steps with --history_length": 2 * self.rollout_size * state,
+            "the activations of --train_frequency times --hidden_size": 8 * self.update_size * self.hidden_size,
         }
 
     def default_places(self, command: str) -> Places:
@@ -164,6 +213,26 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
     def actors(self) -> int:
         """Environments per worker."""
         return self.num_actors or max(n for n in range(1, _DEFAULT_ACTORS + 1) if self.train_frequency % n == 0)
+
+    @property
+    def rollout_size(self) -> int:
+        """The steps in a worker's rollout."""
+        return self.rollout_steps * self.actors if self.rollout_steps else self.train_frequency
+
+    @property
+    def update_size(self) -> int:
+        """The samples in one update."""
+        return min(self.minibatch_size or self.rollout_size, self.rollout_size)
+
+    @property
+    def updates_per_rollout(self) -> int:
+        """Where the sizes do not divide, a minibatch runs on into the next pass."""
+        return math.ceil(self.epochs * self.rollout_size / self.update_size)
+
+    @property
+    def has_target(self) -> bool:
+        """Whether there is a target network."""
+        return self.algorithm != "pqn"
 
     @property
     def play_exploration(self) -> float:

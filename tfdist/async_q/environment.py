@@ -6,8 +6,12 @@ import gymnasium
 import numpy as np
 
 from tfdist.async_q.config import AsyncQConfig
+from tfdist.async_q.defaults import is_the_originals
 from tfdist.envs import atari, images, old_readings, wrappers
 from tfdist.envs.making import closing_on_error, find_spec, is_atari, make_env
+from tfdist.rl.rollouts import Actor, collect
+
+_BACKGROUND_STEPS = 300
 
 
 def make_environment(config: AsyncQConfig, *, training: bool, render_mode: str | None = None) -> gymnasium.Env:
@@ -48,11 +52,23 @@ def with_suitable_defaults(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQCo
     """For a new run, replaces those defaults of the original that only suit Atari's screens."""
     if config.atari_protocol or not atari.can_idle(env):
         config = config.with_defaults(random_start=0)
-    if config.atari_protocol or not is_atari(config.env_name):  # No old run depends on the original's defects here.
+    if not is_the_originals(config):
         config = config.with_defaults(corrected=True)
+    if config.algorithm == "pqn":
+        config = config.with_defaults(layer_norm=True, initializer="he")
     if not config.images:
         return config.with_defaults(history_length=1, initializer="he")
     return config.with_defaults(history_length=1) if env.get_wrapper_attr("image_layout").frames else config
+
+
+def measure_background(config: AsyncQConfig) -> np.ndarray:
+    """The median state under random play: whatever seldom changes (Bellemare et al. 2013, arXiv 1207.4708)."""
+    rng = np.random.default_rng(config.seed)
+    with make_environment(config, training=False) as env:
+        rollout = collect(
+            [Actor(env, config.seed)], lambda _: (rng.integers(config.num_actions, size=1), {}), _BACKGROUND_STEPS
+        )
+    return np.median(rollout.observations[::5, 0], axis=0).round().astype(np.float32)
 
 
 def _shows_the_screen(config: AsyncQConfig) -> bool:

@@ -57,6 +57,7 @@ class AsyncQModel(Model[AsyncQConfig]):
         config = self.config
         return {
             "env_name": config.env_name,
+            "algorithm": config.algorithm,
             "head": "dueling" if config.dueling else "plain",
             "actions": config.num_actions,
             "state_shape": list(config.state_shape),

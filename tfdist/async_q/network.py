@@ -4,15 +4,18 @@ import math
 from typing import Any, Self
 
 import numpy as np
+import tensorflow as tf
 
-from tfdist.async_q.config import AsyncQConfig
+from tfdist.async_q.config import CONVOLUTIONS, AsyncQConfig
 from tfdist.nn import init, ops
 from tfdist.nn.layers import Conv2D, Dense
 from tfdist.nn.layout import Arrays, Params
-from tfdist.nn.network import Layer, Network, chain
+from tfdist.nn.network import Layer, Network, Weight, chain
+from tfdist.nn.normalisation import LayerNormReLU
 
 SCOPE = "prediction"
 TARGET_SCOPE = "tfdist/target/"
+BACKGROUND = f"{SCOPE}/background"
 _ORIGINAL_STD = 0.02
 
 
@@ -20,48 +23,99 @@ class QNetwork(Network):
     """From a batch of states to the value of each action."""
 
     def __init__(
-        self, state_shape: tuple[int, ...], num_actions: int, hidden_size: int, *, dueling: bool, he: bool
+        self,
+        state_shape: tuple[int, ...],
+        num_actions: int,
+        hidden_size: int,
+        *,
+        conv_filters: tuple[int, ...],
+        dueling: bool,
+        he: bool,
+        layer_norm: bool,
+        background: bool,
     ) -> None:
         """A state is [height, width, history] pixels or [size, history] numbers. `he` chooses the initialiser."""
         super().__init__()
-
-        def conv(name: str, shape: tuple[int, ...], filters: int, size: int, stride: int) -> Conv2D:
-            names = (f"{SCOPE}/{name}/w", f"{SCOPE}/{name}/biases")
-            kernel = init.he() if he else init.truncated_normal(_ORIGINAL_STD)
-            return self.add(Conv2D(names, shape, filters, size, stride, "relu", pixels=name == "l1", kernel=kernel))
-
-        def dense(name: str, inputs: int, outputs: int, activation: str | None = None) -> Dense:
-            names = (f"{SCOPE}/{name}/Matrix", f"{SCOPE}/{name}/bias")
-            kernel = init.he(2 if activation else 1) if he else init.normal(_ORIGINAL_STD)
-            return self.add(Dense(names, inputs, outputs, activation, kernel=kernel))
+        self._he, self._layer_norm = he, layer_norm
+        self._torso: list[Layer] = []
+        if len(state_shape) == 3:
+            shape = state_shape
+            for name, filters, window in zip(("l1", "l2", "l2b"), conv_filters, CONVOLUTIONS, strict=False):
+                layers, shape = self._convolution(name, shape, filters, *window)
+                self._torso += layers
+            features = math.prod(shape)
+        else:
+            self._torso, features = self._hidden("l1", math.prod(state_shape), hidden_size), hidden_size
 
         def stream(hidden: str, output: str, outputs: int) -> list[Layer]:
-            return [dense(hidden, features, hidden_size, "relu"), dense(output, hidden_size, outputs)]
+            gain = 0.1 if layer_norm else 1  # Normalised features are large, and the first Q values should not be.
+            return [*self._hidden(hidden, features, hidden_size), self._dense(output, hidden_size, outputs, None, gain)]
 
-        self._torso: list[Layer]
-        if len(state_shape) == 3:
-            first = conv("l1", state_shape, filters=16, size=8, stride=4)
-            second = conv("l2", first.output_shape, filters=32, size=4, stride=2)
-            self._torso, features = [first, second], math.prod(second.output_shape)
-        else:
-            self._torso, features = [dense("l1", math.prod(state_shape), hidden_size, "relu")], hidden_size
         self._value = stream("value_hid", "value_out", 1) if dueling else None
         self._head = stream("adv_hid", "adv_out", num_actions) if dueling else stream("l3", "q", num_actions)
+        if background:
+            self.weights[BACKGROUND] = Weight(state_shape, init.zeros)
 
     @classmethod
     def of(cls, config: AsyncQConfig) -> Self:
         """The network that complete settings describe."""
         assert config.num_actions is not None
-        he = config.initializer == "he"
-        return cls(config.state_shape, config.num_actions, config.hidden_size, dueling=config.dueling, he=he)
+        return cls(
+            config.state_shape,
+            config.num_actions,
+            config.hidden_size,
+            conv_filters=config.conv_filters,
+            dueling=config.dueling,
+            he=config.initializer == "he",
+            layer_norm=config.layer_norm,
+            background=config.subtract_background and config.images,
+        )
 
     def __call__(self, params: Params, states: Any) -> Any:
         """Q, [N, actions]. The dueling head (Wang et al. 2016) adds a state's value to centred advantages."""
+        if BACKGROUND in self.weights:
+            states = _distance(states, params[BACKGROUND])
         features = chain(self._torso, params, states)
         outputs = chain(self._head, params, features)
         return chain(self._value, params, features) + ops.centre(outputs) if self._value else outputs
+
+    def _convolution(
+        self, name: str, shape: tuple[int, ...], filters: int, size: int, stride: int
+    ) -> tuple[list[Layer], tuple[int, ...]]:
+        """The layers up to the ReLU, and the shape of their output."""
+        names, activation = (f"{SCOPE}/{name}/w", f"{SCOPE}/{name}/biases"), None if self._layer_norm else "relu"
+        kernel = init.he() if self._he else init.truncated_normal(_ORIGINAL_STD)
+        layer = self.add(Conv2D(names, shape, filters, size, stride, activation, pixels=name == "l1", kernel=kernel))
+        return [layer, *self._normalisation(name, layer.output_shape)], layer.output_shape
+
+    def _hidden(self, name: str, inputs: int, outputs: int) -> list[Layer]:
+        layer = self._dense(name, inputs, outputs, None if self._layer_norm else "relu", gain=2)
+        return [layer, *self._normalisation(name, (outputs,))]
+
+    def _dense(self, name: str, inputs: int, outputs: int, activation: str | None, gain: float) -> Layer:
+        kernel = init.he(gain) if self._he else init.normal(_ORIGINAL_STD)
+        names = (f"{SCOPE}/{name}/Matrix", f"{SCOPE}/{name}/bias")
+        return self.add(Dense(names, inputs, outputs, activation, kernel=kernel))
+
+    def _normalisation(self, name: str, shape: tuple[int, ...]) -> list[Layer]:
+        return [self.add(LayerNormReLU(f"{SCOPE}/{name}", shape))] if self._layer_norm else []
+
+
+def _distance(images: Any, background: Any) -> Any:
+    """|images - background| in bytes, which are a quarter of the floats to move. No gradient reaches the background."""
+    if isinstance(images, np.ndarray):
+        background = np.asarray(background, np.uint8)
+        return np.maximum(images, background) - np.minimum(images, background)
+    row = tf.reshape(tf.cast(background, tf.uint8), [-1])  # TensorFlow is slow to broadcast over more axes.
+    rows = tf.reshape(images, [-1, row.shape[0]])
+    return tf.reshape(tf.maximum(rows, row) - tf.minimum(rows, row), [-1, *background.shape])
 
 
 def as_target(online: Arrays) -> dict[str, np.ndarray]:
     """The online network's weights, under the target network's names."""
     return {TARGET_SCOPE + name: array for name, array in online.items() if name.startswith(f"{SCOPE}/")}
+
+
+def from_target(target: Arrays) -> dict[str, np.ndarray]:
+    """Inverts `as_target`."""
+    return {name.removeprefix(TARGET_SCOPE): array for name, array in target.items()}

@@ -1,25 +1,25 @@
 """`tfdist async_q`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
-from tfdist.async_q import environment
+from tfdist.async_q import defaults, environment, schedules
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.legacy import checkpoints, directories
 from tfdist.async_q.legacy.play import play_mode
 from tfdist.async_q.legacy.report import ReportHook, Statistics, StepRateHook
-from tfdist.async_q.network import QNetwork, as_target
+from tfdist.async_q.network import BACKGROUND, QNetwork, as_target
 from tfdist.async_q.worker import ONLINE, TARGET, AsyncQWorker
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.console import say
 from tfdist.envs.wrappers import describe_reading
 from tfdist.nn.layout import Arrays
-from tfdist.nn.optimizers import RMSProp
+from tfdist.nn.optimizers import Adam, Optimizer, RMSProp
 from tfdist.rl import episodes
 from tfdist.training import restoring
 from tfdist.training.budget import StepBudget
@@ -29,8 +29,10 @@ from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
 from tfdist.training.system import Report, System
 
+_MOSTLY = 0.5
 
-def main(config: AsyncQConfig) -> None:
+
+def main(config: AsyncQConfig, hooks: Sequence[Hook] = ()) -> None:
     """Trains, or with `--is_train=False` plays."""
     if not config.is_train:
         play_mode(config)
@@ -40,19 +42,33 @@ def main(config: AsyncQConfig) -> None:
             config = config.replace(run_dir=str(directories.locate(config)))
         # One that cannot work is refused before it has a folder and a cluster.
         environment.make_environment(restoring.preview(AsyncQ, config), training=False).close()
-    train(AsyncQ, config)
+    train(AsyncQ, config, hooks=hooks)
 
 
 class TargetCopyHook(Hook):
     """Copies the online network to the target network. Only the chief does, so a joining worker changes nothing."""
 
     def after_run(self, session: Session, report: Report) -> None:
-        if passed(session.step - report.steps, session.step, session.config.target_q_update_step):
+        config = session.config
+        if config.has_target and passed(session.step - report.steps, session.step, config.target_q_update_step):
             session.assign(TARGET, as_target(session.read(ONLINE)))
 
 
+class ExplorationWarningHook(Hook):
+    """Says so when `--max_seconds`, which no schedule can follow, has ended a run that still acts mostly at random."""
+
+    def end(self, session: Session) -> None:
+        config = session.config
+        (share,) = schedules.exploration(config, np.zeros(1), session.step)
+        if session.finished and session.step < config.max_step and share > _MOSTLY:
+            say(
+                f"Warning: {share:.0%} of actions are still random, since exploration falls over "
+                f"--ep_end_t={config.ep_end_t} steps. For a short run, give its length as --max_step."
+            )
+
+
 class AsyncQ(System[AsyncQConfig]):
-    """Each worker pulls both networks, learns from its own actors and pushes its change, with no lock or barrier."""
+    """Each worker pulls the networks, learns from its own actors and pushes its change, with no lock or barrier."""
 
     name = "async_q"
     config_class = AsyncQConfig
@@ -72,24 +88,34 @@ class AsyncQ(System[AsyncQConfig]):
             if checkpoint is None:
                 config = environment.with_suitable_defaults(config, env)
             say(describe_reading(env, config.state_shape))
+        config = defaults.with_recipe(config)
+        defaults.warn_of_long_schedules(config)
         return config
 
     @classmethod
     def groups(cls, config: AsyncQConfig) -> Sequence[Group]:
         online = QNetwork.of(config).initial_weights(config.seed)
-        optimizer = RMSProp(config.decay, config.momentum, config.epsilon)
-        slot_name = "tfdist/optimizer/{variable}/{slot}"
-        return [
-            Group(ONLINE, online, optimizer, apply_on_ps=config.exchange_period == 1, slot_name=slot_name),
-            Group(TARGET, as_target(online)),
-        ]
+        if BACKGROUND in online:
+            online[BACKGROUND] = environment.measure_background(config)
+        optimizer: Optimizer = RMSProp(config.decay, config.momentum, config.epsilon)
+        if config.optimizer == "adam":
+            optimizer = Adam(config.momentum, config.decay, config.epsilon)
+        trained = Group(
+            ONLINE,
+            online,
+            optimizer,
+            apply_on_ps=config.exchange_period * config.updates_per_rollout == 1,
+            slot_name="tfdist/optimizer/{variable}/{slot}",
+            power_name="tfdist/optimizer/{power}",
+            asynchronous=True,
+        )
+        return [trained, Group(TARGET, as_target(online))] if config.has_target else [trained]
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
-        if checkpoint.command is not None:
-            return checkpoint
+        """The original's checkpoints and PQN's have no target network, which then starts as a copy."""
         step = checkpoints.global_step(checkpoint)
-        arrays = {**checkpoint.arrays, **as_target(checkpoint.arrays)}
-        return checkpoint.replace(arrays=arrays, step=step, env_steps=step)
+        checkpoint = checkpoint.replace(arrays={**as_target(checkpoint.arrays), **checkpoint.arrays})
+        return checkpoint if checkpoint.command else checkpoint.replace(step=step, env_steps=step)
 
     def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
         return {**arrays, checkpoints.STEP: np.array(min(session.step, np.iinfo(np.int32).max), np.int32)}
@@ -98,18 +124,21 @@ class AsyncQ(System[AsyncQConfig]):
     def last_step(self) -> int:
         return self.config.max_step
 
+    def scheduled_rate(self, step: int, state: Mapping[str, Any]) -> float:
+        return schedules.learning_rate(self.config, step)
+
     def hooks(self) -> Sequence[Hook]:
         saver = CheckpointSaverHook(save_secs=self.config.save_secs, max_to_keep=self.config.max_to_keep)
-        return [ReportHook(), TargetCopyHook(), StepRateHook(), saver]
+        return [ReportHook(), TargetCopyHook(), ExplorationWarningHook(), StepRateHook(), saver]
 
     def step(self, session: Session) -> Report:
         config = self.config
 
         def submit(first: int, steps: int) -> Future[Any]:
-            updates = math.ceil(steps / config.train_frequency)
-            return session.submit("learn", reads=[TARGET], trains=[ONLINE], step=first, updates=updates)
+            rollouts, reads = math.ceil(steps / config.rollout_size), [TARGET] if config.has_target else []
+            return session.submit("learn", reads=reads, trains=[ONLINE], step=first, rollouts=rollouts)
 
-        result = self._budget.stream(session, submit, config.exchange_period * config.train_frequency, config.max_step)
+        result = self._budget.stream(session, submit, config.exchange_period * config.rollout_size, config.max_step)
         unit = Statistics(**result["statistics"])
         scalars = episodes.record(session.state, result["episodes"], recent=unit.returns)
         return Report(unit.steps, unit.steps, scalars, episodes.progress(session.state), unit)

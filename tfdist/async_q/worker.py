@@ -1,15 +1,17 @@
-"""A worker's loop: its actors fill a batch, and the batch updates its copy of the weights."""
+"""A worker's loop: its actors make a rollout, and the rollout updates its copy of the weights."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from tfdist.async_q import schedules
+from tfdist.async_q import losses, schedules
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.environment import make_environment
 from tfdist.async_q.learner import Batch, Learner
 from tfdist.async_q.legacy.report import Reporter, Statistics
 from tfdist.cluster.worker import Worker, WorkerContext
+from tfdist.rl.data_parallel import shuffled_batches
 from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.rollouts import Actor, Rollout, collect
 
@@ -21,49 +23,91 @@ class AsyncQWorker(Worker[AsyncQConfig]):
 
     def __init__(self, config: AsyncQConfig, context: WorkerContext) -> None:
         super().__init__(config, context)
-        self._learner = Learner(config, context.replicas[ONLINE], context.replicas[TARGET])
+        self._learner = Learner(config, context.replicas[ONLINE], context.replicas.get(TARGET))
         self._floors = schedules.draw_floors(config, context.rng)
         self._actors = []
         for index, seed in enumerate(context.rng.integers(2**31, size=config.actors).tolist()):
             shown = config.display and index == 0
             env = make_environment(config, training=True, render_mode="human" if shown else None)
             self._actors.append(Actor(context.closing(env), seed))
+        self._promised: np.ndarray | None = None  # The next actions, once Sarsa's targets have counted on them.
         self._reporter = Reporter(config.actors, config.corrected)
         self._warm_up()
 
-    def learn(self, step: int, updates: int) -> dict[str, Any]:
-        """Collects and learns from `updates` batches, with the schedules starting at the global `step`."""
-        self._learner.q_values.refresh()
+    def learn(self, step: int, rollouts: int) -> dict[str, Any]:
+        """Collects and learns from that many rollouts, with the schedules starting at the global `step`."""
+        self._learner.synchronise()
         statistics, episodes = Statistics(), []
-        for _ in range(updates):
+        for _ in range(rollouts):
             now = step + statistics.steps
-            rollout = self._collect(schedules.exploration(self.config, self._floors, now))
-            loss, mean_q = self._learner.update(self._batch(rollout), schedules.learning_rate(self.config, now))
+            exploration = schedules.exploration(self.config, self._floors, now)
+            learning_rate = schedules.learning_rate(self.config, now)
+            rollout = self._collect(exploration)
+            batches = self._batches(rollout, self._targets(rollout, exploration))
+            loss, mean_q = np.mean([self._learner.update(batch, learning_rate) for batch in batches], axis=0).tolist()
             statistics.add(self._reporter.count(rollout, loss, mean_q))
             episodes += rollout.episodes
         return {"statistics": vars(statistics), "episodes": np.array(episodes)}
 
     def _collect(self, exploration: np.ndarray) -> Rollout:
         def policy(states: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-            return epsilon_greedy(self._learner.q_values(states), exploration, self.context.rng), {}
+            q = self._learner.acting_q(states)
+            promised, self._promised = self._promised, None
+            return epsilon_greedy(q, exploration, self.context.rng) if promised is None else promised, {"q": q}
 
-        return collect(self._actors, policy, self.config.train_frequency // self.config.actors)
+        return collect(self._actors, policy, self.config.rollout_size // self.config.actors)
 
-    def _batch(self, rollout: Rollout) -> Batch:
-        parts = (
-            rollout.observations[:-1],
-            rollout.actions.astype(np.int32),
-            rollout.rewards.clip(self.config.min_reward, self.config.max_reward).astype(np.float32),
-            np.where(rollout.terminated, 0, self.config.discount).astype(np.float32),
-            rollout.next_observations(),
-        )
-        return Batch(*(part.reshape(-1, *part.shape[2:]) for part in parts))
+    def _targets(self, rollout: Rollout, exploration: np.ndarray) -> np.ndarray:
+        config, learner = self.config, self._learner
+        q_lambda = {"n_step_q": 1.0, "pqn": config.q_lambda}.get(config.algorithm, 0.0)
+        next_q = _at_cuts if config.algorithm in ("n_step_q", "pqn") else _at_every_step
+        q_t = next_q(rollout, learner.target_q)
+        if config.algorithm == "sarsa":
+            a_t = self._next_actions(rollout, exploration)
+        else:
+            a_t = (next_q(rollout, learner.online_q) if config.double_q else q_t).argmax(axis=2)
+        r_t = rollout.rewards.clip(config.min_reward, config.max_reward)
+        discount_t = np.where(rollout.terminated, 0, config.discount)
+        return losses.lambda_targets(r_t, discount_t, q_t, a_t, rollout.terminated | rollout.truncated, q_lambda)
+
+    def _next_actions(self, rollout: Rollout, exploration: np.ndarray) -> np.ndarray:
+        """The action after each step. At a time limit, it is the one that the actor would have taken."""
+        q, rng = self._learner.online_q, self.context.rng
+        self._promised = epsilon_greedy(q(rollout.observations[-1]), exploration, rng)
+        actions = np.concatenate([rollout.actions[1:], self._promised[None]])
+        for (t, n), observation in rollout.final_observations.items():
+            (actions[t, n],) = epsilon_greedy(q(observation[None]), exploration[n], rng)
+        return actions
+
+    def _batches(self, rollout: Rollout, targets: np.ndarray) -> Iterator[Batch]:
+        parts = (rollout.observations[:-1], rollout.actions.astype(np.int32), targets.astype(np.float32))
+        whole = Batch(*(part.reshape(-1, *part.shape[2:]) for part in parts))
+        if self.config.updates_per_rollout == 1:
+            yield whole
+            return
+        for rows in shuffled_batches(self.context.rng, [targets.size], self.config.update_size, self.config.epochs):
+            yield Batch(*(part[rows] for part in whole))
 
     def _warm_up(self) -> None:
         """Makes compiling count as start-up. It changes the replica, which every unit overwrites before it starts."""
-        size = self.config.train_frequency
-        states = np.stack([self._actors[0].observation] * size)
-        for part in np.split(states, size // self.config.actors):
-            self._learner.q_values(part)
-        zeros = np.zeros(size, np.float32)
-        self._learner.update(Batch(states, zeros.astype(np.int32), zeros, zeros, states), learning_rate=0.0)
+        config, learner = self.config, self._learner
+        states = np.stack([actor.observation for actor in self._actors])
+        for _ in range(config.rollout_size // config.actors):
+            learner.acting_q(states)
+        states, zeros = np.resize(states, (config.update_size, *states.shape[1:])), np.zeros(config.update_size)
+        learner.target_q(states)
+        learner.update(Batch(states, zeros.astype(np.int32), zeros.astype(np.float32)), learning_rate=0.0)
+
+
+def _at_every_step(rollout: Rollout, q_values: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """The Q values of the state that each step led to, [T, N, actions]."""
+    states = rollout.next_observations()
+    return q_values(states.reshape(-1, *states.shape[2:])).reshape(*states.shape[:2], -1)
+
+
+def _at_cuts(rollout: Rollout, q_values: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """The same after the last step and at time limits. In between are the values on which the actors acted."""
+    q_t = np.concatenate([rollout.extras["q"][1:], q_values(rollout.observations[-1])[None]])
+    if finals := rollout.final_observations:
+        q_t[rollout.truncated] = q_values(np.stack(list(finals.values())))
+    return q_t

@@ -28,6 +28,7 @@ from tfdist.errors import DisconnectedError
 from tfdist.nn.layout import Arrays
 
 Names = tuple[str, ...]
+Pulled = list[list[tf.Tensor]]  # The vectors of each group that a unit reads, then of each that it trains.
 _MESSAGE = tf.TensorSpec([None], tf.uint8)
 STALL_SECONDS = 30.0
 _CLOSING_SECONDS = 10.0
@@ -108,13 +109,13 @@ class Executor(abc.ABC):
 
         threading.Thread(target=watch, daemon=True).start()
 
-    def _pull(self, reads: Names, trains: Names) -> list[tf.Tensor]:
-        return [vector for name in reads + trains for vector in self.groups[name].pull(training=name in trains)]
+    def _pull(self, reads: Names, trains: Names) -> Pulled:
+        return [self.groups[name].pull(training=name in trains) for name in reads + trains]
 
-    def _push(self, trains: Names, vectors: Sequence[tf.Tensor]) -> None:
+    def _push(self, trains: Names, vectors: Sequence[tf.Tensor], pulled: Pulled) -> None:
         remaining = iter(vectors)
-        for name in trains:
-            self.groups[name].push(list(itertools.islice(remaining, self.groups[name].group.pushed)))
+        for name, before in zip(trains, pulled[len(pulled) - len(trains) :], strict=True):
+            self.groups[name].push(list(itertools.islice(remaining, self.groups[name].group.pushed)), before)
 
     def _pushed(self, trains: Names) -> int:
         return sum(self.groups[name].group.pushed for name in trains)
@@ -213,14 +214,16 @@ class ThreadExecutor(Executor):
 
     def _compile(self, reads: Names, trains: Names) -> Callable[[np.ndarray, WorkerHost], Any]:
         pull = tf.function(lambda: self._pull(reads, trains), autograph=False).get_concrete_function()
-        push = tf.function(lambda vectors: self._push(trains, vectors), autograph=False).get_concrete_function(
-            [tf.TensorSpec([None])] * self._pushed(trains)
+        push = tf.function(functools.partial(self._push, trains), autograph=False).get_concrete_function(
+            [tf.TensorSpec([None])] * self._pushed(trains),
+            tf.nest.map_structure(tf.TensorSpec.from_tensor, pull.structured_outputs),
         )
 
         def unit(message: np.ndarray, host: WorkerHost) -> Any:
-            reply, *changes = host.run(messages.decode(message)[1], list(map(np.asarray, pull())))
+            pulled = pull()
+            reply, *changes = host.run(messages.decode(message)[1], list(map(np.asarray, tf.nest.flatten(pulled))))
             if changes:
-                push([tf.constant(vector) for vector in changes])
+                push([tf.constant(vector) for vector in changes], pulled)
             return messages.result_of(reply)
 
         return unit
@@ -280,8 +283,9 @@ class ClusterExecutor(Executor):
 
     def _compile(self, reads: Names, trains: Names) -> Any:
         def unit(message: tf.Tensor) -> tf.Tensor:
-            reply, *changes = messages.call(message, self._pull(reads, trains), self._pushed(trains))
-            self._push(trains, changes)
+            pulled = self._pull(reads, trains)
+            reply, *changes = messages.call(message, tf.nest.flatten(pulled), self._pushed(trains))
+            self._push(trains, changes, pulled)
             return reply
 
         return tf.function(unit, autograph=False).get_concrete_function(_MESSAGE)

@@ -21,6 +21,8 @@ class Group:
             added to the shared weights, and its optimiser state replaces the shared one.
         slot_name: The checkpoint name of a slot, from `{variable}` and `{slot}`.
         power_name: The checkpoint name of one of Adam's powers, from `{group}` and `{power}`.
+        asynchronous: Units that step on their copies run at the same time and know nothing of each other. Then they are
+            merged by the rules of `cluster.merging`, in place of that sum, which overshoots with many workers.
     """
 
     name: str
@@ -29,6 +31,7 @@ class Group:
     apply_on_ps: bool = False
     slot_name: str = "{variable}/{slot}"
     power_name: str = "{group}/{power}"
+    asynchronous: bool = False
 
     @property
     def slots(self) -> dict[str, float]:
@@ -41,6 +44,10 @@ class Group:
     @property
     def steps_locally(self) -> bool:
         return self.optimizer is not None and not self.apply_on_ps
+
+    @property
+    def merges(self) -> bool:
+        return self.asynchronous and self.steps_locally
 
     def name_of_slot(self, variable: str, slot: str) -> str:
         return self.slot_name.format(variable=variable, slot=slot)

@@ -121,7 +121,7 @@ class WorkerHost:
     def _build(self) -> Worker[Any]:
         if self._context is None:
             self._groups = {group.name: group for group in self._system.groups(self._config)}
-            replicas = {name: Replica(group) for name, group in self._groups.items()}
+            replicas = {name: Replica(group, self._count) for name, group in self._groups.items()}
             self._context = WorkerContext(self._index, self._count, replicas, self._rng)
         self._replicas = self._context.replicas
         worker = self._system.worker_class(self._config, self._context)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from tfdist.cluster import merging
 from tfdist.cluster.groups import Group
 from tfdist.nn.layout import Layout, Params
 
@@ -15,10 +16,11 @@ class Replica:
     `params`, `apply` and `assign` work eagerly, in a `tf.function` and under XLA.
     """
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, workers: int = 1) -> None:
         self.layout = Layout(group.weights)
         self.weights = tf.Variable(self.layout.pack_arrays(group.weights), trainable=False)
-        self._group = group
+        self._group, self._workers = group, workers
+        self._rate_factor = merging.rate_factor(workers) if group.merges else 1.0
         self._updates = tf.Variable(0.0, trainable=False)
         # What a unit pushes beside the weights' change, or in its place.
         self._state: list[tf.Variable] = []
@@ -51,7 +53,7 @@ class Replica:
         if optimizer is None:
             raise ValueError(f"the group {self._group.name!r} has no optimizer")
         gradient = gradients if tf.is_tensor(gradients) else self.layout.pack(gradients)
-        rate = tf.cast(learning_rate, tf.float32)
+        rate = tf.cast(learning_rate, tf.float32) * self._rate_factor
         if self._group.apply_on_ps:
             self._state[0].assign(gradient, read_value=False)
             self._state[1].assign([rate], read_value=False)
@@ -87,6 +89,9 @@ class Replica:
         if self._group.optimizer is None:
             return [self.weights.numpy()]
         state = [_view(variable) for variable in self._state]
+        if self._group.merges:
+            # In place of the powers, which follow from the number of updates.
+            state[-1] = np.array([updates, merging.reach(self._workers)], np.float32)
         if self._group.steps_locally:
             return [_view(self.weights) - pulled, *state]
         if updates > 1:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from tfdist.cluster import merging
 from tfdist.cluster.groups import Group
 from tfdist.cluster.messages import reaching_tasks
 from tfdist.nn.layout import Arrays, Layout
@@ -51,9 +52,13 @@ class SharedGroup:
         """The vectors that `Replica.load` takes."""
         return self._gather_all() if training and self.group.steps_locally else [self._gather(self.weights)]
 
-    def push(self, vectors: Sequence[tf.Tensor]) -> None:
-        """Applies the vectors of `Replica.changes`. They are empty if the unit changed nothing."""
-        tf.cond(tf.size(vectors[0]) > 0, lambda: self._push(vectors), lambda: None)
+    def push(self, vectors: Sequence[tf.Tensor], pulled: Sequence[tf.Tensor]) -> None:
+        """Applies the vectors of `Replica.changes`, which are empty if the unit changed nothing.
+
+        `pulled` is what the unit began with. A lone ps still has that, so it does not cross the network again.
+        """
+        update = functools.partial(self._merge, pulled=pulled) if self.group.merges else self._push
+        tf.cond(tf.size(vectors[0]) > 0, lambda: update(vectors), lambda: None)
 
     @reaching_tasks()
     def read(self) -> dict[str, np.ndarray]:
@@ -93,16 +98,17 @@ class SharedGroup:
     def _gather_all(self) -> list[tf.Tensor]:
         return [*map(self._gather, [self.weights, *self.slots.values()]), tf.identity(self.powers)]
 
-    def _scatter(self, vector: tf.Tensor, update: Callable[[str, tf.Tensor], object]) -> None:
-        pieces = self.layout.unpack(vector) if len(self._shards) > 1 else None
+    def _scatter(self, update: Callable[..., object], *vectors: tf.Tensor) -> None:
+        """Calls `update` for each weight, on its ps, with its name and its piece of each vector."""
         for device, shard in self._shards.items():
-            part = shard.pack(pieces) if pieces else vector
+            parts = [shard.pack(self.layout.unpack(vector)) for vector in vectors] if len(self._shards) > 1 else vectors
             with tf.device(device):
-                for name, piece in shard.unpack(part).items():
-                    update(name, piece)
+                pieces = [shard.unpack(part) for part in parts]
+                for name in shard.shapes:
+                    update(name, *(by_name[name] for by_name in pieces))
 
     def _overwrite(self, variables: Variables, vector: tf.Tensor) -> None:
-        self._scatter(vector, lambda name, piece: variables[name].assign(piece, read_value=False))
+        self._scatter(lambda name, piece: variables[name].assign(piece, read_value=False), vector)
 
     def _push(self, vectors: Sequence[tf.Tensor]) -> None:
         if self.group.optimizer is None:
@@ -111,11 +117,34 @@ class SharedGroup:
             self._apply_gradient(vectors[0], tf.reshape(vectors[1], []))
         else:
             change, *slots, powers = vectors
-            self._scatter(change, lambda name, piece: self.weights[name].assign_add(piece, read_value=False))
+            self._scatter(lambda name, piece: self.weights[name].assign_add(piece, read_value=False), change)
             for variables, vector in zip(self.slots.values(), slots, strict=True):
                 self._overwrite(variables, vector)
             if self.group.powers:
                 self.powers.assign(powers, read_value=False)
+
+    def _merge(self, vectors: Sequence[tf.Tensor], pulled: Sequence[tf.Tensor]) -> None:
+        """Takes in a unit's local steps, beside those that others have pushed since it pulled."""
+        assert self.group.optimizer is not None
+        change, *slots, numbers = vectors
+        steps, reach = numbers[0], numbers[1]
+
+        def add_change(name: str, change: tf.Tensor, pulled: tf.Tensor) -> None:
+            weight = self.weights[name]
+            weight.assign_add(merging.not_yet_done(change, weight - pulled, reach), read_value=False)
+
+        def add_squares(variables: Variables, decay: tf.Tensor, name: str, local: tf.Tensor, pulled: tf.Tensor) -> None:
+            variables[name].assign(merging.mean_square(local, pulled, variables[name], decay), read_value=False)
+
+        self._scatter(add_change, change, pulled[0])
+        for (slot, variables), local, before in zip(self.slots.items(), slots, pulled[1:], strict=False):
+            if (decay := self.group.optimizer.mean_squares.get(slot)) is None:
+                self._overwrite(variables, local)
+            else:
+                self._scatter(functools.partial(add_squares, variables, decay**steps), local, before)
+        if self.group.powers:
+            with tf.device(self.powers.device):
+                self.powers.assign(self.powers * tf.pow([*self.group.powers.values()], steps), read_value=False)
 
     def _apply_gradient(self, gradient: tf.Tensor, learning_rate: tf.Tensor) -> None:
         optimizer = self.group.optimizer
@@ -131,4 +160,4 @@ class SharedGroup:
             slots = [variables[name] for variables in self.slots.values()]
             optimizer.apply(self.weights[name], slots, powers, piece, learning_rate)
 
-        self._scatter(gradient, update)
+        self._scatter(update, gradient)

@@ -29,6 +29,11 @@ class Optimizer(abc.ABC):
         """TF1's name for each scalar that starts at the given factor and is multiplied by it after every step."""
         return {}
 
+    @property
+    def mean_squares(self) -> dict[str, float]:
+        """The slots that are moving averages of the squared gradient, and the decay of each."""
+        return {}
+
     @abc.abstractmethod
     def apply(
         self,
@@ -61,6 +66,10 @@ class Adam(Optimizer):
     @property
     def powers(self) -> dict[str, float]:
         return {"beta1_power": self.beta1, "beta2_power": self.beta2}
+
+    @property
+    def mean_squares(self) -> dict[str, float]:
+        return {"Adam_1": self.beta2}
 
     def apply(
         self,
@@ -102,6 +111,10 @@ class RMSProp(Optimizer):
     @property
     def slots(self) -> dict[str, float]:
         return {"RMSProp": 1.0, "RMSProp_1": 0.0} if self.momentum else {"RMSProp": 1.0}
+
+    @property
+    def mean_squares(self) -> dict[str, float]:
+        return {"RMSProp": self.decay}
 
     def apply(
         self,

@@ -1,7 +1,7 @@
 """`tfdist unreal`: UNREAL as a system of the runtime."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -64,7 +64,8 @@ class Unreal(System[UnrealConfig]):
         weights = UnrealNetwork.of(config).initial_weights(config.seed)
         optimizer = RMSProp(config.rmsp_alpha, epsilon=config.rmsp_epsilon)
         # The original's optimiser class was RMSPropApplier, and named its slots after itself.
-        return [Group(GROUP, weights, optimizer, config.exchange_period == 1, slot_name="{variable}/{slot}Applier")]
+        on_ps, slot_name = config.exchange_period == 1, "{variable}/{slot}Applier"
+        return [Group(GROUP, weights, optimizer, on_ps, slot_name, asynchronous=True)]
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         checkpoint = checkpoints.modernised(checkpoint)
@@ -74,6 +75,9 @@ class Unreal(System[UnrealConfig]):
     @property
     def last_step(self) -> int:
         return self.config.max_time_step
+
+    def scheduled_rate(self, step: int, state: Mapping[str, Any]) -> float:
+        return self.config.learning_rate(step)
 
     def hooks(self) -> Sequence[Hook]:
         saver = CheckpointSaverHook(
@@ -104,6 +108,6 @@ class Unreal(System[UnrealConfig]):
         return f"tfdist evaluate {run_dir}"
 
 
-def main(config: UnrealConfig) -> None:
+def main(config: UnrealConfig, hooks: Sequence[Hook] = ()) -> None:
     """Trains, or serves as one task of a cluster."""
-    train(Unreal, config)
+    train(Unreal, config, hooks=hooks)

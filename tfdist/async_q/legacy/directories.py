@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ def locate(config: Settings) -> Path:
     """
     settings = config.as_dict()
     run_dir = settings["run_dir"]
+    if not run_dir and settings["algorithm"] != "one_step_q":  # The original's folders do not tell these apart.
+        return Path("runs", "async_q", re.sub(r"[^\w-]", "_", f"{settings['algorithm']}-{settings['env_name']}"))
     top = Path(run_dir).expanduser() if run_dir else Path("logs", settings["env_name"])
     if run_dir and (top / "checkpoint").exists():
         return top
