@@ -18,8 +18,8 @@ from tfdist.envs.images import Layout, find_image
 from tfdist.envs.making import make_env
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
-from tfdist.ppo import environment as ppo
 from tfdist.ppo.config import GymConfig
+from tfdist.rl.actor_critic import environment as ppo
 from tfdist.rl.rollouts import Actor, collect
 from tfdist.unreal import environment as unreal
 from tfdist.unreal.config import UnrealConfig

@@ -6,8 +6,8 @@ import pytest
 from tests.helpers import metrics, tfdist
 from tests.ppo.toys import settings, toy
 from tfdist import load_checkpoint
-from tfdist.ppo.network import ActorCritic
 from tfdist.rl import data_parallel
+from tfdist.rl.actor_critic.network import ActorCritic
 
 # With a large epsilon, Adam's step follows the size of the gradient, so a wrong weight of a part would show.
 SHORT = ["--rollout_steps=6", "--total_steps=48", "--epochs=2", "--adam_epsilon=0.1", "--learning_rate=0.02"]

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from tests.ppo.toys import collector, settings, toy
 from tfdist.errors import UserError
 from tfdist.nn.compiling import Compiler
-from tfdist.ppo import moments
 from tfdist.ppo.config import GymConfig
-from tfdist.ppo.network import ActorCritic
+from tfdist.rl.actor_critic import moments
+from tfdist.rl.actor_critic.network import ActorCritic
 from tfdist.rl.data_parallel import Statistics, shuffled_batches
 
 
@@ -59,7 +59,7 @@ def test_normals_are_scaled_to_two_bounds_and_clipped_to_any():
     [((10, None), False, 11), ((None, -10), False, -11), ((-1000, None), False, 0), ((-0.5, None), True, 0)],
 )
 def test_an_action_with_one_bound_starts_inside_it(bounds, old_reading, start):
-    config = GymConfig(discrete=False, action_bounds=(bounds,), old_reading=old_reading)
+    config = GymConfig(observation_shape=(1,), discrete=False, action_bounds=(bounds,), old_reading=old_reading)
     assert distribution_of(config).for_env(np.zeros((1, 1))).tolist() == [start]
 
 
@@ -96,9 +96,9 @@ def test_the_towers_in_numpy_are_those_in_tensorflow():
     weights = {name: np.asarray(rng.normal(0, 0.3, array.shape), np.float32) for name, array in shapes.items()}
     weights |= {name: np.abs(array) for name, array in weights.items() if name.endswith("variance")}
     observations = np.float32([[0.1, -0.2, 0.3], [1, 0, 500]])
-    in_tensorflow = network(tf.nest.map_structure(tf.constant, weights), tf.constant(observations))
+    in_tensorflow = network.step(tf.nest.map_structure(tf.constant, weights), tf.constant(observations))
     for ours, theirs in zip(
-        Compiler(network, "auto").predictor(network, lambda: weights)(observations), in_tensorflow, strict=True
+        Compiler(network, "auto").predictor(network.step, lambda: weights)(observations), in_tensorflow, strict=True
     ):
         assert ours == pytest.approx(theirs.numpy(), abs=1e-5)
 
@@ -113,7 +113,7 @@ class TenTimesTheTime:
 
 def clock_rollouts(**kwargs):
     worker = collector(settings(toy("Clock"), env_kwargs=json.dumps(kwargs), gamma=0.5, gae_lambda=1.0))
-    worker._forward = TenTimesTheTime()
+    worker.predictor = TenTimesTheTime()
     return worker.collect
 
 
@@ -127,7 +127,7 @@ def clock_rollouts(**kwargs):
 )
 def test_only_a_time_limit_bootstraps_and_from_the_last_observation(kwargs, first_episode):
     samples, episodes = clock_rollouts(**kwargs)(envs=1, steps=3)
-    assert samples["observations"].ravel().tolist() == [0, 1, 0]
+    assert samples["numbers"].ravel().tolist() == [0, 1, 0]
     assert samples["returns"].tolist() == [*first_episode, 1 + 0.5 * 10]
     assert episodes == [(2, 2)]
 
@@ -136,7 +136,7 @@ def test_episodes_run_on_across_rollouts_while_the_share_changes():
     rollouts = clock_rollouts(ends_at=3)
     assert rollouts(envs=1, steps=2)[1] == []
     samples, episodes = rollouts(envs=2, steps=2)
-    assert samples["observations"].ravel().tolist() == [2, 0, 0, 1]
+    assert samples["numbers"].ravel().tolist() == [2, 0, 0, 1]
     assert episodes == [(3, 3)]
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from tests.ppo.toys import collector, settings, toy
 from tfdist.errors import UserError
-from tfdist.ppo import environment
 from tfdist.ppo.config import GymConfig
+from tfdist.rl.actor_critic import environment
 
 
 def anything(**spaces):
@@ -18,7 +18,7 @@ def anything(**spaces):
 def collect(config, steps):
     config = GymConfig.from_dict(json.loads(json.dumps(config.as_dict(), allow_nan=False)))  # As a worker gets it.
     worker = collector(config)
-    samples = worker.collect(envs=1, steps=steps)["samples"]
+    samples = worker.collect(envs=1, steps=steps)[0]
     worker.context._opened.close()
     return samples
 
@@ -46,7 +46,7 @@ def test_sampled_actions_are_legal_and_varied(actions, numbers):
     ],
 )
 def test_observations_become_one_array(observations, shape, dtype):
-    seen = collect(anything(observations=observations), steps=2)["observations"]
+    seen = collect(anything(observations=observations), steps=2)["images" if dtype == np.uint8 else "numbers"]
     assert (seen.shape, seen.dtype) == ((2, *shape), dtype)
 
 
@@ -79,7 +79,7 @@ def test_an_id_that_skips_frames_is_max_pooled_and_keeps_its_time_limit():
 
 def test_vizdoom_is_its_screen():
     pytest.importorskip("vizdoom")
-    seen = collect(settings("VizdoomHealthGathering-v1", image_size=36), steps=2)["observations"]
+    seen = collect(settings("VizdoomHealthGathering-v1", image_size=36), steps=2)["images"]
     assert seen.shape == (2, 36, 36, 3)
     assert seen.std() > 5
 
@@ -90,7 +90,6 @@ def test_vizdoom_is_its_screen():
         ({"actions": "dict"}, "the actions of .* are Dict"),
         ({"actions": "integer_box"}, "a Box of floats"),
         ({"observations": "sequence"}, "observes Sequence"),
-        ({"observations": "dict_with_image"}, "takes one image"),
         ({"colour": "red"}, "refuses --env_kwargs=.*colour"),
     ],
 )

@@ -21,12 +21,12 @@ SPACES = {
     "scalar_box": spaces.Box(-2, 2, ()),
     "integer_box": spaces.Box(0, 9, (2,), np.int64),
     "dict": spaces.Dict(cell=spaces.Discrete(3), speed=spaces.Box(-1, 1, (2,))),
+    "dict_with_text": spaces.Dict(cell=spaces.Discrete(3), note=spaces.Text(5)),
     "sequence": spaces.Sequence(spaces.Discrete(2)),
     "grid": spaces.Box(0, 9, (7, 7, 3), np.uint8),
     "grey": spaces.Box(0, 255, (50, 60), np.uint8),
     "channels_first": spaces.Box(0, 255, (3, 50, 60), np.uint8),
     "frames": spaces.Box(0, 255, (2, 50, 60, 3), np.uint8),
-    "dict_with_image": spaces.Dict(screen=spaces.Box(0, 255, (50, 60, 3), np.uint8), speed=spaces.Box(-1, 1)),
 }
 
 
@@ -97,7 +97,78 @@ class Sides(gymnasium.Env):
         return self._picture, float(action == self._side), True, False, {}
 
 
-for _toy in (Anything, Clock, Aim, Sides):
+class Recall(gymnasium.Env):
+    """Shows a cue, and pays for repeating it two steps later."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._cue, self._time = self.np_random.integers(2), 0
+        return np.float32([2 * self._cue - 1]), {}
+
+    def step(self, action):
+        self._time += 1
+        return np.float32([0]), float(self._time == 3 and action == self._cue), self._time == 3, False, {}
+
+
+class Doors(gymnasium.Env):
+    """Pays the number of the door, 0 to 3. Half of them are locked, which only the mask tells. Trying one is fatal."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+    action_space = spaces.Discrete(4)
+
+    def __init__(self, form="info", mask=None):
+        self._form, self._given = form, mask
+        if form == "method":
+            self.action_masks = lambda: self._open
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self._open = self.np_random.permutation([True, True, False, False])
+        mask = self._open.astype(np.int8) if self._given is None else self._given
+        return np.float32([0]), {"action_mask": mask} if self._form == "info" else {}
+
+    def step(self, action):
+        assert self._open[action], "a locked door"
+        reward, self._open = float(action), np.zeros(4, bool)
+        return np.float32([0]), reward, True, False, {"action_mask": self._open}
+
+
+class Signs(Sides):
+    """`Sides`, where a number beside the picture says whether to name the other half. There is text too."""
+
+    observation_space = spaces.Dict(
+        view=Sides.observation_space, swap=spaces.Discrete(2), note=spaces.Text(5), log=SPACES["sequence"]
+    )
+
+    def reset(self, *, seed=None, options=None):
+        gymnasium.Env.reset(self, seed=seed)
+        side, swap = self.np_random.integers(2, size=2)
+        view = np.zeros(Sides.observation_space.shape, np.uint8)
+        view[:, 24 * side : 24 * (side + 1), 0] = 255
+        self._picture, self._side = {"view": view, "swap": swap, "note": "hello", "log": ()}, side ^ swap
+        return self._picture, {}
+
+
+def normalised_torso(space):
+    import keras
+
+    return keras.Sequential(
+        [keras.Input(space.shape), keras.layers.BatchNormalization(), keras.layers.Dense(16, "tanh")]
+    )
+
+
+def signs_torso(space):
+    import keras
+
+    inputs = {name: keras.Input(box.shape) for name, box in space.items()}
+    colours = keras.layers.Flatten()(keras.layers.AveragePooling2D(18)(inputs["view"] / 255))
+    return keras.Model(inputs, keras.layers.Dense(32, "relu")(keras.ops.concatenate([colours, inputs["swap"]], 1)))
+
+
+for _toy in (Anything, Clock, Aim, Sides, Recall, Doors, Signs):
     gymnasium.register(f"{_toy.__name__}-v0", _toy)
 
 

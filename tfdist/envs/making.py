@@ -121,6 +121,8 @@ def find_spec(env_id: str) -> EnvSpec:
         _import(module, f"It should register {name}. Every machine needs it in the current folder or on PYTHONPATH.")
     elif name.startswith("Vizdoom"):
         _import("vizdoom.gymnasium_wrapper", f'{name} needs ViZDoom: pip install ".[vizdoom]" in the tfdist folder.')
+    elif name.startswith(("MiniGrid-", "BabyAI-")):
+        _import("minigrid", f'{name} needs MiniGrid: pip install ".[minigrid]" in the tfdist folder.')
     _import("ale_py", "Reinstall it: pip install --force-reinstall ale-py")
 
     if old := _old_atari_spec(name):

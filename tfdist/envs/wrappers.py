@@ -178,6 +178,7 @@ def describe_reading(env: gymnasium.Env, shape: tuple[int, ...] | None = None) -
     observations, actions = env.get_wrapper_attr("read_space"), env.get_wrapper_attr("raw_action_space")
     seen = f"{observations.dtype}{list(observations.shape)}" if isinstance(observations, spaces.Box) else observations
     reading = env.get_wrapper_attr("image_layout") if env.has_wrapper_attr("image_layout") else "numbers"
+    reading = env.get_wrapper_attr("parts_reading") if env.has_wrapper_attr("parts_reading") else reading
     shape = shape or env.observation_space.shape
     size = f", and given to the network as {list(shape)}" if shape else ""
     line = f"{env.get_wrapper_attr('env_name')} observes {seen}, read as {reading}{size}. Its actions are {actions}."

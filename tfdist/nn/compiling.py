@@ -20,7 +20,6 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.nn.calling import ArrayFunction, GraphPredictor, Predictor
-from tfdist.nn.layers import Conv2D
 from tfdist.nn.layout import Arrays
 from tfdist.nn.network import Layer, Network, substituting
 
@@ -42,7 +41,7 @@ class Compiler:
     def __init__(self, network: Network, kernels: str) -> None:
         """`kernels` is the flag: "auto" uses those of `nn.cpu` where they pay, and "tensorflow" never does."""
         self._gpu = gpu = on_gpu()
-        self.xla = gpu or not any(isinstance(layer, Conv2D) for layer in network.layers)
+        self.xla = all(layer.compilable and (gpu or not layer.convolves) for layer in network.layers)
         self._layers = network.layers
         self._kernels: Mapping[Layer, Any] = {}
         if kernels == "auto" and not gpu and importlib.util.find_spec("tfdist.nn.cpu"):

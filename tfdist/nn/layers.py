@@ -52,6 +52,8 @@ class Conv2D(Layer):
         pixels: The images are the network's input: of any type, from 0 to 255, and given no gradient.
     """
 
+    convolves = True
+
     def __init__(
         self,
         names: Names,
@@ -126,18 +128,35 @@ class LSTM(Layer):
         self.weights = _kernel_and_bias(names, Weight((inputs + units, 4 * units), kernel), Weight((4 * units,), bias))
 
     def forward(
-        self, x: tf.Tensor, c: tf.Tensor, h: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor
+        self,
+        x: tf.Tensor,
+        c: tf.Tensor,
+        h: tf.Tensor,
+        kernel: tf.Tensor,
+        bias: tf.Tensor,
+        *,
+        starts: tf.Tensor | None = None,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """From inputs [T, B, inputs] and a state [B, units], the state after every step: c and h, [T, B, units]."""
+        """From inputs [T, B, inputs] and a state [B, units], the state after every step: c and h, [T, B, units].
+
+        Args:
+            starts: [T, B, 1]. The state is set to 0 before each step at which this is 1.
+        """
         input_kernel, recurrent_kernel = kernel[: self.inputs], kernel[self.inputs :]
 
-        def step(state: tuple[tf.Tensor, tf.Tensor], projected: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            c, h = state
-            i, g, f, o = tf.split(projected + h @ recurrent_kernel, 4, axis=1)
+        def step(state: tuple[tf.Tensor, tf.Tensor], row: dict[str, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+            c, h = state if starts is None else (part * (1 - row["starts"]) for part in state)
+            i, g, f, o = tf.split(row["projected"] + h @ recurrent_kernel, 4, axis=1)
             c = c * tf.sigmoid(f + 1) + tf.sigmoid(i) * tf.tanh(g)
             return c, tf.tanh(c) * tf.sigmoid(o)
 
-        return tf.scan(step, tf.tensordot(x, input_kernel, axes=1) + bias, (c, h))
+        rows = {"projected": tf.tensordot(x, input_kernel, axes=1) + bias}
+        if starts is not None:
+            rows["starts"] = starts
+        if x.shape[0] == 1:  # Without a loop, any converter can take an exported policy.
+            c, h = step((c, h), {name: sequence[0] for name, sequence in rows.items()})
+            return c[None], h[None]
+        return tf.scan(step, rows, (c, h))
 
 
 class BatchNorm(Layer):

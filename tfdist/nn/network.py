@@ -8,7 +8,7 @@ import abc
 import contextlib
 import contextvars
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -33,9 +33,15 @@ class Layer(abc.ABC):
 
     Attributes:
         weights: By checkpoint name, in the order in which `forward` takes them.
+        untrained: The names of those that no gradient trains.
+        convolves: Whether it has convolutions, on which XLA's CPU code is slow.
+        compilable: Whether XLA can compile it at all.
     """
 
     weights: dict[str, Weight]
+    untrained: Set[str] = frozenset()
+    convolves = False
+    compilable = True
 
     @abc.abstractmethod
     def forward(self, *arguments: Any, **options: Any) -> Any:
@@ -70,6 +76,11 @@ class Network:
     def shapes(self) -> dict[str, Shape]:
         """The weights' shapes."""
         return {name: weight.shape for name, weight in self.weights.items()}
+
+    @property
+    def untrained(self) -> set[str]:
+        """The names of the weights that belong in a group without an optimiser."""
+        return {name for layer in self.layers for name in layer.untrained}
 
     @property
     def size(self) -> int:

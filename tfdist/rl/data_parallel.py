@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from tfdist.cluster.peers import Peers
 from tfdist.console import say
-from tfdist.nn.compiling import Compiler
+from tfdist.nn.compiling import Compiler, on_gpu
 from tfdist.nn.layers import Conv2D
 from tfdist.nn.layout import Arrays, Layout, Params
 from tfdist.nn.network import Network
@@ -58,10 +58,12 @@ def shuffled_batches(rng: np.random.Generator, sizes: Sequence[int], batch_size:
 
 def pays(network: Network, batch_size: int, workers: int) -> bool:
     """Whether sharing a minibatch's arithmetic saves more time than adding up its gradient takes."""
-    multiply_adds, gpu = network.size, bool(tf.config.get_visible_devices("GPU"))
+    multiply_adds, gpu = network.size, on_gpu()
     for layer in network.layers:
         if isinstance(layer, Conv2D):  # Its weights are used at every place of the image.
             multiply_adds += layer.size**2 * layer.input_shape[2] * math.prod(layer.output_shape)
+        elif layer.convolves:  # A user's torso, whose sizes are not known.
+            return True
     alone = 3 * multiply_adds * batch_size / (_GPU_MULTIPLY_ADDS if gpu else _CPU_MULTIPLY_ADDS)  # Backwards is double.
     return alone / workers + _SUM_SECONDS + 4 * network.size / _SUM_BYTES_PER_SECOND < alone
 
@@ -107,7 +109,7 @@ class ParallelLoop:
     """
 
     def __init__(self, differentiate: Differentiate, apply: Apply, compiler: Compiler, example: Arrays) -> None:
-        """`example` has one sample."""
+        """`example` is the smallest minibatch."""
         self._peers = Peers()
         self._example = example
         self._sender = ThreadPoolExecutor(1, "sum")

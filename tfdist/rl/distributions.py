@@ -17,10 +17,12 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 def sample(probs: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
     """One action for each row of [N, actions], by inverting the cumulative distribution at `uniforms`, [N].
 
-    NaNs give a valid action too, since reporting them is the trainer's job.
+    An action of probability 0 is never drawn, even if rounding leaves a row's sum below 1. NaNs give a valid action
+    too, since reporting them is the trainer's job.
     """
     require_rank(2, probs=probs)
-    return (probs[:, :-1].cumsum(axis=1) <= uniforms[:, None]).sum(axis=1)
+    cumulative = probs.cumsum(axis=1)
+    return (cumulative[:, :-1] <= uniforms[:, None] * cumulative[:, -1:]).sum(axis=1)
 
 
 def epsilon_greedy(q: np.ndarray, epsilon: np.ndarray | float, rng: np.random.Generator) -> np.ndarray:

@@ -24,15 +24,16 @@ class MinibatchLoop:
     def __init__(
         self, step: Step, compiler: Compiler, example: Arrays, batch_size: int, chunk: int = 64, warm_up: bool = True
     ) -> None:
-        """`example` has one sample. `warm_up` compiles now, by a step on it at a learning rate of 0."""
+        """`example` is the smallest minibatch. `warm_up` compiles now, by a step on it at a learning rate of 0."""
         self._batch_size = batch_size if compiler.xla else None
         self._dtypes = {name: array.dtype for name, array in example.items()}
-        sample_bytes = sum(array.nbytes for array in example.values())
+        sample_bytes = sum(array[0].nbytes for array in example.values())
         self._chunk = max(1, min(chunk, _CHUNK_BYTES // (batch_size * sample_bytes)))
         self._one_step = compiler.graph(step, [_specs(example, None), tf.TensorSpec([])])
         self._many_steps = functools.cache(lambda: self._trace_loop(step, example, batch_size))
         if warm_up:
-            self.run(example, np.zeros((1, self._batch_size or 1), int), np.zeros(1))
+            rows = self._batch_size or len(next(iter(example.values())))
+            self.run(example, np.zeros((1, rows), int), np.zeros(1))
 
     def run(self, samples: Arrays, indices: np.ndarray, rates: np.ndarray) -> dict[str, np.ndarray]:
         """Steps on the rows `indices[k]` of `samples` at `rates[k]`, for each k. Returns the last step's report."""

@@ -12,7 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
+from tfdist.errors import UserError
 from tfdist.nn.layout import Params
+from tfdist.rl.acting import Acting
 from tfdist.settings import Settings
 
 C = TypeVar("C", bound=Settings)
@@ -76,12 +78,55 @@ class Model(abc.ABC, Generic[C]):
     def serving(self) -> Serving:
         """What `predict` computes, for a SavedModel."""
 
+    def acting(self) -> Acting:
+        """What `act` computes, for a SavedModel too. It uses the weights of `serving`."""
+        raise UserError(f"{self.checkpoint.path} cannot act on raw observations")
+
+    def act(
+        self,
+        observation: Any,
+        state: np.ndarray | None = None,
+        action_mask: Any = None,
+        *,
+        reward: float = 0.0,
+        greedy: bool | None = None,
+    ) -> tuple[Any, np.ndarray | None]:
+        """Chooses the action for one observation, both as the environment gives and takes them.
+
+        Args:
+            observation: After any `--env_wrappers`.
+            state: What the last call returned, or None at the start of an episode.
+            action_mask: True for each action that may be chosen.
+            reward: What the last action earned. Only UNREAL's network reads it.
+            greedy: False draws the action from the policy. By default it is the best one.
+
+        Returns:
+            The action, and the state: recent frames and an LSTM's memory, or None for a policy that has neither.
+
+        Raises:
+            UserError: An argument has the wrong shape, or values that its space does not have.
+        """
+        acting, function = self._acting
+        greedy = getattr(self.config, "greedy", True) if greedy is None else greedy
+        outputs = function(acting.batch_of_one(observation, state, action_mask, reward), bool(greedy))
+        action = outputs["action"].numpy()[0, ...]
+        is_choice = action.ndim == 0 and action.dtype.kind == "i"
+        return int(action) if is_choice else action, outputs["next_state"].numpy()[0] if acting.state_size else None
+
+    @functools.cached_property
+    def _acting(self) -> tuple[Acting, Callable[..., Params]]:
+        acting = self.acting()
+        return acting, tf.function(functools.partial(acting.function, self._variables), autograph=False)
+
     def _run(self, **inputs: np.ndarray) -> dict[str, np.ndarray]:
         """What `serving` computes, on arrays."""
         return {name: output.numpy() for name, output in self._served(**inputs).items()}
 
     @functools.cached_property
     def _served(self) -> Callable[..., Params]:
-        serving = self.serving()
-        params = {name: tf.Variable(array, trainable=False) for name, array in serving.weights.items()}
-        return tf.function(functools.partial(serving.function, params), autograph=False, reduce_retracing=True)
+        function = functools.partial(self.serving().function, self._variables)
+        return tf.function(function, autograph=False, reduce_retracing=True)
+
+    @functools.cached_property
+    def _variables(self) -> dict[str, tf.Variable]:
+        return {name: tf.Variable(array, trainable=False) for name, array in self.serving().weights.items()}

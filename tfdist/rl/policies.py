@@ -12,10 +12,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfdist.nn import ops
 from tfdist.rl import distributions
 
 Bounds = Sequence[tuple[float | None, float | None]]  # For each number of an action. None is no bound.
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
+_TINY = 1e-20
+_FORBIDDEN = np.float32(-1e30)  # Its probability is exactly 0. Minus infinity would make gradients NaN.
+
+
+def restrict(logits: Any, allowed: Any) -> Any:
+    """The logits of a policy that keeps to the allowed choices (Huang and Ontanon 2020, arXiv 2006.14171)."""
+    return ops.where(allowed, logits, _FORBIDDEN)
 
 
 class Categorical:
@@ -26,7 +34,8 @@ class Categorical:
     def __init__(self, shape: Sequence[int], bounds: Bounds) -> None:
         self._shape = [-1, *shape]
         self._low, high = np.array(bounds, np.int64).T
-        edges = [0, *np.cumsum(high - self._low + 1).tolist()]
+        self.choices: list[int] = (high - self._low + 1).tolist()
+        edges = [0, *itertools.accumulate(self.choices)]
         self._parts = [slice(start, end) for start, end in itertools.pairwise(edges)]
         self.width: int = edges[-1]
 
@@ -37,6 +46,10 @@ class Categorical:
             return np.array([part.argmax(axis=1) for part in logits], self.dtype).T
         choices = [distributions.sample(distributions.softmax(part), rng.random(len(head))) for part in logits]
         return np.array(choices, self.dtype).T
+
+    def perturb(self, head: tf.Tensor) -> tf.Tensor:
+        """A head whose most likely action is a sample of this one. It is the Gumbel-max trick."""
+        return head - tf.math.log(-tf.math.log(tf.random.uniform(tf.shape(head), minval=_TINY)))
 
     def for_env(self, actions: np.ndarray) -> np.ndarray:
         return (actions + self._low).reshape(self._shape)
@@ -77,6 +90,11 @@ class Gaussian:
         """A sample for each row; without `rng`, the most likely action."""
         mean, log_std = self._halves(head)
         return mean if rng is None else mean + np.exp(log_std) * rng.standard_normal(mean.shape, np.float32)
+
+    def perturb(self, head: tf.Tensor) -> tf.Tensor:
+        """A head whose most likely action is a sample of this one."""
+        mean, log_std = self._halves(head)
+        return tf.concat([mean + tf.exp(log_std) * tf.random.normal(tf.shape(mean)), log_std], axis=1)
 
     def for_env(self, actions: np.ndarray) -> np.ndarray:
         return (self._centre + self._radius * actions).clip(self._low, self._high).reshape(self._shape)

@@ -133,6 +133,9 @@ def as_commands(actions: np.ndarray, actor: Actor) -> Any:
 
 def require_finite(observations: np.ndarray, actor: Actor) -> np.ndarray:
     """The observations, unless they hold a NaN. It is checked here, where one look serves a whole batch."""
-    if observations.dtype != np.uint8 and not np.isfinite(observations).all():
+    if fields := observations.dtype.names:
+        for name in fields:
+            require_finite(observations[name], actor)
+    elif observations.dtype.kind == "f" and not np.isfinite(observations).all():
         raise UserError(f"{actor.env.get_wrapper_attr('env_name')} gave an observation that is NaN or infinite")
     return observations

@@ -43,6 +43,11 @@ def env_id(settings: AgentSettings) -> str:
     return MAZE if settings.env_type == "maze" else settings.env_name
 
 
+def action_repeat(settings: AgentSettings) -> int:
+    """The environment's steps for each action."""
+    return settings.action_repeat or (1 if env_id(settings).endswith(MAZE) or settings.atari_protocol else 4)
+
+
 def make_environment(settings: AgentSettings) -> gymnasium.Env:
     """Observes an `Observation`, and renders the image behind its frame."""
     name = env_id(settings)
@@ -78,8 +83,7 @@ def _make_in_child(settings: AgentSettings, spec: EnvSpec) -> gymnasium.Env:
 
 def _open(settings: AgentSettings, name: str) -> gymnasium.Env:
     """The environment, with each action repeated."""
-    repeat = settings.action_repeat or (1 if name.endswith(MAZE) or settings.atari_protocol else 4)
-    num_actions = settings.num_actions
+    repeat, num_actions = action_repeat(settings), settings.num_actions
     if settings.env_type != "lab" and is_doom(name):
         env = make_env(name, settings, num_actions=num_actions, defaults=doom.QUICK | {"frame_skip": repeat})
         return doom.HealthReward(env) if settings.health_reward else env

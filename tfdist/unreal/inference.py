@@ -1,20 +1,23 @@
 """An UNREAL checkpoint outside training."""
 
+import functools
 from typing import Any
 
+import cv2
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
+from tfdist.envs import parts
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
-from tfdist.rl import evaluation
+from tfdist.rl import acting, evaluation
 from tfdist.rl.model import Model, Serving, Trial
 from tfdist.unreal import frames as framing
 from tfdist.unreal.agent import Agent
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.environment import env_id, make_environment
+from tfdist.unreal.environment import action_repeat, env_id, make_environment
 from tfdist.unreal.experience import zero_state
 from tfdist.unreal.legacy import checkpoints
 from tfdist.unreal.network import UNITS, UnrealNetwork, names
@@ -101,6 +104,33 @@ class UnrealModel(Model[UnrealConfig]):
             "h": tf.TensorSpec([1, UNITS]),
         }
         return Serving(self._unroll, inputs, self.weights)
+
+    def acting(self) -> acting.Acting:
+        """The state is the LSTM's c and h, and then the last action."""
+        config, first = self.config, 0
+        if config.env_type == "lab":
+            part = parts.Part((), framing.SHAPE, "uint8", layout=(0, 3, False))
+        else:
+            with make_environment(config) as env:
+                (part,), first = parts.parts_read(env, config), int(env.get_wrapper_attr("raw_action_space").start)
+        left_out = acting.not_included(config, [part], action_repeat(config))
+        if config.health_reward:
+            left_out.append("--health_reward")
+        policy = functools.partial(self._act, part, first)
+        distribution = acting.one_choice(self.network.num_actions, first)
+        return acting.Acting(policy, distribution, [part], 2 * UNITS + 1, takes_reward=True, left_out=left_out)
+
+    def _act(self, part: parts.Part, first: int, params: Params, raw: Any, inputs: Params, choose: Any) -> Params:
+        assert part.image is not None
+        newest = acting.pixels(part, raw[0])[..., -part.image.channels :]
+        frames = acting.resized(newest, lambda plane: cv2.resize(plane, framing.SHAPE[:2]))
+        frames = tf.concat([frames] * 3, axis=3) if part.image.channels == 1 else frames[..., :3]
+        c, h, last_action = tf.split(inputs[acting.STATE], [UNITS, UNITS, 1], axis=1)
+        reward = tf.clip_by_value(inputs[acting.REWARD], -1, 1) if self.config.corrected else inputs[acting.REWARD]
+        one_hot = tf.one_hot(tf.cast(last_action[:, 0], tf.int32), self.network.num_actions)
+        logits, _, c, h = self.network.step(params, frames, tf.concat([one_hot, reward[:, None]], axis=1), c, h)
+        action = choose(logits)["action"]
+        return {"action": action, "next_state": tf.concat([c, h, tf.cast(action - first, tf.float32)[:, None]], axis=1)}
 
     def _unroll(
         self, params: Params, frames: tf.Tensor, action_reward: tf.Tensor, c: tf.Tensor, h: tf.Tensor

@@ -1,5 +1,7 @@
 """The LSTM: BLAS for the products, and one compiled pass over the gates of each step."""
 
+from typing import Any
+
 import numba
 import numpy as np
 
@@ -15,6 +17,11 @@ class LSTMKernel(Kernel):
     """`layers.LSTM`. Its residual is the gates at every step, [T, B, 4, units]."""
 
     outputs, residuals = 2, 1
+
+    def in_graph(self, *arguments: Any, known: Any = None, starts: Any = None) -> Any:
+        if starts is not None:  # The kernel never clears the state.
+            return self.layer.forward(*arguments, starts=starts)
+        return super().in_graph(*arguments, known=known)
 
     def forward(self, *arguments: np.ndarray) -> list[np.ndarray]:
         x, c0, h0, kernel, bias = arguments

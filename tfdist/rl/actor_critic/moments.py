@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from tfdist.nn.layout import Arrays
-from tfdist.ppo.config import GymConfig
+from tfdist.rl.actor_critic.config import ActorCriticConfig
+from tfdist.rl.actor_critic.environment import NUMBERS
 from tfdist.rl.data_parallel import Statistics
 
 OBSERVATIONS, RETURNS = "observations", "returns"
@@ -15,11 +16,11 @@ _EPSILON = 1e-8
 _SMALLEST_VARIANCE = 1e-24
 
 
-def initial(config: GymConfig) -> dict[str, np.ndarray]:
+def initial(config: ActorCriticConfig) -> dict[str, np.ndarray]:
     """Moments that change nothing, for whatever these settings normalise."""
     shapes: dict[str, tuple[int, ...]] = {}
-    if config.normalize_observations and not config.images:
-        shapes[OBSERVATIONS] = (math.prod(config.observation_shape),)
+    if config.normalize_observations and config.num_numbers:
+        shapes[OBSERVATIONS] = (config.num_numbers,)
     if config.normalize_returns:
         shapes[RETURNS] = ()
     return {
@@ -35,9 +36,17 @@ def for_acting(arrays: Arrays) -> Arrays:
     return {**arrays, f"{RETURNS}/variance": np.zeros((), np.float32)} if is_initial else arrays
 
 
+def measured(samples: Arrays) -> dict[str, np.ndarray]:
+    """What of a rollout's samples the moments follow, under their names."""
+    arrays = {RETURNS: samples["returns"]}
+    if (numbers := samples.get(NUMBERS)) is not None:
+        arrays[OBSERVATIONS] = numbers.reshape(-1, math.prod(numbers.shape[1:]))
+    return arrays
+
+
 def merged(moments: Arrays, count: int, rollout: Mapping[str, Statistics]) -> dict[str, np.ndarray]:
-    """The moments of the `count` earlier samples and of the rollout's together."""
-    result: dict[str, np.ndarray] = {}
+    """The whole group, with the moments of the `count` earlier samples and of the rollout's together."""
+    result = dict(moments)
     for name in (OBSERVATIONS, RETURNS):
         if has(moments, name):
             earlier = Statistics(count, moments[f"{name}/mean"].astype(np.float64), moments[f"{name}/variance"])

@@ -1,0 +1,1 @@
+"""What `ppo` and `a3c` share: a policy and a value function for any Gymnasium environment, and all but their loss."""

@@ -1,0 +1,108 @@
+"""The flags that `ppo` and `a3c` share."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping
+from typing import Any, Self
+
+from tfdist.envs.settings import EnvSettings
+from tfdist.errors import UserError
+from tfdist.limits import MAX_IMAGE_SIDE
+from tfdist.settings import flag
+from tfdist.training.config import Places, TrainingConfig
+
+_FIXED_BY_WEIGHTS = (
+    *("hidden_sizes", "activation", "image_size", "convolutions", "lstm_size"),
+    *("normalize_observations", "normalize_returns"),
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ActorCriticConfig(EnvSettings, TrainingConfig):
+    """The environment, the network and the advantages. The plain fields are read from the environment.
+
+    Attributes:
+        observation_shape: What the network takes, after `make_environment` has prepared it.
+        images: Whether that is uint8 [height, width, channels].
+        numbers_beside: How many numbers it takes beside images.
+        observation_parts: The `envs.parts.Part`s from which those are made.
+        action_shape: The shape of one action in the environment.
+        discrete: Whether each number of an action is a choice among integers.
+        action_bounds: The lowest and the highest value of each of those numbers; None where there is no bound.
+        masked: Whether the environment says which choices are allowed, and is heeded.
+    """
+
+    env_name: str = flag("", "A Gymnasium id, or module:Id to import the module that registers it.", sticky=True)
+    use_action_mask: bool = flag(
+        True, 'Choose only among the actions that info["action_mask"] or action_masks() allows.', sticky=True
+    )
+
+    network: str = flag(
+        "",
+        "A torso of your own, as module:function. Given the observation space, it returns a Keras model or a tf.Module "
+        "from observations to features.",
+        sticky=True,
+    )
+    hidden_sizes: tuple[int, ...] = flag(
+        (64, 64), "For vectors: the layers of the policy, and of the value function.", minimum=1, sticky=True
+    )
+    activation: str = flag("tanh", "The activation of those layers.", choices=("tanh", "relu"), sticky=True)
+    image_size: int = flag(
+        84,
+        "For images: the side of the square that they are resized to.",
+        minimum=36,
+        maximum=MAX_IMAGE_SIDE,
+        sticky=True,
+    )
+    convolutions: str = flag(
+        "large",
+        "For images: DQN's three convolutions and 512 features, or A3C's two and 256.",
+        choices=("large", "small"),
+        sticky=True,
+    )
+    lstm_size: int = flag(0, "Units of an LSTM before the heads. With 0 there is no memory.", minimum=0, sticky=True)
+    initial_std: float = flag(
+        1.0, "For continuous actions: the first std of the policy, where the bounds are -1 and 1.", above=0
+    )
+    normalize_observations: bool = flag(
+        True, "For vectors: standardise them by their running mean and variance.", sticky=True
+    )
+    normalize_returns: bool = flag(
+        True, "Learn values in units of the returns' running deviation, whatever the rewards' scale.", sticky=True
+    )
+
+    gamma: float = flag(0.99, "Discount.", minimum=0, maximum=1)
+    gae_lambda: float = flag(0.95, "Lambda of generalised advantage estimation.", minimum=0, maximum=1)
+    corrected: bool = flag(True, "This command has none of the original's defects to keep.", inert=True)
+
+    observation_shape: tuple[int, ...] = ()
+    images: bool = False
+    numbers_beside: int = 0
+    observation_parts: tuple[tuple[Any, ...], ...] = ()
+    action_shape: tuple[int, ...] = ()
+    discrete: bool = True
+    action_bounds: tuple[tuple[float | None, float | None], ...] = ()
+    masked: bool = False
+
+    @property
+    def num_numbers(self) -> int:
+        """How many numbers the network takes that are not pixels."""
+        return self.numbers_beside if self.images else math.prod(self.observation_shape)
+
+    @property
+    def sample_bytes(self) -> int:
+        """About the memory that one step of a rollout takes."""
+        pixels = math.prod(self.observation_shape) if self.images else 0
+        return pixels + 4 * self.num_numbers + 8 * self.lstm_size + 32
+
+    def continuing(self, stored: Mapping[str, Any]) -> Self:
+        """These settings, for weights that were trained with `stored`."""
+        for name, (ours, theirs) in self.differences({**self.defaults(), **stored}).items():
+            if name in _FIXED_BY_WEIGHTS:
+                raise UserError(f"--{name} cannot be {ours}: the checkpoint's weights were trained with {theirs}")
+        return self
+
+    def default_places(self, command: str) -> Places:
+        folder = f"runs/{command}/" + re.sub(r"[^\w-]", "_", self.env_name)
+        return Places(folder, folder)

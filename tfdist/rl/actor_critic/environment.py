@@ -1,0 +1,205 @@
+"""Any Gymnasium environment, as the network sees it, and its spaces as settings."""
+
+import functools
+from typing import Any, TypeVar
+
+import cv2
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from tfdist.envs import atari, doom, images, masks, old_readings, parts, wrappers
+from tfdist.envs.making import closing_on_error, find_spec, is_atari, is_doom, make_env
+from tfdist.errors import UserError
+from tfdist.nn.layout import Arrays
+from tfdist.rl.actor_critic.config import ActorCriticConfig
+
+C = TypeVar("C", bound=ActorCriticConfig)
+
+# The network's inputs. STARTS is 1 at an episode's first step.
+IMAGES, NUMBERS, MASKS, STARTS = "images", "numbers", "masks", "starts"
+_UNBOUNDED = 1e18  # Some environments write the largest float for "no bound".
+_ATARI_FRAMES = 4
+
+
+def make_environment(config: ActorCriticConfig, render_mode: str | None = None) -> gymnasium.Env:
+    """Observes square uint8 images [height, width, channels], an array of float32, or a pair of both."""
+    name = config.env_name
+    arguments = find_spec(name).kwargs | config.env_arguments()
+    is_screen = is_atari(name) and arguments.get("obs_type") != "ram" and not arguments.get("sound_obs")
+    if is_screen:
+        env = _make_atari(config, arguments, render_mode)
+    else:
+        env = make_env(name, config, render_mode=render_mode, defaults=doom.QUICK if is_doom(name) else None)
+    with closing_on_error(env):
+        space, convert = env.observation_space, functools.partial(square, side=config.image_size)
+        rule = old_readings.ppo if config.old_reading else images.image_layout
+        if len(dict(images.leaves(space))) > 1 and not is_doom(name):
+            return _read_parts(env, config, rule, convert)
+        if (layout := images.find_image(env, rule)) is None:
+            if not isinstance(space, spaces.Box):
+                return wrappers.Numbers(env)
+            return env if space.dtype == np.float32 else wrappers.Numbers(env, space.shape)
+        env = wrappers.Images(env, layout, convert)
+    return wrappers.FrameStack(env, _ATARI_FRAMES) if is_screen and not layout.frames else env
+
+
+def with_spaces(config: C, env: gymnasium.Env) -> C:
+    """The settings, with the environment's spaces in them. It resets the environment, to see if it gives a mask."""
+    space = env.observation_space
+    seen, beside = space if isinstance(space, spaces.Tuple) else (space, None)
+    discrete = not isinstance(env.action_space, spaces.Box)
+    return config.replace(
+        observation_shape=seen.shape,
+        images=seen.dtype == np.uint8,
+        numbers_beside=0 if beside is None else spaces.flatdim(beside),
+        observation_parts=parts.parts_read(env, config),
+        action_shape=env.action_space.shape,
+        discrete=discrete,
+        action_bounds=_action_bounds(env.action_space, config.env_name),
+        masked=discrete and config.use_action_mask and masks.gives_masks(env, config.seed),
+    )
+
+
+def input_types(config: ActorCriticConfig) -> dict[str, np.dtype]:
+    """The type and shape of each of the network's inputs, for one step."""
+    types = {}
+    if config.images:
+        types[IMAGES] = np.dtype((np.uint8, config.observation_shape))
+    if config.num_numbers:
+        types[NUMBERS] = np.dtype((np.float32, (config.numbers_beside,) if config.images else config.observation_shape))
+    if config.masked:
+        types[MASKS] = np.dtype((bool, (sum(_choices(config)),)))
+    if config.lstm_size:
+        types[STARTS] = np.dtype((np.float32, (1,)))
+    return types
+
+
+def for_network(env: gymnasium.Env, config: ActorCriticConfig) -> gymnasium.Env:
+    """What `make_environment` has made, observing all the network's inputs. `as_inputs` names them."""
+    return _Records(env, config) if len(input_types(config)) > 1 else env
+
+
+def as_inputs(observations: Any, config: ActorCriticConfig) -> Arrays:
+    """A batch of such observations, as arrays by name."""
+    observations = np.asarray(observations)
+    if names := observations.dtype.names:
+        return {name: np.ascontiguousarray(observations[name]) for name in names}
+    return {IMAGES if config.images else NUMBERS: observations}
+
+
+class _Records(gymnasium.Wrapper):
+    """Observes one NumPy record with a field for each input, so that a rollout of them is still one array."""
+
+    def __init__(self, env: gymnasium.Env, config: ActorCriticConfig) -> None:
+        super().__init__(env)
+        self._masks = masks.Reader(env, _choices(config)) if config.masked else None
+        self._is_pair, self._has_starts = bool(config.numbers_beside), bool(config.lstm_size)
+        self.observation_space = gymnasium.Space((), np.dtype(list(input_types(config).items()), align=True))
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self._record(observation, info, first=True, last=False), info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        record = self._record(observation, info, first=False, last=terminated or truncated)
+        return record, reward, terminated, truncated, info
+
+    def _record(self, observation: Any, info: dict[str, Any], first: bool, last: bool) -> np.ndarray:
+        fields = list(observation) if self._is_pair else [observation]
+        if self._masks:
+            fields.append(True if last else self._masks.read(info))
+        if self._has_starts:
+            fields.append(first)
+        return np.array(tuple(fields), self.observation_space.dtype)
+
+
+def require_fit(config: ActorCriticConfig, trained: ActorCriticConfig) -> None:
+    """Raises `UserError` unless a network trained in one environment can act in the other."""
+    ours, theirs = describe_spaces(config), describe_spaces(trained)
+    if ours != theirs or config.action_bounds != trained.action_bounds:
+        raise UserError(
+            f"the checkpoint was trained in {trained.env_name}, with {' and '.join(theirs.values())}; "
+            f"{config.env_name} has {' and '.join(ours.values())}"
+        )
+
+
+def describe_spaces(config: ActorCriticConfig) -> dict[str, str]:
+    """The observations and the actions, in words."""
+    ranges = ", ".join(
+        f"{-np.inf if low is None else low:g} to {np.inf if high is None else high:g}"
+        for low, high in dict.fromkeys(config.action_bounds)
+    )
+    shape = f" {list(config.action_shape)}" if config.action_shape else ""
+    beside = f" with vectors [{config.numbers_beside}]" if config.numbers_beside else ""
+    return {
+        "observations": f"{'images' if config.images else 'vectors'} {list(config.observation_shape)}{beside}",
+        "actions": f"{'discrete' if config.discrete else 'continuous'} actions{shape} from {ranges}",
+    }
+
+
+def _read_parts(env: gymnasium.Env, config: ActorCriticConfig, rule: images.Rule, convert: Any) -> gymnasium.Env:
+    """A dictionary or a tuple. Beside other parts, only bytes and RGB are images: other grids may as well be tables."""
+    space = env.observation_space
+    found = dict(images.leaves(space))
+    layouts = {x.keys: x for x in images.find_images(env, rule) if found[x.keys].dtype == np.uint8 or x.channels == 3}
+    usable = [isinstance(part, parts.NUMERIC) for part in found.values()]
+    try:  # Weights that were trained on the flattened whole, text and all, keep it.
+        was_flattened = not config.images and config.observation_shape == (spaces.flatdim(space),)
+    except (ValueError, NotImplementedError):
+        was_flattened = False
+    if was_flattened or not any(usable) or (all(usable) and not layouts):
+        return wrappers.Numbers(env)
+    return parts.Mixed(env, layouts, convert)
+
+
+def _choices(config: ActorCriticConfig) -> list[int]:
+    """How many values each number of a discrete action has."""
+    low, high = np.array(config.action_bounds, int).T
+    return (high - low + 1).tolist()
+
+
+def _make_atari(config: ActorCriticConfig, arguments: dict[str, Any], render_mode: str | None) -> gymnasium.Env:
+    """Grey frames after a random start. Each is the brighter of an action's last two, since sprites flicker."""
+    skip, size = arguments.get("frameskip", atari.FRAME_SKIP), (config.image_size, config.image_size)
+    if config.atari_protocol or skip == 1 or (isinstance(skip, int) and not config.old_reading):
+        return make_env(config.env_name, config, render_mode=render_mode, frame_size=size)
+    unpooled = functools.partial(atari.StandardFrames, skip=1, size=size, noop_max=config.noop_max)  # The id skips.
+    return make_env(config.env_name, config, render_mode=render_mode, prepare=unpooled, defaults={"obs_type": "ram"})
+
+
+def square(image: np.ndarray, side: int) -> np.ndarray:
+    """The image [height, width, channels] as bytes, resized."""
+    if image.dtype != np.uint8:
+        image = image.round().astype(np.uint8)
+    return resize(image, side)
+
+
+def resize(image: np.ndarray, side: int) -> np.ndarray:
+    """The same without rounding."""
+    if image.shape[:2] == (side, side):
+        return image
+    # OpenCV's area filter takes at most four channels at a time.
+    parts = [image[..., first : first + 4] for first in range(0, image.shape[2], 4)]
+    return np.dstack([cv2.resize(part, (side, side), interpolation=cv2.INTER_AREA) for part in parts])
+
+
+def _action_bounds(space: gymnasium.Space, env_name: str) -> tuple[tuple[float | None, float | None], ...]:
+    low: Any
+    high: Any
+    if isinstance(space, spaces.Discrete):
+        low, high = space.start, space.start + space.n - 1
+    elif isinstance(space, spaces.MultiDiscrete):
+        low, high = space.start, space.start + space.nvec - 1
+    elif isinstance(space, spaces.MultiBinary):
+        low, high = np.zeros(space.shape, int), np.ones(space.shape, int)
+    elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
+        low, high = space.low, space.high
+    else:
+        raise UserError(
+            f"the actions of {env_name} are {space}. The policy takes Discrete, MultiDiscrete, MultiBinary or a Box "
+            "of floats: give it one of these with --env_wrappers."
+        )
+    lows, highs = ([x if abs(x) < _UNBOUNDED else None for x in np.ravel(side).tolist()] for side in (low, high))
+    return tuple(zip(lows, highs, strict=True))

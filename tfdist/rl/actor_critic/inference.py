@@ -1,0 +1,161 @@
+"""A checkpoint of `tfdist ppo` or `tfdist a3c`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import tensorflow as tf
+
+from tfdist.checkpoint import Checkpoint
+from tfdist.envs import parts
+from tfdist.envs.making import closing_on_error
+from tfdist.errors import UserError
+from tfdist.nn.compiling import Compiler
+from tfdist.nn.layout import Params
+from tfdist.rl import acting, episodes, evaluation
+from tfdist.rl.actor_critic import environment, moments
+from tfdist.rl.actor_critic.config import ActorCriticConfig
+from tfdist.rl.actor_critic.environment import IMAGES, NUMBERS, STARTS
+from tfdist.rl.actor_critic.network import STATES, ActorCritic
+from tfdist.rl.model import Model, Serving, Trial
+from tfdist.rl.rollouts import Policy
+
+_DEFAULT_MAX_STEPS = 27_000  # Half an hour of an Atari game, in which a greedy policy can get stuck for good.
+
+
+class ActorCriticModel(Model[Any]):
+    """The policy with its stored moments. A subclass gives `system`, and a `config_class` with the flag `greedy`."""
+
+    def __init__(self, checkpoint: Checkpoint, config: ActorCriticConfig) -> None:
+        super().__init__(checkpoint, config.continuing(checkpoint.settings))
+        self._network = ActorCritic(config)
+        self._weights = checkpoint.take(self._network.blank_weights() | moments.initial(config))
+        # What `predict` calls the network's inputs.
+        names = {"obs": IMAGES, "numbers": NUMBERS} if config.images else {"obs": NUMBERS}
+        self._names = {ours: name for ours, name in (names | {"state": STATES}).items() if name in self._network.inputs}
+
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        return False  # No original wrote these.
+
+    def predict(
+        self, obs: npt.ArrayLike, numbers: npt.ArrayLike | None = None, state: npt.ArrayLike | None = None
+    ) -> dict[str, np.ndarray]:
+        """Runs the network, without a mask, on a batch that has been prepared for it.
+
+        Args:
+            obs: Images or vectors.
+            numbers: The vectors that go beside images, if the environment has both.
+            state: With an LSTM, the last `next_state`. None starts an episode in every row.
+
+        Returns:
+            The most likely `actions` and the `values` [N], with `probs` if discrete and `mean` and `std` if not.
+        """
+        given = {"obs": obs, "numbers": numbers, "state": state}
+        inputs: dict[str, np.ndarray] = {}
+        for name, spec in self.serving().inputs.items():
+            rows = len(inputs["obs"]) if inputs else None
+            if name == "state" and state is None:
+                given[name] = np.zeros((rows or 0, *spec.shape[1:]))
+            array = np.asarray(given[name])
+            if not tf.TensorShape([rows, *spec.shape[1:]]).is_compatible_with(array.shape):
+                got = "nothing" if given[name] is None else [*array.shape]
+                raise UserError(f"this network needs {name} of shape {[rows or 'N', *spec.shape[1:]]}, and got {got}")
+            if spec.dtype == tf.uint8 and not np.issubdtype(array.dtype, np.integer):
+                raise UserError(f"this network needs pixels from 0 to 255 as uint8, and got {array.dtype}")
+            inputs[name] = array.astype(spec.dtype.as_numpy_dtype)
+        return self._run(**inputs)
+
+    def describe(self) -> dict[str, Any]:
+        config = self.config
+        facts = {"env_name": config.env_name, **environment.describe_spaces(config)}
+        facts |= {name: value for name in ("network", "lstm_size", "masked") if (value := getattr(config, name))}
+        return facts | {"parameters": self._network.size} | episodes.progress(self.checkpoint.state)
+
+    def evaluate(self, trial: Trial) -> dict[str, Any]:
+        config = self.config.overridden(env_name=trial.env_name or self.config.env_name)
+        config = config.inherit(self.checkpoint.settings, same_run=True)
+        with closing_on_error(environment.make_environment(config, "rgb_array" if trial.record else None)) as env:
+            config = environment.with_spaces(config, env)
+            environment.require_fit(config, ActorCriticConfig.from_dict(self.checkpoint.settings))
+        network = self._network if config.masked == self.config.masked else ActorCritic(config)
+        predictor = Compiler(network, config.kernels).predictor(network.step, lambda: self._weights)
+        rng = None if config.greedy else np.random.default_rng([trial.seed, 1])  # Apart from the environment's.
+
+        def new_policy() -> Policy:
+            states = [np.zeros(1, network.inputs[STATES])] if config.lstm_size else []
+
+            def policy(observations: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+                heads, _, *states[:] = predictor(*environment.as_inputs(observations, config).values(), *states)
+                return network.distribution.for_env(network.distribution.choose(heads, rng)), {}
+
+            return policy
+
+        limit = (env.spec and env.spec.max_episode_steps) or _DEFAULT_MAX_STEPS
+        outcomes = evaluation.play(environment.for_network(env, config), new_policy, trial, limit)
+        return evaluation.summarise(list(outcomes), config.env_name)
+
+    def serving(self) -> Serving:
+        types = {ours: self._network.inputs[name] for ours, name in self._names.items()}
+        specs = {name: tf.TensorSpec([None, *dtype.shape], dtype.base) for name, dtype in types.items()}
+        return Serving(self._serve, specs, self._weights)
+
+    def acting(self) -> acting.Acting:
+        config = self.config
+        if not config.observation_parts:  # The run is older than that setting.
+            with environment.make_environment(config) as env:
+                config = environment.with_spaces(config, env)
+        read = parts.stored(config.observation_parts)
+        depth = sum(part.image.depth for part in read if part.image)
+        frames = config.observation_shape[2] // depth if depth else 1
+        return acting.Acting(
+            functools.partial(self._act, read, frames),
+            self._network.distribution,
+            read,
+            state_size=acting.stack_size(config.observation_shape, frames) + 2 * config.lstm_size,
+            masked=config.masked,
+            left_out=acting.not_included(config, read),
+        )
+
+    def _serve(self, params: Params, **given: tf.Tensor) -> Params:
+        inputs = {self._names[name]: x for name, x in given.items()}
+        head, values, states = self._network(params, _going_on(inputs))
+        outputs = {**self._network.distribution.serve(head), "values": values}
+        return outputs if states is None else outputs | {"next_state": states}
+
+    def _act(
+        self,
+        read: list[parts.Part],
+        frames: int,
+        params: Params,
+        tensors: list[tf.Tensor],
+        given: Params,
+        choose: Callable[[tf.Tensor], Params],
+    ) -> Params:
+        config, inputs, next_state = self.config, {}, []
+        if config.images:
+            images = [self._image(part, x) for part, x in zip(read, tensors, strict=True) if part.image]
+            inputs[IMAGES] = tf.concat(images, axis=3)
+        if frames > 1:
+            inputs[IMAGES], stack = acting.stacked(inputs[IMAGES], given[acting.STATE], frames)
+            next_state.append(stack)
+        if config.num_numbers:
+            inputs[NUMBERS] = acting.numbers(read, tensors)
+        if config.lstm_size:
+            inputs[STATES] = given[acting.STATE][:, -2 * config.lstm_size :]
+        head, _, states = self._network(params, _going_on(inputs))
+        if states is not None:
+            next_state.append(states)
+        return {**choose(head), **({"next_state": tf.concat(next_state, axis=1)} if next_state else {})}
+
+    def _image(self, part: parts.Part, x: tf.Tensor) -> tf.Tensor:
+        image = tf.round(acting.pixels(part, x))
+        side = self.config.image_size
+        return tf.round(acting.resized(image, lambda plane: environment.resize(plane[..., None], side)[..., 0]))
+
+
+def _going_on(inputs: Params) -> Params:
+    """Outside training the caller clears the state, so the network is never told that an episode starts."""
+    return {**inputs, STARTS: 0 * inputs[STATES][:, :1]} if STATES in inputs else inputs

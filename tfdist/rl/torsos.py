@@ -1,0 +1,36 @@
+"""`--network`: the user's torso, for the trainers that take one."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from gymnasium import spaces
+
+from tfdist.envs.importing import find_callable
+from tfdist.envs.parts import Part
+from tfdist.nn.torso import Torso
+
+
+def own_torso(scope: str, network: str, space: spaces.Box | spaces.Dict, seed: int) -> Torso:
+    """The layer that the flag's function makes for that space."""
+    function = find_callable("network", network)
+    if isinstance(space, spaces.Dict):
+        inputs: Any = {name: tf.TensorSpec([None, *(box.shape or ())]) for name, box in space.items()}
+    else:
+        inputs = tf.TensorSpec([None, *space.shape])
+    return Torso(scope, lambda: function(space), inputs, seed, f"--network={network}, given {space}")
+
+
+def split(parts: Sequence[Part], images: tf.Tensor | None, numbers: tf.Tensor | None) -> Any:
+    """A batch in the form of `torso_space`, from the parts' joined images and their flattened numbers."""
+    pieces, channel, column = {}, 0, 0
+    for part in parts:
+        if images is not None and part.image:
+            pieces[part.name] = tf.cast(images[..., channel : channel + part.image.depth], tf.float32)
+            channel += part.image.depth
+        elif numbers is not None:
+            size = math.prod(part.read_shape)
+            pieces[part.name] = tf.reshape(numbers[:, column : column + size], [-1, *part.read_shape])
+            column += size
+    return pieces.get("", pieces)
