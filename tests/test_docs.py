@@ -50,6 +50,7 @@ def test_commands_parse_and_what_they_name_exists(page):
 
 # What makes a command end at once.
 NO_TRAINING = ["--max_seconds=0", "--num_workers=0", "--num_threads=1"]
+FEW_STEPS = ["--total_steps=64", "--noeval_clip", *NO_TRAINING[1:]]
 SHORT = {
     **dict.fromkeys(["thought_game", "source_game", "ppo", "async_q", "unreal", "dl2"], NO_TRAINING),
     "evaluate": ["--episodes=1", "--max_episode_steps=10"],
@@ -71,10 +72,11 @@ def test_commands_run_in_order_with_their_budgets_cut(page, tmp_path, monkeypatc
         (tmp_path / "jobs.csv").write_text(trace)
     for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page.read_text(), re.DOTALL):
         (tmp_path / name).write_text(code)
+    short = SHORT | ({"ppo": FEW_STEPS} if page.name == "monitoring.md" else {})  # `compare` needs curves.
     for argv in filter(None, [BEFORE.get(page.name), *commands(page)]):
         if not any(word.startswith(NOT_HERE) for word in argv):
             general = argv[0] == "dl2_compare" and any(word.startswith("--workload=") for word in argv)
-            tfdist(*argv, *([] if general else SHORT.get(argv[0], [])), status=0)
+            tfdist(*argv, *([] if general else short.get(argv[0], [])), status=0)
             for word in argv:
                 if word.startswith(("--video=", "--plot=", "--output=", "--jobs_out=", "--run_dir=")):
                     assert (tmp_path / word.partition("=")[2]).exists()

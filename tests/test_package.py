@@ -13,7 +13,7 @@ from tfdist import jit
 SYSTEMS = {"async_q", "unreal", "ppo", "thought_sc2", "dl2"}
 LAYERS = [
     {"console", "errors", "jit"},
-    {"limits"},
+    {"limits", "plotting"},
     {"settings"},
     {"nn", "envs", "checkpoint"},
     {"cluster"},

@@ -83,6 +83,12 @@ COMMANDS = {
         ("PATH", "DIR"),
         model_flags=True,
     ),
+    "compare": Command(
+        "Compare the runs at or below some folders. Those that differ only in their seed form a group.",
+        "tfdist.tools.config:Comparison",
+        "tfdist.tools.comparing:compare",
+        ("RUN_DIR...",),
+    ),
     "display": Command(
         "Watch an UNREAL agent and its auxiliary heads.",
         "tfdist.unreal.config:DisplayConfig",
@@ -170,7 +176,7 @@ def _parse(
         show(arguments.help_text(settings_class, name, usage, summary))
         return None
     parsed = arguments.parse(settings_class, argv, name, keep_unknown=keep_unknown)
-    if extra := parsed.positional[len(positional) :]:
+    if (extra := parsed.positional[len(positional) :]) and not "".join(positional).endswith("..."):
         raise UserError(f"unexpected argument {extra[0]!r}; a flag is written --name=value. Usage: {usage}")
     if missing := positional[len(parsed.positional) :]:
         raise UserError(f"{missing[0]} is missing. Usage: {usage}")

@@ -1,22 +1,35 @@
 """Lines for the user: results on standard output, everything else on standard error."""
 
 import contextlib
+import contextvars
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
 _on_closed: list[Callable[[], None]] = []
+is_muted = contextvars.ContextVar("is_muted", default=False)
 
 
 def say(message: str) -> None:
     """Writes progress or a warning."""
-    _write(message, sys.stderr)
+    if not is_muted.get():
+        _write(message, sys.stderr)
 
 
 def show(message: str) -> None:
     """Writes a result."""
     _write(message, sys.stdout)
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Inside the block, this thread's progress and warnings are dropped."""
+    token = is_muted.set(True)
+    try:
+        yield
+    finally:
+        is_muted.reset(token)
 
 
 @contextlib.contextmanager

@@ -14,14 +14,22 @@ def record(state: dict[str, Any], episodes: npt.ArrayLike, recent: Sequence[floa
 
     Args:
         state: The session's.
-        episodes: Rows of a score and a length.
+        episodes: Rows of a score, a length and, optionally, a success.
         recent: What goes into the recent returns in place of their scores, where an original counts otherwise.
     """
-    scores, lengths = np.asarray(episodes, np.float64).reshape(-1, 2).T
+    rows = np.asarray(episodes, np.float64)
+    scores, lengths, *successes = rows.T if rows.size else np.zeros((2, 0))
     state["episodes"] = state.get("episodes", 0) + len(scores)
     returns = [*state.get("recent_returns", []), *(scores.tolist() if recent is None else recent)]
     state["recent_returns"] = returns[-_RECENT:]
-    return {"episode/return": scores.mean(), "episode/length": lengths.mean()} if len(scores) else {}
+    means = {"return": scores.mean(), "length": lengths.mean(), **success_rate(successes)} if len(scores) else {}
+    return {f"episode/{name}": mean for name, mean in means.items()}
+
+
+def success_rate(successes: npt.ArrayLike) -> dict[str, float]:
+    """The mean of the last steps' `info["is_success"]`, over the episodes that had one. The others have NaN."""
+    known = np.asarray(successes)[~np.isnan(successes)]
+    return {"success_rate": float(known.mean())} if known.size else {}
 
 
 def progress(state: Mapping[str, Any], key: str = "recent_return", count: int = _RECENT) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Plays a trained policy, and sums up the episodes in the same way for every system."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,9 +9,10 @@ import numpy as np
 import numpy.typing as npt
 from tqdm import tqdm
 
-from tfdist.console import say
+from tfdist.console import is_muted, say
 from tfdist.envs.wrappers import SAME_GAME, describe_reading
 from tfdist.errors import UserError
+from tfdist.rl import episodes
 from tfdist.rl.model import Trial
 from tfdist.rl.rollouts import Actor, Policy, as_commands, require_finite
 
@@ -19,8 +21,8 @@ _DEFAULT_EPISODES = 10
 
 def play(
     env: gymnasium.Env, new_policy: Callable[[], Policy], trial: Trial, max_steps: int
-) -> Iterator[tuple[float, int, bool]]:
-    """Yields each episode's score, its length, and whether it was cut off. Closes `env` at the end.
+) -> Iterator[tuple[float, int, bool, float]]:
+    """Yields each episode's score, its length, whether it was cut off, and its success or NaN. Then closes `env`.
 
     Args:
         env: What a system's recipe has made.
@@ -37,7 +39,8 @@ def play(
             if episode:
                 actor.restart()
             policy, ended = new_policy(), False
-            for _ in tqdm(range(trial.max_steps or max_steps), f"episode {episode}", leave=False, disable=None):
+            steps = range(trial.max_steps or max_steps)
+            for _ in steps if is_muted.get() else tqdm(steps, f"episode {episode}", leave=False, disable=None):
                 actions, _ = policy(_batch_of_one(actor))
                 _, terminated, truncated = actor.step(as_commands(actions, actor)[0])
                 if trial.record:
@@ -47,12 +50,12 @@ def play(
                     policy = new_policy()
                 elif ended := terminated or truncated:
                     break
-            yield actor.score, actor.length, not ended
+            yield actor.score, actor.length, not ended, float(actor.info.get("is_success", math.nan))
 
 
 def summarise(outcomes: npt.ArrayLike, env_name: str, **more: Any) -> dict[str, Any]:
-    """The result of an evaluation, from rows as `play` gives them, with a system's own keys in `more`."""
-    scores, lengths, cut_off = np.asarray(outcomes, np.float64).T
+    """The result of an evaluation, from rows like `play`'s (success is optional) and a system's own keys."""
+    scores, lengths, cut_off, *successes = np.asarray(outcomes, np.float64).T
     if cut_off.any():
         say(
             f"Warning: {cut_off.sum():.0f} of {len(scores)} episodes were cut off before their end, and their returns "
@@ -67,6 +70,7 @@ def summarise(outcomes: npt.ArrayLike, env_name: str, **more: Any) -> dict[str, 
         "max_return": float(scores.max()),
         "mean_length": float(lengths.mean()),
         "cut_off": int(cut_off.sum()),
+        **episodes.success_rate(successes),
         **more,
     }
 

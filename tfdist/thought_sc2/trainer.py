@@ -12,23 +12,26 @@ from tfdist.cluster.groups import Group
 from tfdist.nn.layout import Arrays, Layout
 from tfdist.nn.optimizers import Adam
 from tfdist.rl import episodes
+from tfdist.rl.monitoring import ModelSystem
 from tfdist.thought_sc2 import network, scaling
 from tfdist.thought_sc2.config import AgentConfig
+from tfdist.thought_sc2.inference import ThoughtModel
 from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.legacy.console import RETURN_TAG, WIN_RATE_TAG
 from tfdist.thought_sc2.worker import FIXED, OLD, TRAINED, minibatch_steps
 from tfdist.training.session import NotFiniteError, Session
-from tfdist.training.system import Report, System
+from tfdist.training.system import Report
 
 C = TypeVar("C", bound=AgentConfig)
 
 _HISTOGRAM_PERIOD = 10
 
 
-class AgentTrainer(System[C]):
+class AgentTrainer(ModelSystem[C]):
     """`session.state` has `games`, `minibatches` (the original's `global_step`) and the last iteration's `tally`."""
 
     iterations = True
+    model_class = ThoughtModel
 
     def __init__(self, config: C) -> None:
         super().__init__(config)

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.checkpoint import load
+from tfdist.cluster import devices
 from tfdist.console import show
 from tfdist.envs.video import VideoWriter
 from tfdist.errors import UserError
@@ -23,7 +24,8 @@ from tfdist.tools.config import Evaluation, Inspection
 def evaluate(config: Evaluation, path: str, model_flags: Sequence[str]) -> None:
     """Plays a checkpoint and prints the result."""
     model = _model(config, path, model_flags, "evaluate")
-    with VideoWriter(config.video) if config.video else contextlib.nullcontext() as video:
+    device = _choose_device(model)
+    with device(), VideoWriter(config.video) if config.video else contextlib.nullcontext() as video:
         record = video.add if video else None
         trial = Trial(
             config.episodes, config.seed, config.max_episode_steps, config.env_name, config.difficulty, record
@@ -71,6 +73,13 @@ def _model(config: ReadingSettings, path: str, model_flags: Sequence[str], comma
     return loading.build_model(
         model_class, checkpoint, arguments.parse_values(model_class.config_class, model_flags, command)
     )
+
+
+def _choose_device(model: Model[Any]) -> devices.Scope:
+    """A GPU only on request: episodes are played one step at a time, which is little arithmetic for any network."""
+    request = "gpu" if str(getattr(model.config, "device", "")).lower() == "gpu" else "cpu"
+    devices.claim(request, parameters=0, rank=0)
+    return devices.choose(request, parameters=0, rank=0, name="The evaluation")
 
 
 def _print(facts: Mapping[str, Any], as_json: bool) -> None:

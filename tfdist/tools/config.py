@@ -1,8 +1,8 @@
-"""The flags of `evaluate` and `inspect`."""
+"""The flags of `evaluate`, `inspect` and `compare`."""
 
 import dataclasses
 
-from tfdist.settings import flag
+from tfdist.settings import Settings, flag
 from tfdist.settings.reading import ReadingSettings
 
 
@@ -26,4 +26,13 @@ class Inspection(ReadingSettings):
     """`tfdist inspect`."""
 
     variables: bool = flag(False, "List every variable with its shape.")
+    json: bool = flag(False, "Print the result as one JSON object.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Comparison(Settings):
+    """`tfdist compare`."""
+
+    tag: str = flag("", "What to compare; by default eval/return if every run has it, or else episode/return.")
+    plot: str = flag("", "Draw each group's curve with its band to this file, such as runs.png.", place=True)
     json: bool = flag(False, "Print the result as one JSON object.")

@@ -46,6 +46,7 @@ class KeepBestHook(Hook):
         self._rank_of_file = rank_of_file or (lambda checkpoint: checkpoint.state.get(key))
         self._select = select
         self._is_unsaved = False
+        self._snapshot: Checkpoint | None = None
         self.best: Any = None
 
     def after_create_session(self, session: Session) -> None:
@@ -62,10 +63,11 @@ class KeepBestHook(Hook):
     def end(self, session: Session) -> None:
         self._save_if_due(session)
 
-    def offer(self, session: Session, rank: Any) -> None:
-        """Keeps the current weights if `rank` is the best so far."""
+    def offer(self, session: Session, rank: Any, snapshot: Checkpoint | None = None) -> None:
+        """Keeps the snapshot, or else the current weights, if `rank` is the best so far."""
         if self.best is None or self._beats(rank, self.best):
             self.best, self._is_unsaved = rank, True
+            self._snapshot = snapshot and snapshot.replace(state={**snapshot.state, self._key: rank})
             self._save_if_due(session)
 
     def _save_if_due(self, session: Session) -> None:
@@ -73,4 +75,4 @@ class KeepBestHook(Hook):
         if self._is_unsaved and (session.resumed or LEDGER in session.state):
             self._is_unsaved = False
             session.state[self._key] = self.best
-            session.save(self._name, self._select)
+            session.save(self._name, self._select, self._snapshot)

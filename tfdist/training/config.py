@@ -40,6 +40,17 @@ class TrainingConfig(ClusterConfig, ReadingSettings):
     recovery_secs: float = flag(
         20.0, "Seconds between the checkpoints that a lost ps or chief goes back to.", above=0, per_task=True, kept=True
     )
+    eval_every: int = flag(
+        0,
+        "Environment steps between evaluations, which write eval/return and keep the checkpoint `best`. 0 is never.",
+        minimum=0,
+        per_task=True,
+        kept=True,
+    )
+    eval_episodes: int = flag(10, "Episodes of each evaluation.", minimum=1, per_task=True, kept=True)
+    eval_clip: bool = flag(
+        True, "Show a clip of each evaluation in TensorBoard, if the environment can draw.", per_task=True, kept=True
+    )
     profile_step: int | None = flag(
         None, "From this step, record a second of every task for TensorBoard's profiler.", minimum=0, per_task=True
     )

@@ -1,6 +1,7 @@
 """The one way in to training, whether this process is a whole cluster, one of its tasks, or all there is."""
 
 import contextlib
+import dataclasses
 import functools
 import multiprocessing
 import os
@@ -22,6 +23,7 @@ from tfdist.console import say
 from tfdist.errors import DisconnectedError
 from tfdist.training import loop, restoring, run_directory
 from tfdist.training.config import TrainingConfig
+from tfdist.training.evaluating import EvaluatorProcess
 from tfdist.training.hooks import Hook
 from tfdist.training.interruption import Interruption
 from tfdist.training.system import System
@@ -56,7 +58,7 @@ def train(system: type[System[Any]], config: TrainingConfig, *, hooks: Sequence[
         workers = len(cluster.workers) if cluster else config.num_threads or expected.default_workers()
         first_seconds = multiprocessing.RawValue("d", -1.0)
         launch = loop.Launch(system, config, directory, home, identity, hooks, workers, uuid.uuid4().hex, first_seconds)
-        if status := _on_cluster(launch, cluster) if cluster else _on_threads(launch):
+        if status := _on_cluster(launch, cluster, bool(expected.eval_every)) if cluster else _on_threads(launch):
             raise SystemExit(status)
 
 
@@ -85,14 +87,15 @@ def _on_threads(launch: loop.Launch) -> int:
     return 0 if is_finished else schedulers.exit_status(interruption.signalled)
 
 
-def _on_cluster(launch: loop.Launch, cluster: Cluster) -> int:
+def _on_cluster(launch: loop.Launch, cluster: Cluster, evaluates: bool) -> int:
     if cluster.me is None:
         say(f"Starting a local cluster of {len(cluster.ps)} ps and {len(cluster.workers)} worker(s).")
     serve_task = functools.partial(serve, launch.system, launch.config, cluster)
-    return Supervisor(cluster, launch.config, serve_task, functools.partial(_coordinate, launch, cluster.leader)).run()
+    coordinate = functools.partial(_coordinate, launch, cluster.leader, evaluates)
+    return Supervisor(cluster, launch.config, serve_task, coordinate).run()
 
 
-def _coordinate(launch: loop.Launch, leader: Task, chief: Task, tasks: Sequence[Task]) -> Outcome:
+def _coordinate(launch: loop.Launch, leader: Task, evaluates: bool, chief: Task, tasks: Sequence[Task]) -> Outcome:
     """The body of a coordinator's process."""
 
     def connect(*_: object) -> ClusterExecutor:
@@ -100,6 +103,8 @@ def _coordinate(launch: loop.Launch, leader: Task, chief: Task, tasks: Sequence[
         _kept.append(executor)
         return executor
 
+    if evaluates:
+        launch = dataclasses.replace(launch, evaluator=EvaluatorProcess(launch.system))
     tensorflow_setup.show_gpu(None)  # Before a system or a hook can run an op.
     interruption = Interruption()
     interruption.listen(signals.STOP)

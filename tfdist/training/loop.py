@@ -21,6 +21,8 @@ from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
 from tfdist.training import hooks as standard
 from tfdist.training import restoring, saving
 from tfdist.training.config import TrainingConfig
+from tfdist.training.describing import DescriptionHook
+from tfdist.training.evaluating import EvaluationHook, EvaluatorProcess
 from tfdist.training.flags_file import FlagsHook
 from tfdist.training.interruption import Interruption
 from tfdist.training.reporting import ProgressHook, SummarySaverHook
@@ -40,6 +42,7 @@ class Launch:
         workers: How many there are when none is missing.
         token: Tells a worker whether it is greeted by the launch that it already works for.
         first_seconds: A shared double: the run's training time when this launch began to train; negative until then.
+        evaluator: Plays this coordinator's evaluations, on a cluster.
     """
 
     system: type[System[Any]]
@@ -51,6 +54,7 @@ class Launch:
     workers: int
     token: str
     first_seconds: Any
+    evaluator: EvaluatorProcess | None = None
 
     @property
     def has_trained(self) -> bool:
@@ -214,7 +218,9 @@ def _all_hooks(launch: Launch, system: System[Any], start: Checkpoint) -> list[s
         hooks.append(standard.StopAfterTimeHook(first_seconds + config.max_seconds))
     if config.profile_step is not None and not launch.has_trained:
         hooks.append(standard.ProfilerHook(config.profile_step))
-    return [*hooks, FlagsHook(), SummarySaverHook(), ProgressHook(), savers[-1]]
+    if config.eval_every:
+        hooks.append(EvaluationHook(system, launch.evaluator))
+    return [*hooks, FlagsHook(), DescriptionHook(), SummarySaverHook(), ProgressHook(), savers[-1]]
 
 
 def _print_summary(named: RunDirectory, session: Session) -> None:

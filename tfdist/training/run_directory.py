@@ -14,6 +14,7 @@ from tfdist.errors import UserError
 from tfdist.settings.flagfiles import flag_line
 from tfdist.training.config import STAMP, Places, TrainingConfig
 
+METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
 _LOCK = ".lock"
 _UNFINISHED = ".unfinished"
 _EVENTS_LINK = "events"
@@ -29,7 +30,7 @@ class RunDirectory:
 
     @property
     def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
+        return self.path / METRICS
 
     def mark_finished(self) -> None:
         """After this, the same command line starts a new time-stamped run."""

@@ -191,22 +191,27 @@ class Session:
         """Takes one optimiser step on the ps, as for gradients averaged over a synchronous round."""
         self._executor.groups[group].apply(gradients, learning_rate)
 
-    def save(self, name: str, select: Callable[[Arrays], Arrays] | None = None) -> None:
-        """Writes a checkpoint at `run_dir / name`, with all arrays or those that `select` makes of them."""
+    def snapshot(self) -> checkpoint.Checkpoint:
+        """What a save would write now, in memory."""
         shared = {key: array for group in self._executor.groups.values() for key, array in group.read_all().items()}
         for key, array in shared.items():
             if not np.isfinite(array).all():
                 raise NotFiniteError(key, self.step)
-        arrays = self.system.checkpoint_arrays(self, shared)
-        checkpoint.write(
-            checkpoint.Checkpoint(
-                self.files.checkpoint(self.run_dir / name),
-                select(arrays) if select else arrays,
-                command=self.system.name,
-                settings=self.config.as_dict(),
-                step=self.step,
-                env_steps=self.env_steps,
-                seconds=self.seconds,
-                state=self.state,
-            )
+        return checkpoint.Checkpoint(
+            self.run_dir,
+            self.system.checkpoint_arrays(self, shared),
+            command=self.system.name,
+            settings=self.config.as_dict(),
+            step=self.step,
+            env_steps=self.env_steps,
+            seconds=self.seconds,
+            state=copy.deepcopy(self.state),
         )
+
+    def save(
+        self, name: str, select: Callable[[Arrays], Arrays] | None = None, snapshot: checkpoint.Checkpoint | None = None
+    ) -> None:
+        """Writes the run, or an earlier snapshot, at `run_dir / name`: all arrays, or those that `select` makes."""
+        snapshot = snapshot or self.snapshot()
+        arrays = select(snapshot.arrays) if select else snapshot.arrays
+        checkpoint.write(snapshot.replace(path=self.files.checkpoint(self.run_dir / name), arrays=arrays))

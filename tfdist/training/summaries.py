@@ -1,6 +1,7 @@
-"""TensorBoard events and `metrics.jsonl`, each one curve however often the run resumes."""
+"""TensorBoard events, `metrics.jsonl` and `evaluations.jsonl`, each one curve however often the run resumes."""
 
 import collections
+import io
 import json
 import math
 import os
@@ -8,16 +9,19 @@ import re
 import socket
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
+from PIL import Image
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb  # Its `api` module would import Keras.
 
 from tfdist.checkpoint.writing import disk_error
 from tfdist.training import rewinding
 from tfdist.training.own_files import OwnFiles
-from tfdist.training.run_directory import RunDirectory
+from tfdist.training.run_directory import EVALUATIONS, RunDirectory
 
 _Summary = tf.compat.v1.Summary
 _HISTOGRAM_BUCKETS = 30
@@ -37,11 +41,12 @@ class Summaries:
     ) -> None:
         self._state = state
         self.directory = run.events
-        self._metrics_path = run.metrics
+        self._run = run
         self._current_step = current_step
         self._restored_step = current_step() if resumed else -1
         try:
             self._last_line = rewinding.rewind_metrics(run.metrics, self._restored_step)
+            rewinding.rewind_metrics(run.path / EVALUATIONS, self._restored_step)
             self._rewind_events(run, files)
         except OSError as error:
             raise disk_error(error.filename or run.path, error) from None
@@ -89,23 +94,36 @@ class Summaries:
         metadata = tf.compat.v1.SummaryMetadata(plugin_data={"plugin_name": "text"})
         self._add_value(step, tag=tag, metadata=metadata, tensor=tf.make_tensor_proto(text))
 
+    def image(self, tag: str, file: bytes, step: int | None = None) -> None:
+        """Adds a PNG, a JPEG or an animated GIF to the Images tab."""
+        width, height = Image.open(io.BytesIO(file)).size
+        self._add_value(step, tag=tag, image=_Summary.Image(height=height, width=width, encoded_image_string=file))
+
+    def graph(self, graph: tf.Graph) -> None:
+        """Fills the Graphs tab."""
+        self._add(step=self._restored_step + 1, graph_def=graph.as_graph_def().SerializeToString())
+
+    def hparams(self, values: Mapping[str, bool | float | str]) -> None:
+        """Gives the run its row of the HParams tab."""
+        summary = hparams_pb(values, trial_id=str(self._run.path))
+        self._add(step=self._restored_step + 1, summary=_Summary.FromString(summary.SerializeToString()))
+
+    def evaluation(self, step: int, env_steps: int, scalars: Mapping[str, float]) -> None:
+        """Adds scalars that were measured at an earlier step, with their own line of `evaluations.jsonl`."""
+        for tag, value in scalars.items():
+            self._since_line.pop(tag, None)  # The next line of metrics has the latest.
+            self.scalar(tag, value, step)
+        _append(self._run.path / EVALUATIONS, {"step": step, "env_steps": env_steps, **scalars})
+
     def write_line(self, values: Mapping[str, Any]) -> None:
         """Appends a line to `metrics.jsonl`, unless this step has one."""
         step = self._current_step()
         if step <= self._last_line:
             return
         means = {tag: sum(points) / len(points) for tag, points in self._since_line.items()}
-        plain = {key: np.asarray(value).tolist() for key, value in {"step": step, **values, **means}.items()}
-        line = {
-            key: None if isinstance(item, float) and not math.isfinite(item) else item for key, item in plain.items()
-        }
         self._last_line = step
         self._since_line.clear()
-        try:
-            with self._metrics_path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
-        except OSError as error:
-            raise disk_error(self._metrics_path, error) from None
+        _append(self._run.metrics, {"step": step, **values, **means})
 
     def flush(self) -> None:
         """Makes the events so far visible to TensorBoard."""
@@ -139,3 +157,13 @@ class Summaries:
             is_early = files.began_unmarked and is_private and _UNMARKED_FILE.fullmatch(path.name)
             if path.name >= flushed_name and (is_early or path.name.endswith(f".run-{files.run_id}")):
                 last_step = rewinding.rewind_events(path, flushed_size if path.name == flushed_name else 0, last_step)
+
+
+def _append(path: Path, values: Mapping[str, Any]) -> None:
+    plain = {key: np.asarray(value).tolist() for key, value in values.items()}
+    line = {key: None if isinstance(item, float) and not math.isfinite(item) else item for key, item in plain.items()}
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+    except OSError as error:
+        raise disk_error(path, error) from None

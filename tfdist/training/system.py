@@ -3,8 +3,11 @@
 import abc
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
@@ -122,6 +125,27 @@ class System(abc.ABC, Generic[C]):
         Returns:
             The report, from which the loop advances `session.step` and `session.env_steps` and writes summaries.
         """
+
+    @classmethod
+    def evaluate(
+        cls, checkpoint: Checkpoint, episodes: int, record: Callable[[np.ndarray], None] | None = None
+    ) -> Mapping[str, float]:
+        """Override this to support `--eval_every`. It runs beside the training, with a copy of the weights.
+
+        Args:
+            checkpoint: Its `arrays` and `settings` are what a save would have written.
+            episodes: How many to play.
+            record: If given, it takes a uint8 RGB image of each step for a clip, and raises once it has enough.
+
+        Returns:
+            The mean `return`, which chooses the best checkpoint, and any other numbers for the tags `eval/...`.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def graph(cls, checkpoint: Checkpoint) -> tf.Graph | None:
+        """The network, for TensorBoard's Graphs tab."""
+        return None
 
     def evaluation_command(self, run_dir: str) -> str | None:
         """The command that the end of a run suggests for trying the result."""

@@ -3,13 +3,12 @@
 import collections
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tfdist.dl2.comparison.results import Comparison, Result
-from tfdist.errors import UserError
+from tfdist.plotting import PlotFile
 
 _LEARNED = ("DL2", "learned")
 _MAX_BINS = 80
@@ -17,20 +16,11 @@ _MAX_MODELS = 10
 _MAX_POINTS = 2000
 
 
-class Plot:
-    """A figure for one file. The path and the install are checked at once, before any scheduler has run."""
+class Plot(PlotFile):
+    """The figure of a comparison."""
 
     def __init__(self, path: str) -> None:
-        try:
-            from matplotlib.figure import Figure
-        except ImportError:
-            raise UserError('--plot needs matplotlib: run pip install ".[plot]" in the tfdist folder.') from None
-        self._path = Path(path).expanduser()
-        self._figure = Figure(figsize=(15, 8), layout="constrained")
-        if self._path.suffix[1:].lower() not in self._figure.canvas.get_supported_filetypes():
-            raise UserError(f"--plot={path}: the name must end in an image format, such as .png, .svg or .pdf.")
-        if not self._path.parent.is_dir():
-            raise UserError(f"--plot={path}: there is no folder {self._path.parent}.")
+        super().__init__(path, inches=(15, 8))
 
     def save(self, comparison: Comparison) -> None:
         """Draws all workloads' jobs above, and the first workload's queue and use of the cluster below."""
@@ -38,13 +28,10 @@ class Plot:
             name: {"color": "black", "linewidth": 2.2} if name in _LEARNED else {"color": f"C{place}", "linewidth": 1.3}
             for place, name in enumerate(comparison.results)
         }
-        upper, lower = self._figure.subfigures(2, 1, squeeze=False)[:, 0]
+        upper, lower = self.figure.subfigures(2, 1, squeeze=False)[:, 0]
         _draw_jobs(upper, comparison, styles)
         _draw_timelines(lower, comparison, styles)
-        try:
-            self._figure.savefig(self._path, dpi=80)
-        except OSError as error:
-            raise UserError(f"cannot write {self._path}: {error.strerror}") from None
+        self.write(dpi=80)
 
 
 def _pooled(results: Sequence[Result], column: str) -> np.ndarray:
