@@ -19,6 +19,8 @@ EXTRAS = {
 TEST = [
     "build",
     "hypothesis>=6.100",
+    "ipykernel>=6.29",
+    "nbclient>=0.10",
     "pytest>=8",
     "pytest-xdist>=3.5",
     "setuptools>=70.1",
@@ -40,6 +42,7 @@ setup(
     install_requires=[
         "absl-py>=2.1",
         "ale-py>=0.12",
+        "cloudpickle>=3",
         "gymnasium>=1.2",
         "numba>=0.61",
         "numpy>=2.0",

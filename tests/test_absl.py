@@ -137,7 +137,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("start", ["fork"])
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_under_app_run_workers_read_the_scripts_flags(tmp_path, start):
     (tmp_path / "script.py").write_text(SCRIPT)
     argv = [sys.executable, "script.py", start, "--greeting=a # b", "--steps=1", "--num_workers=1", "--verbosity=1"]

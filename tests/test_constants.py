@@ -82,7 +82,7 @@ def test_dl2s_table_reads_back(read):
 )
 def test_unreals_constants(read, lines, env_type):
     config = read("constants.py", f"{lines}\nMAX_TIME_STEP = 5 * 10**5\nUSE_GPU = False\n")
-    assert (config.env_type, config.max_time_step) == (env_type, 500_000)
+    assert (config.env_type, config.max_time_step, config.device) == (env_type, 500_000, "cpu")
 
 
 @pytest.mark.parametrize(

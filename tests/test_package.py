@@ -22,6 +22,7 @@ LAYERS = [
     SYSTEMS,
     {"tools"},
     {"cli"},
+    {"learning"},
     {"__init__", "__main__"},
 ]
 

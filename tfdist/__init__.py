@@ -27,6 +27,7 @@ _PUBLIC = {
     "tfdist.cluster.groups": ["Group"],
     "tfdist.cluster.worker": ["Worker", "WorkerContext"],
     "tfdist.errors": ["TfdistError", "UserError"],
+    "tfdist.learning": ["learn"],
     "tfdist.nn.optimizers": ["Adam", "RMSProp"],
     "tfdist.settings": ["flag"],
     "tfdist.tools.loading": ["load_model"],

@@ -24,6 +24,6 @@ class Abandoned(BaseException):
 class ReportedError(TfdistError):
     """A child process failed, and has already said why."""
 
-    def __init__(self, exit_status: int) -> None:
-        super().__init__("training stopped with the error above")
+    def __init__(self, exit_status: int, cause: str = "") -> None:
+        super().__init__(cause or "training stopped with the error above")
         self.exit_status = exit_status

@@ -23,10 +23,18 @@ from tqdm import tqdm
 from tfdist import console
 from tfdist.cluster import signals, tensorflow_setup
 from tfdist.cluster.config import RESTART_WINDOW_SECONDS
-from tfdist.errors import TfdistError
+from tfdist.errors import ReportedError, TfdistError
+from tfdist.settings import registry
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _NO_RESULT = -1
+_CAUSE_BYTES = 4096
+
+
+class _Ending(ctypes.Structure):
+    """How a child's function ended, in memory that its parent shares."""
+
+    _fields_ = (("status", ctypes.c_int), ("cause", ctypes.c_char * _CAUSE_BYTES))
 
 
 class Child:
@@ -37,8 +45,9 @@ class Child:
 
     def __init__(self, name: str, function: Callable[[], int]) -> None:
         context: Any = multiprocessing.get_context("fork" if tensorflow_setup.can_fork() else "spawn")
-        self._result = context.RawValue("i", _NO_RESULT)
-        self._process = context.Process(target=_child_main, args=(name, function, os.getpid(), self._result), name=name)
+        self._ending = context.RawValue(_Ending, _NO_RESULT)
+        arguments = (name, function, os.getpid(), self._ending, registry.snapshot())
+        self._process = context.Process(target=_child_main, args=arguments, name=name)
         with signals.blocked():
             self._process.start()
 
@@ -56,7 +65,12 @@ class Child:
     @property
     def result(self) -> int | None:
         """The status that the function ended with. None while it runs, or if a signal or `os._exit` cut it short."""
-        return None if self._result.value == _NO_RESULT else self._result.value
+        return None if self._ending.status == _NO_RESULT else self._ending.status
+
+    @property
+    def error(self) -> ReportedError:
+        """The failure that the function ended with, which the child has printed."""
+        return ReportedError(self._ending.status, self._ending.cause.decode(errors="replace"))
 
     @property
     def killed_by(self) -> signal.Signals | None:
@@ -88,14 +102,15 @@ class Child:
         self._process.join()
 
 
-def _child_main(name: str, function: Callable[[], int], parent: int, result: Any) -> NoReturn:
+def _child_main(name: str, function: Callable[[], int], parent: int, ending: _Ending, flags: Any) -> NoReturn:
     gc.freeze()  # Or the first collection would touch, and so copy, every page that is shared with the parent.
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     _prctl(_PR_SET_NAME, name.encode()[:15])
     tqdm.set_lock(threading.RLock())  # Its own is shared between forks, and one that is killed never releases it.
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
     tensorflow_setup.quiet_tensorflow()
-    run_and_exit(function, result)
+    registry.adopt(flags)
+    run_and_exit(function, ending)
 
 
 def _prctl(option: int, value: int | bytes) -> None:
@@ -120,39 +135,42 @@ def _follow(parent: int) -> None:
     _exit(1)
 
 
-def run_and_exit(function: Callable[[], int], result: Any = None) -> NoReturn:
-    """Ends the process with `function`'s status, which also goes into the shared integer `result`.
+def run_and_exit(function: Callable[[], int], ending: _Ending | None = None) -> NoReturn:
+    """Ends the process with `function`'s status, which also goes into `ending`.
 
     TensorFlow's servers cannot shut down, so a normal exit would hang.
     """
-    status = 1
+    status, cause = 1, ""
     try:
         with console.surviving_closed_output():
-            status = _status_of(function)
+            status, cause = _outcome_of(function)
     finally:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 stream.flush()
-        if result is not None:
-            result.value = status
+        if ending is not None:
+            ending.cause = cause.encode(errors="replace")[:_CAUSE_BYTES]
+            ending.status = status
         _exit(status)
 
 
-def _status_of(function: Callable[[], int]) -> int:
+def _outcome_of(function: Callable[[], int]) -> tuple[int, str]:
+    """The exit status, and the cause of a failure."""
     try:
-        return function()
+        return function(), ""
     except TfdistError as error:
         console.say(f"tfdist: {error}")
-        return error.exit_status
+        return error.exit_status, str(error)
     except SystemExit as error:
         if isinstance(error.code, int | None):
-            return (error.code or 0) % 256
+            return (error.code or 0) % 256, ""
         console.say(str(error.code))
+        return 1, str(error.code)
     except BrokenPipeError:
-        return 128 + signal.SIGPIPE
-    except BaseException:
+        return 128 + signal.SIGPIPE, ""
+    except BaseException as error:
         console.say(traceback.format_exc().rstrip())
-    return 1
+        return 1, f"{type(error).__name__}: {error}"
 
 
 def start_reaper(last_words: str = "") -> subprocess.Popen[bytes]:

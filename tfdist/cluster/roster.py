@@ -8,7 +8,7 @@ from tfdist.cluster import network, processes, signals
 from tfdist.cluster.config import ClusterConfig
 from tfdist.cluster.spec import Cluster, Task
 from tfdist.console import say
-from tfdist.errors import ReportedError, TfdistError, UserError
+from tfdist.errors import TfdistError, UserError
 
 
 class Roster:
@@ -79,7 +79,7 @@ class Roster:
         child = self._children.pop(task)
         child.end()
         if child.result == UserError.exit_status:
-            raise ReportedError(UserError.exit_status)
+            raise child.error
         if self._budgets[task].take():
             say(f"{task} {fate}; starting it again.")
             self._start(task)

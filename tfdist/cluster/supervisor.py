@@ -18,7 +18,7 @@ from tfdist.cluster.executors import dismiss
 from tfdist.cluster.roster import Roster
 from tfdist.cluster.spec import Cluster, Task
 from tfdist.console import say, surviving_closed_output
-from tfdist.errors import ReportedError, TfdistError
+from tfdist.errors import TfdistError
 
 _POLL_SECONDS = 0.5
 _SAVE_SECONDS = 10.0
@@ -92,7 +92,7 @@ class Supervisor:
             if result == 0:
                 break
             if result not in (None, Outcome.DISCONNECTED):
-                raise ReportedError(result)
+                raise coordinator.error
             if self._signals:
                 if result is None and coordinator.killed_by != signals.LEAVE:
                     raise TfdistError("stopped before it had saved. Running again resumes from the newest checkpoint.")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tfdist.envs import live
 from tfdist.errors import UserError
 from tfdist.settings import suggest
 
@@ -20,6 +21,8 @@ def look_in_current_folder(module_name: str) -> None:
 
 def find_callable(flag: str, value: str) -> Callable[..., Any]:
     """The function or class that `value` names. Messages blame `flag`."""
+    if handed_over := live.find(value):
+        return handed_over
     module_name, _, name = value.strip().rpartition(":")
     module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
     if not module_name or not name:
@@ -33,6 +36,8 @@ def find_callable(flag: str, value: str) -> Callable[..., Any]:
             "current folder and on PYTHONPATH."
         ) from None
     if not callable(found := getattr(module, name, None)):
+        if module_name == live.MAIN:
+            raise live.missing(flag, value)
         where = getattr(module, "__file__", None) or module_name
         raise UserError(f"--{flag}={value}: {where} has no function {name}.{suggest(name, dir(module))}")
     return found

@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, Self
 
+from tfdist.envs import live
 from tfdist.errors import UserError
 from tfdist.settings import Settings, flag
 
@@ -64,8 +65,9 @@ class EnvSettings(Settings):
         return arguments
 
     def outdated(self, stored: Mapping[str, Any]) -> set[str]:
-        """One environment's arguments mean nothing to another."""
-        return super().outdated(stored) | ({"env_kwargs"} if self.changes("env_name", stored) else set())
+        """One environment's arguments mean nothing to another. One that a program handed over has to be named anew."""
+        is_another = self.changes("env_name", stored) and not stored.get("env_name", "").startswith(f"{live.MAIN}:")
+        return super().outdated(stored) | ({"env_kwargs"} if is_another else set())
 
     def inherit(self, stored: Mapping[str, Any], *, same_run: bool = False) -> Self:
         """A checkpoint that stores settings, but not its reading, is older than today's rules."""

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from absl import flags
@@ -77,6 +78,39 @@ def parse_values(settings_class: type[Settings], argv: Sequence[str], command: s
     """The values of the flags in `argv`, without the defaults."""
     settings = parse(settings_class, argv, command).settings
     return {name: getattr(settings, name) for name in settings.given}
+
+
+def from_keywords(settings_class: type[S], command: str, keywords: Mapping[str, Any]) -> S:
+    """Settings from a function's arguments, checked as flags are. `FLAGS` is neither read nor changed."""
+    own: dict[str, flags.Flag[Any]] = {name: SettingFlag(settings_class, name) for name in settings_class.flags()}
+    private = flags.FlagValues()
+    for name, flag in own.items():
+        private[name] = flag
+    argv = [
+        f"--{name}={_keyword_text(name, value)}"
+        for name, value in sorted(keywords.items(), key=lambda item: item[0] not in ("preset", "flagfile"))
+        if value is not None or (name in own and registry.ValueParser(settings_class, name).optional)
+    ]
+    names = {spelling.normal(alias): name for alias, name in settings_class.spellings().items()}
+    switches = {name for name, flag in own.items() if flag.boolean}
+    line = spelling.rewrite(argv, spelling.Vocabulary(settings_class, names, switches), command)
+    constants.warn_if_unused(command, settings_class, line.files)
+    with _as_user_error(command, settings_class):
+        private([command, *(f"--{name}={text}" for name, text in line.known), *line.unknown])
+    return _settings(settings_class, own)
+
+
+def _keyword_text(name: str, value: object) -> str:
+    if not isinstance(value, Mapping):
+        return flag_text(value)
+    if name != "env_kwargs":
+        return ",".join(f"{key}={item}" for key, item in value.items())
+    try:
+        return json.dumps(dict(value), default=lambda number: number.tolist())  # NumPy's.
+    except (AttributeError, TypeError, ValueError):
+        raise UserError(
+            f"env_kwargs must be JSON, and is {value!r}. Bind other arguments by functools.partial."
+        ) from None
 
 
 def _set_by_script(settings_class: type[Settings]) -> dict[str, Any]:

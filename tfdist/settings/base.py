@@ -61,6 +61,11 @@ class Settings:
         return {field.name: field.metadata["flag"] for field in dataclasses.fields(cls) if "flag" in field.metadata}
 
     @classmethod
+    def spellings(cls) -> dict[str, str]:
+        """The flag that each name or alias means."""
+        return {spelling: name for name, info in cls.flags().items() for spelling in (name, *info.aliases)}
+
+    @classmethod
     def _names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls) if field.name not in _PROVENANCE]
 

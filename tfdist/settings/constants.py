@@ -68,13 +68,13 @@ def warn_if_unused(command: str, settings_class: type[Settings], read: Sequence[
         return
     for path in map(Path, _FILES.get(command, ())):
         with contextlib.suppress(UserError):  # It is absent, or another program's.
-            if _flag_names(settings_class).keys() & set(re.findall(r"^\w+", read_text(path).lower(), re.MULTILINE)):
+            if settings_class.spellings().keys() & set(re.findall(r"^\w+", read_text(path).lower(), re.MULTILINE)):
                 say(f"{path} is here and is not used. --flagfile={path} reads it.")
 
 
 def read_constants(path: Path, settings_class: type[Settings]) -> list[str]:
     """The file's constants as flags. It says which names it leaves out."""
-    text, names = read_text(path), _flag_names(settings_class)
+    text, names = read_text(path), settings_class.spellings()
     values, unknown = _module(path, text) if path.suffix.lower() == ".py" else (_table(text), [])
     written = {name.lower(): name for name in values}
     arguments, unused = [], []
@@ -93,10 +93,6 @@ def read_constants(path: Path, settings_class: type[Settings]) -> list[str]:
     if unused:
         say(f"{path}: skipped what is no flag of this command: {', '.join(unused)}.")
     return arguments
-
-
-def _flag_names(settings_class: type[Settings]) -> dict[str, str]:
-    return {spelling: name for name, info in settings_class.flags().items() for spelling in (name, *info.aliases)}
 
 
 def _table(text: str) -> dict[str, Any]:

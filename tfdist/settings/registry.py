@@ -151,20 +151,25 @@ def unused_by(settings: Settings) -> list[str]:
 
 
 def snapshot() -> dict[str, tuple[Any, int]] | None:
-    """What a spawned process needs to have this one's flags. It imports the script again, but parses nothing."""
+    """What a process that is not a fork needs to have this one's flags, since it parses nothing."""
     if not FLAGS.is_parsed():
         return None
-    return {name: (FLAGS[name].value, FLAGS[name].present) for name in FLAGS if not FLAGS[name].using_default_value}
+    wanted = set(script_flags())
+    kept = {name: FLAGS[name] for name in FLAGS if FLAGS[name] in wanted or not FLAGS[name].using_default_value}
+    return {name: (flag.value, flag.present) for name, flag in kept.items()}
 
 
 def adopt(parent: Mapping[str, tuple[Any, int]] | None) -> None:
-    """Takes over a `snapshot`."""
+    """Takes over a `snapshot`. A flag that no module has defined here yet keeps its value when one does."""
     if parent is None or FLAGS.is_parsed():
         return
     FLAGS.mark_as_parsed()
     for name, (value, present) in parent.items():
-        if name in FLAGS:
-            FLAGS[name].value, FLAGS[name].present, FLAGS[name].using_default_value = value, present, False
+        if name not in FLAGS:
+            FLAGS[name] = flags.Flag(
+                flags.ArgumentParser(), None, name, None, "", allow_override=True, allow_using_method_names=True
+            )
+        FLAGS[name].value, FLAGS[name].present, FLAGS[name].using_default_value = value, present, False
     use_logging_flags()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from tfdist.console import say
+from tfdist.training import notebook
 from tfdist.training.hooks import Hook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
@@ -47,14 +48,15 @@ class SummarySaverHook(Hook):
 
 
 class ProgressHook(Hook):
-    """A progress bar on a terminal. In a log, the same as a line every 10 s."""
+    """A progress bar on a terminal or in a notebook. In a log, the same as a line every 10 s."""
 
     def after_create_session(self, session: Session) -> None:
         self._values: dict[str, Any] = {}
         self._first = (session.step, session.env_steps, session.seconds)
         self._shown = float("-inf")
         self._bar = None
-        if sys.stderr.isatty() and not session.should_stop:
+        self._draw = notebook.open_bar()
+        if not self._draw and sys.stderr.isatty() and not session.should_stop:
             layout = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} [{elapsed}<{remaining}{postfix}]"
             self._bar = tqdm(
                 total=session.system.last_step,
@@ -65,7 +67,7 @@ class ProgressHook(Hook):
 
     def after_run(self, session: Session, report: Report) -> None:
         self._values.update(report.extras or {tag.split("/")[-1]: value for tag, value in report.scalars.items()})
-        if time.monotonic() - self._shown < (_PERIOD_SECONDS if self._bar is None else 0.2):
+        if time.monotonic() - self._shown < (_PERIOD_SECONDS if self._bar is None and not self._draw else 0.2):
             return
         self._shown = time.monotonic()
         self._show(session)
@@ -82,8 +84,11 @@ class ProgressHook(Hook):
         values = [f"{key} {_short(value)}" for key, value in list(self._values.items())[:4]]
         details = ", ".join([f"{rate:,.0f} steps/s", *values])
         total = session.system.last_step
-        if self._bar is None:
-            say(f"step {session.step:,}{f' of {total:,}' if total else ''}: {details}")
+        line = f"step {session.step:,}{f' of {total:,}' if total else ''}: {details}"
+        if self._draw:
+            self._draw(session.step, total, line)
+        elif self._bar is None:
+            say(line)
         else:
             self._bar.set_postfix_str(details, refresh=False)
             self._bar.update(min(session.step, total or session.step) - self._bar.n)

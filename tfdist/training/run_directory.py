@@ -50,7 +50,7 @@ def claim(command: str, config: TrainingConfig) -> Iterator[RunDirectory]:
     shared = sorted(name for name, info in config.flags().items() if name in config.given and not info.per_task)
     job = "\n".join([command, *(flag_line(name, getattr(config, name)) for name in shared)])
     if stamped:
-        stamp = _unfinished_stamp(folders.checkpoints, job) or _new_stamp(folders.checkpoints)
+        stamp = _unfinished_stamp(folders.checkpoints, job) or new_stamp(folders.checkpoints)
         folders = Places(*(folder.replace(STAMP, stamp) for folder in folders))
     path, events = (Path(folder).expanduser() for folder in folders)
     link = path / _EVENTS_LINK
@@ -97,7 +97,8 @@ def _unfinished_stamp(pattern: str, job: str) -> str | None:
     return None
 
 
-def _new_stamp(pattern: str) -> str:
+def new_stamp(pattern: str) -> str:
+    """The time, as soon as no folder of that pattern has it."""
     while Path(pattern.replace(STAMP, stamp := time.strftime("%Y%m%d-%H%M%S"))).exists():
         time.sleep(0.2)
     return stamp

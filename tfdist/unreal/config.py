@@ -111,6 +111,13 @@ class UnrealConfig(AgentSettings, TrainingConfig):
     save_interval_step: int = flag(100_000, "Steps between checkpoints.", minimum=1)
     grad_norm_clip: float = flag(40.0, "The limit on the gradient's global norm.", above=0)
 
+    @classmethod
+    def from_constants(cls, constants: dict[str, Any]) -> dict[str, Any]:
+        values = dict(super().from_constants(constants))
+        if "use_gpu" in values:
+            values["device"] = "auto" if values.pop("use_gpu") else "cpu"
+        return values
+
     def check_combination(self) -> None:
         super().check_combination()
         if self.replays and self.experience_history_size < self.local_t_max + 3:

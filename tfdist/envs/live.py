@@ -1,0 +1,100 @@
+"""Environments, wrappers and networks that a program hands over as Python objects.
+
+Settings are text, so each object goes by a name, and a checkpoint stores nothing but that name. What can be imported is
+`module:name`. Anything else is `__main__:name`, which has a meaning only while the program offers the object.
+"""
+
+import contextlib
+import os
+import pickle
+import sys
+import urllib.parse
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from tfdist.errors import UserError
+
+MAIN = "__main__"
+REGISTRY = "the registered environment"  # The name of a copy of Gymnasium's registry.
+FOLDER_VARIABLE = "TFDIST_LIVE_OBJECTS"  # Where `learn` leaves them for the processes that it starts.
+_offered: dict[str, Any] = {}
+
+
+class Name(str):
+    """The value of a flag, with the object that it stands for."""
+
+    thing: Any
+
+    @classmethod
+    def of(cls, thing: Any, role: str, *, by_import: bool = True) -> Self:
+        """Names `thing`. Its `role` tells apart two lambdas, or two closures of one function."""
+        inner = getattr(thing, "func", thing)  # Of a functools.partial.
+        word = getattr(inner, "__name__", type(inner).__name__).strip("<>")
+        module = getattr(thing, "__module__", "")
+        is_global = getattr(sys.modules.get(module), word, None) is thing
+        name = cls(f"{module}:{word}" if is_global and (by_import or module == MAIN) else f"{MAIN}:{word}-{role}")
+        name.thing = thing
+        return name
+
+
+def named(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings with a `Name` in place of each class or function."""
+    settings = dict(settings)
+    if not isinstance(env := settings.get("env_name"), str | None):
+        if not callable(env):
+            raise UserError(
+                f"the environment must be an id, a class or a function that makes one, and is {env!r}. Every worker "
+                "needs several of its own, so write a function, such as lambda: gymnasium.make(...)."
+            )
+        # An imported function is called without arguments: see `making.find_spec`.
+        by_import = isinstance(env, type) or not settings.get("env_kwargs")
+        settings["env_name"] = Name.of(env, "env", by_import=by_import)
+    if not isinstance(network := settings.get("network"), str | None):
+        if not callable(network) or (hasattr(network, "trainable_variables") and not isinstance(network, type)):
+            raise UserError(
+                f"network must be a function from the observation space to a model, and is a {type(network).__name__}. "
+                "Every worker builds its own."
+            )
+        settings["network"] = Name.of(network, "network")
+    if not isinstance(wrappers := settings.get("env_wrappers"), str | None):
+        settings["env_wrappers"] = tuple(
+            Name.of(wrapper, f"wrapper{index}") if callable(wrapper) else wrapper
+            for index, wrapper in enumerate(wrappers if isinstance(wrappers, list | tuple) else [wrappers])
+        )
+    return settings
+
+
+@contextlib.contextmanager
+def offering(objects: Mapping[str, Any]) -> Iterator[None]:
+    """Inside the block, these names stand for these objects."""
+    _offered.update(objects)
+    try:
+        yield
+    finally:
+        for name in objects:
+            _offered.pop(name, None)
+
+
+def file_of(name: str, folder: str | Path) -> Path:
+    """Where the object of that name is pickled."""
+    return Path(folder, urllib.parse.quote(name, safe=""))
+
+
+def find(name: str) -> Any:
+    """The object that was handed over under this name, or None."""
+    if isinstance(name, Name):
+        return name.thing
+    # Not before it is needed: it may run TensorFlow, after which a process cannot fork.
+    folder = os.environ.get(FOLDER_VARIABLE)
+    if folder and name not in _offered and file_of(name, folder).is_file():
+        _offered[name] = pickle.loads(file_of(name, folder).read_bytes())
+    return _offered.get(name)
+
+
+def missing(flag: str, name: str) -> UserError:
+    """Asks for an object that another program had."""
+    return UserError(
+        f"--{flag}={name} was defined in the script or notebook that trained the run, and a checkpoint holds no code. "
+        f"Put it in a module and give --{flag}=module:name, or in Python pass the object itself as {flag}."
+    )

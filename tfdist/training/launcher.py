@@ -1,0 +1,193 @@
+"""Runs a trainer in a fresh interpreter, for a program that cannot start a cluster from its own process.
+
+TensorFlow does not survive a fork once it has run, and multiprocessing's spawn would run a script again from its first
+line, and cannot find what a notebook's cell has defined. So the program's objects travel by cloudpickle, through a
+private folder, to a launcher that then forks the tasks as the command does.
+"""
+
+import contextlib
+import functools
+import importlib
+import io
+import json
+import os
+import pickle
+import pkgutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from tfdist.cluster import signals
+from tfdist.cluster.tensorflow_setup import as_command
+from tfdist.envs import live
+from tfdist.errors import ReportedError, TfdistError, UserError
+from tfdist.settings import registry
+from tfdist.training import notebook
+from tfdist.training.config import TrainingConfig
+from tfdist.training.hooks import Hook
+from tfdist.training.session import Session
+
+_POLL_SECONDS = 0.2
+# Until there is something to save, Ctrl-C ends the launcher without a traceback.
+_PROGRAM = f"""
+import signal, sys
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+_, folder, parent, *sys.path = sys.argv
+sys.argv = ["tfdist"]
+import tfdist.cluster.tensorflow_setup
+tfdist.cluster.tensorflow_setup.quiet_tensorflow()
+import {__name__}
+{__name__}.serve(folder, int(parent))
+"""
+
+
+def run(trainer: str, config: TrainingConfig, hooks: Sequence[Hook], objects: Mapping[str, Any]) -> None:
+    """Calls `trainer(config, hooks)` in a launcher, and passes on its output, its error, and signals to it.
+
+    Args:
+        trainer: A command's function, as module:name.
+        config: Its settings.
+        hooks: They run as copies. The attributes that a copy has changed are then set on the original.
+        objects: What `live.find` will find there.
+    """
+    with tempfile.TemporaryDirectory(prefix="tfdist-") as name:
+        folder = Path(name)
+        (folder / "objects").mkdir()
+        for key, thing in objects.items():
+            live.file_of(key, folder / "objects").write_bytes(_dumps(thing, key))
+        (folder / "flags").write_bytes(_dumps(registry.snapshot(), "a flag of the script"))
+        (folder / "job").write_bytes(_dumps((trainer, config, hooks), "a hook"))
+        status, signalled = _watch(folder)
+        if (folder / "hooks").exists():
+            for (index, attribute), value in pickle.loads((folder / "hooks").read_bytes()).items():
+                vars(hooks[index])[attribute] = pickle.loads(value)
+        if status > 128:  # A scheduler has stopped it, and must learn that work is left.
+            sys.exit(status)
+        if status > 0:
+            cause = (folder / "error").read_text() if (folder / "error").exists() else str(ReportedError(status))
+            raise (UserError if status == UserError.exit_status else TfdistError)(cause)
+        if status < 0 and not signalled:
+            raise TfdistError(f"training was killed by {signal.Signals(-status).name}")
+
+
+def can_send(thing: object) -> bool:
+    """Whether a launcher could be given this."""
+    with contextlib.suppress(UserError):
+        return bool(_dumps(thing, "it"))
+    return False
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, thing: Any) -> Any:
+        """A function that reads `FLAGS` takes it along, and absl refuses to be pickled."""
+        return (
+            (pkgutil.resolve_name, ("absl.flags:FLAGS",))
+            if thing is registry.FLAGS
+            else super().reducer_override(thing)
+        )
+
+
+def _dumps(thing: object, what: str) -> bytes:
+    file = io.BytesIO()
+    try:
+        _Pickler(file).dump(thing)
+    except (pickle.PickleError, TypeError, AttributeError, RuntimeError) as error:
+        raise UserError(
+            f"{what} cannot be sent to the cluster's processes: {error}. It takes along every global that it uses. "
+            "Make such an object where it is needed, or train in this process with num_workers=0."
+        ) from None
+    return file.getvalue()
+
+
+def _watch(folder: Path) -> tuple[int, bool]:
+    """Starts the launcher and waits for it. Returns its status, and whether a signal asked it to stop."""
+    received: list[int] = []
+    variables = {live.FOLDER_VARIABLE: str(folder / "objects")}
+    with contextlib.ExitStack() as stack:
+        redirected, relays = {}, []
+        for name in ("stdout", "stderr"):
+            if (stream := getattr(sys, name)) is not getattr(sys, f"__{name}__"):  # A child cannot inherit that.
+                redirected[name] = stack.enter_context((folder / name).open("ab"))
+                source = stack.enter_context((folder / name).open(errors="replace", newline=""))
+                relays.append(functools.partial(_relay_text, source, stream))
+            if stream:
+                stream.flush()
+        if draw := notebook.open_bar():
+            variables[notebook.FILE_VARIABLE] = str(folder / "progress")
+            relays.append(functools.partial(_relay_progress, folder / "progress", draw))
+        stack.enter_context(signals.handling(received.append, signals.STOP))
+        argv = [sys.executable, "-u", "-P", "-c", _PROGRAM, str(folder), str(os.getpid()), *map(str, sys.path)]
+        launcher = stack.enter_context(subprocess.Popen(argv, env=os.environ | variables, **redirected))
+        stack.callback(launcher.terminate)  # It saves, should anything here raise.
+        passed_on = 0
+        while launcher.returncode is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                launcher.wait(_POLL_SECONDS)
+            if len(received) > passed_on:
+                passed_on = len(received)
+                launcher.send_signal(received[-1])
+            for relay in relays:
+                relay()
+    return launcher.returncode, bool(received)
+
+
+def _relay_text(source: io.TextIOBase, stream: io.TextIOBase) -> None:
+    if text := source.read():
+        stream.write(text)
+        stream.flush()
+
+
+def _relay_progress(path: Path, draw: notebook.Draw) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        draw(*json.loads(path.replace(path.with_suffix(".read")).read_text()))
+
+
+def serve(folder: str, parent: int) -> None:
+    """The launcher's program."""
+    threading.Thread(target=_stop_after, args=(parent,), daemon=True).start()
+    importlib.import_module("tfdist.envs.registration")
+    registry.adopt(pickle.loads(Path(folder, "flags").read_bytes()))
+    trainer, config, hooks = pickle.loads(Path(folder, "job").read_bytes())
+    for hook in hooks:  # Where even the launcher cannot fork, they travel once more.
+        ForkingPickler.register(type(hook), lambda hook: (pickle.loads, (_dumps(hook, "a hook"),)))
+    try:
+        with as_command():
+            pkgutil.resolve_name(trainer)(config, [*hooks, _ChangesHook(hooks, Path(folder, "hooks"))])
+    except TfdistError as error:
+        Path(folder, "error").write_text(str(error))
+        sys.exit(error.exit_status)
+
+
+def _stop_after(parent: int) -> None:
+    """A run whose kernel was restarted saves and ends."""
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+class _ChangesHook(Hook):
+    """Writes the attributes that the other hooks have changed, as far as plain pickle can."""
+
+    def __init__(self, hooks: Sequence[Hook], path: Path) -> None:
+        self._hooks, self._path = hooks, path
+        self._at_launch = self._attributes()
+
+    def end(self, session: Session) -> None:
+        self._path.write_bytes(pickle.dumps(dict(self._attributes().items() - self._at_launch.items())))
+
+    def _attributes(self) -> dict[tuple[int, str], bytes]:
+        pickled = {}
+        for index, hook in enumerate(self._hooks):
+            for name, value in getattr(hook, "__dict__", {}).items():
+                with contextlib.suppress(Exception):  # Such as an open file, or the session.
+                    pickled[index, name] = pickle.dumps(value)
+        return pickled
