@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.workloads.support import pool, workload
 from tfdist.envs.gpu_cluster import elastic, rigid
 from tfdist.envs.gpu_cluster.allocator import allocate
-from tfdist.envs.gpu_cluster.cluster import active_jobs, copy_cluster, new_cluster, over, rate_table, step
+from tfdist.envs.gpu_cluster.cluster import active_jobs, new_cluster, over, rate_table, step, step_to_event
 from tfdist.envs.gpu_cluster.custom import CustomScheduler
 from tfdist.envs.gpu_cluster.metrics import jcts_alone, summarise
 from tfdist.envs.gpu_cluster.settings import ELASTIC, RIGID
@@ -167,12 +167,12 @@ def test_elastic_schedulers_keep_the_rules(name, values, jobs):
     assert (cluster.jobs["end_time"] - jobs.submit_times >= jcts_alone(cluster) - 1e-6).all()
 
 
-def test_a_copy_goes_on_by_itself():
-    cluster = new_cluster(pool(1), workload((0, 1, 10), (0, 1, 500)))
-    copy = copy_cluster(cluster)
-    assert step(copy, np.array([1, 0])) == 40 + 60
-    assert (active_jobs(copy).tolist(), active_jobs(cluster).tolist()) == ([1], [0, 1])
-    assert cluster.now["round"] == 0 and cluster.jobs["left"][0] == 10
+def test_counts_are_held_until_a_job_arrives_or_ends():
+    cluster = new_cluster(pool(1), workload((0, 1, 500), (290, 1, 10)))
+    step_to_event(cluster, np.array([1]))
+    assert (cluster.now["round"], active_jobs(cluster).tolist()) == (5, [0, 1])
+    step_to_event(cluster, np.array([1, 0]))
+    assert (cluster.now["round"], active_jobs(cluster).tolist()) == (9, [1])
 
 
 def test_the_timeline_of_a_long_run_keeps_its_totals():

@@ -32,14 +32,30 @@ def using(checkpoint: Checkpoint, scopes: Sequence[str]) -> Checkpoint:
     return checkpoint.replace(spare="|".join([*others, ".*/moving_(mean|variance)$"]))
 
 
-def load_network(path: str, scope: str, settings: ReadingSettings) -> Checkpoint:
+def read(path: str, settings: ReadingSettings, scope: str = POLICY) -> Checkpoint:
     """The checkpoint that `path` means for one network. A run's folder means its best."""
     prefixes = finding.find(path)
     if Path(path).expanduser().is_dir():
         other = "value_" if scope == POLICY else "policy_"
         best = [prefix for prefix in prefixes if prefix.name == BEST]
         prefixes = best or [prefix for prefix in prefixes if not prefix.name.startswith(other)] or prefixes
-    checkpoint = reading.read_first(prefixes).read_as(settings.rename, settings.ignore_unused)
+    return reading.read_first(prefixes).read_as(settings.rename, settings.ignore_unused)
+
+
+def require_general(checkpoint: Checkpoint) -> None:
+    """Raises `UserError` unless the checkpoint has a policy for the general cluster."""
+    if not checkpoint.settings.get("general_cluster"):
+        raise UserError(
+            f"{checkpoint.path} holds no policy for the general cluster. tfdist dl2 --preset=workload trains one, in a "
+            "--run_dir of its own."
+        )
+
+
+def load_network(path: str, scope: str, settings: ReadingSettings) -> Checkpoint:
+    """`read`, for a network of the original's simulator."""
+    checkpoint = read(path, settings, scope)
+    if checkpoint.settings.get("general_cluster"):
+        raise UserError(f"{checkpoint.path} is for the general cluster. Add --workload=FILE, or --workload=generated.")
     if not holds(checkpoint, scope):
         what = "policy" if scope == POLICY else "critic"
         hint = checkpoint.rename_hint({f"{scope}/dense_net_1/W": (None, None)})

@@ -2,7 +2,7 @@
 
 import functools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -14,6 +14,7 @@ from tfdist.cluster.groups import Group
 from tfdist.console import say
 from tfdist.dl2 import loading
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
+from tfdist.dl2.general.trainer import GeneralDL2
 from tfdist.dl2.learning import schedules
 from tfdist.dl2.legacy.checkpoints import variables_of
 from tfdist.dl2.legacy.files import OriginalFilesHook
@@ -24,6 +25,7 @@ from tfdist.dl2.worker import DL2Worker
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam, RMSProp
 from tfdist.rl import episodes
+from tfdist.training import restoring
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.launch import train
@@ -32,13 +34,14 @@ from tfdist.training.session import Session
 from tfdist.training.system import Report, System
 
 
-def main(config: DL2Config) -> None:
+def main(config: DL2Config, hooks: Sequence[Hook] = ()) -> None:
     """Trains, or serves as one task of a cluster that does."""
-    train(DL2, config)
+    is_general = config.is_general or restoring.preview(DL2, config).is_general  # A resume need not say so again.
+    train(GeneralDL2 if is_general else DL2, config, hooks=hooks)
 
 
 class DL2(System[DL2Config]):
-    """Imitation, reinforcement learning, or one after the other."""
+    """On the original's simulator: imitation, reinforcement learning, or one after the other."""
 
     name = loading.COMMAND
     config_class = DL2Config
@@ -101,6 +104,9 @@ class DL2(System[DL2Config]):
     def last_step(self) -> int:
         return self.config.tot_num_steps
 
+    def scheduled_rate(self, step: int, state: Mapping[str, Any]) -> float:
+        return schedules.rates_at(self.config, step)[0]
+
     def hooks(self) -> Sequence[Hook]:
         validation = [self._validation] if self.config.val_dataset else []
         return [OriginalFilesHook(), TagsHook(), *validation, CheckpointSaverHook(max_to_keep=2)]
@@ -139,7 +145,7 @@ class DL2(System[DL2Config]):
         """The original's synchronous step: one gradient from each agent, averaged and applied once."""
         config, mode = self.config, self.config.mode_after(session.step)
         results = session.wait(self._submit(session, session.step, 1, share=0) for _ in range(config.num_agents))
-        rates = schedules.learning_rates(config.phase(mode), mode, session.step - config.phase_start(mode))
+        rates = schedules.rates_at(config, session.step)
         by_network = zip(*(result["gradients"] for result in results if result["steps"]), strict=True)
         for scope, gradients, rate in zip(config.trained_scopes(mode), by_network, rates, strict=False):
             mean = {name: np.mean([one[name] for one in gradients], axis=0) for name in gradients[0]}

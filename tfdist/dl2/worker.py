@@ -15,6 +15,8 @@ from tfdist.dl2.learning.agents import Agent, OutOfTracesError
 from tfdist.dl2.legacy.tags import describe_episode
 from tfdist.dl2.methods import method_of, network_of
 from tfdist.dl2.validation import validate_trace, validation_traces
+from tfdist.errors import UserError
+from tfdist.nn.compiling import Compiler
 
 
 class DL2Worker(Worker[DL2Config]):
@@ -22,6 +24,8 @@ class DL2Worker(Worker[DL2Config]):
 
     def __init__(self, config: DL2Config, context: WorkerContext) -> None:
         super().__init__(config, context)
+        if config.general_cluster:
+            raise UserError("this run is on the general cluster. Give every task --preset=workload.")
         self._phases = {mode: _Phase(config.phase(mode), mode, context) for mode in config.training_mode.split("+")}
 
     def learn(self, step: int, steps: int, share: float, episodes: int, wants_gradients: bool) -> dict[str, Any]:
@@ -60,17 +64,15 @@ class _Phase:
 
         # One update with a throwaway agent compiles everything before the clock starts.
         warm_up = self._new_agent(config.replace(replay_memory_size=config.batch_size), episodes=0)
-        batch, coefficients = warm_up.next_batch(0), np.zeros(3, np.float32)
-        specs = tf.nest.map_structure(lambda array: tf.TensorSpec(array.shape, array.dtype), (batch, coefficients))
-        self._update = tf.function(self._step, jit_compile=True, autograph=False).get_concrete_function(*specs)
-        self._update(batch, coefficients)
+        self._update = Compiler(self._network, config.kernels).on_arrays(self._step)
+        self._update(warm_up.next_batch(0), np.zeros(3, np.float32))
 
     def learn(self, steps: range, share: float, episodes: int, wants_gradients: bool) -> dict[str, Any]:
         config = self._config
         agent = self.agent = self.agent or self._new_agent(config, episodes)
         decisions_before, episodes_before = agent.decisions, agent.episodes
         sums: dict[str, float] = collections.defaultdict(float)
-        gradients: list[tf.Tensor] = []
+        gradients: tuple[np.ndarray, ...] = ()
         taken = 0
         for step in steps:
             try:
@@ -80,11 +82,10 @@ class _Phase:
             self._objective.before_step(self._policy)
             rates = np.multiply(schedules.learning_rates(config, self._mode, step), share)
             coefficients = np.array([*rates, schedules.entropy_weight(config, step)], np.float32)
-            weights, gradients, results = self._update(batch, coefficients)
-            figures = {name: tensor.numpy() for name, tensor in results.items()}
+            weights, gradients, figures = self._update(batch, coefficients)
             if self._mode == "RL":
                 # As in the original, the agent acts with the weights that its latest gradient came from.
-                agent.policy = fold(self._network, self._policy.layout.unpack_arrays(weights.numpy()))
+                agent.policy = fold(self._network, self._policy.layout.unpack_arrays(weights))
                 agent.reprioritise(figures["errors"])
                 figures["rewards"] = batch["rewards"]
             for name, values in figures.items():
@@ -100,7 +101,7 @@ class _Phase:
             "episodes": [describe_episode(config, *episode) for episode in finished],
             "output": agent.output,
             "gradients": [
-                replica.layout.unpack_arrays(gradient.numpy())
+                replica.layout.unpack_arrays(gradient)
                 for replica, gradient in zip(self._replicas, gradients if wants_gradients else [], strict=False)
             ],
         }
@@ -113,13 +114,13 @@ class _Phase:
 
     def _step(
         self, batch: Mapping[str, tf.Tensor], coefficients: tf.Tensor
-    ) -> tuple[tf.Tensor, list[tf.Tensor], Mapping]:
+    ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...], Mapping]:
         """Returns the policy's weights before the step, each network's gradient, and the figures."""
         *rates, entropy_weight = tf.unstack(coefficients)
         weights = self._policy.weights.read_value()
         params = {name: tensor for replica in self._replicas for name, tensor in replica.params().items()}
         by_name, figures = self._objective.gradients(params, batch, entropy_weight)
-        gradients = [replica.layout.pack(by_name) for replica in self._replicas]
+        gradients = tuple(replica.layout.pack(by_name) for replica in self._replicas)
         for replica, gradient, rate in zip(self._replicas, gradients, rates, strict=False):
             replica.apply(gradient, rate)
         return weights, gradients, figures

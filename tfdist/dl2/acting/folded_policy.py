@@ -14,7 +14,7 @@ from tfdist.dl2.network import NORM_SCALE, Norm, PolicyNetwork
 from tfdist.envs.scheduling.compiled import inner_vectorised
 from tfdist.envs.scheduling.window import Window
 from tfdist.nn.layers import Dense
-from tfdist.nn.layout import Arrays
+from tfdist.nn.layout import Arrays, aligned_empty
 
 # A matrix and a bias.
 _Affine = tuple[np.ndarray, np.ndarray]
@@ -22,6 +22,7 @@ _Affine = tuple[np.ndarray, np.ndarray]
 # A layer's place in `Policy.weights`, and the ranges of `Policy.units` that it reads and writes. It writes right after
 # what it reads.
 _LAYER = np.dtype([("offset", "i8"), ("start", "i8"), ("inputs", "i8"), ("outputs", "i8")])
+_VECTOR = 8
 
 
 class Policy(NamedTuple):
@@ -32,6 +33,7 @@ class Policy(NamedTuple):
         layers: A `_LAYER` for each layer.
         weights: Each layer's bias, then its matrix.
         units: The input, then each layer's activations.
+        outputs: The part of `units` that holds the logits.
         first_sums: The first layer before its activation.
         active: Room for the positions of the inputs that are not 0.
     """
@@ -40,6 +42,7 @@ class Policy(NamedTuple):
     layers: np.ndarray
     weights: np.ndarray
     units: np.ndarray
+    outputs: np.ndarray
     first_sums: np.ndarray
     active: np.ndarray
 
@@ -47,18 +50,27 @@ class Policy(NamedTuple):
 def fold(network: PolicyNetwork, weights: Arrays) -> Policy:
     """Prepares a policy network for `predict`."""
     stack = _stack(network, weights)
+    logits = len(stack[-1][1])
+    # The loops over a row are a third faster on whole, aligned vectors. So the last layer gets some idle outputs.
+    widths = [len(bias) for _, bias in stack[:-1]] + [logits + -logits % _VECTOR]
+    flat = aligned_empty(sum((1 + len(matrix)) * width for (matrix, _), width in zip(stack, widths, strict=True)))
     layers = np.zeros(len(stack), _LAYER)
     offset, end = 0, len(stack[0][0])
-    for number, (matrix, bias) in enumerate(stack):
-        layers[number] = offset, end - len(matrix), *matrix.shape
-        offset += bias.size + matrix.size
-        end += bias.size
+    for number, ((matrix, bias), width) in enumerate(zip(stack, widths, strict=True)):
+        layers[number] = offset, end - len(matrix), len(matrix), width
+        rows = flat[offset : offset + (1 + len(matrix)) * width].reshape(-1, width)
+        rows[0, : len(bias)], rows[1:, : len(bias)], rows[:, len(bias) :] = bias, matrix, 0
+        offset += rows.size
+        end += width
+    units = aligned_empty(end)
+    units[:] = 0
     return Policy(
         first_tanh=bool(network.branches) and network.settings.first_layer_tanh,
         layers=layers,
-        weights=np.concatenate([part.ravel() for matrix, bias in stack for part in (bias, matrix)], dtype=np.float32),
-        units=np.zeros(end, np.float32),
-        first_sums=np.zeros(len(stack[0][1]), np.float32),
+        weights=flat,
+        units=units,
+        outputs=units[-widths[-1] :][:logits],
+        first_sums=np.zeros(widths[0], np.float32),
         active=np.zeros(end + 4, np.uint32),
     )
 
@@ -122,7 +134,7 @@ def predict(policy: Policy, window: Window, probs: np.ndarray) -> None:
         for row in range(rows):
             set_input(policy, row * columns + column, window.state[row, column])
     propagate(policy)
-    softmax(policy.units[len(policy.units) - len(probs) :], probs)
+    softmax(policy.outputs, probs)
 
 
 @inner_vectorised
@@ -138,7 +150,7 @@ def set_input(policy: Policy, position: int, value: float) -> None:
 
 @inner_vectorised
 def propagate(policy: Policy) -> None:
-    """Computes every layer from the first one's sums. The output is the end of `policy.units`."""
+    """Computes every layer from the first one's sums."""
     sums, first = policy.first_sums, policy.units[policy.layers[0].inputs :]
     if policy.first_tanh:
         for i in range(len(sums)):
@@ -185,8 +197,18 @@ def softmax(logits: np.ndarray, probs: np.ndarray) -> None:
     for i in range(len(logits)):
         top = max(top, logits[i])
     for i in range(len(logits)):
-        probs[i] = np.exp(logits[i] - top)
+        probs[i] = _exp(logits[i] - top)
     for i in range(len(logits)):
         total += probs[i]
     for i in range(len(logits)):
         probs[i] /= total
+
+
+@inner_vectorised
+def _exp(x: float) -> float:
+    """e^x for x <= 0, as (e^(x / 256))^256 with a Taylor series. Unlike the C library's, a loop of these vectorises."""
+    x = max(x, -105.0) / 256  # Below that, a float32 is 0.
+    y = 1 + x * (1 + x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x * (1 / 720))))))
+    for _ in range(8):
+        y *= y
+    return y

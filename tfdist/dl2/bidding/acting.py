@@ -81,7 +81,6 @@ def _schedule(
 def _renew_bids(policy: Policy, window: Window, bids: np.ndarray) -> None:
     """Runs the network on each column that has changed."""
     kinds = window.options.actions_per_job
-    outputs = policy.units[len(policy.units) - kinds :]
     for column in window.redrawn[: window.cursor.redrawn]:
         if window.columns[column] != EMPTY:
             for row in range(len(window.state)):
@@ -90,7 +89,7 @@ def _renew_bids(policy: Policy, window: Window, bids: np.ndarray) -> None:
         for kind in range(kinds):
             # A bid that cannot be granted might be so high that it leaves the others no probability.
             action = kinds * column + kind
-            bids[action] = outputs[kind] if window.mask[action] else -np.inf
+            bids[action] = policy.outputs[kind] if window.mask[action] else -np.inf
 
 
 @inner

@@ -12,12 +12,11 @@ from tfdist.envs.gpu_cluster.cluster import new_cluster
 from tfdist.envs.gpu_cluster.custom import CustomScheduler, SchedulerError
 from tfdist.envs.gpu_cluster.loading import load_workloads
 from tfdist.envs.gpu_cluster.metrics import Outcome, jcts_alone, summarise
-from tfdist.envs.gpu_cluster.settings import ELASTIC, RIGID
+from tfdist.envs.gpu_cluster.settings import ELASTIC, LEARNED, RIGID
 from tfdist.envs.gpu_cluster.simulation import Scheduler, simulate, too_slow_by_rounds
 from tfdist.envs.gpu_cluster.workload import Workload
 from tfdist.envs.importing import find_callable
 from tfdist.envs.scheduling.simulation import UnfinishedError
-from tfdist.errors import UserError
 
 _MANY_JOBS = 50_000
 # Each metric's heading and format.
@@ -41,7 +40,7 @@ def compare(config: CompareConfig) -> Comparison:
     """The built-in schedulers, the user's and the learned one, on `--workload`."""
     extras = {name: _custom(name) for name in config.scheduler}
     if config.checkpoint is not None:
-        extras["learned"] = _learned(config)
+        extras[LEARNED] = _learned(config.checkpoint, config)
     workloads = load_workloads(config, config.seed)
     schedulers = dict.fromkeys(_baselines(config, workloads)) | extras
 
@@ -80,8 +79,11 @@ def _custom(name: str) -> Maker:
     return functools.partial(CustomScheduler, name, function)
 
 
-def _learned(config: CompareConfig) -> Maker:
-    raise UserError("--checkpoint with --workload needs a policy that was trained on the general cluster.")
+def _learned(path: str, config: CompareConfig) -> Maker:
+    from tfdist.dl2.general.inference import load_scheduler  # Only a checkpoint needs TensorFlow.
+
+    scheduler = load_scheduler(path, config)
+    return lambda _: scheduler
 
 
 def _result(workload: Workload, outcome: Outcome) -> Result:

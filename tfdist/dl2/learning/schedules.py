@@ -14,6 +14,12 @@ def learning_rates(settings: LearningSettings, mode: str, step: int) -> tuple[fl
     return 0.0 if mode == "RL" and step < settings.step_train_critic_net else rate, rate
 
 
+def rates_at(settings: LearningSettings, global_step: int) -> tuple[float, float]:
+    """`learning_rates`, from the settings of the whole run."""
+    mode = settings.mode_after(global_step)
+    return learning_rates(settings.phase(mode), mode, global_step - settings.phase_start(mode))
+
+
 def entropy_weight(settings: LearningSettings, step: int) -> float:
     """The weight of the entropy bonus."""
     if settings.fix_entropy_weight:

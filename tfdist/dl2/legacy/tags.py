@@ -90,7 +90,7 @@ class TagsHook(Hook):
         for tag, value in report.scalars.items():
             session.summaries.scalar(tag, value)
         if passed(before, session.step, config.disp_interval):
-            rate, _ = schedules.learning_rates(config.phase(mode), mode, session.step - 1 - config.phase_start(mode))
+            rate, _ = schedules.rates_at(config, session.step - 1)
             session.summaries.scalar("Learning rate", rate)
         if config.experiment_name:
             return

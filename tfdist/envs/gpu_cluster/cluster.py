@@ -17,7 +17,7 @@ NO_TABLE = -1
 MAX_STALLED_ROUNDS = 10_000
 _TIMELINE_BINS = 512
 
-_JOB = np.dtype(
+JOB = np.dtype(
     [
         ("submit_time", "f8"),
         ("requested", "i8"),
@@ -65,7 +65,7 @@ class Cluster(NamedTuple):
     Attributes:
         rules: What never changes.
         now: The counters, a `_NOW`.
-        jobs: Every job's state, as `_JOB`s.
+        jobs: Every job's state, as `JOB`s.
         queue: Its first entries are the `active_jobs`.
         rates: [table, count] iterations a second, or 0 for a count that is not in the table.
         timeline: [bin, 0 or 1] waiting jobs and held GPUs, summed over the bin's rounds.
@@ -87,7 +87,7 @@ def new_cluster(settings: WorkloadSettings, workload: Workload) -> Cluster:
     for row, name in zip(rates, names, strict=True):
         row[:] = [workload.throughputs[name].get(count, 0.0) for count in range(width)]
 
-    jobs = np.zeros(len(workload), _JOB)
+    jobs = np.zeros(len(workload), JOB)
     jobs["submit_time"] = workload.submit_times
     jobs["length"] = jobs["left"] = workload.lengths
     jobs["requested"] = jobs["smallest"] = jobs["fastest"] = jobs["largest"] = workload.gpus
@@ -101,18 +101,16 @@ def new_cluster(settings: WorkloadSettings, workload: Workload) -> Cluster:
     jobs["fastest"][elastic] = rates.argmax(axis=1)[tables]
     jobs["largest"][elastic] = width - 1 - (rates[:, ::-1] > 0).argmax(axis=1)[tables]
     jobs["unit_rate"][elastic] = rates[tables, smallest] / smallest
+    return start_cluster(settings, jobs, rates)
 
+
+def start_cluster(settings: WorkloadSettings, jobs: np.ndarray, rates: np.ndarray) -> Cluster:
+    """The same from a copy of the `jobs` and the `rates` of a cluster that has not run yet."""
     rules = Rules(settings.capacity, float(settings.round_seconds), float(settings.restart_seconds))
     now = np.zeros(1, _NOW)[0]
-    cluster = Cluster(rules, now, jobs, np.arange(len(jobs)), rates, np.zeros((_TIMELINE_BINS, 2)))
+    cluster = Cluster(rules, now, jobs.copy(), np.arange(len(jobs)), rates, np.zeros((_TIMELINE_BINS, 2)))
     _open_first_round(cluster)
     return cluster
-
-
-def copy_cluster(cluster: Cluster) -> Cluster:
-    """A cluster that goes on from the same state by itself."""
-    rules, now, jobs, queue, rates, timeline = cluster
-    return Cluster(rules, now.copy(), jobs.copy(), queue.copy(), rates, timeline.copy())
 
 
 @inner_allocating
@@ -200,6 +198,14 @@ def step(cluster: Cluster, counts: np.ndarray) -> float:
     for index in range(admitted, now.admitted):
         cluster.queue[kept + index - admitted] = index
     return seconds
+
+
+@compiled
+def step_to_event(cluster: Cluster, counts: np.ndarray) -> None:
+    """Repeats `step` until a job arrives or ends."""
+    events = cluster.now.admitted + cluster.now.finished
+    while cluster.now.admitted + cluster.now.finished == events and not over(cluster):
+        step(cluster, counts)
 
 
 @inner

@@ -1,5 +1,6 @@
 """The four schedulers that choose each job's size. Each returns the counts of one round's active jobs."""
 
+import functools
 import heapq
 from collections.abc import Callable
 
@@ -73,41 +74,58 @@ def _seconds_saved(cluster: Cluster, job: Record, count: int) -> float:
 
 
 @compiled
-def heuristic_values(cluster: Cluster, known: bool) -> np.ndarray:
-    """[active job, count] values for `allocate`: speedup^power / work^0.3, so short jobs that scale well come first.
-
-    The work is what the job has left, in seconds on one GPU, or if lengths are not `known` a guess from its service.
-    A change of count is worth less: it costs a restart, and a margin keeps jobs from changing back and forth.
-    """
-    power, keep = (1.1, 0.95) if known else (1.0, 0.8)
-    values = count_table(cluster, -np.inf)
+def work_left(cluster: Cluster, known: bool) -> np.ndarray:
+    """Each active job's seconds left on one GPU, or if lengths are not `known` a guess from its service."""
+    works = np.empty(len(active_jobs(cluster)))
     for row, index in enumerate(active_jobs(cluster)):
         job = cluster.jobs[index]
-        work = job.left / job.unit_rate if known else job.service + _PRIOR_SERVICE
-        discount = work**0.3
-        values[row, 0] = 0.0
-        for count in range(job.smallest, job.largest + 1):
+        works[row] = job.left / job.unit_rate if known else job.service + _PRIOR_SERVICE
+    return works
+
+
+@compiled
+def allocate_bids(cluster: Cluster, works: np.ndarray, bids: np.ndarray) -> np.ndarray:
+    """The active jobs' counts, when each job's row of `bids` says that a count is worth weight * speedup^power to it.
+
+    A change of count is worth less. It spreads a restart over the job's work, and only `keep` of its speedup counts, so
+    that jobs do not change back and forth.
+
+    Args:
+        cluster: At the start of a round.
+        works: From `work_left`.
+        bids: [active job, 3] the weight, the power and keep.
+    """
+    values = count_table(cluster, -np.inf)
+    for row, index in enumerate(active_jobs(cluster)):
+        job, work = cluster.jobs[index], works[row]
+        weight, power, keep = bids[row, 0], bids[row, 1], bids[row, 2]
+        values[row, 0] = best = 0.0
+        for count in range(job.smallest, job.fastest + 1):
             speedup = rate(cluster, job, count) / job.unit_rate
-            if speedup > 0:
+            if speedup > best:  # More GPUs for no more speed are never chosen.
+                best = speedup
                 if count != job.held:
                     speedup = work / (work / (keep * speedup) + cluster.rules.restart_seconds)
-                values[row, count] = speedup**power / discount
-    return values
+                values[row, count] = weight * speedup**power
+    return allocate(values, cluster.rules.capacity)
 
 
-def elastic_blind(cluster: Cluster) -> np.ndarray:
-    """`allocate` by the jobs' curves and their service so far."""
-    return allocate(heuristic_values(cluster, False), cluster.rules.capacity)
+def heuristic_bids(works: np.ndarray, known: bool) -> np.ndarray:
+    """What `elastic_known` and `elastic_blind` bid. Short jobs that scale well come first."""
+    bids = np.empty((len(works), 3))
+    bids[:, 0] = works**-0.3
+    bids[:, 1:] = (1.1, 0.95) if known else (1.0, 0.8)
+    return bids
 
 
-def elastic_known(cluster: Cluster) -> np.ndarray:
-    """`allocate` by the jobs' curves and their remaining lengths."""
-    return allocate(heuristic_values(cluster, True), cluster.rules.capacity)
+def _elastic(cluster: Cluster, known: bool) -> np.ndarray:
+    works = work_left(cluster, known)
+    return allocate_bids(cluster, works, heuristic_bids(works, known))
 
 
 SCHEDULERS: dict[str, Callable[[Cluster], np.ndarray]] = {
     "drf": drf,
     "optimus": optimus,
-    "elastic_blind": elastic_blind,
-    "elastic_known": elastic_known,
+    "elastic_blind": functools.partial(_elastic, known=False),
+    "elastic_known": functools.partial(_elastic, known=True),
 }

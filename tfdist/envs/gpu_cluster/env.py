@@ -10,7 +10,7 @@ from tfdist.envs.gpu_cluster.cluster import active_jobs, done, new_cluster, over
 from tfdist.envs.gpu_cluster.generated import generate_workload
 from tfdist.envs.gpu_cluster.loading import load_workloads
 from tfdist.envs.gpu_cluster.metrics import outcome_of, summarise
-from tfdist.envs.gpu_cluster.settings import GENERATED, WorkloadSettings
+from tfdist.envs.gpu_cluster.settings import WorkloadSettings
 
 _FEATURES = ("present", "requested", "held", "fastest", "speedup", "age", "service", "work_left")
 
@@ -36,7 +36,7 @@ class GpuClusterEnv(gymnasium.Env):
         paths = {name: os.fspath(value) for name, value in settings.items() if isinstance(value, os.PathLike)}
         self._settings = WorkloadSettings.of(**settings | paths)
         workloads = load_workloads(self._settings)
-        self._workloads = [] if self._settings.workload in (None, GENERATED) else workloads
+        self._workloads = [] if self._settings.generates else workloads
         self._window = window
         self.observation_space = gymnasium.spaces.Box(0.0, np.inf, (window, len(_FEATURES)), np.float32)
         self.action_space = gymnasium.spaces.MultiDiscrete(np.full(window, self._settings.capacity + 1))

@@ -1,5 +1,6 @@
 """From the settings to the workloads that they name."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -16,16 +17,15 @@ from tfdist.errors import UserError
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".swf", ".log", ".out", ".trace")
 _MAX_FILES = 10_000
-_GENERATED_WORKLOADS = 8
 
 
-def load_workloads(settings: WorkloadSettings, seed: int = 0) -> list[Workload]:
-    """Reads `--workload`, and says what it read. Without one, or for `generated`, draws workloads from `seed`."""
-    if settings.workload in (None, GENERATED):
+def load_workloads(settings: WorkloadSettings, seed: int | Sequence[int] = 0, count: int = 8) -> list[Workload]:
+    """Reads `--workload`, and says what it read. Without one, or for `generated`, draws `count` from `seed`."""
+    if settings.generates:
         if settings.throughputs or settings.columns:
             raise UserError("--throughputs and --columns describe your own jobs. Name those with --workload=FILE.")
         rng = np.random.default_rng(seed)
-        return [generate_workload(rng, settings.capacity, f"{GENERATED}-{i + 1}") for i in range(_GENERATED_WORKLOADS)]
+        return [generate_workload(rng, settings.capacity, f"{GENERATED}-{i + 1}") for i in range(count)]
 
     columns, paths = Columns(settings.columns), _files(settings)
     throughputs = read_throughputs(settings.throughputs) if settings.throughputs else {}

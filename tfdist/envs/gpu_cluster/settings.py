@@ -1,6 +1,8 @@
 """Settings of the general cluster and its workload. Importing this is quick."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 from tfdist.settings import Settings, flag
 
@@ -9,6 +11,7 @@ MAX_ROUNDS = 100_000_000
 
 RIGID = ("fifo", "srtf", "tiresias")
 ELASTIC = ("drf", "optimus", "elastic_blind", "elastic_known")
+LEARNED = "learned"
 GENERATED = "generated"
 
 
@@ -19,12 +22,10 @@ class WorkloadSettings(Settings):
     workload: str | None = flag(
         None,
         f"Jobs for the general cluster: a table, an SWF or sacct file, a folder of them, or the word {GENERATED}.",
-        per_task=True,
     )
     throughputs: str | None = flag(
         None,
         "A table of model, gpus and iterations_per_second. A job whose model is not in it keeps its requested GPUs.",
-        per_task=True,
     )
     columns: tuple[str, ...] = flag(
         (), "What the workload calls its columns, as in submit_time=Queued,gpus=Cards,duration=Wall:minutes."
@@ -35,6 +36,15 @@ class WorkloadSettings(Settings):
     restart_seconds: float = flag(
         30.0, "Seconds without progress after a job starts, resumes or changes size.", minimum=0, maximum=10**7
     )
+
+    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
+        names = super().outdated(stored)
+        return names | {"throughputs", "columns"} if "workload" in self.given and self.generates else names
+
+    @property
+    def generates(self) -> bool:
+        """Whether the jobs are made up."""
+        return self.workload in (None, GENERATED)
 
     @property
     def capacity(self) -> int:

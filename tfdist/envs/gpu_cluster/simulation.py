@@ -4,11 +4,20 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tfdist.envs.gpu_cluster.cluster import MAX_STALLED_ROUNDS, Cluster, done, new_cluster, over, stalled, step
+from tfdist.envs.gpu_cluster.cluster import (
+    MAX_STALLED_ROUNDS,
+    Cluster,
+    done,
+    new_cluster,
+    over,
+    stalled,
+    step,
+    step_to_event,
+)
 from tfdist.envs.gpu_cluster.elastic import SCHEDULERS
 from tfdist.envs.gpu_cluster.metrics import Outcome, outcome_of, requested_seconds
 from tfdist.envs.gpu_cluster.rigid import run_rigid
-from tfdist.envs.gpu_cluster.settings import MAX_ROUNDS, RIGID, WorkloadSettings
+from tfdist.envs.gpu_cluster.settings import LEARNED, MAX_ROUNDS, RIGID, WorkloadSettings
 from tfdist.envs.gpu_cluster.workload import Workload
 from tfdist.envs.scheduling.simulation import UnfinishedError
 from tfdist.errors import UserError
@@ -27,6 +36,8 @@ Scheduler = Callable[[Cluster], np.ndarray]
 def simulate(settings: WorkloadSettings, workload: Workload, name: str, scheduler: Scheduler | None = None) -> Outcome:
     """Plays a workload under `scheduler`, or else under the hand-written scheduler called `name`.
 
+    The one called `LEARNED` is asked only when a job has arrived or ended.
+
     Raises:
         UnfinishedError: There is no end.
     """
@@ -36,8 +47,9 @@ def simulate(settings: WorkloadSettings, workload: Workload, name: str, schedule
         run_rigid(cluster, name)
     else:
         scheduler = scheduler or SCHEDULERS[name]
+        advance = step_to_event if name == LEARNED else step
         while not over(cluster):
-            step(cluster, scheduler(cluster))
+            advance(cluster, scheduler(cluster))
     if not done(cluster):
         job = f"job {workload.ids[int(cluster.jobs['finished'].argmin())]} of {workload.name}"
         if stalled(cluster):

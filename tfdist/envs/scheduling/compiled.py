@@ -21,7 +21,7 @@ Record = Any
 # For compiled code to call. These need no wrapper for Python, which takes longer to compile than they do. Counting
 # references to every array of a `Cluster` at each call would cost more than the simulation, so only the functions that
 # allocate have numba's memory management.
-inner: Decorator = register_jitable(error_model="numpy", _nrt=False)
+inner: Decorator = register_jitable(error_model="numpy", _nrt=False, forceinline=True)
 inner_allocating: Decorator = register_jitable(error_model="numpy", _nrt=True)
 # For float32 sums, in any order and with fused multiply-adds. The simulator's float64 must round as NumPy does.
 inner_vectorised: Decorator = register_jitable(error_model="numpy", _nrt=False, fastmath={"contract", "reassoc"})

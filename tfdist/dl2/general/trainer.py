@@ -1,0 +1,173 @@
+"""The chief's side of training on the general cluster: imitation of a heuristic, then RL."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tfdist.checkpoint import Checkpoint
+from tfdist.cluster.groups import Group
+from tfdist.console import show
+from tfdist.dl2 import loading
+from tfdist.dl2.config import POLICY, DL2Config
+from tfdist.dl2.general import search
+from tfdist.dl2.general.episodes import load_episodes
+from tfdist.dl2.general.inference import run_policy
+from tfdist.dl2.general.network import JobNetwork
+from tfdist.dl2.general.worker import Episode, GeneralWorker, as_episode
+from tfdist.envs.gpu_cluster.cluster import new_cluster
+from tfdist.envs.gpu_cluster.metrics import summarise
+from tfdist.envs.gpu_cluster.settings import GENERATED, WorkloadSettings
+from tfdist.envs.gpu_cluster.simulation import simulate
+from tfdist.envs.gpu_cluster.workload import Workload
+from tfdist.nn.layout import Arrays, Layout
+from tfdist.nn.optimizers import Adam
+from tfdist.rl import episodes
+from tfdist.settings.fields import shell_flags
+from tfdist.training.best import KeepBestHook
+from tfdist.training.hooks import Hook, passed
+from tfdist.training.saving import CheckpointSaverHook
+from tfdist.training.session import Session
+from tfdist.training.system import Report, System
+
+# A unit of imitation watches this many episodes, and takes this many steps on them.
+_WATCHED, _IMITATION_STEPS = 3, 50
+
+
+class GeneralDL2(System[DL2Config]):
+    """Every draw follows from the seed and the step, so neither a resume nor the number of workers changes a run."""
+
+    name = loading.COMMAND
+    config_class = DL2Config
+    worker_class = GeneralWorker
+
+    def __init__(self, config: DL2Config) -> None:
+        super().__init__(config)
+        training, held_out = load_episodes(config)
+        self._episodes = [as_episode(new_cluster(config, workload)) for workload in training]
+        self._validation = _ValidationHook(config, held_out)
+        self._layout = Layout(JobNetwork(config).blank_weights())
+
+    @classmethod
+    def warm_start(cls, config: DL2Config) -> Checkpoint | None:
+        return loading.read(config.policy_nn_model, config) if config.policy_nn_model else None
+
+    @classmethod
+    def configure(cls, config: DL2Config, checkpoint: Checkpoint | None) -> DL2Config:
+        if checkpoint:
+            loading.require_general(checkpoint)
+        # A policy that has been trained has nothing to gain from imitation.
+        config = config.with_defaults(training_mode="RL" if checkpoint else "SL+RL").resolved()
+        if config.generates:
+            return config
+        files = {name: getattr(config, name) for name in ("workload", "throughputs")}
+        return config.replace(**{name: str(Path(path).expanduser().absolute()) for name, path in files.items() if path})
+
+    @classmethod
+    def groups(cls, config: DL2Config) -> Sequence[Group]:
+        # With the usual beta2, Adam would remember the size of imitation's gradients all through RL.
+        return [Group(POLICY, JobNetwork(config).initial_weights(config.seed), Adam(beta2=0.99))]
+
+    @property
+    def last_step(self) -> int:
+        return self.config.tot_num_steps
+
+    def scheduled_rate(self, step: int, state: Mapping[str, Any]) -> float:
+        """It falls to 0 over each phase."""
+        phase, first_rate = self._phase(step), self.config.phase(self.config.mode_after(step)).learning_rate
+        return first_rate * (phase.stop - step) / len(phase) if step in phase else 0.0
+
+    def hooks(self) -> Sequence[Hook]:
+        saver = CheckpointSaverHook(
+            save_steps=self.config.checkpoint_interval, max_to_keep=self.config.max_num_checkpoints or None
+        )
+        return [self._validation, saver] if self.config.val_share else [saver]
+
+    def evaluation_command(self, run_dir: str) -> str:
+        config = self.config
+        chosen = {name: getattr(config, name) for name in WorkloadSettings.flags() if name in config.non_default()}
+        flags = shell_flags({"workload": GENERATED} | chosen)
+        return f"tfdist dl2_compare --checkpoint={run_dir} {flags}"
+
+    def step(self, session: Session) -> Report:
+        rng = np.random.default_rng([self.config.seed, session.step])
+        imitates = self.config.mode_after(session.step) == "SL"
+        return self._imitate(session, rng) if imitates else self._reinforce(session, rng)
+
+    def _imitate(self, session: Session, rng: np.random.Generator) -> Report:
+        end = min((session.step // _IMITATION_STEPS + 1) * _IMITATION_STEPS, self._phase(session.step).stop)
+        rates = [self.scheduled_rate(step, session.state) for step in range(session.step, end)]
+        unit = session.submit(
+            "imitate", trains=[POLICY], episodes=self._draw(rng, _WATCHED), seed=rng.integers(2**62), rates=rates
+        )
+        [result] = session.wait([unit])
+        return Report(len(rates), result["rounds"], {"imitation/loss": result["loss"]}, {"mode": "SL"})
+
+    def _reinforce(self, session: Session, rng: np.random.Generator) -> Report:
+        pairs = self.config.perturbations
+        drawn, seeds = self._draw(rng, pairs), rng.integers(2**62, size=pairs)
+        shares = np.array_split(np.arange(pairs), min(session.workers, pairs))
+        units = [
+            session.submit("explore", reads=[POLICY], episodes=[drawn[i] for i in share], seeds=seeds[share])
+            for share in shares
+        ]
+        results = np.concatenate(session.wait(units))
+        noises = np.array([search.noise(seed, self._layout.size) for seed in seeds])
+        gradient = self._layout.unpack_arrays(search.search_gradient(noises, results[..., 0]))
+        session.apply_gradients(POLICY, gradient, self.scheduled_rate(session.step, session.state))
+        scalars = {"train/jct": results[..., 0].mean(), **episodes.record(session.state, results[..., 1:])}
+        return Report(1, int(results[..., 2].sum()), scalars, {"mode": "RL", **self._validation.latest})
+
+    def _draw(self, rng: np.random.Generator, count: int) -> list[Episode]:
+        """Episodes, none of them twice if there are enough."""
+        return [self._episodes[i] for i in np.resize(rng.permutation(len(self._episodes)), count)]
+
+    def _phase(self, step: int) -> range:
+        """The steps of the phase that `step` belongs to."""
+        change = self.config.phase_start("RL")
+        return range(min(change, self.last_step)) if step < change else range(change, self.last_step)
+
+
+class _ValidationHook(KeepBestHook):
+    """Plays the held-out episodes on a schedule, after imitation and at the end, and keeps the best policy.
+
+    Attributes:
+        latest: The latest mean JCT and the best, for the progress bar.
+    """
+
+    def __init__(self, config: DL2Config, workloads: Sequence[Workload]) -> None:
+        super().__init__(loading.BEST, "validation_jct", operator.lt, rank_of_file=lambda best: self._jct(best.arrays))
+        self._config, self._workloads = config, workloads
+        self.latest: dict[str, float] = {}
+
+    def after_create_session(self, session: Session) -> None:
+        super().after_create_session(session)
+        if not session.resumed:
+            name = "elastic_blind" if self._config.blind else "elastic_known"
+            jct = summarise([simulate(self._config, workload, name) for workload in self._workloads])["mean_jct"]
+            show(f"{name}: validation JCT {jct:,.1f} s")
+            self._validate(session)
+
+    def after_run(self, session: Session, report: Report) -> None:
+        config, step = self._config, session.step
+        ends_a_phase = step in (config.phase_start("RL"), config.tot_num_steps)
+        if ends_a_phase or passed(step - report.steps, step, config.val_interval):
+            self._validate(session)
+
+    def end(self, session: Session) -> None:
+        super().end(session)
+        if session.finished and self.best is not None:
+            path = session.files.checkpoint(session.run_dir / loading.BEST)
+            show(f"The best validation JCT is {self.best:,.1f} s, saved as {path}.")
+
+    def _validate(self, session: Session) -> None:
+        jct = self._jct(session.read(POLICY))
+        self.offer(session, jct)
+        self.latest = {"val_jct": jct, "best_val_jct": self.best}
+        session.summaries.scalar("validation/jct", jct)
+        show(f"step {session.step}: validation JCT {jct:,.1f} s, best {self.best:,.1f} s")
+
+    def _jct(self, weights: Arrays) -> float:
+        return summarise(run_policy(self._config, weights, self._workloads))["mean_jct"]
