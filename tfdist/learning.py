@@ -42,7 +42,7 @@ def learn(
         KeyboardInterrupt: Ctrl-C came before there was anything to save.
     """
     settings_class = _settings_class(trainer)
-    if isinstance(hooks, Hook):
+    if not isinstance(hooks, Sequence):
         hooks = [hooks]
     if classes := [hook.__name__ for hook in hooks if isinstance(hook, type)]:
         raise UserError(f"hooks takes objects, not classes: write {classes[0]}()")

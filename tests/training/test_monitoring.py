@@ -102,7 +102,7 @@ def test_a_run_describes_itself(run):
         "thought_game --num_for_update=4 --parallel=2 --epochs=1 --train_iters=2",
         pytest.param(
             "unreal --env_type=gym --env_name=TestCoinPixels-v0 --parallel_size=1 --experience_history_size=30 "
-            "--max_time_step=20",
+            "--max_time_step=20 --action_repeat=1",
             marks=pytest.mark.slow,
         ),
     ],

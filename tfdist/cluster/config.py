@@ -63,6 +63,7 @@ class ClusterConfig(Settings):
         choices=("auto", "cpu", "gpu"),
         per_task=True,
     )
+    log_device_placement: bool = flag(False, "Print the task that holds each shared variable.", per_task=True)
     startup_timeout: float = flag(
         120.0, "Seconds to wait at the start for the chief, every ps and one worker.", above=0, per_task=True
     )

@@ -22,12 +22,15 @@ from tfdist.cluster.host import WorkerHost
 from tfdist.cluster.network import Task
 from tfdist.cluster.shared import SharedGroup
 from tfdist.cluster.spec import addresses
+from tfdist.cluster.tables import ROWS, SharedTable
 from tfdist.cluster.worker import Blueprint
 from tfdist.console import say
 from tfdist.errors import DisconnectedError
 from tfdist.nn.layout import Arrays
 
 Names = tuple[str, ...]
+Rows = dict[str, Any]  # For each sparse group of a unit, the ids that it names, or their sorted distinct rows.
+Unit = tuple[Any, Rows]  # What `_compile` made, and the rows to call it with.
 Pulled = list[list[tf.Tensor]]  # The vectors of each group that a unit reads, then of each that it trains.
 _MESSAGE = tf.TensorSpec([None], tf.uint8)
 STALL_SECONDS = 30.0
@@ -57,21 +60,24 @@ class Executor(abc.ABC):
 
     def create(self, groups: Sequence[Group], values: Arrays) -> None:
         """Creates the shared variables, from `values` by checkpoint name."""
+        ps_tasks = max(sum(task.job == "ps" for task in self.tasks), 1)
         with messages.reaching_tasks():
-            self.groups = {group.name: SharedGroup(group, values, self._strategy) for group in groups}
+            for group in groups:
+                kind = SharedTable if group.sparse else SharedGroup
+                self.groups[group.name] = kind(group, values, self._strategy, ps_tasks)
         for shared in self.groups.values():
             shared.read_all()  # Registers the function with every task now, so that a save needs only the ps.
 
-    def submit(self, method: str, arguments: dict[str, Any], reads: Names, trains: Names) -> Future[Any]:
+    def submit(self, method: str, arguments: dict[str, Any], reads: Names, trains: Names, ids: Rows) -> Future[Any]:
         """Sends a unit to the next free worker."""
-        unit, request = self._request(method, arguments, reads, trains)
+        unit, request = self._request(method, arguments, reads, trains, ids)
         return self._start(unit, messages.encode(["unit", request]))
 
     def submit_each(
-        self, method: str, arguments: dict[str, Any], reads: Names, trains: Names, with_peers: bool
+        self, method: str, arguments: dict[str, Any], reads: Names, trains: Names, ids: Rows, with_peers: bool
     ) -> list[Future[Any]]:
         """Sends a unit to every worker."""
-        unit, request = self._request(method, arguments, reads, trains)
+        unit, request = self._request(method, arguments, reads, trains, ids)
         if not with_peers:
             return self._start_each(unit, [messages.encode(["unit", request])] * self.workers)
         if self.workers > 1 and not self._has_rounds:
@@ -83,11 +89,15 @@ class Executor(abc.ABC):
             started.add_done_callback(lambda done: done.exception() and self._end_rounds())
         return units
 
-    def _request(self, method: str, arguments: dict[str, Any], reads: Names, trains: Names) -> tuple[Any, Any]:
+    def _request(
+        self, method: str, arguments: dict[str, Any], reads: Names, trains: Names, ids: Rows
+    ) -> tuple[Unit, Any]:
         key = (tuple(name for name in reads if name not in trains), trains)
         if key not in self._units:
-            self._units[key] = self._compile(*key)
-        return self._units[key], {"method": method, "arguments": arguments, "reads": key[0], "trains": trains}
+            self._units[key] = self._compile(*key, dict.fromkeys(ids, ROWS))
+        rows = {name: tf.constant(np.unique(named)) for name, named in ids.items()}
+        request = {"method": method, "arguments": arguments, "reads": key[0], "trains": trains, "ids": ids}
+        return (self._units[key], rows), request
 
     def _watch(self, index: int, activity: Callable[[], Future[Any]]) -> None:
         """Starts to look at a worker now and then, and names it whenever one call has lasted `STALL_SECONDS` more."""
@@ -109,13 +119,22 @@ class Executor(abc.ABC):
 
         threading.Thread(target=watch, daemon=True).start()
 
-    def _pull(self, reads: Names, trains: Names) -> Pulled:
-        return [self.groups[name].pull(training=name in trains) for name in reads + trains]
+    def _pull(self, reads: Names, trains: Names, rows: Rows) -> Pulled:
+        shared = {name: self.groups[name] for name in reads + trains}
+        return [
+            group.pull_rows(rows[name]) if isinstance(group, SharedTable) else group.pull(training=name in trains)
+            for name, group in shared.items()
+        ]
 
-    def _push(self, trains: Names, vectors: Sequence[tf.Tensor], pulled: Pulled) -> None:
+    def _push(self, trains: Names, vectors: Sequence[tf.Tensor], pulled: Pulled, rows: Rows) -> None:
         remaining = iter(vectors)
         for name, before in zip(trains, pulled[len(pulled) - len(trains) :], strict=True):
-            self.groups[name].push(list(itertools.islice(remaining, self.groups[name].group.pushed)), before)
+            shared = self.groups[name]
+            changes = list(itertools.islice(remaining, shared.group.pushed))
+            if isinstance(shared, SharedTable):
+                shared.push_rows(rows[name], changes)
+            else:
+                shared.push(changes, before)
 
     def _pushed(self, trains: Names) -> int:
         return sum(self.groups[name].group.pushed for name in trains)
@@ -125,13 +144,13 @@ class Executor(abc.ABC):
         """Gives every task the run's settings. Each result is None, or what that task disagrees about."""
 
     @abc.abstractmethod
-    def _compile(self, reads: Names, trains: Names) -> Any: ...
+    def _compile(self, reads: Names, trains: Names, rows: Rows) -> Any: ...
 
     @abc.abstractmethod
-    def _start(self, unit: Any, message: np.ndarray) -> Future[Any]: ...
+    def _start(self, unit: Unit, message: np.ndarray) -> Future[Any]: ...
 
     @abc.abstractmethod
-    def _start_each(self, unit: Any, by_rank: Sequence[np.ndarray]) -> list[Future[Any]]: ...
+    def _start_each(self, unit: Unit, by_rank: Sequence[np.ndarray]) -> list[Future[Any]]: ...
 
     @abc.abstractmethod
     def _start_rounds(self) -> None: ...
@@ -212,28 +231,29 @@ class ThreadExecutor(Executor):
                     self._jobs.remove(entry)
                 messages.fulfil(future, functools.partial(job, host))
 
-    def _compile(self, reads: Names, trains: Names) -> Callable[[np.ndarray, WorkerHost], Any]:
-        pull = tf.function(lambda: self._pull(reads, trains), autograph=False).get_concrete_function()
+    def _compile(self, reads: Names, trains: Names, rows: Rows) -> Callable[[Rows, np.ndarray, WorkerHost], Any]:
+        pull = tf.function(functools.partial(self._pull, reads, trains), autograph=False).get_concrete_function(rows)
         push = tf.function(functools.partial(self._push, trains), autograph=False).get_concrete_function(
             [tf.TensorSpec([None])] * self._pushed(trains),
             tf.nest.map_structure(tf.TensorSpec.from_tensor, pull.structured_outputs),
+            rows,
         )
 
-        def unit(message: np.ndarray, host: WorkerHost) -> Any:
-            pulled = pull()
+        def unit(rows: Rows, message: np.ndarray, host: WorkerHost) -> Any:
+            pulled = pull(rows)
             reply, *changes = host.run(messages.decode(message)[1], list(map(np.asarray, tf.nest.flatten(pulled))))
             if changes:
-                push([tf.constant(vector) for vector in changes], pulled)
+                push([tf.constant(vector) for vector in changes], pulled, rows)
             return messages.result_of(reply)
 
         return unit
 
-    def _start(self, unit: Any, message: np.ndarray) -> Future[Any]:
-        return self._give(functools.partial(unit, message))
+    def _start(self, unit: Unit, message: np.ndarray) -> Future[Any]:
+        return self._give(functools.partial(unit[0], unit[1], message))
 
-    def _start_each(self, unit: Any, by_rank: Sequence[np.ndarray]) -> list[Future[Any]]:
+    def _start_each(self, unit: Unit, by_rank: Sequence[np.ndarray]) -> list[Future[Any]]:
         pairs = zip(by_rank, self._hosts, strict=True)
-        return [self._give(functools.partial(unit, message), host) for message, host in pairs]
+        return [self._give(functools.partial(unit[0], unit[1], message), host) for message, host in pairs]
 
     def _start_rounds(self) -> None:
         rounds.start_on_threads([host.open_mailbox(self._token) for host in self._hosts])
@@ -281,27 +301,29 @@ class ClusterExecutor(Executor):
         signed = {**greeting, "leader": dataclasses.astuple(self._leader), "token": self._token}
         return [self._pool.submit(_tell, device, "greet", signed) for device in _devices(self.tasks).values()]
 
-    def _compile(self, reads: Names, trains: Names) -> Any:
-        def unit(message: tf.Tensor) -> tf.Tensor:
-            pulled = self._pull(reads, trains)
+    def _compile(self, reads: Names, trains: Names, rows: Rows) -> Any:
+        def unit(rows: Rows, message: tf.Tensor) -> tf.Tensor:
+            pulled = self._pull(reads, trains, rows)
             reply, *changes = messages.call(message, tf.nest.flatten(pulled), self._pushed(trains))
-            self._push(trains, changes, pulled)
+            self._push(trains, changes, pulled, rows)
             return reply
 
-        return tf.function(unit, autograph=False).get_concrete_function(_MESSAGE)
+        return tf.function(unit, autograph=False).get_concrete_function(rows, _MESSAGE)
 
-    def _start(self, unit: Any, message: np.ndarray) -> Future[Any]:
+    def _start(self, unit: Unit, message: np.ndarray) -> Future[Any]:
         messages.require_fit(message.nbytes, "the arguments of a unit")
+        function, rows = unit
         with messages.reaching_tasks():
-            value = self._coordinator.schedule(unit, args=(tf.constant(message),))
+            value = self._coordinator.schedule(function, args=(rows, tf.constant(message)))
         return self._pool.submit(_await, value.get)
 
-    def _start_each(self, unit: Any, by_rank: Sequence[np.ndarray]) -> list[Future[Any]]:
+    def _start_each(self, unit: Unit, by_rank: Sequence[np.ndarray]) -> list[Future[Any]]:
         """`schedule` cannot choose a worker, but a function runs on the device under which it is called."""
+        function, rows = unit
 
         def call(device: str, message: np.ndarray) -> Any:
             with tf.device(device):
-                return _await(lambda: unit(tf.constant(message)))
+                return _await(lambda: function(rows, tf.constant(message)))
 
         messages.require_fit(by_rank[0].nbytes, "the arguments of a unit")
         pairs = zip(self._callers.items(), by_rank, strict=True)

@@ -1,11 +1,14 @@
 """The variables that a system declares."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Optimizer
+
+MIN_PART_BYTES = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Group:
         power_name: The checkpoint name of one of Adam's powers, from `{group}` and `{power}`.
         asynchronous: Units that step on their copies run at the same time and know nothing of each other. Then they are
             merged by the rules of `cluster.merging`, in place of that sum, which overshoots with many workers.
+        sparse: The variables are tables with the same rows, of which a unit pulls and pushes only those that it names.
+            The optimiser runs on the ps.
     """
 
     name: str
@@ -32,6 +37,12 @@ class Group:
     slot_name: str = "{variable}/{slot}"
     power_name: str = "{group}/{power}"
     asynchronous: bool = False
+    sparse: bool = False
+
+    def __post_init__(self) -> None:
+        rows = {np.shape(array)[:1] for array in self.weights.values()}
+        if self.sparse and (len(rows) != 1 or () in rows):
+            raise ValueError(f"the variables of the sparse group {self.name!r} must have the same number of rows")
 
     @property
     def slots(self) -> dict[str, float]:
@@ -43,7 +54,7 @@ class Group:
 
     @property
     def steps_locally(self) -> bool:
-        return self.optimizer is not None and not self.apply_on_ps
+        return self.optimizer is not None and not (self.apply_on_ps or self.sparse)
 
     @property
     def merges(self) -> bool:
@@ -71,4 +82,12 @@ class Group:
     @property
     def pushed(self) -> int:
         """How many vectors a unit pushes: as many as it pulled, or a gradient and a learning rate."""
-        return 2 if self.optimizer and self.apply_on_ps else self.pulled(training=True)
+        return 2 if self.sparse or (self.optimizer and self.apply_on_ps) else self.pulled(training=True)
+
+
+def parts_of(array: np.ndarray, ps_tasks: int) -> list[slice]:
+    """The rows that each part of a variable holds. A large one is split, so that no ps carries all its traffic."""
+    rows = len(array) if np.ndim(array) else 1
+    count = max(min(ps_tasks, rows, 4 * np.size(array) // MIN_PART_BYTES), 1)
+    sizes = [rows // count + (index < rows % count) for index in range(count)]
+    return [slice(*bounds) for bounds in itertools.pairwise(itertools.accumulate(sizes, initial=0))]

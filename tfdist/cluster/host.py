@@ -16,6 +16,7 @@ from tfdist.cluster import devices, messages, signals
 from tfdist.cluster.peers import Closed, Mailbox, Peers
 from tfdist.cluster.processes import RestartBudget, release_free_memory
 from tfdist.cluster.replica import Replica, no_changes
+from tfdist.cluster.tables import TableReplica
 from tfdist.cluster.worker import Blueprint, Worker, WorkerContext
 from tfdist.console import say
 from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
@@ -83,10 +84,10 @@ class WorkerHost:
         try:
             return self._persevere(request["method"], attempt)
         except Closed:
-            raise DisconnectedError(f"the workers cannot finish {request['method']} together") from None
+            reply = messages.failure(DisconnectedError(f"the workers cannot finish {request['method']} together"))
         except TfdistError as error:
-            nothing = [vector for name in request["trains"] for vector in no_changes(self._groups[name])]
-            return [messages.failure(error), *nothing]
+            reply = messages.failure(error)
+        return [reply, *(vector for name in request["trains"] for vector in no_changes(self._groups[name]))]
 
     def open_mailbox(self, token: str) -> Mailbox:
         """One for the coordinator with that token. The last one's closes."""
@@ -121,7 +122,10 @@ class WorkerHost:
     def _build(self) -> Worker[Any]:
         if self._context is None:
             self._groups = {group.name: group for group in self._system.groups(self._config)}
-            replicas = {name: Replica(group, self._count) for name, group in self._groups.items()}
+            replicas = {
+                name: TableReplica(group) if group.sparse else Replica(group, self._count)
+                for name, group in self._groups.items()
+            }
             self._context = WorkerContext(self._index, self._count, replicas, self._rng)
         self._replicas = self._context.replicas
         worker = self._system.worker_class(self._config, self._context)
@@ -136,6 +140,7 @@ class WorkerHost:
         arguments: dict[str, Any],
         reads: list[str],
         trains: list[str],
+        ids: dict[str, np.ndarray],
     ) -> list[np.ndarray]:
         remaining = iter(vectors)
         pulled = {
@@ -143,7 +148,9 @@ class WorkerHost:
             for name in reads + trains
         }
         for name, group_vectors in pulled.items():
-            self._replicas[name].load(group_vectors)
+            if isinstance(replica := self._replicas[name], TableReplica):
+                replica.select(ids[name])
+            replica.load(group_vectors)
         reply = messages.success(getattr(worker, method)(**arguments))
         return [reply, *(vector for name in trains for vector in self._replicas[name].changes(pulled[name][0]))]
 
@@ -164,11 +171,11 @@ class WorkerHost:
     @contextlib.contextmanager
     def _at_work(self, method: str) -> Iterator[None]:
         try:
-            self._doing, _working.process = (next(self._calls), method, threading.get_ident()), os.getpid()
-            yield
+            self._doing = (next(self._calls), method, threading.get_ident())
+            with at_work():
+                yield
         finally:
-            self._doing = _working.process = None
-            signals.reclaim()
+            self._doing = None
 
     def _judge(self, error: BaseException) -> None:
         """Raises the error that ends the run, or announces another try."""
@@ -211,6 +218,17 @@ def _is_a_bug(error: BaseException, worker_class: type) -> bool:
         return not isinstance(error, OSError)
     last_line = traceback.extract_tb(error.__traceback__)[-1].line or ""
     return isinstance(error, _MISTAKES) and not last_line.startswith("raise ")
+
+
+@contextlib.contextmanager
+def at_work() -> Iterator[None]:
+    """Marks this thread as running an environment, which may take over the signal handlers."""
+    try:
+        _working.process = os.getpid()
+        yield
+    finally:
+        _working.process = None
+        signals.reclaim()
 
 
 def is_at_work() -> bool:

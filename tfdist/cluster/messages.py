@@ -20,6 +20,7 @@ from tfdist.errors import DisconnectedError, TfdistError, UserError
 Dispatcher = Callable[..., list[np.ndarray]]
 
 _TOKEN = "pyfunc_0"
+_ERRORS = (UserError, DisconnectedError, TfdistError)
 _ARRAY = "__array__"
 _ALIGNMENT = 16
 _MAX_BYTES = 2**31 - 2**20  # Protocol buffers end at 2 GiB, with what TensorFlow puts around a tensor.
@@ -122,12 +123,12 @@ def success(result: Any) -> np.ndarray:
 
 def failure(error: TfdistError) -> np.ndarray:
     """The reply that carries an error. Raising it in the op would bury its text and cancel other units."""
-    return encode({"error": str(error), "user": isinstance(error, UserError)})
+    return encode({"error": str(error), "kind": next(i for i, kind in enumerate(_ERRORS) if isinstance(error, kind))})
 
 
 def result_of(reply: np.ndarray) -> Any:
     """A reply's result; raises its error."""
     content = decode(reply)
     if "error" in content:
-        raise (UserError if content["user"] else TfdistError)(content["error"])
+        raise _ERRORS[content["kind"]](content["error"])
     return content["result"]

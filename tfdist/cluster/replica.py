@@ -94,9 +94,12 @@ class Replica:
             state[-1] = np.array([updates, merging.reach(self._workers)], np.float32)
         if self._group.steps_locally:
             return [_view(self.weights) - pulled, *state]
-        if updates > 1:
-            raise ValueError(f"the group {self._group.name!r} is updated on the ps: a unit may apply one gradient")
+        self._require_one_update()
         return state
+
+    def _require_one_update(self) -> None:
+        if self._updates.numpy() > 1:
+            raise ValueError(f"the group {self._group.name!r} is updated on the ps: a unit may apply one gradient")
 
 
 def no_changes(group: Group) -> list[np.ndarray]:

@@ -17,6 +17,8 @@ from tfdist.cluster import messages
 from tfdist.cluster.peers import Closed, Mailbox, Parcels
 
 STARTED_AHEAD = 4
+# In place of a parcel or a receipt, which are vectors. An op that failed could take the chief's save down with it.
+_CLOSED = np.zeros((0, 0), np.uint8)
 
 
 def start_on_cluster(devices: Sequence[str], token: str, on_failure: Callable[[], object]) -> None:
@@ -37,17 +39,25 @@ def start_on_cluster(devices: Sequence[str], token: str, on_failure: Callable[[]
     def run(first: int) -> None:
         with contextlib.suppress(tf.errors.OpError):
             for number in itertools.count(first, STARTED_AHEAD):
-                function(tf.constant(messages.encode(["round", {"token": token, "number": number}])))
+                message = messages.encode(["round", {"token": token, "number": number, "count": len(devices)}])
+                if any(receipt.shape.rank == _CLOSED.ndim for receipt in function(tf.constant(message))):
+                    break
         on_failure()
 
     for first in range(STARTED_AHEAD):
         threading.Thread(target=run, args=[first], daemon=True).start()
 
 
-def serve(mailbox: Mailbox, number: int, parcels: Parcels) -> list[np.ndarray]:
-    """A worker's two calls in such a round. The first brings no parcels."""
+def serve(mailbox: Mailbox, number: int, count: int, parcels: Parcels) -> list[np.ndarray]:
+    """A worker's two calls in such a round, among `count` workers. The first brings no parcels."""
     if not parcels:
-        return list(mailbox.take(number))
+        try:
+            return list(mailbox.take(number))
+        except Closed:
+            return [_CLOSED] * count
+    if any(parcel.ndim == _CLOSED.ndim for parcel in parcels):
+        mailbox.close()
+        return [_CLOSED]
     mailbox.deliver(number, parcels)
     return [np.zeros(0, np.uint8)]
 

@@ -151,7 +151,7 @@ class _Server:
                 reply = messages.failure(error)
             return [reply, *changes]
         if kind == "round":
-            return rounds.serve(self._host.mailbox(content["token"]), content["number"], vectors)
+            return rounds.serve(self._host.mailbox(content["token"]), content["number"], content["count"], vectors)
         if kind == "end_rounds":
             self._host.mailbox(content).close()
             return [messages.success(None)]

@@ -2,46 +2,57 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster import merging
-from tfdist.cluster.groups import Group
+from tfdist.cluster.groups import Group, parts_of
 from tfdist.cluster.messages import reaching_tasks
-from tfdist.nn.layout import Arrays, Layout
+from tfdist.nn.layout import Arrays, Layout, Params
+from tfdist.nn.optimizers import Optimizer
 
 Variables = Mapping[str, tf.Variable]
 
 
 class SharedGroup:
-    """One variable per weight, placed by the strategy, each with its slots beside it.
+    """One variable per weight, or per part of a large one, placed by the strategy, each with its slots beside it.
 
     What crosses the network is one flat vector for each ps: a transfer costs more than the bytes of a small variable.
     """
 
-    def __init__(self, group: Group, values: Arrays, strategy: tf.distribute.Strategy) -> None:
+    def __init__(self, group: Group, values: Arrays, strategy: tf.distribute.Strategy, ps_tasks: int = 1) -> None:
         self.group = group
         self.layout = Layout(group.weights)
         self.weights: dict[str, tf.Variable] = {}
         self.slots: dict[str, dict[str, tf.Variable]] = {slot: {} for slot in group.slots}
 
-        def create(name: str) -> tf.Variable:
-            return tf.Variable(np.asarray(values[name], np.float32), trainable=False)
-
+        self._parts: dict[str, dict[str, slice]] = {}
+        for name, array in group.weights.items():
+            held = parts_of(array, ps_tasks)
+            self._parts[name] = {f"{name}/part_{n}" if held[1:] else name: rows for n, rows in enumerate(held)}
+        initial = self._split({name: np.asarray(values[name], np.float32) for name in group.weights})
+        slots = {
+            slot: self._split(
+                {name: np.asarray(values[group.name_of_slot(name, slot)], np.float32) for name in group.weights}
+            )
+            for slot in group.slots
+        }
         with strategy.scope():
-            for name in group.weights:
-                self.weights[name] = variable = create(name)
+            for part, array in initial.items():
+                self.weights[part] = variable = tf.Variable(array, trainable=False)
                 with strategy.extended.colocate_vars_with(variable):
                     for slot, variables in self.slots.items():
-                        variables[name] = create(group.name_of_slot(name, slot))
+                        variables[part] = tf.Variable(slots[slot][part], trainable=False)
             with strategy.extended.colocate_vars_with(next(iter(self.weights.values()))):
                 powers = [values[group.name_of_power(power)] for power in group.powers]
                 self.powers = tf.Variable(np.array(powers, np.float32), trainable=False)
         by_device: dict[str, dict[str, np.ndarray]] = {}
         for name, variable in self.weights.items():
-            by_device.setdefault(variable.device, {})[name] = group.weights[name]
+            by_device.setdefault(variable.device, {})[name] = initial[name]
         self._shards = {device: Layout(arrays) for device, arrays in by_device.items()}
+        self._is_whole = len(self._shards) == 1 and len(self.weights) == len(group.weights)
         vector = tf.TensorSpec([self.layout.size])
         self._read_weights = tf.function(functools.partial(self._gather, self.weights), autograph=False)
         self._read_all = tf.function(self._gather_all, autograph=False)
@@ -83,25 +94,41 @@ class SharedGroup:
     @reaching_tasks()
     def apply(self, gradients: Arrays, learning_rate: float) -> None:
         """Takes one optimiser step on the ps."""
+        if any(isinstance(gradient, tf.IndexedSlices) for gradient in gradients.values()):
+            raise ValueError(f"the group {self.group.name!r} takes whole gradients: declare it with sparse=True")
         self._apply(self.layout.pack_arrays(gradients), np.float32(learning_rate))
+
+    def _split(self, whole: Mapping[str, Any]) -> dict[str, Any]:
+        """Arrays or tensors by weight, as the same by part."""
+        return {
+            part: whole[name][rows] if len(parts) > 1 else whole[name]
+            for name, parts in self._parts.items()
+            for part, rows in parts.items()
+        }
+
+    def _join(self, pieces: Params) -> Params:
+        return {
+            name: tf.concat([pieces[part] for part in parts], axis=0) if len(parts) > 1 else pieces[name]
+            for name, parts in self._parts.items()
+        }
 
     def _gather(self, variables: Variables) -> tf.Tensor:
         pieces = {}
         for device, shard in self._shards.items():
             with tf.device(device):
                 vector = shard.pack(variables)
-            if len(self._shards) == 1:
+            if self._is_whole:
                 return vector
             pieces.update(shard.unpack(vector))
-        return self.layout.pack(pieces)
+        return self.layout.pack(self._join(pieces))
 
     def _gather_all(self) -> list[tf.Tensor]:
         return [*map(self._gather, [self.weights, *self.slots.values()]), tf.identity(self.powers)]
 
     def _scatter(self, update: Callable[..., object], *vectors: tf.Tensor) -> None:
-        """Calls `update` for each weight, on its ps, with its name and its piece of each vector."""
+        """Calls `update` for each variable, on its ps, with its name and its piece of each vector."""
         for device, shard in self._shards.items():
-            parts = [shard.pack(self.layout.unpack(vector)) for vector in vectors] if len(self._shards) > 1 else vectors
+            parts = vectors if self._is_whole else [shard.pack(self._split(self.layout.unpack(x))) for x in vectors]
             with tf.device(device):
                 pieces = [shard.unpack(part) for part in parts]
                 for name in shard.shapes:
@@ -113,7 +140,7 @@ class SharedGroup:
     def _push(self, vectors: Sequence[tf.Tensor]) -> None:
         if self.group.optimizer is None:
             self._overwrite(self.weights, vectors[0])
-        elif self.group.apply_on_ps:
+        elif not self.group.steps_locally:
             self._apply_gradient(vectors[0], tf.reshape(vectors[1], []))
         else:
             change, *slots, powers = vectors
@@ -147,17 +174,23 @@ class SharedGroup:
                 self.powers.assign(self.powers * tf.pow([*self.group.powers.values()], steps), read_value=False)
 
     def _apply_gradient(self, gradient: tf.Tensor, learning_rate: tf.Tensor) -> None:
-        optimizer = self.group.optimizer
-        if optimizer is None:
+        optimizer, powers = self._begin_step()
+
+        def update(part: str, piece: tf.Tensor) -> None:
+            optimizer.apply(self.weights[part], self._slots_of(part), powers, piece, learning_rate)
+
+        self._scatter(update, gradient)
+
+    def _begin_step(self) -> tuple[Optimizer, list[tf.Tensor]]:
+        """The optimiser and this step's powers. Those on the ps move on to the next step's."""
+        if self.group.optimizer is None:
             raise ValueError(f"the group {self.group.name!r} has no optimizer")
         powers = []
         if self.group.powers:
             with tf.device(self.powers.device):
                 powers = tf.unstack(self.powers)
                 self.powers.assign(tf.stack(powers) * list(self.group.powers.values()), read_value=False)
+        return self.group.optimizer, powers
 
-        def update(name: str, piece: tf.Tensor) -> None:
-            slots = [variables[name] for variables in self.slots.values()]
-            optimizer.apply(self.weights[name], slots, powers, piece, learning_rate)
-
-        self._scatter(update, gradient)
+    def _slots_of(self, part: str) -> list[tf.Variable]:
+        return [variables[part] for variables in self.slots.values()]

@@ -153,10 +153,13 @@ class LSTM(Layer):
         rows = {"projected": tf.tensordot(x, input_kernel, axes=1) + bias}
         if starts is not None:
             rows["starts"] = starts
-        if x.shape[0] == 1:  # Without a loop, any converter can take an exported policy.
-            c, h = step((c, h), {name: sequence[0] for name, sequence in rows.items()})
-            return c[None], h[None]
-        return tf.scan(step, rows, (c, h))
+        if x.shape[0] != 1 and starts is None:
+            return tf.scan(step, rows, (c, h))
+        # Unrolled: converters take an exported step without a loop, and XLA cannot nest one's gradient in another.
+        states = [(c, h)]
+        for pieces in zip(*map(tf.unstack, rows.values()), strict=True):
+            states.append(step(states[-1], dict(zip(rows, pieces, strict=True))))
+        return tf.stack([c for c, _ in states[1:]]), tf.stack([h for _, h in states[1:]])
 
 
 class BatchNorm(Layer):

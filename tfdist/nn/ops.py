@@ -50,3 +50,8 @@ def require_rank(rank: int, **named: Any) -> None:
     for name, x in named.items():
         if len(x.shape) != rank:
             raise ValueError(f"{name} must have rank {rank}, but its shape is {list(x.shape)}")
+
+
+def zeros_like(x: Any) -> Any:
+    """Not `0 * x`, which LiteRT's converter folds into an empty constant if the batch has no fixed size."""
+    return tf.zeros_like(x) if tf.is_tensor(x) else np.zeros_like(x)

@@ -1,4 +1,4 @@
-"""TF1's Adam and RMSProp.
+"""TF1's optimisers.
 
 An optimiser holds no state. The caller owns the slots, so one rule serves the variables on a ps and a worker's copy.
 """
@@ -44,6 +44,109 @@ class Optimizer(abc.ABC):
         learning_rate: tf.Tensor,
     ) -> None:
         """Updates one variable and its slots in place."""
+
+    def apply_to_rows(
+        self,
+        weights: tf.Variable,
+        slots: Sequence[tf.Variable],
+        powers: Sequence[tf.Tensor],
+        gradient: tf.IndexedSlices,
+        learning_rate: tf.Tensor,
+    ) -> None:
+        """The same for the gradient of some distinct rows. As in TF1's Adam, the others have a gradient of 0."""
+        self.apply(
+            weights,
+            slots,
+            powers,
+            tf.scatter_nd(gradient.indices[:, None], gradient.values, weights.shape),
+            learning_rate,
+        )
+
+
+class _Elementwise(Optimizer):
+    """A rule that, as in TF1, leaves a row without a gradient as it is, slots and all."""
+
+    @abc.abstractmethod
+    def step(self, slots: Sequence[tf.Tensor], gradient: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """What to subtract from the weights, and then each slot's next value."""
+
+    def apply(
+        self,
+        weights: tf.Variable,
+        slots: Sequence[tf.Variable],
+        powers: Sequence[tf.Tensor],
+        gradient: tf.Tensor,
+        learning_rate: tf.Tensor,
+    ) -> None:
+        step, *values = self.step([slot.read_value() for slot in slots], gradient, learning_rate)
+        for slot, value in zip(slots, values, strict=True):
+            slot.assign(value, read_value=False)
+        weights.assign_sub(step, read_value=False)
+
+    def apply_to_rows(
+        self,
+        weights: tf.Variable,
+        slots: Sequence[tf.Variable],
+        powers: Sequence[tf.Tensor],
+        gradient: tf.IndexedSlices,
+        learning_rate: tf.Tensor,
+    ) -> None:
+        rows = gradient.indices
+        step, *values = self.step([slot.sparse_read(rows) for slot in slots], gradient.values, learning_rate)
+        for slot, value in zip(slots, values, strict=True):
+            tf.raw_ops.ResourceScatterUpdate(resource=slot.handle, indices=rows, updates=value)
+        tf.raw_ops.ResourceScatterSub(resource=weights.handle, indices=rows, updates=step)
+
+
+@dataclasses.dataclass(frozen=True)
+class SGD(_Elementwise):
+    """Plain gradient descent: w = w - rate g."""
+
+    @property
+    def slots(self) -> dict[str, float]:
+        return {}
+
+    def step(self, slots: Sequence[tf.Tensor], gradient: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        return (rate * gradient,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Momentum(_Elementwise):
+    """Gradient descent with momentum.
+
+    a = momentum a + g
+    w = w - rate a, or with `nesterov` w - rate (g + momentum a)
+    """
+
+    momentum: float = 0.9
+    nesterov: bool = False
+
+    @property
+    def slots(self) -> dict[str, float]:
+        return {"Momentum": 0.0}
+
+    def step(self, slots: Sequence[tf.Tensor], gradient: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        velocity = self.momentum * slots[0] + gradient
+        return rate * (gradient + self.momentum * velocity if self.nesterov else velocity), velocity
+
+
+@dataclasses.dataclass(frozen=True)
+class Adagrad(_Elementwise):
+    """Adagrad.
+
+    a = a + g^2
+    w = w - rate g / sqrt(a)
+    """
+
+    initial_accumulator_value: float = 0.1
+
+    @property
+    def slots(self) -> dict[str, float]:
+        return {"Adagrad": self.initial_accumulator_value}
+
+    def step(self, slots: Sequence[tf.Tensor], gradient: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        squares = slots[0] + tf.square(gradient)
+        return rate * gradient * tf.math.rsqrt(squares), squares
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +197,7 @@ class Adam(Optimizer):
 
 
 @dataclasses.dataclass(frozen=True)
-class RMSProp(Optimizer):
+class RMSProp(_Elementwise):
     """RMSProp with epsilon inside the root and a mean square that starts at 1.
 
     ms = decay ms + (1 - decay) g^2
@@ -116,18 +219,10 @@ class RMSProp(Optimizer):
     def mean_squares(self) -> dict[str, float]:
         return {"RMSProp": self.decay}
 
-    def apply(
-        self,
-        weights: tf.Variable,
-        slots: Sequence[tf.Variable],
-        powers: Sequence[tf.Tensor],
-        gradient: tf.Tensor,
-        learning_rate: tf.Tensor,
-    ) -> None:
+    def step(self, slots: Sequence[tf.Tensor], gradient: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, ...]:
         mean_square = slots[0] + (tf.square(gradient) - slots[0]) * (1 - self.decay)
-        slots[0].assign(mean_square, read_value=False)
-        step = learning_rate * gradient * tf.math.rsqrt(mean_square + self.epsilon)
-        if self.momentum:
-            step += self.momentum * slots[1]
-            slots[1].assign(step, read_value=False)
-        weights.assign_sub(step, read_value=False)
+        step = rate * gradient * tf.math.rsqrt(mean_square + self.epsilon)
+        if not self.momentum:
+            return step, mean_square
+        step += self.momentum * slots[1]
+        return step, mean_square, step

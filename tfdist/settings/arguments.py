@@ -64,7 +64,7 @@ def parse(
                 own[name].parse(text)
             elif not by_script or isinstance(FLAGS[name], SettingFlag):
                 for_absl.append(f"--{name}={text}")
-            elif isinstance(FLAGS[name].value, str) and flagfiles.unquote(FLAGS[name].value) == text:
+            elif isinstance(value := FLAGS[name].value, str) and flagfiles.unquote(value) == text:
                 FLAGS[name].value = text  # absl's own reading of flags.txt has left the quotes on.
         FLAGS([command, *for_absl, *([] if keep_unknown else line.unknown)])
         _parsed_here = not by_script

@@ -151,7 +151,8 @@ def _follow(statements: Sequence[ast.stmt], values: dict[str, Any], skipped: lis
 
 
 def _names_set_by(statement: ast.stmt) -> list[str]:
-    names, local = [], set()
+    names: list[str] = []
+    local: set[ast.AST] = set()
     for node in ast.walk(statement):
         match node:
             case ast.comprehension(target):

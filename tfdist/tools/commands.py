@@ -3,21 +3,19 @@
 import contextlib
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from tfdist.checkpoint import load
 from tfdist.cluster import devices
-from tfdist.console import show
+from tfdist.console import say, show
 from tfdist.envs.video import VideoWriter
 from tfdist.errors import UserError
 from tfdist.rl.model import Model, Trial
 from tfdist.settings import arguments
 from tfdist.settings.reading import ReadingSettings
-from tfdist.tools import inspecting, loading
+from tfdist.tools import exporting, inspecting, loading
 from tfdist.tools.config import Evaluation, Inspection
 
 
@@ -31,7 +29,7 @@ def evaluate(config: Evaluation, path: str, model_flags: Sequence[str]) -> None:
             config.episodes, config.seed, config.max_episode_steps, config.env_name, config.difficulty, record
         )
         result = model.evaluate(trial)
-    _print(result, config.json)
+    print_facts(result, config.json)
 
 
 def inspect(config: Inspection, path: str, model_flags: Sequence[str]) -> None:
@@ -40,31 +38,19 @@ def inspect(config: Inspection, path: str, model_flags: Sequence[str]) -> None:
     def settings_of(model_class: type[Model[Any]]) -> dict[str, Any]:
         return arguments.parse_values(model_class.config_class, model_flags, "inspect")
 
-    _print(inspecting.facts(path, config, settings_of), config.json)
+    print_facts(inspecting.facts(path, config, settings_of), config.json)
 
 
 def export(config: ReadingSettings, path: str, directory: str, model_flags: Sequence[str]) -> None:
     """Writes a checkpoint's policy as a SavedModel that needs nothing but TensorFlow."""
-    target = Path(directory).expanduser()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{target} exists and is not an empty folder; export into a new one")
-    serving = _model(config, path, model_flags, "export").serving()
-    module = tf.Module()
-    module.weights = {name: tf.Variable(array, trainable=False) for name, array in serving.weights.items()}
-
-    def predict(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        weights = {name: variable.read_value() for name, variable in module.weights.items()}
-        return dict(serving.function(weights, **dict(zip(serving.inputs, inputs, strict=True))))
-
-    specs = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in serving.inputs.items()]
-    module.predict = tf.function(predict, input_signature=specs, autograph=False)
+    target = exporting.empty_folder(directory)
+    model = _model(config, path, model_flags, "export")
     try:
-        tf.saved_model.save(module, str(target), signatures=module.predict)
-    except tf.errors.OpError as error:
-        raise UserError(f"cannot write {target}: {error.message}") from None
-    inputs = ", ".join(f"{spec.name} {spec.dtype.name}{spec.shape.as_list()}" for spec in specs)
-    outputs = ", ".join(module.predict.get_concrete_function().structured_outputs)
-    show(f"Wrote {target}. Its serving_default signature takes {inputs} and gives {outputs}.")
+        acting = model.acting()
+    except UserError as error:
+        say(f"Warning: the export has no act signature for raw observations: {error}")
+        acting = None
+    exporting.write(model.serving(), acting, target)
 
 
 def _model(config: ReadingSettings, path: str, model_flags: Sequence[str], command: str) -> Model[Any]:
@@ -82,7 +68,8 @@ def _choose_device(model: Model[Any]) -> devices.Scope:
     return devices.choose(request, parameters=0, rank=0, name="The evaluation")
 
 
-def _print(facts: Mapping[str, Any], as_json: bool) -> None:
+def print_facts(facts: Mapping[str, Any], as_json: bool) -> None:
+    """One to a line, or as one JSON object."""
     if as_json:
         show(json.dumps(facts, default=lambda value: np.asarray(value).tolist()))
         return

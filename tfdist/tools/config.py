@@ -7,18 +7,24 @@ from tfdist.settings.reading import ReadingSettings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Evaluation(ReadingSettings):
-    """`tfdist evaluate`."""
+class OwnEvaluation(ReadingSettings):
+    """`evaluate` of a user's script."""
 
     episodes: int | None = flag(None, "Episodes to play; the default depends on the system.", minimum=1)
+    video: str = flag("", "Record the episodes to this file, such as play.mp4. Needs the video extra.")
+    json: bool = flag(False, "Print the result as one JSON object.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluation(OwnEvaluation):
+    """`tfdist evaluate`."""
+
     env_name: str | None = flag(None, "The environment to play in; by default the one it was trained in.")
     difficulty: int | None = flag(None, "The thought game's level; by default the stored one, or 1.", minimum=1)
     max_episode_steps: int | None = flag(
         None, "Cut an episode off after this many steps; the default depends on the system.", minimum=1
     )
     seed: int = flag(0, "Seeds the environment and the sampled actions.", minimum=0, maximum=2**32 - 1)
-    video: str = flag("", "Record the episodes to this file, such as play.mp4. Needs the video extra.")
-    json: bool = flag(False, "Print the result as one JSON object.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

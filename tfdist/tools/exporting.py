@@ -6,23 +6,28 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfdist.console import say, show
+from tfdist.console import show
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
-from tfdist.rl.model import Model
+from tfdist.rl.acting import Acting
+from tfdist.rl.model import Serving
 
 
-def write(model: Model[Any], target: Path) -> None:
-    """Saves the signatures `serving_default`, which is `model.predict`, and `act`, and says what each takes."""
-    serving, module = model.serving(), tf.Module()
+def empty_folder(directory: str) -> Path:
+    """Where an export may go without replacing anything."""
+    target = Path(directory).expanduser()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not an empty folder; export into a new one")
+    return target
+
+
+def write(serving: Serving, acting: Acting | None, target: Path) -> None:
+    """Saves the signatures `serving_default`, which is a model's `predict`, and `act`, and says what each takes."""
+    module = tf.Module()
     module.weights = {name: tf.Variable(array, trainable=False) for name, array in serving.weights.items()}
     module.predict = _signature(lambda weights, inputs: serving.function(weights, **inputs), serving.inputs, module)
     signatures, notes = {"serving_default": module.predict}, []
-    try:
-        acting = model.acting()
-    except UserError as error:
-        say(f"Warning: the export has no act signature for raw observations: {error}")
-    else:
+    if acting:
         module.act = signatures["act"] = _signature(acting.function, acting.inputs(), module)
         if acting.state_size:
             notes.append("The state of act is zeros at the start of an episode, and then the last next_state.")

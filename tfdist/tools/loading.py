@@ -20,6 +20,7 @@ _MODELS = {
     "unreal": "tfdist.unreal.inference:UnrealModel",
     "dl2": "tfdist.dl2.inference:DL2Model",
     "ppo": "tfdist.ppo.inference:GymModel",
+    "a3c": "tfdist.a3c.inference:A3CModel",
 }
 # A variable by which each original is known, for finding it under another name.
 _LANDMARKS: list[names.Shapes] = [
@@ -67,11 +68,12 @@ def model_class(checkpoint: Checkpoint) -> type[Model[Any]] | None:
 def require_model_class(checkpoint: Checkpoint) -> type[Model[Any]]:
     """`model_class`, or an error that says what the checkpoint is instead."""
     if (found := model_class(checkpoint)) is None:
-        origin = (
-            f"is from {checkpoint.command}"
-            if checkpoint.command
-            else f"holds {', '.join(sorted(checkpoint.arrays)[:4])}"
-        )
+        if checkpoint.command:
+            raise UserError(
+                f"{checkpoint.path} is from {checkpoint.command}, which is no system of tfdist's own. Use its script's "
+                "commands `evaluate PATH` and `export PATH DIR`"
+            )
+        origin = f"holds {', '.join(sorted(checkpoint.arrays)[:4])}"
         nearest = nearest_by_renaming(checkpoint)
         hint = f". The shapes match {nearest[0].system}'s under other names: try {nearest[1]}" if nearest else ""
         raise UserError(

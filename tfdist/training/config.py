@@ -27,6 +27,12 @@ class TrainingConfig(ClusterConfig, ReadingSettings):
         per_task=True,
         place=True,
     )
+    init_from: str = flag(
+        "",
+        "Start a new run from the weights of this run or checkpoint, with new counters and a new optimiser.",
+        per_task=True,
+        place=True,
+    )
     seed: int = flag(0, "Seeds the weights, the environments and all sampling.", minimum=0, maximum=2**32 - 1)
     max_seconds: float | None = flag(
         None, "Save and stop after training for this long, counted from this launch.", minimum=0, per_task=True

@@ -162,8 +162,9 @@ class EvaluationHook(Hook):
 
     def _report(self, session: Session, snapshot: Checkpoint, result: Result) -> None:
         when = f"after {snapshot.env_steps:,} environment steps"
-        if not math.isfinite(score := result.scalars.get("return", math.nan)):
-            cause = result.problem or f'Its "return" is missing or not finite: {result.scalars}'
+        measure = "return" if "return" in result.scalars else next(iter(result.scalars), "return")
+        if not math.isfinite(score := result.scalars.get(measure, math.nan)):
+            cause = result.problem or f'Its "{measure}" is missing or not finite: {result.scalars}'
             if not self._failures.take():
                 raise TfdistError(f"the evaluation {when} failed, and --max_env_restarts is used up:\n{cause}")
             say(f"Warning: the evaluation {when} failed:\n{cause}")
@@ -177,7 +178,7 @@ class EvaluationHook(Hook):
         self._wants_clip = bool(result.clip)
         session.summaries.flush()
         session.state["evaluation"] = {"step": snapshot.step, **scalars}
-        shown = [f"{name} {scalars[name]:.5g}" for name in scalars if name == "return" or name.endswith("_rate")]
+        shown = [f"{name} {scalars[name]:.5g}" for name in scalars if name == measure or name.endswith("_rate")]
         say(f"Evaluation {when}: {', '.join(shown)}.")
         # Along a curriculum, any return at a harder level beats those before it.
         self._best.offer(session, [scalars.get("difficulty", 0), score], snapshot)

@@ -21,7 +21,7 @@ from tfdist.cluster.spec import Cluster
 from tfdist.cluster.supervisor import Outcome, Supervisor
 from tfdist.console import say
 from tfdist.errors import DisconnectedError
-from tfdist.training import loop, restoring, run_directory
+from tfdist.training import loop, restoring, run_directory, tf1_hooks
 from tfdist.training.config import TrainingConfig
 from tfdist.training.evaluating import EvaluatorProcess
 from tfdist.training.hooks import Hook
@@ -43,6 +43,7 @@ def train(system: type[System[Any]], config: TrainingConfig, *, hooks: Sequence[
         TfdistError: The run cannot start or go on. Its newest checkpoint is whole.
         SystemExit: A scheduler's signal has stopped the run, which is saved. The status tells it that work is left.
     """
+    tf1_hooks.require_usable(hooks)
     cluster = spec.resolve(config)
     if cluster and cluster.me and not cluster.leads:
         tensorflow_setup.quiet_tensorflow()

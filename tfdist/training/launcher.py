@@ -113,7 +113,8 @@ def _watch(folder: Path) -> tuple[int, bool]:
     received: list[int] = []
     variables = {live.FOLDER_VARIABLE: str(folder / "objects")}
     with contextlib.ExitStack() as stack:
-        redirected, relays = {}, []
+        redirected: dict[str, Any] = {}
+        relays = []
         for name in ("stdout", "stderr"):
             if (stream := getattr(sys, name)) is not getattr(sys, f"__{name}__"):  # A child cannot inherit that.
                 redirected[name] = stack.enter_context((folder / name).open("ab"))

@@ -15,11 +15,12 @@ import numpy as np
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster import signals
 from tfdist.cluster.executors import Executor
+from tfdist.cluster.groups import Group
 from tfdist.cluster.supervisor import Outcome
 from tfdist.console import say, show, surviving_closed_output
 from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
 from tfdist.training import hooks as standard
-from tfdist.training import restoring, saving
+from tfdist.training import restoring, saving, tf1_hooks
 from tfdist.training.config import TrainingConfig
 from tfdist.training.describing import DescriptionHook
 from tfdist.training.evaluating import EvaluationHook, EvaluatorProcess
@@ -178,7 +179,7 @@ def _create_session(
     if launch.has_trained and not (resumed and launch.has_its_folder()):
         raise TfdistError(f"the checkpoints in {launch.named.path} were deleted during the run, so it cannot go on")
     signals.reclaim()  # `configure` may have built an environment.
-    hooks = _all_hooks(launch, system, start)
+    hooks = _all_hooks(launch, system, groups, start)
     for hook in hooks:
         hook.begin()
     size = sum(np.size(array) for group in groups if group.optimizer for array in group.weights.values())
@@ -192,6 +193,10 @@ def _create_session(
     }
     greetings = executor.greet({"command": system.name, "launched": launch.config.as_dict(), "worker": worker})
     executor.create(groups, start.arrays)
+    if launch.config.log_device_placement:
+        for shared in executor.groups.values():
+            for name, variable in shared.weights.items():
+                say(f"{name} {variable.shape.as_list()}: {variable.device}")
     if conflicts := sorted(filter(None, (done.result() for done in interruption.wait(greetings, every=True)))):
         if not launch.has_trained:
             raise UserError(". ".join(conflicts))
@@ -206,9 +211,9 @@ def _create_session(
     return session, hooks[:-1], hooks[-1]
 
 
-def _all_hooks(launch: Launch, system: System[Any], start: Checkpoint) -> list[standard.Hook]:
+def _all_hooks(launch: Launch, system: System[Any], groups: Sequence[Group], start: Checkpoint) -> list[standard.Hook]:
     """The guard comes first, so that no hook saves a NaN; the saver last, so that it saves what the others did."""
-    config, own = system.config, [*system.hooks(), *launch.hooks]
+    config, own = system.config, tf1_hooks.adapted([*system.hooks(), *launch.hooks], groups, launch.token)
     savers = [hook for hook in own if isinstance(hook, saving.CheckpointSaverHook)] or [saving.CheckpointSaverHook()]
     hooks = [standard.NanGuardHook(), *(hook for hook in own if hook not in savers)]
     if system.last_step is not None:
@@ -225,9 +230,10 @@ def _all_hooks(launch: Launch, system: System[Any], start: Checkpoint) -> list[s
 
 def _print_summary(named: RunDirectory, session: Session) -> None:
     run_dir = shlex.quote(str(named.path))
+    played = f"{session.env_steps:,} environment steps in " if session.env_steps or not session.step else ""
     show(
-        f"{'Finished' if session.finished else 'Stopped'} at step {session.step:,}, after {session.env_steps:,} "
-        f"environment steps in {session.seconds:,.1f} s. Saved in {run_dir}."
+        f"{'Finished' if session.finished else 'Stopped'} at step {session.step:,}, after {played}"
+        f"{session.seconds:,.1f} s. Saved in {run_dir}."
     )
     show(f"  See the curves:  tensorboard --logdir {shlex.quote(str(named.events))}")
     if command := session.system.evaluation_command(run_dir):

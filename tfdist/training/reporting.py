@@ -80,9 +80,10 @@ class ProgressHook(Hook):
             self._bar.close()
 
     def _show(self, session: Session) -> None:
-        rate = (session.env_steps - self._first[1]) / (session.seconds - self._first[2])
+        steps = session.env_steps - self._first[1] if session.env_steps else session.step - self._first[0]
+        rate = steps / (session.seconds - self._first[2])
         values = [f"{key} {_short(value)}" for key, value in list(self._values.items())[:4]]
-        details = ", ".join([f"{rate:,.0f} steps/s", *values])
+        details = ", ".join([f"{rate:{',.0f' if rate >= 10 else '.2g'}} steps/s", *values])
         total = session.system.last_step
         line = f"step {session.step:,}{f' of {total:,}' if total else ''}: {details}"
         if self._draw:

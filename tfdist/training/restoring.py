@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfdist import limits
-from tfdist.checkpoint import Checkpoint, finding, reading
+from tfdist.checkpoint import Checkpoint, finding, load, reading
 from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
 from tfdist.console import say
@@ -56,7 +56,7 @@ def restore(
     own = saving.newest(directory, system_class.checkpoint_name)
     if own and own.command not in (None, system_class.name):
         raise UserError(f"{path} is a run of {own.command}, not of {system_class.name}: choose another --run_dir")
-    found = own or system_class.warm_start(config)
+    found = own or _initial(system_class, config) or system_class.warm_start(config)
     if found:  # The run's own checkpoints have the new names already, when the same command line is run again.
         found = found.read_as(() if own and own.command else config.rename, config.ignore_unused)
     stored = found.settings if found and found.command == system_class.name else {}
@@ -67,19 +67,16 @@ def restore(
     _require_room(config)
     system = system_class(config)
     groups = system_class.groups(system.config)
-    weights = {name: array for group in groups for name, array in group.weights.items()}
-    slots = {name: array for group in groups for name, array in group.optimizer_state().items()}
+    weights, slots = _weights(groups), _slots(groups)
     if found is None:
         say(f"Starting from fresh weights in {path}.")
         return system, groups, Checkpoint(path, weights | slots), False
 
-    start = found if own else found.replace(step=0, env_steps=0, seconds=0.0, state={})
-    start = system.restore(start, resuming=own is not None)
-    rename = config.rename if weights.keys() - start.arrays.keys() else ()
-    start = start.read_as(rename, config.ignore_unused or _chooses_its_arrays(system_class))
-    stored_slots = {name: array for name, array in slots.items() if name in start.arrays}
-    arrays = slots | start.take(weights | stored_slots)
-    if broken := [name for name, array in arrays.items() if not np.isfinite(array).all()]:
+    start = fitted(system, groups, found if own else _at_zero(found), resuming=own is not None)
+    if config.init_from and not own:
+        start = _at_zero(start).replace(arrays={name: start.arrays[name] for name in weights})
+    stored_slots = slots.keys() & start.arrays.keys()
+    if broken := [name for name, array in start.arrays.items() if not np.isfinite(array).all()]:
         raise UserError(f"the checkpoint {found.path} cannot be trained on: {broken[0]} is NaN or infinite")
     changes = _changes(system.config, own) if own and not recovering else {}
     if changes and system.last_step is not None and start.step >= system.last_step:
@@ -90,7 +87,40 @@ def restore(
         say(f"The optimiser starts afresh{' for some variables' if stored_slots else ''}.")
     if changes:
         say(f"Changed since: {_listed(changes)}.")
-    return system, groups, start.replace(arrays=arrays), own is not None
+        if (rate := system.scheduled_rate(start.step, start.state)) is not None:
+            say(f"The learning rate goes on from {rate:.3g}.")
+    return system, groups, start.replace(arrays=slots | dict(start.arrays)), own is not None
+
+
+def fitted(system: System[Any], groups: Sequence[Group], found: Checkpoint, *, resuming: bool) -> Checkpoint:
+    """The checkpoint under the system's names: every weight of the groups, and the optimiser state that it has."""
+    weights, config = _weights(groups), system.config
+    start = system.restore(found, resuming=resuming)
+    rename = config.rename if weights.keys() - start.arrays.keys() else ()
+    start = start.read_as(rename, config.ignore_unused or _chooses_its_arrays(type(system)))
+    slots = {name: array for name, array in _slots(groups).items() if name in start.arrays}
+    return start.replace(arrays=start.take(weights | slots))
+
+
+def _initial(system_class: type[System[Any]], config: TrainingConfig) -> Checkpoint | None:
+    if not config.init_from:
+        return None
+    found = load(config.init_from)
+    if found.command not in (None, system_class.name):
+        raise UserError(f"--init_from: {found.path} is a checkpoint of {found.command}, not of {system_class.name}")
+    return found
+
+
+def _at_zero(checkpoint: Checkpoint) -> Checkpoint:
+    return checkpoint.replace(step=0, env_steps=0, seconds=0.0, state={})
+
+
+def _weights(groups: Sequence[Group]) -> dict[str, np.ndarray]:
+    return {name: array for group in groups for name, array in group.weights.items()}
+
+
+def _slots(groups: Sequence[Group]) -> dict[str, np.ndarray]:
+    return {name: array for group in groups for name, array in group.optimizer_state().items()}
 
 
 def _chooses_its_arrays(system_class: type[System[Any]]) -> bool:

@@ -7,8 +7,10 @@ from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from tfdist import checkpoint
+from tfdist.cluster import tables
 from tfdist.cluster.executors import Executor
 from tfdist.errors import TfdistError
 from tfdist.nn.layout import Arrays
@@ -16,6 +18,9 @@ from tfdist.training.interruption import AwakeClock, Interruption
 from tfdist.training.own_files import OwnFiles
 from tfdist.training.run_directory import RunDirectory
 from tfdist.training.summaries import Summaries
+
+# A group's name, or that of a sparse group with the ids of the rows that a unit uses.
+Use = str | tuple[str, npt.ArrayLike]
 
 
 class NotFiniteError(TfdistError):
@@ -115,26 +120,25 @@ class Session:
         return self._interruption.restart and not self._stop_requested
 
     def submit(
-        self, method: str, /, *, reads: Sequence[str] = (), trains: Sequence[str] = (), **arguments: Any
+        self, method: str, /, *, reads: Sequence[Use] = (), trains: Sequence[Use] = (), **arguments: Any
     ) -> Future[Any]:
         """Has the next free worker call `method(**arguments)`. Get the result with `wait` or `stream`.
 
         Args:
             method: A method of the system's `Worker`.
-            reads: Groups that the worker pulls first.
+            reads: Groups that the worker pulls first. For some rows of a sparse group, give `(name, ids)`.
             trains: Groups that it pulls first and pushes its changes to afterwards.
             **arguments: Dictionaries, lists, numbers, text and NumPy arrays.
         """
-        self._check((*reads, *trains))
-        return self._executor.submit(method, arguments, tuple(reads), tuple(trains))
+        return self._executor.submit(method, arguments, *self._checked(reads, trains))
 
     def submit_each(
         self,
         method: str,
         /,
         *,
-        reads: Sequence[str] = (),
-        trains: Sequence[str] = (),
+        reads: Sequence[Use] = (),
+        trains: Sequence[Use] = (),
         with_peers: bool = False,
         **arguments: Any,
     ) -> list[Future[Any]]:
@@ -143,13 +147,21 @@ class Session:
         If one of them is lost, the step is taken again by those that remain. `with_peers` gives the method one more
         argument, `peers`, through which the workers send arrays straight to each other.
         """
-        self._check((*reads, *trains))
-        return self._executor.submit_each(method, arguments, tuple(reads), tuple(trains), with_peers)
+        return self._executor.submit_each(method, arguments, *self._checked(reads, trains), with_peers)
 
-    def _check(self, groups: Sequence[str]) -> None:
-        if unknown := [name for name in groups if name not in self._executor.groups]:
-            raise ValueError(f"there is no group {unknown[0]!r}; the system has {list(self._executor.groups)}")
+    def _checked(
+        self, reads: Sequence[Use], trains: Sequence[Use]
+    ) -> tuple[tuple[str, ...], tuple[str, ...], dict[str, np.ndarray]]:
+        """The names of both, and the ids of the sparse groups among them."""
+        groups, ids = self._executor.groups, {}
+        read, trained = (dict((use, None) if isinstance(use, str) else use for use in uses) for uses in (reads, trains))
+        for name, rows in (read | trained).items():
+            if name not in groups:
+                raise ValueError(f"there is no group {name!r}; the system has {list(groups)}")
+            if rows is not None or groups[name].group.sparse:
+                ids[name] = tables.checked_ids(groups[name].group, rows)
         self._interruption.check()
+        return tuple(read), tuple(trained), ids
 
     def wait(self, units: Iterable[Future[Any]]) -> list[Any]:
         """The barrier of a synchronous round: the results of all units, in their order."""
@@ -188,7 +200,10 @@ class Session:
         self._executor.groups[group].assign(arrays)
 
     def apply_gradients(self, group: str, gradients: Arrays, learning_rate: float) -> None:
-        """Takes one optimiser step on the ps, as for gradients averaged over a synchronous round."""
+        """Takes one optimiser step on the ps, as for gradients averaged over a synchronous round.
+
+        A sparse group also takes `tf.IndexedSlices`.
+        """
         self._executor.groups[group].apply(gradients, learning_rate)
 
     def snapshot(self) -> checkpoint.Checkpoint:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.cluster.worker import Worker
-from tfdist.nn.layout import Arrays
+from tfdist.nn.layout import Arrays, Params
 from tfdist.settings import registry
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook
@@ -27,7 +27,7 @@ class System(abc.ABC, Generic[C]):
     A subclass must give `name`, `worker_class`, `groups` and `step`. Saving, summaries, stopping and recovery belong to
     the loop, which uses a system in this order:
 
-        checkpoint = the run's newest, or warm_start(config)
+        checkpoint = the run's newest, or that of --init_from, or warm_start(config)
         system = System(configure(config, checkpoint))
         variables = groups(system.config), with the values of system.restore(checkpoint) if there is a checkpoint
         every worker builds a worker_class
@@ -107,6 +107,10 @@ class System(abc.ABC, Generic[C]):
         """The global step at which the run is finished, over all launches. With None, a hook or a signal ends it."""
         return None
 
+    def scheduled_rate(self, step: int, state: Mapping[str, Any]) -> float | None:
+        """The learning rate at a global step, if it has a schedule. A resume with changed settings reports it."""
+        return None
+
     def hooks(self) -> Sequence[Hook]:
         """Hooks that run before the caller's. A `CheckpointSaverHook` among them replaces the default one."""
         return ()
@@ -130,7 +134,7 @@ class System(abc.ABC, Generic[C]):
     def evaluate(
         cls, checkpoint: Checkpoint, episodes: int, record: Callable[[np.ndarray], None] | None = None
     ) -> Mapping[str, float]:
-        """Override this to support `--eval_every`. It runs beside the training, with a copy of the weights.
+        """Override this to support `--eval_every` and `evaluate`. It runs beside the training, on a copy.
 
         Args:
             checkpoint: Its `arrays` and `settings` are what a save would have written.
@@ -138,7 +142,16 @@ class System(abc.ABC, Generic[C]):
             record: If given, it takes a uint8 RGB image of each step for a clip, and raises once it has enough.
 
         Returns:
-            The mean `return`, which chooses the best checkpoint, and any other numbers for the tags `eval/...`.
+            Numbers for the tags `eval/...`. The highest `return`, or else first number, chooses the best checkpoint.
+        """
+        raise NotImplementedError
+
+    @classmethod
+    def serving(cls, checkpoint: Checkpoint) -> tuple[Callable[..., Params], Mapping[str, tf.TensorSpec]]:
+        """Override this to support `export`.
+
+        Returns:
+            `function(weights, **inputs)`, which gives named outputs in TensorFlow ops only, and each input's spec.
         """
         raise NotImplementedError
 

@@ -13,13 +13,15 @@ class LayerNormReLUKernel(Kernel):
 
     def forward(self, *arguments: np.ndarray) -> list[np.ndarray]:
         y = aligned_empty(*arguments[0].shape)
-        _forward(*map(self._rows, [*arguments, y]), self.layer.EPSILON)
+        x, gamma, beta = map(self._rows, arguments)
+        _forward(x, gamma, beta, self._rows(y), self.layer.EPSILON)
         return [y]
 
     def backward(self, *arrays: np.ndarray) -> list[np.ndarray]:
         x, gamma, _, y, dy = arrays
         gradients = [aligned_empty(*x.shape), np.zeros_like(gamma), np.zeros_like(gamma)]
-        _backward(*map(self._rows, [x, gamma, y, dy, *gradients]), self.layer.EPSILON)
+        x, gamma, y, dy, dx, dgamma, dbeta = map(self._rows, [x, gamma, y, dy, *gradients])
+        _backward(x, gamma, y, dy, dx, dgamma, dbeta, self.layer.EPSILON)
         return gradients
 
     def _rows(self, array: np.ndarray) -> np.ndarray:
