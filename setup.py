@@ -13,17 +13,21 @@ EXTRAS = {
     "video": ["imageio>=2.31", "imageio-ffmpeg>=0.4.9", "pygame-ce>=2.4"],
     "plot": ["matplotlib>=3.8"],
     "display": ["matplotlib>=3.8", "pygame-ce>=2.4"],
+    "minigrid": ["minigrid>=3"],
     "vizdoom": ["vizdoom>=1.3"],
     "sc2": ["pysc2>=4.0"],
 }
 TEST = [
+    "ai-edge-litert; python_version < '3.14'",
     "build",
     "hypothesis>=6.100",
     "ipykernel>=6.29",
     "nbclient>=0.10",
+    "onnxruntime",
     "pytest>=8",
     "pytest-xdist>=3.5",
     "setuptools>=70.1",
+    "tf2onnx>=1.17",
     *EXTRAS["video"],
     *EXTRAS["plot"],
 ]

@@ -100,6 +100,13 @@ def emit(system: str, case: str, figures: dict[str, Any]) -> None:
     print(json.dumps({"system": system, "case": case, **figures}), flush=True)
 
 
+def record(path: Path, name: str, entry: Any) -> None:
+    """Replaces one entry of a results file, which has a line for each."""
+    entries = (json.loads(path.read_text()) if path.exists() else {}) | {name: entry}
+    lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items()]
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def script(python: str, name: str, *flags: str) -> Iterator[dict[str, Any]]:
     """The JSON lines that a script of this folder prints, under any Python."""
     environment = {**os.environ, "PYTHONPATH": str(HERE.parent)}

@@ -192,9 +192,10 @@ def test_the_environments_are_registered_in_any_order_of_imports(imports):
 
 def test_the_public_names():
     """Released names may be added to, and never removed."""
-    assert package.__all__ == [
+    assert set(package.__all__) == {
+        *("Adagrad", "Dense", "Momentum", "Network", "SGD", "learn"),
         *("Adam", "CheckpointSaverHook", "Group", "Hook", "LoggingHook", "RMSProp", "Report", "Session"),
         *("StopAfterTimeHook", "StopAtStepHook", "System", "TfdistError", "TrainingConfig", "UserError", "Worker"),
         *("WorkerContext", "flag", "load_checkpoint", "load_model", "main", "train"),
-    ]
+    }
     assert all(getattr(package, name).__doc__ for name in package.__all__)

@@ -4,6 +4,7 @@ import pkgutil
 import re
 import runpy
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -28,8 +29,18 @@ def commands(page):
                 yield words[starts[0] + 1 :]
 
 
+def write_files(page):
+    """Those that the page shows, in the current folder."""
+    for trace in re.findall(r"```csv\n(.*?)```", page.read_text(), re.DOTALL)[:1]:
+        Path("jobs.csv").write_text(trace)
+    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page.read_text(), re.DOTALL):
+        Path(name).write_text(code)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_parse_and_what_they_name_exists(page):
+def test_commands_parse_and_what_they_name_exists(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_files(page)
     for name, *argv in commands(page):
         command = COMMANDS[name]
         if "--help" not in argv:
@@ -52,7 +63,7 @@ def test_commands_parse_and_what_they_name_exists(page):
 NO_TRAINING = ["--max_seconds=0", "--num_workers=0", "--num_threads=1"]
 FEW_STEPS = ["--total_steps=64", "--noeval_clip", *NO_TRAINING[1:]]
 SHORT = {
-    **dict.fromkeys(["thought_game", "source_game", "ppo", "async_q", "unreal", "dl2"], NO_TRAINING),
+    **dict.fromkeys(["thought_game", "source_game", "ppo", "a3c", "async_q", "unreal", "dl2"], NO_TRAINING),
     "evaluate": ["--episodes=1", "--max_episode_steps=10"],
     "display": ["--steps=2"],
     "dl2_compare": ["--val_dataset=1"],
@@ -68,10 +79,7 @@ NOT_HERE = ("--ps_hosts", "--env_name=my_", "--thread_num=5")
 def test_commands_run_in_order_with_their_budgets_cut(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
-    for trace in re.findall(r"```csv\n(.*?)```", page.read_text(), re.DOTALL)[:1]:
-        (tmp_path / "jobs.csv").write_text(trace)
-    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page.read_text(), re.DOTALL):
-        (tmp_path / name).write_text(code)
+    write_files(page)
     short = SHORT | ({"ppo": FEW_STEPS} if page.name == "monitoring.md" else {})  # `compare` needs curves.
     for argv in filter(None, [BEFORE.get(page.name), *commands(page)]):
         if not any(word.startswith(NOT_HERE) for word in argv):

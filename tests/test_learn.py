@@ -157,7 +157,8 @@ def torso(space):
 gymnasium.register("Flagged-v0", "__main__:Flagged")
 hook, settings = Returns(), TINY | {"num_workers": 1, "total_steps": 1e9, "run_dir": "run"}
 model = tfdist.learn("ppo", lambda: gymnasium.make("Flagged-v0"), hooks=[hook], **settings)
-print("RESULT", json.dumps([hook.latest, model.checkpoint.step > 0, int(model.predict([[0, 0]])["actions"][0]) in (0, 1)]))
+action = int(model.predict([[0, 0]])["actions"][0])
+print("RESULT", json.dumps([hook.latest, model.checkpoint.step > 0, action in (0, 1)]))
 try:
     tfdist.learn("ppo", lambda: 5, **settings | {"run_dir": "other"})
 except tfdist.UserError as error:

@@ -23,7 +23,7 @@ def small_machine(monkeypatch):
         ("ppo --preset=cartpole --image_size=100000", "must be at most 2048"),
         ("async_q --preset=cartpole --num_actors=1e9", "must be at most 65536"),
         ("async_q --preset=cartpole --train_frequency=32e9", "this machine has 16 GB of memory"),
-        ("async_q --preset=cartpole --history_length=1e9", "--history_length frames would take"),
+        ("async_q --preset=cartpole --history_length=1e9", "--history_length would take"),
         ("async_q --screen_width=100000", "must be at most 2048"),
         ("unreal --experience_history_size=1e9", "--experience_history_size would take 184,000 GB"),
         ("unreal --parallel_size=10000", "--parallel_size times"),

@@ -10,7 +10,7 @@ import sys
 from tests.helpers import ROOT
 from tfdist import jit
 
-SYSTEMS = {"async_q", "unreal", "ppo", "thought_sc2", "dl2"}
+SYSTEMS = {"async_q", "unreal", "ppo", "a3c", "thought_sc2", "dl2"}
 LAYERS = [
     {"console", "errors", "jit"},
     {"limits", "plotting"},

@@ -50,8 +50,9 @@ COMMANDS = {
         "tfdist.thought_sc2.source_game.trainer:main",
     ),
     "ppo": Command("Train PPO on any Gymnasium environment.", "tfdist.ppo.config:GymConfig", "tfdist.ppo.trainer:main"),
+    "a3c": Command("Train A3C on any Gymnasium environment.", "tfdist.a3c.config:A3CConfig", "tfdist.a3c.trainer:main"),
     "async_q": Command(
-        "Train or play asynchronous one-step Q-learning.",
+        "Train or play asynchronous Q-learning: one-step Q, Sarsa, n-step Q or PQN.",
         "tfdist.async_q.config:AsyncQConfig",
         "tfdist.async_q.trainer:main",
     ),
@@ -100,6 +101,17 @@ COMMANDS = {
         "tfdist.unreal.viewers.visualize:main",
     ),
 }
+# What `tfdist.main` adds to a user's script. Their functions are also given the system.
+_SCRIPT_COMMANDS = {
+    "evaluate": Command(
+        "Evaluate a checkpoint or a run.",
+        "tfdist.tools.config:OwnEvaluation",
+        "tfdist.tools.own_systems:evaluate",
+        ("PATH",),
+        model_flags=True,
+    ),
+    "export": dataclasses.replace(COMMANDS["export"], function="tfdist.tools.own_systems:export"),
+}
 
 
 def run(argv: Sequence[str] | None = None) -> int:
@@ -108,9 +120,15 @@ def run(argv: Sequence[str] | None = None) -> int:
 
 
 def main(system: type[System[Any]], *, hooks: Sequence[Hook] = ()) -> NoReturn:
-    """Makes a script the command-line trainer of `system`, with every flag of its settings, and exits at the end."""
+    """Makes a script the command-line trainer of `system`, with every flag of its settings, and exits at the end.
+
+    The script also takes `evaluate PATH` and `export PATH DIR`, if the system defines `evaluate` and `serving`.
+    """
 
     def train() -> None:
+        if (name := "".join(sys.argv[1:2])) in _SCRIPT_COMMANDS:
+            _run_command(name, _SCRIPT_COMMANDS[name], sys.argv[2:], sys.argv[0], system=system)
+            return
         usage = f"{sys.argv[0]} [flags]"
         summary = (system.__doc__ or "").strip().split("\n")[0]
         if parsed := _parse(system.config_class, sys.argv[1:], system.name, usage, summary):
@@ -152,11 +170,11 @@ def _dispatch(argv: list[str]) -> None:
         raise UserError(f"there is no command {argv[0]!r}.{suggest(name, COMMANDS)} tfdist --help lists them all.")
 
 
-def _run_command(name: str, command: Command, argv: list[str]) -> None:
-    usage = " ".join(["tfdist", name, *command.positional, "[flags]"])
+def _run_command(name: str, command: Command, argv: list[str], program: str = "tfdist", **extra: Any) -> None:
+    usage = " ".join([program, name, *command.positional, "[flags]"])
     settings_class = pkgutil.resolve_name(command.settings)
     if parsed := _parse(settings_class, argv, name, usage, command.summary, command.positional, command.model_flags):
-        extra = {"model_flags": parsed.unknown} if command.model_flags else {}
+        extra |= {"model_flags": parsed.unknown} if command.model_flags else {}
         with as_command():
             importlib.import_module("tfdist.envs.registration")
             pkgutil.resolve_name(command.function)(parsed.settings, *parsed.positional, **extra)

@@ -82,7 +82,7 @@ def test_sarsa_values_the_actions_that_it_goes_on_to_take():
 def test_each_learns_a_users_game_at_its_defaults_and_resumes_and_exports(algorithm, tmp_path):
     run_dir, place = tmp_path / "run", ["--num_workers=0", "--num_threads=2"]
     flags = [f"--algorithm={algorithm}", f"--env_name={tasks.CATCH}", "--hidden_size=64", "--test_ep=0"]
-    steps = 8000 if algorithm == "pqn" else 30_000
+    steps = 8000 if algorithm == "pqn" else 24_000
     assert "Warning" not in tfdist("async_q", *flags, *place, f"--max_step={steps}", f"--run_dir={run_dir}").err
     assert tfdist("evaluate", run_dir, "--episodes=50", "--json").json()["mean_return"] > 0.4  # Chance gives -0.6.
     assert any("target" in name for name in checkpoint.load(run_dir).arrays) == (algorithm != "pqn")

@@ -166,9 +166,9 @@ def test_learning_sees_lives_and_signs_and_scores_are_whole_games(outer_rules):
 
     rollout = collect([Actor(game(), seed=0)], policy, 20)
     assert set(rollout.rewards.ravel()) == {1} and rollout.terminated.nonzero()[0].tolist() == [9, 19]
-    assert rollout.episodes == [(40, 20)]
-    assert list(evaluation.play(game(), lambda: policy, Trial(2, 0), 100)) == [(40, 20, False)] * 2
-    assert list(evaluation.play(game(), lambda: policy, Trial(2, 0), 15)) == [(30, 15, True)] * 2
+    assert [episode[:2] for episode in rollout.episodes] == [(40, 20)]
+    assert [row[:3] for row in evaluation.play(game(), lambda: policy, Trial(2, 0), 100)] == [(40, 20, False)] * 2
+    assert [row[:3] for row in evaluation.play(game(), lambda: policy, Trial(2, 0), 15)] == [(30, 15, True)] * 2
 
 
 @pytest.mark.slow

@@ -40,7 +40,8 @@ def test_a_run_resumed_on_a_cluster_equals_one_that_never_stopped(tmp_path):
     argv = [*SMALL, "--num_ps=2", "--num_workers=1", "--train_iters=3", f"--run_dir={tmp_path}/moved"]
     with Process.tfdist(*argv, log=tmp_path / "log.txt") as process:
         assert process.wait() == 0, process.output
-    assert all(line.startswith(("S", "Res", "Ch", "iter", "step", "Fin", "  ")) for line in process.output.splitlines())
+    ours = ("S", "Res", "Ch", "The learning rate", "worker 0 computes", "iter", "step", "Fin", "  ")
+    assert [line for line in process.output.splitlines() if not line.startswith(ours)] == []
     whole, resumed = load_checkpoint(tmp_path / "whole"), load_checkpoint(tmp_path / "moved")
     assert whole.arrays.keys() == resumed.arrays.keys()
     for name, array in whole.arrays.items():

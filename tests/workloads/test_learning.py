@@ -77,7 +77,8 @@ def test_the_compiled_network_the_declared_one_and_the_export_bid_alike(run, tmp
     arrays = weights(run[0])
     policy = acting.Policy(*(arrays[name] for name in JobNetwork(load_model(run[0]).config).shapes))
     tfdist("export", run[0], tmp_path / "saved")
-    for bids in (load_model(run[0]).predict(features), tf.saved_model.load(tmp_path / "saved").predict(features)):
+    exported = tf.saved_model.load(tmp_path / "saved")
+    for bids in (load_model(run[0]).predict(features), exported.predict(features)):
         found = np.column_stack([bids["weight"], bids["power"], bids["keep"]])
         np.testing.assert_allclose(found, acting.bid(policy, features), rtol=1e-4)
     assert tfdist("inspect", run[0], "--json").json()["variant"] == "general cluster"

@@ -56,6 +56,12 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
     min_reward: float = flag(-1.0, "Rewards are raised to this for learning.")
     max_reward: float = flag(1.0, "Rewards are lowered to this for learning.")
 
+    network: str = flag(
+        "",
+        "A torso of your own, as module:function. Given the space of states, it returns a Keras model or a tf.Module "
+        "from states to features.",
+        sticky=True,
+    )
     dueling: bool = flag(False, "Use the dueling head.", sticky=True)
     hidden_size: int = flag(256, "Width of the hidden dense layers.", minimum=1, sticky=True)
     conv_filters: tuple[int, ...] = flag(
@@ -81,7 +87,11 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
 
     max_step: int = flag(80_000_000, "Global step at which training stops and the learning rate is 0.", minimum=0)
     learning_rate: float = flag(0.0007, "Learning rate at step 0. It falls linearly.", minimum=0)
-    optimizer: str = flag("rmsprop", "PQN's default is adam.", choices=("rmsprop", "adam"))
+    optimizer: str = flag(
+        "rmsprop",
+        "The default is adam for PQN, and for a short budget unless RMSProp is tuned.",
+        choices=("rmsprop", "adam"),
+    )
     decay: float = flag(0.99, "RMSProp's decay, or Adam's beta2, where the default is 0.999.", minimum=0, maximum=1)
     epsilon: float = flag(
         0.1,

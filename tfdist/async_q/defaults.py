@@ -12,6 +12,7 @@ _OF_ALGORITHM: dict[str, dict[str, Any]] = {
 _ROLLOUT_STEPS = {"n_step_q": 5, "pqn": 32}
 _EXPLORING_SHARE = 5  # Exploration falls over at most the first fifth of a budget.
 _TARGET_COPIES = 200
+_OF_RMSPROP = {"learning_rate", "decay", "epsilon", "momentum"}  # Whoever set one of these meant it for RMSProp.
 
 
 def with_recipe(config: AsyncQConfig) -> AsyncQConfig:
@@ -21,9 +22,12 @@ def with_recipe(config: AsyncQConfig) -> AsyncQConfig:
         config = config.with_defaults(exchange_period=1, ep_end=None if "ep_end_choices" in config.given else 0.01)
     if "train_frequency" not in config.given and config.train_frequency == AsyncQConfig.train_frequency:
         config = config.with_defaults(rollout_steps=_ROLLOUT_STEPS.get(config.algorithm))
+    is_short = config.max_step < _EXPLORING_SHARE * AsyncQConfig.ep_end_t and not is_the_originals(config)
+    if is_short and not _OF_RMSPROP & (config.given | config.inherited):
+        config = config.with_defaults(optimizer="adam")  # RMSProp's first thousand steps are tiny.
     if config.optimizer == "adam":
         config = config.with_defaults(decay=0.999, epsilon=1e-8)
-    if config.max_step >= _EXPLORING_SHARE * AsyncQConfig.ep_end_t or is_the_originals(config):
+    if not is_short:
         return config
     # The original's epsilon makes RMSProp's steps tiny. A small one needs weights that are scaled to their layers.
     return config.with_defaults(

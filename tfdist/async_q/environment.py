@@ -1,6 +1,9 @@
 """Any Gymnasium environment with discrete actions, as the Q network sees it."""
 
+import contextlib
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -9,6 +12,7 @@ from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.defaults import is_the_originals
 from tfdist.envs import atari, images, old_readings, wrappers
 from tfdist.envs.making import closing_on_error, find_spec, is_atari, make_env
+from tfdist.envs.parts import Part, parts_read
 from tfdist.rl.rollouts import Actor, collect
 
 _BACKGROUND_STEPS = 300
@@ -65,10 +69,19 @@ def measure_background(config: AsyncQConfig) -> np.ndarray:
     """The median state under random play: whatever seldom changes (Bellemare et al. 2013, arXiv 1207.4708)."""
     rng = np.random.default_rng(config.seed)
     with make_environment(config, training=False) as env:
-        rollout = collect(
-            [Actor(env, config.seed)], lambda _: (rng.integers(config.num_actions, size=1), {}), _BACKGROUND_STEPS
-        )
+        actions = env.get_wrapper_attr("action_space").n
+        rollout = collect([Actor(env, config.seed)], lambda _: (rng.integers(actions, size=1), {}), _BACKGROUND_STEPS)
     return np.median(rollout.observations[::5, 0], axis=0).round().astype(np.float32)
+
+
+def raw_parts(config: AsyncQConfig) -> tuple[Sequence[Part], int, float]:
+    """What is read of the environment's own observations, its first action, and what its numbers are divided by."""
+    with contextlib.closing(make_environment(config, training=False)) as env:
+        first = int(env.get_wrapper_attr("raw_action_space").start)
+        if not _shows_the_screen(config):
+            return parts_read(env, config), first, _scale(env.get_wrapper_attr("read_space"))
+        shape = (*env.get_wrapper_attr("ale").getScreenDims(), 3)
+        return [Part((), shape, "uint8", layout=(0, 3, False))], first, 1
 
 
 def _shows_the_screen(config: AsyncQConfig) -> bool:
@@ -82,9 +95,11 @@ def _shows_the_screen(config: AsyncQConfig) -> bool:
 def _frames(env: gymnasium.Env, config: AsyncQConfig) -> gymnasium.Env:
     if layout := old_readings.async_q(env) if config.old_reading else images.find_image(env):
         return wrappers.Images(env, layout, functools.partial(_grey_planes, colour=layout.channels == 3, config=config))
-    space = env.observation_space
-    is_bytes = space.dtype == np.uint8 and np.all(getattr(space, "high", 0) == 255)
-    return wrappers.Numbers(env, (-1, 1), scale=255 if is_bytes else 1)
+    return wrappers.Numbers(env, (-1, 1), scale=_scale(env.observation_space))
+
+
+def _scale(space: gymnasium.Space[Any]) -> float:
+    return 255 if space.dtype == np.uint8 and np.all(getattr(space, "high", 0) == 255) else 1
 
 
 def _grey_planes(image: np.ndarray, colour: bool, config: AsyncQConfig) -> np.ndarray:

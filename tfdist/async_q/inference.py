@@ -13,11 +13,16 @@ from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.legacy import checkpoints
 from tfdist.async_q.network import QNetwork
 from tfdist.checkpoint import Checkpoint
+from tfdist.envs import atari
+from tfdist.envs.parts import Part
 from tfdist.errors import UserError
 from tfdist.nn.compiling import Compiler
-from tfdist.rl import evaluation
+from tfdist.nn.layout import Params
+from tfdist.rl import acting, evaluation
 from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.model import Model, Serving, Trial
+
+_ROUNDING_ERROR = 5e-5  # Of float32 near 255. It is less than the luminance's smallest step, 0.0002.
 
 
 class AsyncQModel(Model[AsyncQConfig]):
@@ -75,7 +80,40 @@ class AsyncQModel(Model[AsyncQConfig]):
             lambda params, states: {"q": self._network(params, states)}, {"states": self._states}, self._weights
         )
 
-    def play(self, config: AsyncQConfig, trial: Trial) -> Iterator[tuple[float, int, bool]]:
+    def acting(self) -> acting.Acting:
+        """The state is the recent frames. Unless it is greedy, it draws from the softmax of the Q values."""
+        config = self.config
+        parts, first, scale = environment.raw_parts(config)
+        length = config.history_length
+
+        def policy(params: Params, raw: list[tf.Tensor], inputs: Params, choose: Any) -> Params:
+            states = self._planes(parts[0], raw[0]) if config.images else acting.numbers(parts, raw)[..., None] / scale
+            if length == 1:
+                return choose(self._network(params, tf.cast(states, self._states.dtype)))
+            states, next_state = acting.stacked(states, inputs[acting.STATE], length)
+            return {**choose(self._network(params, tf.cast(states, self._states.dtype))), "next_state": next_state}
+
+        assert config.num_actions is not None
+        return acting.Acting(
+            policy,
+            acting.one_choice(config.num_actions, first),
+            parts,
+            acting.stack_size(config.state_shape, length),
+            left_out=acting.not_included(config, parts, config.action_repeat),
+        )
+
+    def _planes(self, part: Part, raw: tf.Tensor) -> tf.Tensor:
+        """`environment._grey_planes` in a graph."""
+        config, planes = self.config, acting.pixels(part, raw)
+        if part.image and part.image.channels == 3:
+            frames = [atari.luminance(planes[..., start : start + 3]) for start in range(0, planes.shape[3], 3)]
+            planes = tf.stack(frames, axis=3) + _ROUNDING_ERROR
+        size = config.screen_height, config.screen_width
+        return tf.round(
+            acting.resized(tf.floor(planes), lambda plane: atari.resize(plane, *size, config.resize_filter))
+        )
+
+    def play(self, config: AsyncQConfig, trial: Trial) -> Iterator[tuple[float, int, bool, float]]:
         """`evaluation.play` of whole games, in which a lost life neither costs nor ends anything."""
         rng = np.random.default_rng(trial.seed)
         q_values = Compiler(self._network, config.kernels).predictor(self._network, lambda: self._weights)

@@ -1,7 +1,7 @@
 """A worker's networks: Q values for its actors and for their targets, and the update of its copy of the weights."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +11,8 @@ from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.network import QNetwork, from_target
 from tfdist.cluster.replica import Replica
 from tfdist.nn.compiling import Compiler, fused
-from tfdist.nn.layout import Params
+from tfdist.nn.layout import Arrays, Params
+from tfdist.nn.torso import SideEffects
 
 
 class Batch(NamedTuple):
@@ -31,13 +32,20 @@ class Learner:
         target_q: The target network's. Without one, it is `online_q`.
     """
 
-    def __init__(self, config: AsyncQConfig, online: Replica, target: Replica | None) -> None:
-        self._clip_norm, self._online = config.clip_norm, online
+    def __init__(
+        self, config: AsyncQConfig, online: Replica, target: Replica | None, untrained: Replica | None = None
+    ) -> None:
+        """`untrained` holds the weights of a user's torso that no gradient trains."""
+        self._clip_norm, self._online, self._untrained = config.clip_norm, online, untrained
         self._network = network = QNetwork.of(config)
         self._compiler = compiler = Compiler(network, config.kernels)
-        self.acting_q = compiler.predictor(network, online.snapshot, keep=config.updates_per_rollout == 1)
-        self.online_q = compiler.predictor(network, online.snapshot)
-        self.target_q = compiler.predictor(network, lambda: from_target(target.snapshot())) if target else self.online_q
+
+        def q(params: Params, states: Any) -> Any:
+            return network(params, states)
+
+        self.acting_q = compiler.predictor(q, self._snapshot, keep=config.updates_per_rollout == 1)
+        self.online_q = compiler.predictor(q, self._snapshot)
+        self.target_q = compiler.predictor(q, lambda: from_target(target.snapshot())) if target else self.online_q
         self._compiled_update = compiler.on_arrays(self._update)
 
     def synchronise(self) -> None:
@@ -57,14 +65,20 @@ class Learner:
         loss, mean_q = self._compiled_update(batch, activations, np.float32(learning_rate))
         return float(loss), float(mean_q)
 
+    def _snapshot(self) -> Arrays:
+        return self._online.snapshot() | (self._untrained.snapshot() if self._untrained else {})
+
     def _update(
         self, batch: Batch, activations: Mapping[int, tf.Tensor], learning_rate: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        params = self._online.params()
+        params, effects = self._online.params(), SideEffects()
+        untrained = self._untrained.params() if self._untrained else {}
         with tf.GradientTape() as tape, self._compiler.reusing(activations):
             tape.watch(params)
-            q_tm1 = self._network(params, batch.s_tm1)
-            loss = losses.q_loss(q_tm1, batch.a_tm1, batch.targets)
+            q_tm1 = self._network(params | untrained, batch.s_tm1, effects)
+            loss = losses.q_loss(q_tm1, batch.a_tm1, batch.targets) + effects.penalty
+        if self._untrained:
+            self._untrained.assign(effects.updates)
         self._apply(tape.gradient(loss, params, unconnected_gradients="zero"), learning_rate)
         return loss, tf.reduce_mean(q_tm1)
 

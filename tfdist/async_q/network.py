@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
+from gymnasium import spaces
 
 from tfdist.async_q.config import CONVOLUTIONS, AsyncQConfig
 from tfdist.nn import init, ops
@@ -12,6 +13,8 @@ from tfdist.nn.layers import Conv2D, Dense
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.network import Layer, Network, Weight, chain
 from tfdist.nn.normalisation import LayerNormReLU
+from tfdist.nn.torso import SideEffects, Torso
+from tfdist.rl.torsos import own_torso
 
 SCOPE = "prediction"
 TARGET_SCOPE = "tfdist/target/"
@@ -33,13 +36,17 @@ class QNetwork(Network):
         he: bool,
         layer_norm: bool,
         background: bool,
+        torso: Torso | None = None,
     ) -> None:
         """A state is [height, width, history] pixels or [size, history] numbers. `he` chooses the initialiser."""
         super().__init__()
         self._he, self._layer_norm = he, layer_norm
         self._torso: list[Layer] = []
-        if len(state_shape) == 3:
-            shape = state_shape
+        self._own = torso and self.add(torso)
+        if torso:
+            features = torso.outputs
+        elif len(state_shape) == 3:
+            shape: tuple[int, ...] = state_shape
             for name, filters, window in zip(("l1", "l2", "l2b"), conv_filters, CONVOLUTIONS, strict=False):
                 layers, shape = self._convolution(name, shape, filters, *window)
                 self._torso += layers
@@ -69,13 +76,17 @@ class QNetwork(Network):
             he=config.initializer == "he",
             layer_norm=config.layer_norm,
             background=config.subtract_background and config.images,
+            torso=_own_torso(config) if config.network else None,
         )
 
-    def __call__(self, params: Params, states: Any) -> Any:
+    def __call__(self, params: Params, states: Any, effects: SideEffects | None = None) -> Any:
         """Q, [N, actions]. The dueling head (Wang et al. 2016) adds a state's value to centred advantages."""
         if BACKGROUND in self.weights:
             states = _distance(states, params[BACKGROUND])
-        features = chain(self._torso, params, states)
+        if self._own:
+            states = tf.cast(states, tf.float32)
+            states = states if len(states.shape) == 4 else tf.reshape(states, [-1, math.prod(states.shape[1:])])
+        features = self._own(params, states, effects=effects) if self._own else chain(self._torso, params, states)
         outputs = chain(self._head, params, features)
         return chain(self._value, params, features) + ops.centre(outputs) if self._value else outputs
 
@@ -99,6 +110,12 @@ class QNetwork(Network):
 
     def _normalisation(self, name: str, shape: tuple[int, ...]) -> list[Layer]:
         return [self.add(LayerNormReLU(f"{SCOPE}/{name}", shape))] if self._layer_norm else []
+
+
+def _own_torso(config: AsyncQConfig) -> Torso:
+    shape = config.state_shape
+    space = spaces.Box(0, 255, shape) if config.images else spaces.Box(-np.inf, np.inf, (math.prod(shape),))
+    return own_torso(f"{SCOPE}/torso", config.network, space, config.seed)
 
 
 def _distance(images: Any, background: Any) -> Any:

@@ -9,11 +9,12 @@ import numpy as np
 
 from tfdist.async_q import defaults, environment, schedules
 from tfdist.async_q.config import AsyncQConfig
+from tfdist.async_q.inference import AsyncQModel
 from tfdist.async_q.legacy import checkpoints, directories
 from tfdist.async_q.legacy.play import play_mode
 from tfdist.async_q.legacy.report import ReportHook, Statistics, StepRateHook
 from tfdist.async_q.network import BACKGROUND, QNetwork, as_target
-from tfdist.async_q.worker import ONLINE, TARGET, AsyncQWorker
+from tfdist.async_q.worker import ONLINE, TARGET, UNTRAINED, AsyncQWorker
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.console import say
@@ -21,13 +22,14 @@ from tfdist.envs.wrappers import describe_reading
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam, Optimizer, RMSProp
 from tfdist.rl import episodes
+from tfdist.rl.monitoring import ModelSystem
 from tfdist.training import restoring
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.launch import train
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
-from tfdist.training.system import Report, System
+from tfdist.training.system import Report
 
 _MOSTLY = 0.5
 
@@ -51,7 +53,8 @@ class TargetCopyHook(Hook):
     def after_run(self, session: Session, report: Report) -> None:
         config = session.config
         if config.has_target and passed(session.step - report.steps, session.step, config.target_q_update_step):
-            session.assign(TARGET, as_target(session.read(ONLINE)))
+            online = {name: x for group in session.system.trained for name, x in session.read(group).items()}
+            session.assign(TARGET, as_target(online))
 
 
 class ExplorationWarningHook(Hook):
@@ -67,17 +70,23 @@ class ExplorationWarningHook(Hook):
             )
 
 
-class AsyncQ(System[AsyncQConfig]):
-    """Each worker pulls the networks, learns from its own actors and pushes its change, with no lock or barrier."""
+class AsyncQ(ModelSystem[AsyncQConfig]):
+    """Each worker pulls the networks, learns from its own actors and pushes its change, with no lock or barrier.
+
+    Attributes:
+        trained: The groups that make up the online network.
+    """
 
     name = "async_q"
     config_class = AsyncQConfig
+    model_class = AsyncQModel
     worker_class = AsyncQWorker
     step_rate_tag = "step/sec"
 
     def __init__(self, config: AsyncQConfig) -> None:
         super().__init__(config)
         self._budget = StepBudget()
+        self.trained = [ONLINE, UNTRAINED] if config.network and QNetwork.of(config).untrained else [ONLINE]
 
     @classmethod
     def configure(cls, config: AsyncQConfig, checkpoint: Checkpoint | None) -> AsyncQConfig:
@@ -94,7 +103,8 @@ class AsyncQ(System[AsyncQConfig]):
 
     @classmethod
     def groups(cls, config: AsyncQConfig) -> Sequence[Group]:
-        online = QNetwork.of(config).initial_weights(config.seed)
+        network = QNetwork.of(config)
+        online = network.initial_weights(config.seed)
         if BACKGROUND in online:
             online[BACKGROUND] = environment.measure_background(config)
         optimizer: Optimizer = RMSProp(config.decay, config.momentum, config.epsilon)
@@ -102,14 +112,18 @@ class AsyncQ(System[AsyncQConfig]):
             optimizer = Adam(config.momentum, config.decay, config.epsilon)
         trained = Group(
             ONLINE,
-            online,
+            {name: array for name, array in online.items() if name not in network.untrained},
             optimizer,
             apply_on_ps=config.exchange_period * config.updates_per_rollout == 1,
             slot_name="tfdist/optimizer/{variable}/{slot}",
             power_name="tfdist/optimizer/{power}",
             asynchronous=True,
         )
-        return [trained, Group(TARGET, as_target(online))] if config.has_target else [trained]
+        others = {
+            TARGET: as_target(online) if config.has_target else {},
+            UNTRAINED: {name: online[name] for name in sorted(network.untrained)},
+        }
+        return [trained, *(Group(name, weights) for name, weights in others.items() if weights)]
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         """The original's checkpoints and PQN's have no target network, which then starts as a copy."""
@@ -136,7 +150,7 @@ class AsyncQ(System[AsyncQConfig]):
 
         def submit(first: int, steps: int) -> Future[Any]:
             rollouts, reads = math.ceil(steps / config.rollout_size), [TARGET] if config.has_target else []
-            return session.submit("learn", reads=reads, trains=[ONLINE], step=first, rollouts=rollouts)
+            return session.submit("learn", reads=reads, trains=self.trained, step=first, rollouts=rollouts)
 
         result = self._budget.stream(session, submit, config.exchange_period * config.rollout_size, config.max_step)
         unit = Statistics(**result["statistics"])

@@ -15,7 +15,7 @@ from tfdist.rl.data_parallel import shuffled_batches
 from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.rollouts import Actor, Rollout, collect
 
-ONLINE, TARGET = "online", "target"
+ONLINE, TARGET, UNTRAINED = "online", "target", "untrained"
 
 
 class AsyncQWorker(Worker[AsyncQConfig]):
@@ -23,7 +23,7 @@ class AsyncQWorker(Worker[AsyncQConfig]):
 
     def __init__(self, config: AsyncQConfig, context: WorkerContext) -> None:
         super().__init__(config, context)
-        self._learner = Learner(config, context.replicas[ONLINE], context.replicas.get(TARGET))
+        self._learner = Learner(config, context.replicas[ONLINE], *map(context.replicas.get, (TARGET, UNTRAINED)))
         self._floors = schedules.draw_floors(config, context.rng)
         self._actors = []
         for index, seed in enumerate(context.rng.integers(2**31, size=config.actors).tolist()):

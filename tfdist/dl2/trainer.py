@@ -15,6 +15,7 @@ from tfdist.console import say
 from tfdist.dl2 import loading
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
 from tfdist.dl2.general.trainer import GeneralDL2
+from tfdist.dl2.inference import DL2Model
 from tfdist.dl2.learning import schedules
 from tfdist.dl2.legacy.checkpoints import variables_of
 from tfdist.dl2.legacy.files import OriginalFilesHook
@@ -22,29 +23,34 @@ from tfdist.dl2.legacy.tags import TagsHook, central_scalars
 from tfdist.dl2.methods import network_of
 from tfdist.dl2.validation import ValidationHook
 from tfdist.dl2.worker import DL2Worker
+from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam, RMSProp
 from tfdist.rl import episodes
+from tfdist.rl.monitoring import ModelSystem
 from tfdist.training import restoring
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.launch import train
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
-from tfdist.training.system import Report, System
+from tfdist.training.system import Report
 
 
 def main(config: DL2Config, hooks: Sequence[Hook] = ()) -> None:
     """Trains, or serves as one task of a cluster that does."""
+    if config.eval_every:
+        raise UserError("dl2 evaluates on its validation traces and keeps `best` by itself: use --val_interval")
     is_general = config.is_general or restoring.preview(DL2, config).is_general  # A resume need not say so again.
     train(GeneralDL2 if is_general else DL2, config, hooks=hooks)
 
 
-class DL2(System[DL2Config]):
+class DL2(ModelSystem[DL2Config]):
     """On the original's simulator: imitation, reinforcement learning, or one after the other."""
 
     name = loading.COMMAND
     config_class = DL2Config
+    model_class = DL2Model
     worker_class = DL2Worker
 
     def __init__(self, config: DL2Config) -> None:

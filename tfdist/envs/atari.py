@@ -14,7 +14,12 @@ _UNSEEN = 255  # No Atari colour is this bright.
 
 def to_grey(rgb: np.ndarray) -> np.ndarray:
     """The luminance of [..., 3] pixels. Trained weights depend on its being truncated from float64."""
-    return (0.2126 * rgb[..., 0] + 0.7152 * rgb[..., 1] + 0.0722 * rgb[..., 2]).astype(np.uint8)
+    return luminance(rgb).astype(np.uint8)
+
+
+def luminance(rgb: Any) -> Any:
+    """Of an array or a tensor, before it is truncated."""
+    return 0.2126 * rgb[..., 0] + 0.7152 * rgb[..., 1] + 0.0722 * rgb[..., 2]
 
 
 def resize(grey: np.ndarray, height: int, width: int, resize_filter: str) -> np.ndarray:

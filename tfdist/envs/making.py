@@ -4,8 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import importlib
+import inspect
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,7 +15,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 import tfdist.envs.registration  # noqa: F401  A task that the command spawns has not registered them yet.
-from tfdist.envs import atari
+from tfdist.envs import atari, live
 from tfdist.envs.checks import Checked
 from tfdist.envs.doom import DoomEndings
 from tfdist.envs.importing import find_callable, look_in_current_folder
@@ -45,8 +47,8 @@ def make_env(
     """The environment as its user has described it, inside `Checked`.
 
     Args:
-        env_id: A Gymnasium id, one of gym's Atari ids as they were in 2017, or `module:Id` to import the module that
-            registers it.
+        env_id: A Gymnasium id, one of gym's Atari ids as they were in 2017, `module:Id` to import the module that
+            registers it, or `module:name` of a class or a function that makes one.
         settings: The user's arguments and wrappers.
         num_actions: The number of actions that a trained network expects. Six selects the old Breakout's actions and 18
             any Atari game's full set; any other mismatch is an error.
@@ -115,10 +117,19 @@ def is_doom(env_id: str) -> bool:
 
 def find_spec(env_id: str) -> EnvSpec:
     """What an id stands for. It is a quick check of the id, since no environment is built."""
+    for known_id, known in (live.find(live.REGISTRY) or {}).items():
+        gymnasium.registry.setdefault(known_id, known)
+    if maker := live.find(env_id):
+        return _spec_of(env_id, maker, takes_arguments=True)
     module, _, name = env_id.rpartition(":")
     if module:
         look_in_current_folder(module)
         _import(module, f"It should register {name}. Every machine needs it in the current folder or on PYTHONPATH.")
+        if name not in gymnasium.registry and callable(maker := getattr(sys.modules[module], name, None)):
+            # A checkpoint stores the name and the arguments, and must not be able to call anything with anything.
+            return _spec_of(env_id, maker, isinstance(maker, type) and issubclass(maker, gymnasium.Env))
+        if name not in gymnasium.registry and module == live.MAIN:
+            raise live.missing("env_name", env_id)
     elif name.startswith("Vizdoom"):
         _import("vizdoom.gymnasium_wrapper", f'{name} needs ViZDoom: pip install ".[vizdoom]" in the tfdist folder.')
     elif name.startswith(("MiniGrid-", "BabyAI-")):
@@ -133,6 +144,22 @@ def find_spec(env_id: str) -> EnvSpec:
         hint = suggest(name, gymnasium.registry) or " For an environment of your own, write the id as module:Id."
         raise UserError(f"unknown environment {env_id!r}.{hint}")
     return gymnasium.registry[name]
+
+
+def _spec_of(env_id: str, maker: Callable[..., Any], takes_arguments: bool) -> EnvSpec:
+    """For a class or a function that no one has registered."""
+
+    def make(**arguments: Any) -> gymnasium.Env:
+        parameters = inspect.signature(maker).parameters
+        if "render_mode" not in parameters and not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+            arguments.pop("render_mode", None)
+        if arguments.keys() - {"render_mode"} and not takes_arguments:
+            raise UserError(f"--env_kwargs is for an id or a gymnasium.Env class, and {env_id} is a function")
+        if not isinstance(env := maker(**arguments), gymnasium.Env):
+            raise UserError(f"{env_id} must give a gymnasium.Env, and gave {env!r}")
+        return env
+
+    return EnvSpec(re.sub(r"\W", "_", env_id.rpartition(":")[2]), make)
 
 
 def _import(module: str, advice: str) -> None:

@@ -11,16 +11,11 @@ from tfdist.settings import flag
 class GymConfig(ActorCriticConfig):
     """`tfdist ppo`."""
 
-    total_steps: int = flag(1_000_000, "Environment steps in all, counting those before a resume.", minimum=0)
     num_envs: int = flag(8, "Environments over the whole cluster.", minimum=1, maximum=MAX_ENVIRONMENTS)
     rollout_steps: int = flag(256, "Steps of each environment between updates.", minimum=1)
 
-    learning_rate: float = flag(3e-4, "Adam's step size.", above=0)
-    anneal: bool = flag(True, "Lower the learning rate linearly, to 0 at --total_steps.")
     adam_epsilon: float = flag(1e-5, "Adam's epsilon.", above=0)
-    max_grad_norm: float = flag(0.5, "Longer gradients are scaled down to this length.", above=0)
     clip_range: float = flag(0.2, "How far the probability ratio may leave 1.", above=0)
-    value_weight: float = flag(0.5, "Weight of the value loss.", minimum=0)
     entropy_weight: float = flag(0.0, "Weight of the entropy bonus.", minimum=0)
     batch_size: int = flag(64, "Samples in a minibatch; at most a whole rollout's.", minimum=1)
     sequence_length: int = flag(

@@ -1,13 +1,12 @@
 """An iteration of `tfdist ppo`: every worker collects a rollout, and then all of them update together, or one does."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 from tfdist.cluster.groups import Group
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam
 from tfdist.ppo.config import GymConfig
+from tfdist.ppo.inference import GymModel
 from tfdist.ppo.worker import GymWorker
 from tfdist.rl import data_parallel, episodes
 from tfdist.rl.actor_critic.trainer import ActorCriticSystem
@@ -17,11 +16,12 @@ from tfdist.training.system import Report
 
 
 class GymPPO(ActorCriticSystem[GymConfig]):
-    """The global step counts environment steps."""
+    """Synchronous: every update learns from one rollout of all the environments."""
 
     name = "ppo"
     config_class = GymConfig
     worker_class = GymWorker
+    model_class = GymModel
     summary_secs = 0.0
 
     def __init__(self, config: GymConfig) -> None:
@@ -31,15 +31,6 @@ class GymPPO(ActorCriticSystem[GymConfig]):
     @classmethod
     def trained_group(cls, config: GymConfig, weights: Arrays) -> Group:
         return Group(WEIGHTS, weights, Adam(epsilon=config.adam_epsilon))
-
-    @property
-    def last_step(self) -> int:
-        return self.config.total_steps
-
-    def scheduled_rate(self, step: int, state: Mapping[str, Any]) -> float:
-        config = self.config
-        left = max(config.total_steps - step, 0)
-        return config.learning_rate * (left / max(config.total_steps, 1) if config.anneal else 1)
 
     def step(self, session: Session) -> Report:
         config, left = self.config, self.config.total_steps - session.step

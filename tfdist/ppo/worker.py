@@ -114,7 +114,7 @@ class GymWorker(ActorCriticWorker[GymConfig]):
             scalars["train/explained_variance"] = 1 - variance / rollout["returns"].variance
         if replica := self.context.replicas.get(MOMENTS):
             # The moments move first, so that saved weights have been trained with the moments saved beside them.
-            replica.assign(moments.merged(replica.arrays(), steps_before, rollout))
+            replica.assign(moments.merged(replica.arrays(), self.config.earlier_steps + steps_before, rollout))
         samples = {**samples, "advantages": (samples["advantages"] - float(mean)) / (math.sqrt(variance) + 1e-10)}
 
         rng = np.random.default_rng([config.seed, steps_before])

@@ -165,7 +165,7 @@ def stacked(frames: tf.Tensor, state: tf.Tensor, length: int) -> tuple[tf.Tensor
     begun, repeated = state[:, :1], tf.reshape(tf.concat([frames] * (length - 1), axis=-1), [-1, kept])
     earlier = tf.reshape(state[:, 1 : 1 + kept] + (1 - begun) * repeated, [-1, *shape, depth * (length - 1)])
     stack = tf.concat([earlier, frames], axis=-1)
-    return stack, tf.concat([0 * begun + 1, tf.reshape(stack[..., depth:], [-1, kept])], axis=1)
+    return stack, tf.concat([tf.ones_like(begun), tf.reshape(stack[..., depth:], [-1, kept])], axis=1)
 
 
 def _checked(observation: Any, part: Part) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Plays a trained policy, and sums up the episodes in the same way for every system."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -50,7 +49,7 @@ def play(
                     policy = new_policy()
                 elif ended := terminated or truncated:
                     break
-            yield actor.score, actor.length, not ended, float(actor.info.get("is_success", math.nan))
+            yield actor.score, actor.length, not ended, actor.success
 
 
 def summarise(outcomes: npt.ArrayLike, env_name: str, **more: Any) -> dict[str, Any]:

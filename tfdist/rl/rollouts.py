@@ -1,6 +1,7 @@
 """Actors, and the collector that steps several of them together."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,10 +16,11 @@ Policy = Callable[[np.ndarray], tuple[np.ndarray, Mapping[str, np.ndarray]]]
 
 
 class Episode(NamedTuple):
-    """A whole game: its own score, neither clipped nor shaped, and its length in actions."""
+    """A whole game: its own score, neither clipped nor shaped, its length in actions, and its success or NaN."""
 
     score: float
     length: int
+    success: float = math.nan
 
 
 class Actor:
@@ -44,13 +46,20 @@ class Actor:
         self.length += 1
         return reward, terminated, truncated
 
+    @property
+    def success(self) -> float:
+        """The last step's `info["is_success"]`, or NaN."""
+        success = self.info.get("is_success")
+        return math.nan if success is None else float(success)
+
     def restart(self) -> Episode | None:
         """Begins another episode. Gives the game that is over, unless it has only lost a life."""
+        success = self.success
         self.observation, self.info = self.env.reset()
         self.score += self.info.get(SCORE, 0.0)
         if self.info.get(SAME_GAME):
             return None
-        episode = Episode(self.score, self.length)
+        episode = Episode(self.score, self.length, success)
         self.score, self.length = 0.0, 0
         return episode
 

@@ -11,15 +11,17 @@ from tfdist.console import say, show
 from tfdist.envs.wrappers import describe_reading
 from tfdist.nn.optimizers import RMSProp
 from tfdist.rl import episodes
+from tfdist.rl.monitoring import ModelSystem
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook
 from tfdist.training.launch import train
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
-from tfdist.training.system import Report, System
+from tfdist.training.system import Report
 from tfdist.unreal import frames
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment
+from tfdist.unreal.inference import UnrealModel
 from tfdist.unreal.legacy import checkpoints
 from tfdist.unreal.legacy.console import ConsoleHook
 from tfdist.unreal.network import UnrealNetwork
@@ -36,11 +38,12 @@ _TAGS = {
 _RECENT_EPISODES = 20
 
 
-class Unreal(System[UnrealConfig]):
+class Unreal(ModelSystem[UnrealConfig]):
     """Asynchronous actor-learners that share one network and one RMSProp."""
 
     name = "unreal"
     config_class = UnrealConfig
+    model_class = UnrealModel
     worker_class = UnrealWorker
     checkpoint_name = "checkpoint"
 
@@ -93,9 +96,9 @@ class Unreal(System[UnrealConfig]):
 
         longest = self.config.exchange_period * self.config.local_t_max
         result = self._budget.stream(session, submit, longest, self.last_step)
-        for steps, score, _ in result["episodes"]:
+        for steps, score, *_ in result["episodes"]:
             session.summaries.scalar("score", score, session.step + steps)
-        ended = episodes.record(session.state, [(score, length) for _, score, length in result["episodes"]])
+        ended = episodes.record(session.state, [episode for _, *episode in result["episodes"]])
         extras = episodes.progress(session.state, "recent_score", _RECENT_EPISODES)
         scalars = {
             tag: statistics.fmean(numbers)

@@ -35,7 +35,7 @@ class UnrealWorker(Worker[UnrealConfig]):
 
         Returns:
             `steps` taken for learning; the numbers of each of the `updates`; the `episodes` that ended, as (steps so
-            far, score, length); `probes` of the first actor, as (its own steps, probabilities, value); how
+            far, score, length, success); `probes` of the first actor, as (its own steps, probabilities, value); how
             many buffers were `filled`, and how many records they `dropped`.
         """
         result: dict[str, Any] = {"steps": 0, "updates": [], "episodes": [], "probes": [], "filled": 0}

@@ -14,7 +14,7 @@ from tfdist.dl2 import loading
 from tfdist.dl2.config import POLICY, DL2Config
 from tfdist.dl2.general import search
 from tfdist.dl2.general.episodes import load_episodes
-from tfdist.dl2.general.inference import run_policy
+from tfdist.dl2.general.inference import GeneralModel, run_policy
 from tfdist.dl2.general.network import JobNetwork
 from tfdist.dl2.general.worker import Episode, GeneralWorker, as_episode
 from tfdist.envs.gpu_cluster.cluster import new_cluster
@@ -25,22 +25,24 @@ from tfdist.envs.gpu_cluster.workload import Workload
 from tfdist.nn.layout import Arrays, Layout
 from tfdist.nn.optimizers import Adam
 from tfdist.rl import episodes
+from tfdist.rl.monitoring import ModelSystem
 from tfdist.settings.fields import shell_flags
 from tfdist.training.best import KeepBestHook
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
-from tfdist.training.system import Report, System
+from tfdist.training.system import Report
 
 # A unit of imitation watches this many episodes, and takes this many steps on them.
 _WATCHED, _IMITATION_STEPS = 3, 50
 
 
-class GeneralDL2(System[DL2Config]):
+class GeneralDL2(ModelSystem[DL2Config]):
     """Every draw follows from the seed and the step, so neither a resume nor the number of workers changes a run."""
 
     name = loading.COMMAND
     config_class = DL2Config
+    model_class = GeneralModel
     worker_class = GeneralWorker
 
     def __init__(self, config: DL2Config) -> None:

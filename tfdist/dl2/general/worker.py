@@ -31,7 +31,7 @@ class GeneralWorker(Worker[DL2Config]):
         super().__init__(config, context)
         self._network = JobNetwork(config)
         self._replica = context.replicas[POLICY]
-        shapes = [config.batch_size, len(self._network.features)], [config.batch_size, len(acting.BID_SCALES)], []
+        shapes = (config.batch_size, len(self._network.features)), (config.batch_size, len(acting.BID_SCALES)), ()
         update = tf.function(self._imitation_step, autograph=False)
         self._update = update.get_concrete_function(*map(tf.TensorSpec, shapes))
         # This compiles the decision loop before the clock starts.

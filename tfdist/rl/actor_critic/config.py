@@ -20,7 +20,7 @@ _FIXED_BY_WEIGHTS = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ActorCriticConfig(EnvSettings, TrainingConfig):
-    """The environment, the network and the advantages. The plain fields are read from the environment.
+    """The environment, the network and the update. The plain fields are read from the environment.
 
     Attributes:
         observation_shape: What the network takes, after `make_environment` has prepared it.
@@ -31,6 +31,7 @@ class ActorCriticConfig(EnvSettings, TrainingConfig):
         discrete: Whether each number of an action is a choice among integers.
         action_bounds: The lowest and the highest value of each of those numbers; None where there is no bound.
         masked: Whether the environment says which choices are allowed, and is heeded.
+        earlier_steps: What the running moments had seen when `--init_from` took them over.
     """
 
     env_name: str = flag("", "A Gymnasium id, or module:Id to import the module that registers it.", sticky=True)
@@ -72,6 +73,11 @@ class ActorCriticConfig(EnvSettings, TrainingConfig):
         True, "Learn values in units of the returns' running deviation, whatever the rewards' scale.", sticky=True
     )
 
+    total_steps: int = flag(1_000_000, "Environment steps in all, counting those before a resume.", minimum=0)
+    learning_rate: float = flag(3e-4, "The optimiser's step size.", above=0)
+    anneal: bool = flag(True, "Lower the learning rate linearly, to 0 at --total_steps.")
+    max_grad_norm: float = flag(0.5, "Longer gradients are scaled down to this length.", above=0)
+    value_weight: float = flag(0.5, "Weight of the value loss.", minimum=0)
     gamma: float = flag(0.99, "Discount.", minimum=0, maximum=1)
     gae_lambda: float = flag(0.95, "Lambda of generalised advantage estimation.", minimum=0, maximum=1)
     corrected: bool = flag(True, "This command has none of the original's defects to keep.", inert=True)
@@ -84,6 +90,7 @@ class ActorCriticConfig(EnvSettings, TrainingConfig):
     discrete: bool = True
     action_bounds: tuple[tuple[float | None, float | None], ...] = ()
     masked: bool = False
+    earlier_steps: int = 0
 
     @property
     def num_numbers(self) -> int:

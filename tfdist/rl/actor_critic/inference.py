@@ -158,4 +158,4 @@ class ActorCriticModel(Model[Any]):
 
 def _going_on(inputs: Params) -> Params:
     """Outside training the caller clears the state, so the network is never told that an episode starts."""
-    return {**inputs, STARTS: 0 * inputs[STATES][:, :1]} if STATES in inputs else inputs
+    return {**inputs, STARTS: tf.zeros_like(inputs[STATES][:, :1])} if STATES in inputs else inputs

@@ -94,7 +94,7 @@ class ActorCritic(Network):
         if MASKS in inputs:
             head = restrict(head, inputs[MASKS])
         if _LOG_STD in self.weights:
-            head = ops.concat([head, 0 * head + params[_LOG_STD]], axis=1)
+            head = ops.concat([head, ops.zeros_like(head) + params[_LOG_STD]], axis=1)
         mean, std = moments.mean_and_std(params, moments.RETURNS)
         return Outputs(head, chain(self._value, params, features)[:, 0] * std + mean, states)
 

@@ -2,8 +2,8 @@
 
 import abc
 import os
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
@@ -17,17 +17,17 @@ from tfdist.rl.actor_critic import environment, moments
 from tfdist.rl.actor_critic.config import ActorCriticConfig
 from tfdist.rl.actor_critic.network import ActorCritic
 from tfdist.rl.actor_critic.worker import MOMENTS, WEIGHTS
+from tfdist.rl.monitoring import ModelSystem
 from tfdist.training.hooks import Hook
 from tfdist.training.launch import train
-from tfdist.training.system import System
 
 C = TypeVar("C", bound=ActorCriticConfig)
 
 _NO_ENVIRONMENT = "name an environment with --env_name, such as --env_name=CartPole-v1, or choose a --preset"
 
 
-class ActorCriticSystem(System[C]):
-    """A subclass gives `trained_group` and `step`.
+class ActorCriticSystem(ModelSystem[C]):
+    """A subclass gives `model_class`, `trained_group` and `step`. The global step counts environment steps.
 
     Attributes:
         group_names: What a unit of work that learns has to train.
@@ -68,6 +68,8 @@ class ActorCriticSystem(System[C]):
         if checkpoint is not None:
             trained = ActorCriticConfig.from_dict(checkpoint.settings)
             environment.require_fit(config.continuing(checkpoint.settings), trained)
+            if config.init_from and "earlier_steps" not in config.inherited:
+                config = config.replace(earlier_steps=trained.earlier_steps + checkpoint.step)
         return config
 
     @classmethod
@@ -77,6 +79,15 @@ class ActorCriticSystem(System[C]):
         others = moments.initial(config) | {name: weights.pop(name) for name in sorted(network.untrained)}
         trained = cls.trained_group(config, weights)
         return [trained, Group(MOMENTS, others)] if others else [trained]
+
+    @property
+    def last_step(self) -> int:
+        return self.config.total_steps
+
+    def scheduled_rate(self, step: int, state: Mapping[str, Any]) -> float:
+        config = self.config
+        left = max(config.total_steps - step, 0)
+        return config.learning_rate * (left / max(config.total_steps, 1) if config.anneal else 1)
 
     def evaluation_command(self, run_dir: str) -> str:
         return f"tfdist evaluate {run_dir}"

@@ -17,7 +17,7 @@ class ConsoleHook(Hook):
     def after_run(self, session: Session, report: Report) -> None:
         lines = ["Replay buffer filled"] * report.data["filled"]
         lines += ["Terminal frames continued."] * report.data["dropped"]
-        lines += [f"score={score:.10g}" for _, score, _ in report.data["episodes"]]
+        lines += [f"score={score:.10g}" for _, score, *_ in report.data["episodes"]]
         for own_steps, probabilities, value in report.data["probes"]:
             lines += [f"pi={probabilities}", f" V={value:.6g}"]
             if own_steps and own_steps % _PERFORMANCE_STEPS == 0:

@@ -1,0 +1,115 @@
+"""`model.act` and an export's `act` see what training saw, and the exports convert to LiteRT and ONNX."""
+
+import copy
+import sys
+
+import gymnasium
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from tests.helpers import tfdist
+from tests.ppo.toys import toy
+from tfdist import UserError, load_checkpoint, load_model
+from tfdist.async_q import environment
+from tfdist.envs.making import make_env
+
+PICTURES = [f"--env_name={toy('Anything')}", '--env_kwargs={"observations": "channels_first"}']
+RUNS = {
+    "ppo_lstm": ["ppo", "--env_name=CartPole-v1", "--lstm_size=4"],
+    "ppo_mask": ["ppo", "--env_name=Taxi-v4" if "Taxi-v4" in gymnasium.registry else "--env_name=Taxi-v3"],
+    "a3c_continuous": ["a3c", "--env_name=Pendulum-v1"],
+    "q_pictures": ["async_q", *PICTURES, "--initializer=he"],
+    "unreal": [
+        "unreal",
+        "--env_type=gym",
+        "--env_name=tfdist/Maze-v0",
+        "--parallel_size=1",
+        "--experience_history_size=30",
+    ],
+}
+
+
+def untrained(run_dir, *argv):
+    tfdist(*argv, "--num_workers=0", "--num_threads=1", "--max_seconds=0", f"--run_dir={run_dir}")
+    return load_model(run_dir)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        PICTURES,
+        [f"--env_name={toy('Anything')}", '--env_kwargs={"observations": "dict"}', "--history_length=2"],
+        ["--env_name=Breakout-v0", "--random_start=0", "--resize_filter=pillow"],
+    ],
+    ids=["pictures", "numbers", "atari"],
+)
+def test_q_learning_acts_on_the_states_that_its_wrappers_make(flags, tmp_path):
+    model = untrained(tmp_path, "async_q", "--initializer=he", *flags)
+    config, memory = model.config, None
+    with (
+        environment.make_environment(config, training=False) as wrapped,
+        make_env(config.env_name, config) as bare,
+    ):
+        first = bare.action_space.start
+        bare.unwrapped.observation_space = copy.deepcopy(bare.observation_space)  # The toy draws from its space.
+        (state, _), (observation, _) = wrapped.reset(seed=1), bare.reset(seed=1)
+        for _ in range(6):
+            action, memory = model.act(observation, memory)
+            q = model.predict([state])["q"][0]
+            assert q[action - first] == pytest.approx(q.max(), abs=0.01)
+            newer = state[..., config.planes :].ravel()
+            assert memory[1:] == pytest.approx(newer, abs=1.01 if config.images else 1e-6)
+            state, observation = wrapped.step(1)[0], bare.step(1 + first)[0]
+
+
+def test_a_wrong_shape_is_an_error(tmp_path):
+    model = untrained(tmp_path / "run", *RUNS["ppo_mask"])
+    with pytest.raises(UserError, match="observation must be"):
+        model.act([3, 4])
+    tfdist("export", tmp_path / "run", tmp_path / "out")
+    exported = tf.saved_model.load(str(tmp_path / "out"))
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        exported.signatures["act"](observation=tf.constant(3, tf.int64), action_mask=tf.ones([1, 6], tf.int8))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RUNS)
+def test_litert_and_onnx_act_as_the_model_does(name, tmp_path, monkeypatch):
+    convert = pytest.importorskip("tf2onnx.convert", reason="tf2onnx is not installed")
+    onnxruntime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
+    litert = pytest.importorskip("ai_edge_litert.interpreter", reason="ai-edge-litert is not installed")
+    model, out = untrained(tmp_path / "run", *RUNS[name]), str(tmp_path / "out")
+    tfdist("export", tmp_path / "run", out)
+    converted = tf.lite.TFLiteConverter.from_saved_model(out, signature_keys=["act"]).convert()
+    lite = litert.Interpreter(model_content=converted).get_signature_runner("act")
+    to_onnx = ["convert", "--saved-model", out, "--signature_def", "act", "--output", f"{out}.onnx"]
+    monkeypatch.setattr(sys, "argv", to_onnx)
+    convert.main()
+    onnx = onnxruntime.InferenceSession(f"{out}.onnx")
+
+    acting, memory = model.acting(), None
+    with make_env(model.config.env_name, model.config) as env:
+        observation, info = env.reset(seed=0)
+        for _ in range(3):
+            inputs = acting.batch_of_one(observation, memory, info.get("action_mask"), 0.0)
+            inputs = {key: inputs[key].astype(spec.dtype.as_numpy_dtype) for key, spec in acting.inputs().items()}
+            action, memory = model.act(observation, memory, info.get("action_mask"))
+            by_onnx = dict(zip([output.name for output in onnx.get_outputs()], onnx.run(None, inputs), strict=True))
+            for outputs in (lite(**inputs), by_onnx):
+                assert outputs["action"][0] == pytest.approx(action, abs=1e-4)
+                if memory is not None:
+                    assert outputs["next_state"][0] == pytest.approx(memory, abs=1.01 if "pictures" in name else 1e-4)
+            observation, *_, info = env.step(action)
+
+
+@pytest.mark.parametrize("algorithm", ["one_step_q", "pqn"])
+def test_a_q_learner_trains_a_keras_torso_with_its_own_state(algorithm, tmp_path):
+    run = ["async_q", f"--algorithm={algorithm}", "--env_name=CartPole-v1", "--network=tests.ppo.toys:normalised_torso"]
+    before = untrained(tmp_path / "fresh", *run).checkpoint.arrays
+    tfdist(*run, "--num_workers=0", "--num_threads=2", "--max_step=2000", f"--run_dir={tmp_path / 'run'}")
+    after = load_checkpoint(tmp_path / "run").arrays
+    torso = [name for name in before if "/torso/" in name and "optimizer" not in name]
+    assert any("moving_mean" in name for name in torso)
+    assert not any(np.array_equal(before[name], after[name]) for name in torso)
+    assert "act signature takes observation float32[None, 4]" in tfdist("export", tmp_path / "run", tmp_path / "x").out
