@@ -113,3 +113,11 @@ def test_a_q_learner_trains_a_keras_torso_with_its_own_state(algorithm, tmp_path
     assert any("moving_mean" in name for name in torso)
     assert not any(np.array_equal(before[name], after[name]) for name in torso)
     assert "act signature takes observation float32[None, 4]" in tfdist("export", tmp_path / "run", tmp_path / "x").out
+
+
+def test_a_thought_agent_takes_its_most_likely_action_in_its_game(tmp_path):
+    model = untrained(tmp_path, "thought_game")
+    observation, _ = gymnasium.make("tfdist/ThoughtGame-v0").reset(seed=0)
+    probs = model.predict([observation])["probs"][0]
+    assert model.act(observation) == (probs.argmax(), None)
+    assert model.act(observation, action_mask=probs < probs.max())[0] == probs.argsort()[-2]

@@ -129,7 +129,7 @@ def test_only_a_time_limit_bootstraps_and_from_the_last_observation(kwargs, firs
     samples, episodes = clock_rollouts(**kwargs)(envs=1, steps=3)
     assert samples["numbers"].ravel().tolist() == [0, 1, 0]
     assert samples["returns"].tolist() == [*first_episode, 1 + 0.5 * 10]
-    assert episodes == [(2, 2)]
+    assert [episode[:2] for episode in episodes] == [(2, 2)]
 
 
 def test_episodes_run_on_across_rollouts_while_the_share_changes():

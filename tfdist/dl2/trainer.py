@@ -87,7 +87,8 @@ class DL2(ModelSystem[DL2Config]):
     def groups(cls, config: DL2Config) -> Sequence[Group]:
         rng, optimizer = np.random.default_rng(config.tf_seed), Adam() if config.optimizer == "Adam" else RMSProp()
         scopes = config.trained_scopes("RL")
-        return [Group(scope, network_of(config, scope).initial_weights(rng), optimizer) for scope in scopes]
+        weights = {scope: network_of(config, scope).initial_weights(rng) for scope in scopes}
+        return [Group(scope, weights[scope], optimizer, asynchronous=not config.synchronous) for scope in scopes]
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         arrays = dict(checkpoint.arrays)

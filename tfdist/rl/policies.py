@@ -41,11 +41,8 @@ class Categorical:
 
     def choose(self, head: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         """A sample for each row; without `rng`, the most likely action."""
-        logits = [head[:, part] for part in self._parts]
-        if rng is None:
-            return np.array([part.argmax(axis=1) for part in logits], self.dtype).T
-        choices = [distributions.sample(distributions.softmax(part), rng.random(len(head))) for part in logits]
-        return np.array(choices, self.dtype).T
+        head = head if rng is None else head + rng.gumbel(size=head.shape)  # See `perturb`.
+        return np.array([head[:, part].argmax(axis=1) for part in self._parts], self.dtype).T
 
     def perturb(self, head: tf.Tensor) -> tf.Tensor:
         """A head whose most likely action is a sample of this one. It is the Gumbel-max trick."""

@@ -12,11 +12,13 @@ import tensorflow as tf
 from tfdist.checkpoint import Checkpoint
 from tfdist.console import say
 from tfdist.envs.making import find_spec
+from tfdist.envs.parts import Part
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT
 from tfdist.envs.thought_game.games import Games
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation
+from tfdist.rl.acting import Acting, one_choice
 from tfdist.rl.model import Model, Serving, Trial
 from tfdist.thought_sc2 import network, playing
 from tfdist.thought_sc2.config import ThoughtGameConfig
@@ -25,6 +27,7 @@ from tfdist.thought_sc2.samples import Played
 from tfdist.thought_sc2.source_game import arenas
 from tfdist.thought_sc2.source_game.config import ModelConfig, SourceGameConfig
 
+_NEVER = 1e-30  # A probability whose logarithm is finite.
 _DEFAULT_GAMES = 1000
 _GAMES_AT_ONCE = 2000
 # With images, or a game at a time.
@@ -87,6 +90,19 @@ class ThoughtModel(Model[ModelConfig]):
 
     def serving(self) -> Serving:
         return Serving(self._serve, self._network.inputs, self._weights)
+
+    def acting(self) -> Acting:
+        """An observation is the thought game's vector, or a dictionary with the inputs of an extended network."""
+        specs = self._network.inputs
+        parts = [
+            Part((name,) if len(specs) > 1 else (), tuple(spec.shape[1:]), "float32") for name, spec in specs.items()
+        ]
+
+        def policy(params: Params, raw: list[tf.Tensor], inputs: Params, choose: Any) -> Params:
+            probs, _ = self._network(params, dict(zip(specs, raw, strict=True)))
+            return choose(tf.math.log(probs + _NEVER))
+
+        return Acting(policy, one_choice(self.config.base_actions + self.config.act_space_add), parts)
 
     def _serve(self, params: Params, **inputs: tf.Tensor) -> Params:
         probs, values = self._network(params, inputs)

@@ -61,7 +61,7 @@ class ActorCritic(Network):
         self._trunks: dict[str, list[Layer]] = {}
         self._torso: Torso | None = None
         self._lstm: LSTM | None = None
-        has_towers = not (config.network or config.images or config.lstm_size)
+        self.has_towers = has_towers = not (config.network or config.images or config.lstm_size)
         size = config.num_numbers if has_towers else self._add_torso() if config.network else self._add_trunks()
         if config.lstm_size:
             self._lstm = self.add(LSTM("lstm", size, config.lstm_size, kernel=init.orthogonal(1.0)))
@@ -90,17 +90,25 @@ class ActorCritic(Network):
         features, states = self._features(params, inputs, effects), None
         if self._lstm:
             features, states = self._remember(self._lstm, params, features, inputs, length)
-        head = chain(self._policy, params, features)
-        if MASKS in inputs:
-            head = restrict(head, inputs[MASKS])
-        if _LOG_STD in self.weights:
-            head = ops.concat([head, ops.zeros_like(head) + params[_LOG_STD]], axis=1)
-        mean, std = moments.mean_and_std(params, moments.RETURNS)
+        head, (mean, std) = self._head(params, inputs, features), moments.mean_and_std(params, moments.RETURNS)
         return Outputs(head, chain(self._value, params, features)[:, 0] * std + mean, states)
 
     def step(self, params: Params, *inputs: Any) -> tuple[Any, ...]:
         """For a predictor: the outputs that there are, given the inputs in their order."""
         return self(params, dict(zip(self.inputs, inputs, strict=True)))[: 3 if self._lstm else 2]
+
+    def policy_step(self, params: Params, *inputs: Any) -> Any:
+        """The head alone, of a network that `has_towers`: its policy and its value share no layer."""
+        named = dict(zip(self.inputs, inputs, strict=True))
+        return self._head(params, named, self._features(params, named, None))
+
+    def _head(self, params: Params, inputs: Params, features: Any) -> Any:
+        head = chain(self._policy, params, features)
+        if MASKS in inputs:
+            head = restrict(head, inputs[MASKS])
+        if _LOG_STD in self.weights:
+            head = ops.concat([head, ops.zeros_like(head) + params[_LOG_STD]], axis=1)
+        return head
 
     def _features(self, params: Params, inputs: Params, effects: SideEffects | None) -> Any:
         config, seen = self._config, {name: inputs[name] for name in (IMAGES, NUMBERS) if name in inputs}

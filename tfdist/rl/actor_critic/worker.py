@@ -48,6 +48,7 @@ class ActorCriticWorker(Worker[C], abc.ABC):
         self.distribution = self.network.distribution
         self.compiler = Compiler(self.network, config.kernels)
         self.predictor = self.compiler.predictor(self.network.step, lambda: moments.for_acting(self._arrays()))
+        self._policy = self.compiler.predictor(self.network.policy_step, self._arrays)
         self._actors: list[Actor] = []
         self._states = np.zeros((0, 2 * config.lstm_size), np.float32)
         self._reserve(envs)
@@ -70,20 +71,29 @@ class ActorCriticWorker(Worker[C], abc.ABC):
         """Steps that many of this worker's environments with the current weights. Gives samples and ended episodes."""
         config = self.config
         self.predictor.refresh()
+        self._policy.refresh()
         self._reserve(envs)
         states = [self._states[:envs].copy()]  # Before each step, and after the last.
 
         def policy(observations: np.ndarray) -> tuple[np.ndarray, Arrays]:
-            heads, values, *following = self._predict(observations, states[-1])
-            states.extend(following)
-            actions = self.distribution.choose(heads, self.context.rng)
-            return self.distribution.for_env(actions), {"old_heads": heads, "actions": actions, "values": values}
+            if self.network.has_towers:  # The values can wait for one call on the whole rollout.
+                extras = {"old_heads": self._policy(*environment.as_inputs(observations, config).values())}
+            else:
+                heads, values, *following = self._predict(observations, states[-1])
+                extras = {"old_heads": heads, "values": values}
+                states.extend(following)
+            extras["actions"] = self.distribution.choose(extras["old_heads"], self.context.rng)
+            return self.distribution.for_env(extras["actions"]), extras
 
         rollout = collect(self._actors[:envs], policy, steps)
+        self._policy.refresh()
         self._states[:envs] = states[-1]
+        if (values := rollout.extras.get("values")) is None:
+            seen = rollout.observations[:-1]
+            values = self._predict(seen.reshape(-1, *seen.shape[2:]), None)[1].reshape(steps, envs)
 
         # After a real ending nothing follows. After a time limit the task would have gone on from its last observation.
-        values, ends = rollout.extras["values"], rollout.terminated | rollout.truncated
+        ends = rollout.terminated | rollout.truncated
         next_values = np.where(ends, 0, [*values[1:], self._predict(rollout.observations[-1], states[-1])[1]])
         if finals := rollout.final_observations:
             their_states = np.array(states[1:])[rollout.truncated] if config.lstm_size else None
