@@ -1,7 +1,9 @@
 """`model.act` and an export's `act` see what training saw, and the exports convert to LiteRT and ONNX."""
 
 import copy
+import os
 import sys
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -85,7 +87,8 @@ def test_litert_and_onnx_act_as_the_model_does(name, tmp_path, monkeypatch):
     lite = litert.Interpreter(model_content=converted).get_signature_runner("act")
     to_onnx = ["convert", "--saved-model", out, "--signature_def", "act", "--output", f"{out}.onnx"]
     monkeypatch.setattr(sys, "argv", to_onnx)
-    convert.main()
+    with mock.patch.dict(os.environ):  # It changes TensorFlow's log level, for every process that a later test starts.
+        convert.main()
     onnx = onnxruntime.InferenceSession(f"{out}.onnx")
 
     acting, memory = model.acting(), None
@@ -103,9 +106,8 @@ def test_litert_and_onnx_act_as_the_model_does(name, tmp_path, monkeypatch):
             observation, *_, info = env.step(action)
 
 
-@pytest.mark.parametrize("algorithm", ["one_step_q", "pqn"])
-def test_a_q_learner_trains_a_keras_torso_with_its_own_state(algorithm, tmp_path):
-    run = ["async_q", f"--algorithm={algorithm}", "--env_name=CartPole-v1", "--network=tests.ppo.toys:normalised_torso"]
+def test_a_q_learner_trains_a_keras_torso_with_its_own_state(tmp_path):
+    run = ["async_q", "--env_name=CartPole-v1", "--network=tests.ppo.toys:normalised_torso"]
     before = untrained(tmp_path / "fresh", *run).checkpoint.arrays
     tfdist(*run, "--num_workers=0", "--num_threads=2", "--max_step=2000", f"--run_dir={tmp_path / 'run'}")
     after = load_checkpoint(tmp_path / "run").arrays

@@ -13,6 +13,8 @@ from tfdist.a3c.config import A3CConfig
 from tfdist.a3c.trainer import A3C
 from tfdist.a3c.worker import A3CWorker
 from tfdist.cluster.replica import Replica
+from tfdist.rl.actor_critic import moments
+from tfdist.rl.data_parallel import Statistics
 
 
 def worker_on_a_clock(env_kwargs):
@@ -61,3 +63,9 @@ def test_two_workers_learn_memory_continuous_actions_and_masks(name, flags, leas
     assert tfdist("evaluate", tmp_path, "--json", "--episodes=100").json()["mean_return"] >= least
     mean_squares = [array for name, array in load_checkpoint(tmp_path).arrays.items() if name.endswith("/RMSProp")]
     assert mean_squares and all(array.min() < 1 for array in mean_squares)
+
+
+def test_moments_that_no_worker_has_pushed_yet_carry_no_weight():
+    initial = {"observations/mean": np.zeros(1), "observations/variance": np.ones(1)}
+    merged = moments.merged(initial, 32, {"observations": Statistics.of(np.array([[998.0], [1002.0]]))})
+    assert (merged["observations/mean"], merged["observations/variance"]) == (1000, 4)

@@ -99,7 +99,7 @@ def test_the_originals_stack_slides_across_episodes_and_its_report_counts_lives(
     assert [times[0], *times[20:]] == [[0, 0, 0], [18, 19, 20], [19, 20, 1]]
     assert (rollout.rewards[8:10, 0].tolist(), rollout.terminated[8:10, 0].tolist()) == ([2, 1], [False, True])
     assert (report.actions[8:10], report.reward, report.returns) == ([1, 0], 38, [18, 18])
-    assert rollout.episodes == [(40, 20)]
+    assert [episode[:2] for episode in rollout.episodes] == [(40, 20)]
 
 
 def test_the_corrected_stack_is_refilled_and_its_report_counts_games():

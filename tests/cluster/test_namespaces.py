@@ -55,7 +55,7 @@ def test_five_hosts_train_and_survive_partitions(tmp_path):
             own = [f"--job_name={job}", f"--task_index={index}", f"--peer_timeout={100 if i else 8}"]
             tasks.append(hosts.enter_context(start_toy(folder, *flags, *own, prefix=hosts.prefix(i))))
         chief, folder = tasks[0], tmp_path / "0"
-        next_line(folder, chief, lambda line: set(line["by"]) == {0, 1, 2})
+        next_line(folder, chief, lambda line: line["step"] > 10 and set(line["by"]) == {0, 1, 2})
         assert "whoever can reach port 2222 (ps 0) can run code" in tasks[3].output
 
         hosts.ip(-1, "link set port1 down")

@@ -121,7 +121,7 @@ def test_random_starts_idle_for_one_to_the_limit():
 def test_a_game_keeps_its_own_whole_score_when_it_ends_during_a_random_start():
     actor = Actor(rules(Scripted(), random_start=1), seed=0)  # The first idle step belongs to no game.
     episodes = collect([actor], lambda _: (np.ones(1, int), {}), 36).episodes
-    assert episodes == [(38, 18)] * 2
+    assert [episode[:2] for episode in episodes] == [(38, 18)] * 2
     actor = Actor(rules(Scripted(), random_start=15), seed=0)
     episodes = collect([actor], lambda _: (np.ones(1, int), {}), 300).episodes
     assert max(score for score, _ in episodes) == 40  # All of one game, and never more.

@@ -131,6 +131,8 @@ def test_each_environment_has_its_own_default_folder():
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in (ROOT / "flags/ppo").iterdir()))
 def test_a_preset_names_its_environment(preset):
+    if preset == "minigrid":
+        pytest.importorskip("minigrid", reason="the minigrid extra is not installed")
     name = find_spec(arguments.parse(GymConfig, [f"--preset={preset}"], "ppo").settings.env_name).name.lower()
     assert name.startswith({"atari": "pong", "mujoco": "hopper"}.get(preset, preset.split("_")[0]))
 

@@ -137,7 +137,7 @@ def test_episodes_run_on_across_rollouts_while_the_share_changes():
     assert rollouts(envs=1, steps=2)[1] == []
     samples, episodes = rollouts(envs=2, steps=2)
     assert samples["numbers"].ravel().tolist() == [2, 0, 0, 1]
-    assert episodes == [(3, 3)]
+    assert [episode[:2] for episode in episodes] == [(3, 3)]
 
 
 def test_the_first_returns_are_in_the_rewards_own_scale():

@@ -1,7 +1,7 @@
 """A worker's networks: Q values for its actors and for their targets, and the update of its copy of the weights."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -39,13 +39,9 @@ class Learner:
         self._clip_norm, self._online, self._untrained = config.clip_norm, online, untrained
         self._network = network = QNetwork.of(config)
         self._compiler = compiler = Compiler(network, config.kernels)
-
-        def q(params: Params, states: Any) -> Any:
-            return network(params, states)
-
-        self.acting_q = compiler.predictor(q, self._snapshot, keep=config.updates_per_rollout == 1)
-        self.online_q = compiler.predictor(q, self._snapshot)
-        self.target_q = compiler.predictor(q, lambda: from_target(target.snapshot())) if target else self.online_q
+        self.acting_q = compiler.predictor(network, self._snapshot, keep=config.updates_per_rollout == 1)
+        self.online_q = compiler.predictor(network, self._snapshot)
+        self.target_q = compiler.predictor(network, lambda: from_target(target.snapshot())) if target else self.online_q
         self._compiled_update = compiler.on_arrays(self._update)
 
     def synchronise(self) -> None:
@@ -75,7 +71,7 @@ class Learner:
         untrained = self._untrained.params() if self._untrained else {}
         with tf.GradientTape() as tape, self._compiler.reusing(activations):
             tape.watch(params)
-            q_tm1 = self._network(params | untrained, batch.s_tm1, effects)
+            q_tm1 = self._network.q_values(params | untrained, batch.s_tm1, effects)
             loss = losses.q_loss(q_tm1, batch.a_tm1, batch.targets) + effects.penalty
         if self._untrained:
             self._untrained.assign(effects.updates)

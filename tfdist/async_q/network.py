@@ -79,8 +79,15 @@ class QNetwork(Network):
             torso=_own_torso(config) if config.network else None,
         )
 
-    def __call__(self, params: Params, states: Any, effects: SideEffects | None = None) -> Any:
-        """Q, [N, actions]. The dueling head (Wang et al. 2016) adds a state's value to centred advantages."""
+    def __call__(self, params: Params, states: Any) -> Any:
+        """Q, [N, actions]."""
+        return self.q_values(params, states, None)
+
+    def q_values(self, params: Params, states: Any, effects: SideEffects | None) -> Any:
+        """With `effects`, a user's torso is in training mode.
+
+        The dueling head (Wang et al. 2016) adds a state's value to centred advantages.
+        """
         if BACKGROUND in self.weights:
             states = _distance(states, params[BACKGROUND])
         if self._own:

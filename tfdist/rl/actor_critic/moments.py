@@ -32,7 +32,7 @@ def initial(config: ActorCriticConfig) -> dict[str, np.ndarray]:
 
 def for_acting(arrays: Arrays) -> Arrays:
     """Until a return has been seen, values are 0. Any other guess would enter the moments, and drown small rewards."""
-    is_initial = arrays.get(f"{RETURNS}/mean") == 0 and arrays[f"{RETURNS}/variance"] == 1
+    is_initial = has(arrays, RETURNS) and _is_initial(arrays, RETURNS)
     return {**arrays, f"{RETURNS}/variance": np.zeros((), np.float32)} if is_initial else arrays
 
 
@@ -49,13 +49,18 @@ def merged(moments: Arrays, count: int, rollout: Mapping[str, Statistics]) -> di
     result = dict(moments)
     for name in (OBSERVATIONS, RETURNS):
         if has(moments, name):
-            earlier = Statistics(count, moments[f"{name}/mean"].astype(np.float64), moments[f"{name}/variance"])
+            seen = 0 if _is_initial(moments, name) else count  # No other asynchronous worker may have pushed yet.
+            earlier = Statistics(seen, moments[f"{name}/mean"].astype(np.float64), moments[f"{name}/variance"])
             _, mean, variance = Statistics.pooled([earlier, rollout[name]])
             result |= {
                 f"{name}/mean": np.asarray(mean, np.float32),
                 f"{name}/variance": np.asarray(variance, np.float32),
             }
     return result
+
+
+def _is_initial(moments: Arrays, name: str) -> bool:
+    return not moments[f"{name}/mean"].any() and bool((moments[f"{name}/variance"] == 1).all())
 
 
 def has(moments: Mapping[str, Any], name: str) -> bool:
