@@ -21,8 +21,11 @@ GAMES = 30
 RESULTS = measure.HERE / "results" / "atari.json"
 PICTURE = measure.HERE.parent / "docs" / "images" / "atari.png"
 _CURVE_POINTS = 50
-# Training scores by millions of steps. See docs/benchmarks.md for the sources.
-PUBLISHED: dict[str, dict[str, dict[float, float]]] = {}
+# Training scores by millions of steps, read off the plots in CleanRL's documentation.
+PUBLISHED = {
+    "PongNoFrameskip-v4": {"CleanRL's PQN": {1: 0, 1.6: 18}, "CleanRL's PPO": {1: -9, 2: 12, 3.5: 18}},
+    "BreakoutNoFrameskip-v4": {"CleanRL's PQN": {1: 15, 2: 37}},
+}
 
 
 def judge(run_dir: Path) -> dict[str, Any]:

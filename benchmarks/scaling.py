@@ -14,14 +14,13 @@ import importlib.util
 import itertools
 import json
 import os
-import pkgutil
 import platform
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -164,19 +163,15 @@ def thought_game(options: Options) -> Figures:
 
 def dl2_speed(options: Options) -> Figures:
     """The same for plain `tfdist dl2`, validation included."""
+    from dl2_speed import ORIGINAL_RATE
+
     with on_cores(2):
-        return pkgutil.resolve_name("dl2_scaling:speed")(options.seconds)
+        run = measure.run(["dl2", *options.flags], options.seconds, warmup=10)
+    figures = run.beside(ORIGINAL_RATE)
+    return figures | {"met": figures["scaled"] >= 60}
 
 
-def _learning(name: str) -> Callable[[Options], Figures]:
-    return lambda options: pkgutil.resolve_name(name)(options.seeds, options.flags)
-
-
-PARTS = {part.__name__: part for part in (atari, overhead, sleeping, delay, kills, thought_game, dl2_speed)} | {
-    "cartpole": _learning("async_scaling:cartpole"),
-    "maze": _learning("async_scaling:maze"),
-    "dl2_agents": _learning("dl2_scaling:agents"),
-}
+PARTS = {part.__name__: part for part in (atari, overhead, sleeping, delay, kills, thought_game, dl2_speed)}
 
 
 @contextlib.contextmanager
@@ -222,7 +217,6 @@ def _options() -> Options:
     parser.add_argument("--workers", type=counts, default=[2, 8, 16], help="for overhead and sleeping")
     parser.add_argument("--seconds", type=float, default=40, help="of each timing")
     parser.add_argument("--turns", type=int, default=3, help="of tfdist and of Stable-Baselines3")
-    parser.add_argument("--seeds", type=int, default=5, help="for the parts that learn")
     parser.add_argument("--sb3_python", default=own_sb3, help="has stable-baselines3, ale-py, OpenCV and absl-py")
     parser.add_argument("--results", type=Path, default=HERE / "results" / "scaling.json")
     parser.add_argument("--plot", type=Path, default=HERE.parent / "docs" / "images" / "scaling.png")

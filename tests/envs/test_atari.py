@@ -124,7 +124,7 @@ def test_a_game_keeps_its_own_whole_score_when_it_ends_during_a_random_start():
     assert [episode[:2] for episode in episodes] == [(38, 18)] * 2
     actor = Actor(rules(Scripted(), random_start=15), seed=0)
     episodes = collect([actor], lambda _: (np.ones(1, int), {}), 300).episodes
-    assert max(score for score, _ in episodes) == 40  # All of one game, and never more.
+    assert max(episode.score for episode in episodes) == 40  # All of one game, and never more.
 
 
 def test_a_random_start_never_leaves_a_finished_game():
