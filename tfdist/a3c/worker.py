@@ -7,10 +7,10 @@ import tensorflow as tf
 
 from tfdist.a3c.config import A3CConfig
 from tfdist.cluster.worker import WorkerContext
-from tfdist.nn.layout import Arrays, Params
+from tfdist.nn.layout import Params
 from tfdist.rl import losses
 from tfdist.rl.actor_critic import moments
-from tfdist.rl.actor_critic.worker import MOMENTS, ActorCriticWorker
+from tfdist.rl.actor_critic.worker import ActorCriticWorker
 from tfdist.rl.data_parallel import Statistics
 from tfdist.rl.rollouts import Episode
 
@@ -40,16 +40,11 @@ class A3CWorker(ActorCriticWorker[A3CConfig]):
             samples, ended = self.collect(config.envs_per_worker, config.rollout_steps)
             episodes += ended
             self.predictor.refresh()
+            rollout = {name: Statistics.of(array) for name, array in moments.measured(samples).items()}
             # The last push of the moments replaces the others, so they have seen one worker's share of the steps.
-            self._follow(samples, seen=step // self.context.count + update * config.rollout_size)
+            self.follow_moments(rollout, seen=step // self.context.count + update * config.rollout_size)
             scalars = self._update({name: samples[name] for name in self._inputs}, np.float32(learning_rate))
         return {"steps": updates * config.rollout_size, "episodes": episodes, "scalars": scalars}
 
     def _step(self, batch: Params, rate: tf.Tensor) -> Params:
         return self.apply(self.differentiate(batch, self.config.rollout_steps), rate, self.config.max_grad_norm)
-
-    def _follow(self, samples: Arrays, seen: int) -> None:
-        """Moves the running moments towards the samples'."""
-        if replica := self.context.replicas.get(MOMENTS):
-            rollout = {name: Statistics.of(array) for name, array in moments.measured(samples).items()}
-            replica.assign(moments.merged(replica.arrays(), self.config.earlier_steps + seen, rollout))

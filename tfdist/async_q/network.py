@@ -93,7 +93,9 @@ class QNetwork(Network):
         if self._own:
             states = tf.cast(states, tf.float32)
             states = states if len(states.shape) == 4 else tf.reshape(states, [-1, math.prod(states.shape[1:])])
-        features = self._own(params, states, effects=effects) if self._own else chain(self._torso, params, states)
+            features = self._own(params, states, effects=effects)
+        else:
+            features = chain(self._torso, params, states)
         outputs = chain(self._head, params, features)
         return chain(self._value, params, features) + ops.centre(outputs) if self._value else outputs
 

@@ -14,7 +14,7 @@ from tfdist.nn.layout import Arrays, Params
 from tfdist.ppo.config import GymConfig
 from tfdist.rl import data_parallel
 from tfdist.rl.actor_critic import moments
-from tfdist.rl.actor_critic.worker import MOMENTS, ActorCriticWorker
+from tfdist.rl.actor_critic.worker import ActorCriticWorker
 from tfdist.rl.losses import clipped_surrogate, squared_error
 from tfdist.rl.minibatches import MinibatchLoop
 from tfdist.rl.rollouts import Episode
@@ -112,9 +112,8 @@ class GymWorker(ActorCriticWorker[GymConfig]):
         _, mean, variance = rollout["advantages"]
         if rollout["returns"].variance > 0:
             scalars["train/explained_variance"] = 1 - variance / rollout["returns"].variance
-        if replica := self.context.replicas.get(MOMENTS):
-            # The moments move first, so that saved weights have been trained with the moments saved beside them.
-            replica.assign(moments.merged(replica.arrays(), self.config.earlier_steps + steps_before, rollout))
+        # The moments move first, so that saved weights have been trained with the moments saved beside them.
+        self.follow_moments(rollout, steps_before)
         samples = {**samples, "advantages": (samples["advantages"] - float(mean)) / (math.sqrt(variance) + 1e-10)}
 
         rng = np.random.default_rng([config.seed, steps_before])

@@ -44,7 +44,6 @@ def _load(system: SystemClass, reading: ReadingSettings, path: str, flags: Seque
         raise UserError(f"{found.path} is a checkpoint of {found.command}, not of {system.name}")
     config = system.config_class.of(**arguments.parse_values(system.config_class, flags, system.name))
     config = system.configure(config.inherit(found.settings, same_run=True), found)
-    groups = system.groups(config)
-    restored = restoring.fitted(system(config), groups, found, resuming=found.command is not None)
-    weights = {name: restored.arrays[name] for group in groups for name in group.weights}
-    return restored.replace(arrays=weights, settings=config.as_dict())
+    weights, slots = restoring.initial_values(system.groups(config))
+    restored = restoring.fitted(system(config), weights, slots, found, resuming=found.command is not None)
+    return restored.replace(arrays={name: restored.arrays[name] for name in weights}, settings=config.as_dict())

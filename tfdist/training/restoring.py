@@ -13,6 +13,7 @@ from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
 from tfdist.console import say
 from tfdist.errors import UserError
+from tfdist.nn.layout import Arrays
 from tfdist.settings import registry
 from tfdist.settings.base import blaming_stored
 from tfdist.settings.fields import shell_flags
@@ -67,12 +68,12 @@ def restore(
     _require_room(config)
     system = system_class(config)
     groups = system_class.groups(system.config)
-    weights, slots = _weights(groups), _slots(groups)
+    weights, slots = initial_values(groups)
     if found is None:
         say(f"Starting from fresh weights in {path}.")
         return system, groups, Checkpoint(path, weights | slots), False
 
-    start = fitted(system, groups, found if own else _at_zero(found), resuming=own is not None)
+    start = fitted(system, weights, slots, found if own else _at_zero(found), resuming=own is not None)
     if config.init_from and not own:
         start = _at_zero(start).replace(arrays={name: start.arrays[name] for name in weights})
     stored_slots = slots.keys() & start.arrays.keys()
@@ -92,14 +93,20 @@ def restore(
     return system, groups, start.replace(arrays=slots | dict(start.arrays)), own is not None
 
 
-def fitted(system: System[Any], groups: Sequence[Group], found: Checkpoint, *, resuming: bool) -> Checkpoint:
-    """The checkpoint under the system's names: every weight of the groups, and the optimiser state that it has."""
-    weights, config = _weights(groups), system.config
+def initial_values(groups: Sequence[Group]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The groups' fresh weights and their optimisers' state, by checkpoint name."""
+    weights = {name: array for group in groups for name, array in group.weights.items()}
+    return weights, {name: array for group in groups for name, array in group.optimizer_state().items()}
+
+
+def fitted(system: System[Any], weights: Arrays, slots: Arrays, found: Checkpoint, *, resuming: bool) -> Checkpoint:
+    """The checkpoint under the system's names: all of `weights`, and those of `slots` that it has."""
+    config = system.config
     start = system.restore(found, resuming=resuming)
     rename = config.rename if weights.keys() - start.arrays.keys() else ()
     start = start.read_as(rename, config.ignore_unused or _chooses_its_arrays(type(system)))
-    slots = {name: array for name, array in _slots(groups).items() if name in start.arrays}
-    return start.replace(arrays=start.take(weights | slots))
+    stored_slots = {name: array for name, array in slots.items() if name in start.arrays}
+    return start.replace(arrays=start.take({**weights, **stored_slots}))
 
 
 def _initial(system_class: type[System[Any]], config: TrainingConfig) -> Checkpoint | None:
@@ -113,14 +120,6 @@ def _initial(system_class: type[System[Any]], config: TrainingConfig) -> Checkpo
 
 def _at_zero(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.replace(step=0, env_steps=0, seconds=0.0, state={})
-
-
-def _weights(groups: Sequence[Group]) -> dict[str, np.ndarray]:
-    return {name: array for group in groups for name, array in group.weights.items()}
-
-
-def _slots(groups: Sequence[Group]) -> dict[str, np.ndarray]:
-    return {name: array for group in groups for name, array in group.optimizer_state().items()}
 
 
 def _chooses_its_arrays(system_class: type[System[Any]]) -> bool:

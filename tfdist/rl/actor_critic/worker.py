@@ -1,6 +1,7 @@
 """What an actor-critic's worker does whatever its loss: collect samples, and take a gradient on some of them."""
 
 import abc
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from tfdist.nn.torso import SideEffects
 from tfdist.rl.actor_critic import environment, moments
 from tfdist.rl.actor_critic.config import ActorCriticConfig
 from tfdist.rl.actor_critic.network import STATES, ActorCritic
+from tfdist.rl.data_parallel import Statistics
 from tfdist.rl.returns import generalised_advantages
 from tfdist.rl.rollouts import Actor, Episode, collect
 
@@ -109,6 +111,11 @@ class ActorCriticWorker(Worker[C], abc.ABC):
         if config.lstm_size:
             samples = {name: x.swapaxes(0, 1) for name, x in {**samples, STATES: np.array(states[:-1])}.items()}
         return {name: x.reshape(-1, *x.shape[2:]) for name, x in samples.items()}, rollout.episodes
+
+    def follow_moments(self, rollout: Mapping[str, Statistics], seen: int) -> None:
+        """Moves the running moments, which have `seen` that many of this run's steps, towards a rollout's."""
+        if replica := self.context.replicas.get(MOMENTS):
+            replica.assign(moments.merged(replica.arrays(), self.config.earlier_steps + seen, rollout))
 
     def differentiate(self, batch: Params, length: int) -> Step:
         """The gradient of `loss`, in a graph. With an LSTM, the rows are sequences of that length."""
