@@ -65,15 +65,14 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=12, help="of each measurement, after its warm-up")
     options = parser.parse_args()
     checkout, path = measure.HERE.parent, measure.HERE / "results" / "against_revision.json"
-    results = json.loads(path.read_text()) if path.exists() else {}
     with tempfile.TemporaryDirectory() as old:
         archive = subprocess.check_output(["git", "archive", options.revision, "tfdist", "flags"], cwd=checkout)
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
         for case in options.cases:
             figures = compare({"old": Path(old), "new": checkout}, case, options.turns, options.seconds)
-            results[case] = {"revision": options.revision, **figures}
-            print(json.dumps({case: results[case]}), flush=True)
-            path.write_text(json.dumps(results, indent=1) + "\n")
+            entry = {"revision": options.revision, **figures}
+            print(json.dumps({case: entry}), flush=True)
+            measure.record(path, case, entry)
 
 
 if __name__ == "__main__":

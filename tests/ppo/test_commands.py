@@ -134,7 +134,8 @@ def test_a_preset_names_its_environment(preset):
     if preset == "minigrid":
         pytest.importorskip("minigrid", reason="the minigrid extra is not installed")
     name = find_spec(arguments.parse(GymConfig, [f"--preset={preset}"], "ppo").settings.env_name).name.lower()
-    assert name.startswith({"atari": "pong", "mujoco": "hopper"}.get(preset, preset.split("_")[0]))
+    others = {"atari": "pongnoframeskip", "mujoco": "hopper", "minigrid": "minigrid-doorkey-5x5"}
+    assert name == others.get(preset, preset.split("_")[0])
 
 
 def test_evaluate_samples_only_when_asked(aim):

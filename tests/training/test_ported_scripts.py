@@ -53,10 +53,10 @@ def gradients_of(params):
     return tape.gradient(loss, params)
 
 
-def assert_same(arrays, expected, tolerance):
+def assert_same(arrays, expected, tolerance, relative=0):
     assert arrays.keys() == expected.keys()
     for name, array in expected.items():
-        np.testing.assert_allclose(arrays[name], array, rtol=1e-6, atol=tolerance, err_msg=name)
+        np.testing.assert_allclose(arrays[name], array, rtol=relative, atol=tolerance, err_msg=name)
 
 
 class Descender(tfdist.Worker):
@@ -94,7 +94,7 @@ def test_updates_and_slot_names_are_tf1s(tmp_path, monkeypatch, name, sparse):
     monkeypatch.setattr(shared, "parts_of", lambda array, _: groups.parts_of(array, 3))
     ours, theirs = OPTIMIZERS[name]
     train(tmp_path, system=descent(step, optimizer=ours, sparse=sparse), steps=3, num_threads=1)
-    assert_same(tfdist.load_checkpoint(tmp_path).arrays, trained_by_tf1(theirs, sparse), 1e-6)
+    assert_same(tfdist.load_checkpoint(tmp_path).arrays, trained_by_tf1(theirs, sparse), 1e-6, relative=1e-6)
 
 
 def test_only_the_named_rows_travel_and_each_once(tmp_path, monkeypatch):
