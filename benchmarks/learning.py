@@ -8,8 +8,6 @@ above 100, and reported on 1 to 5.
 """
 
 import argparse
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -51,10 +49,8 @@ def learn(argv: list[str], seed: int) -> dict[str, Any]:
     from tfdist.rl.model import Trial
 
     with tempfile.TemporaryDirectory() as run_dir:
-        command = [sys.executable, "-m", "tfdist", *argv, f"--seed={seed}", f"--run_dir={run_dir}"]
         began = time.monotonic()
-        if (done := subprocess.run(command, cwd=measure.HERE, capture_output=True, text=True)).returncode:
-            raise SystemExit(done.stderr)
+        measure.tfdist(*argv, f"--seed={seed}", f"--run_dir={run_dir}")
         seconds = round(time.monotonic() - began)
         model = tfdist.load_model(run_dir)
         played = model.evaluate(Trial(EPISODES, seed))["mean_return"]

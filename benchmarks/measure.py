@@ -100,11 +100,24 @@ def emit(system: str, case: str, figures: dict[str, Any]) -> None:
     print(json.dumps({"system": system, "case": case, **figures}), flush=True)
 
 
+def recorded(path: Path) -> dict[str, Any]:
+    """The entries of a results file."""
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
 def record(path: Path, name: str, entry: Any) -> None:
     """Replaces one entry of a results file, which has a line for each."""
-    entries = (json.loads(path.read_text()) if path.exists() else {}) | {name: entry}
+    entries = recorded(path) | {name: entry}
     lines = [f" {json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items()]
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def tfdist(*argv: str) -> str:
+    """What a command prints. It runs in this folder, and so finds the environments and wrappers that are here."""
+    done = subprocess.run([sys.executable, "-m", "tfdist", *argv], cwd=HERE, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"tfdist {' '.join(argv)} failed:\n{done.stderr}")
+    return done.stdout
 
 
 def script(python: str, name: str, *flags: str) -> Iterator[dict[str, Any]]:

@@ -11,27 +11,18 @@ import argparse
 import json
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import measure
+from measure import tfdist
 
 TARGETS = {"Hopper-v5": 2700, "Walker2d-v5": 3600, "HalfCheetah-v5": 5000}
 TASK = ["ppo", "--preset=mujoco"]
 ALONE = ["--num_workers=0", "--num_threads=1"]
 EPISODES = 20
-
-
-def tfdist(*argv: str) -> str:
-    """What a command prints."""
-    done = subprocess.run([sys.executable, "-m", "tfdist", *argv], capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(done.stderr)
-    return done.stdout
 
 
 def learn(env_name: str, seed: int, flags: list[str]) -> dict[str, Any]:
@@ -70,16 +61,15 @@ def main() -> None:
     with ThreadPoolExecutor(len(cores)) as pool:
         started = {task: [pool.submit(learn, task, int(seed), flags) for seed in seeds] for task in tasks}
     os.sched_setaffinity(0, cores[:1])
-    results = json.loads(options.results.read_text()) if options.results.exists() else {}
     for task in tasks:
-        figures = results.setdefault(task, {})
+        figures = measure.recorded(options.results).get(task, {})
         if runs := [run.result() for run in started[task]]:
             median = statistics.median(run["mean_return"] for run in runs)
             figures |= {"flags": flags, "runs": runs, "median": median, "target": TARGETS.get(task)}
         if options.sb3_python:
             figures["speed"] = speed(task, options, flags)
         print(json.dumps({task: figures}), flush=True)
-        options.results.write_text(json.dumps(results, indent=1) + "\n")
+        measure.record(options.results, task, figures)
 
 
 if __name__ == "__main__":

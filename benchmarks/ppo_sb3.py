@@ -83,7 +83,7 @@ def learner(config: GymConfig | ThoughtGameConfig, envs: VecEnv, policy: dict[st
         vf_coef=config.value_weight,
         policy_kwargs={**policy, "optimizer_kwargs": {"eps": config.adam_epsilon}},
         seed=config.seed,
-        device="cpu",
+        device="cuda" if config.device == "gpu" else "cpu",
         **settings,
     )
 

@@ -5,7 +5,7 @@
     python benchmarks/scaling.py plot
 
 Each part replaces its own entry in results/scaling.json, where `met` says whether it reached its target. Other flags go
-to every tfdist command.
+to every tfdist command, and into the entry's name.
 """
 
 import argparse
@@ -28,6 +28,7 @@ import measure
 import psutil
 import slow_link
 from measure import HERE
+from scaling_learning import cartpole, dl2_agents, maze
 
 Options = argparse.Namespace
 Figures = dict[str, Any]
@@ -37,6 +38,12 @@ ATARI = ["ppo", "--preset=atari"]
 ASYNC_ATARI = ["async_q", "--env_name=PongNoFrameskip-v4", "--atari_protocol"]
 AFTER_THE_FIRST = 1e-6  # As a warm-up: the first iteration is left out.
 CORES = sorted(os.sched_getaffinity(0))
+TITLES = {
+    "atari": "Atari PPO, a core for each worker",
+    "atari --device=cpu": "Atari PPO, a core for each worker",
+    "atari --device=gpu": "The same, with one GPU",
+    "sleeping": "PPO on a simulator that sleeps 5 ms a step",
+}
 
 
 @contextlib.contextmanager
@@ -61,18 +68,22 @@ def atari(options: Options) -> Figures:
     for cores in options.cores:
         runs, peers = [], []
         with on_cores(cores):
+            # Its environments are in its own process on one core, in subprocesses on many, and on two either.
+            ways = [[]] * (cores <= 2) + [["--subprocesses"]] * (cores >= 2) if options.sb3_python else []
             for _ in range(options.turns):
                 command = [*ATARI, f"--num_workers={cores}", *options.flags]
                 runs.append(measure.run(command, options.seconds, warmup=AFTER_THE_FIRST))
                 peer = [*ATARI, *options.flags, f"--max_seconds={options.seconds}", f"--torch_threads={cores}"]
-                for where in ([], ["--subprocesses"]) if options.sb3_python else ():
-                    peers += measure.script(options.sb3_python, "ppo_sb3.py", *peer, *where)
+                for way in ways:
+                    peers += measure.script(options.sb3_python, "ppo_sb3.py", *peer, *way)
         row = {"cores": cores, "rate": round(statistics.median(run.rate for run in runs))}
         row |= {"service_share": service_share(runs[-1]), "runs": [run.summary() for run in runs], "peers": peers}
         row["per_cpu_s"] = round(runs[-1].rate / sum(runs[-1].cpu.values()))
-        if peers:  # With its environments in one process or in subprocesses, whichever is quicker.
-            row["sb3_rate"] = max(statistics.median(peer["rate"] for peer in peers[i::2]) for i in range(2))
+        if peers:
+            rates = [peer["rate"] for peer in peers]
+            row["sb3_rate"] = max(statistics.median(rates[i :: len(ways)]) for i in range(len(ways)))
             row["times_sb3"] = round(row["rate"] / row["sb3_rate"], 2)
+        measure.emit("ppo", f"{cores} cores", row)
         rows.append(row)
     figures: Figures = {"rows": rows}
     by_cores = {row["cores"]: row for row in rows}
@@ -171,7 +182,8 @@ def dl2_speed(options: Options) -> Figures:
     return figures | {"met": figures["scaled"] >= 60}
 
 
-PARTS = {part.__name__: part for part in (atari, overhead, sleeping, delay, kills, thought_game, dl2_speed)}
+TIMED = (atari, overhead, sleeping, delay, kills, thought_game, dl2_speed)
+PARTS = {part.__name__: part for part in (*TIMED, cartpole, maze, dl2_agents)}
 
 
 @contextlib.contextmanager
@@ -188,8 +200,7 @@ def plot(results: Figures, path: Path) -> None:
     """Steps per second against workers, beside the straight line from one worker."""
     from matplotlib.figure import Figure
 
-    titles = {"atari": "Atari PPO, a core for each worker", "sleeping": "PPO on a simulator that sleeps 5 ms a step"}
-    shown = [part for part in titles if part in results]
+    shown = [part for part in TITLES if part in results]
     figure = Figure((4.6 * len(shown), 3.4), layout="constrained")
     for axes, part in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
         rows = results[part]["rows"]
@@ -198,7 +209,7 @@ def plot(results: Figures, path: Path) -> None:
         for key, label in (("rate", "tfdist"), ("sb3_rate", "Stable-Baselines3")):
             if key in rows[0]:
                 axes.plot(counts, [row[key] for row in rows], "o-", label=label)
-        axes.set(title=titles[part], xlabel="workers", ylabel="steps per second", xticks=counts, ylim=0)
+        axes.set(title=TITLES[part], xlabel="workers", ylabel="steps per second", xticks=counts, ylim=0)
         axes.legend(frameon=False)
     figure.savefig(path, dpi=130)
 
@@ -217,6 +228,7 @@ def _options() -> Options:
     parser.add_argument("--workers", type=counts, default=[2, 8, 16], help="for overhead and sleeping")
     parser.add_argument("--seconds", type=float, default=40, help="of each timing")
     parser.add_argument("--turns", type=int, default=3, help="of tfdist and of Stable-Baselines3")
+    parser.add_argument("--first_seed", type=int, default=1, help="of the learning runs; tune above 100")
     parser.add_argument("--sb3_python", default=own_sb3, help="has stable-baselines3, ale-py, OpenCV and absl-py")
     parser.add_argument("--results", type=Path, default=HERE / "results" / "scaling.json")
     parser.add_argument("--plot", type=Path, default=HERE.parent / "docs" / "images" / "scaling.png")
@@ -233,14 +245,13 @@ def main() -> None:
     """Runs the parts, saving after each, and draws the plot."""
     options = _options()
     os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE.parent), str(HERE)])  # For the sleeping simulator.
-    results = json.loads(options.results.read_text()) if options.results.exists() else {}
     for part in options.parts or PARTS:
         if part != "plot":
             machine = {"cores": len(CORES), "kind": platform.machine(), "yardstick": round(measure.yardstick())}
-            results[part] = PARTS[part](options) | {"machine": machine, "flags": options.flags}
-            print(json.dumps({part: results[part]}), flush=True)
-            options.results.write_text(json.dumps(results, indent=1) + "\n")
-    if results.keys() & {"atari", "sleeping"}:
+            name, entry = " ".join([part, *options.flags]), PARTS[part](options) | {"machine": machine}
+            print(json.dumps({name: entry}), flush=True)
+            measure.record(options.results, name, entry)
+    if (results := measure.recorded(options.results)).keys() & TITLES.keys():
         plot(results, options.plot)
 
 

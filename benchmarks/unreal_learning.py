@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from scaling_learning import episode_scores, solved_at
 
 import tfdist
 from tfdist.cluster.tensorflow_setup import quiet_tensorflow
@@ -46,12 +46,12 @@ def main() -> None:
             if not options.no_training:
                 command = [sys.executable, "-m", "tfdist", "unreal", *flags, f"--seed={seed}", f"--run_dir={run_dir}"]
                 subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            steps, scores = episodes(run_dir)
+            steps, scores = episode_scores(run_dir)
             smooth = np.array([scores[max(0, end - SMOOTHING) : end].mean() for end in range(1, len(scores) + 1)])
             model = tfdist.load_model(run_dir)
             line = {"run": run_dir.name, "steps": model.checkpoint.step, "training_episodes": len(scores)}
             if options.task == "maze":
-                line["solved_at"] = int(steps[np.argmax(smooth >= 0)]) if (smooth >= 0).any() else None
+                line["solved_at"] = solved_at(run_dir)
             print(json.dumps(line | model.evaluate(Trial(options.episodes, seed=1, max_steps=1000))), flush=True)
             style = {"color": f"C{colour}", "label": None if seed else name}
             score_axes.plot(steps, smooth, **style)
@@ -73,13 +73,6 @@ def main() -> None:
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     if options.figure:
         figure.savefig(options.figure, dpi=90)
-
-
-def episodes(run_dir: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The step and the score of every training episode."""
-    events = EventAccumulator(str(run_dir), size_guidance={"scalars": 0}).Reload()
-    points = events.Scalars("score") if "score" in events.Tags()["scalars"] else []
-    return np.array([point.step for point in points]), np.array([point.value for point in points])
 
 
 def random_scores(config: object, count: int) -> np.ndarray:
