@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.forking import Fork
 from tfdist import cli
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -39,23 +40,20 @@ def tfdist(*argv, status=0):
 class Process:
     """A real process, with both of its streams in `log`. Leaving the block kills what is left of it."""
 
-    def __init__(self, argv, log, env=None, cwd=None):
-        self.log = Path(log)
-        environment = {**os.environ, "PYTHON": sys.executable, "PYTHONPATH": str(ROOT), **(env or {})}
+    def __init__(self, argv, log, env=None, cwd=None, fork=False):
+        """With `fork`, `argv` starts with this Python, and the process has TensorFlow imported from its start."""
+        self.log, argv = Path(log), [str(argument) for argument in argv]
+        env = {**os.environ, "PYTHON": sys.executable, "PYTHONPATH": str(ROOT), **(env or {})}
         with self.log.open("w") as file:
-            self.popen = subprocess.Popen(
-                [str(argument) for argument in argv],
-                stdout=file,
-                stderr=file,
-                env=environment,
-                cwd=cwd,
-                start_new_session=True,
-            )
+            if fork:
+                self.popen = Fork(argv[1:], self.log, env, cwd)
+            else:
+                self.popen = subprocess.Popen(argv, stdout=file, stderr=file, env=env, cwd=cwd, start_new_session=True)
         self.pid = self.popen.pid
 
     @classmethod
-    def tfdist(cls, *argv, log, **options):
-        return cls([sys.executable, "-m", "tfdist", *argv], log, **options)
+    def tfdist(cls, *argv, log, fork=True, **options):
+        return cls([sys.executable, "-m", "tfdist", *argv], log, fork=fork, **options)
 
     @property
     def output(self):

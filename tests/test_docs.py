@@ -6,6 +6,8 @@ import runpy
 import shlex
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 
 from tests.helpers import ROOT, tfdist
@@ -94,3 +96,14 @@ def test_the_flag_tables_are_current():
     page = runpy.run_path(str(ROOT / "docs" / "generate_flags.py"))["page"]
     for name in COMMANDS:
         assert (ROOT / "docs" / "flags" / f"{name}.md").read_text() == page(name), "run docs/generate_flags.py"
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_in_a_kernel(tmp_path):
+    notebook = nbformat.read(ROOT / "docs" / "tutorial.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    printed = "".join(output.get("text", "") for output in outputs)
+    assert "arrived: True" in printed and "actions: [0 1]" in printed
+    assert "learning_rate=1e-05" in printed
+    assert any("image/png" in output.get("data", {}) for output in outputs)

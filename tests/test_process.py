@@ -70,7 +70,7 @@ def test_a_users_module_may_import_keras_and_change_directory_and_workers_draw_d
     (tmp_path / "mine.py").write_text(USERS_MODULE)
     (tmp_path / "simulator").mkdir()
     flags = ["--env_name=mine:Draws-v0", "--num_workers=2", "--total_steps=256", "--rollout_steps=16", "--run_dir=run"]
-    with Process.tfdist("ppo", *flags, log=tmp_path / "log", cwd=tmp_path) as process:
+    with Process.tfdist("ppo", *flags, log=tmp_path / "log", fork=False, cwd=tmp_path) as process:
         assert process.wait() == 0, process.output
     assert (tmp_path / "run" / "model.ckpt-256.index").exists()
     first, second = sorted((set(log.read_text().split()) for log in tmp_path.glob("simulator/draws.*")), key=len)[-2:]

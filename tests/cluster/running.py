@@ -19,7 +19,7 @@ def start_toy(folder, *flags, name="log", prefix=(), **options):
         f"--control={folder}",
         *flags,
     ]
-    return Process(argv, folder / f"{name}.txt", **options)
+    return Process(argv, folder / f"{name}.txt", fork=not prefix, **options)
 
 
 def host_flags(ps, workers):

@@ -1,10 +1,14 @@
 """Each real trainer loses a worker, its ps and its coordinator in turn."""
 
 import re
+import sys
 
+import numpy as np
 import pytest
+import tensorflow as tf
 
 import tfdist
+from tests import helpers
 from tests.cluster.running import assert_gone, child_named
 from tests.helpers import Process, events, metrics, wait_until
 
@@ -17,6 +21,12 @@ TRAINERS = {
     "unreal": ["--parallel_size=2", "--experience_history_size=50", "--exchange_period=2"],
     "dl2": ["--preset=small", "--training_mode=SL+RL", "--num_agents=2", "--val_dataset=0", "--tot_num_steps=1000000"],
 }
+EARLY_OP = """
+import sys, tensorflow as tf, tfdist.cli
+ONE = tf.ones([]) + 0
+if __name__ == "__main__":
+    sys.exit(tfdist.cli.run())
+"""
 
 
 @pytest.mark.slow
@@ -55,3 +65,32 @@ def test_training_goes_on(command, tmp_path):
 
 def newest(run_dir):
     return max((int(path.stem.rpartition("-")[2]) for path in run_dir.glob("*-[0-9]*.index")), default=0)
+
+
+@pytest.mark.slow
+def test_a_keras_torso_on_two_ps_tasks_survives_a_kill_and_exports(tmp_path):
+    run_dir = tmp_path / "run"
+    flags = [*TRAINERS["ppo"], "--network=tests.ppo.toys:normalised_torso", "--num_ps=2", "--num_workers=2"]
+    with Process.tfdist("ppo", *flags, f"--run_dir={run_dir}", log=tmp_path / "log") as process:
+        wait_until(lambda: metrics(run_dir), explain=lambda: process.output)
+        child_named(process, "worker0").kill()
+        wait_until(lambda: "Resuming from" in process.output, explain=lambda: process.output)
+        wait_until(lambda: metrics(run_dir)[-1].get("recent_return", 0) > 60, 300, lambda: process.output)
+        process.popen.terminate()
+        assert process.wait() == 0, process.output
+    model = tfdist.load_model(run_dir)
+    assert any(array.any() for name, array in model.checkpoint.arrays.items() if name.endswith("moving_mean"))
+    helpers.tfdist("export", run_dir, tmp_path / "out")
+    observations = np.random.default_rng(0).normal(0, 0.1, (16, 4)).astype(np.float32)
+    exported = tf.saved_model.load(tmp_path / "out")
+    actions = exported.signatures["act"](observation=tf.constant(observations))["action"]
+    assert actions.numpy().tolist() == [model.act(observation)[0] for observation in observations]
+
+
+@pytest.mark.slow
+def test_an_op_at_the_top_of_the_program_is_refused_where_workers_would_wait_for_ever(tmp_path):
+    (tmp_path / "early.py").write_text(EARLY_OP)
+    argv = [sys.executable, "early.py", "ppo", *TRAINERS["ppo"], "--num_workers=2", "--run_dir=run"]
+    with Process(argv, tmp_path / "log", cwd=tmp_path) as process:
+        assert process.wait() == 2, process.output
+    assert "Move that op into a function" in process.output

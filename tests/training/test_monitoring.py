@@ -159,7 +159,7 @@ def test_a_users_system_evaluates_and_a_resume_keeps_the_best(tmp_path, capsys):
 def test_workers_go_on_while_an_evaluation_hangs_or_its_process_dies(tmp_path):
     (tmp_path / "trap.evaluating").touch()
     argv = [sys.executable, __file__, "--num_workers=2", "--pause=0.02", "--eval_every=4", f"--control={tmp_path}"]
-    with Process([*argv, f"--run_dir={tmp_path}/run"], tmp_path / "log") as process:
+    with Process([*argv, f"--run_dir={tmp_path}/run"], tmp_path / "log", fork=True) as process:
         wait_until(lambda: "some are skipped" in process.output, explain=lambda: process.output)
         assert set(next_line(tmp_path, process, lambda line: len(set(line["by"])) == 2)["by"]) == {0, 1}
         assert not evaluations(tmp_path / "run")

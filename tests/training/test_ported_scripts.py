@@ -164,7 +164,7 @@ def example_under_tf1(example, config, folder):
 def test_the_synchronous_example_ends_where_tf1_does_and_evaluates_and_exports(tmp_path, monkeypatch, capsys):
     run_dir, example = tmp_path / "run", runpy.run_path(str(EXAMPLE))
     flags = ["--num_ps=2", "--num_workers=2", "--train_steps=60", "--log_device_placement", f"--run_dir={run_dir}"]
-    with helpers.Process([sys.executable, EXAMPLE, *flags], tmp_path / "log.txt") as process:
+    with helpers.Process([sys.executable, EXAMPLE, *flags], tmp_path / "log.txt", fork=True) as process:
         theirs = example_under_tf1(example, example["Config"](train_steps=60), tmp_path)
         assert process.wait() == 0, process.output
     assert_same(tfdist.load_checkpoint(run_dir).arrays, tfdist.load_checkpoint(theirs).arrays, 1e-5)

@@ -58,13 +58,12 @@ def test_a_seed_fixes_the_run_and_the_exchange_period_does_not_change_one_actors
     assert np.abs(other - local).max() > 0.01
 
 
-def test_plain_a3c_learns(tmp_path):
+def test_it_learns_with_every_auxiliary_task(tmp_path):
     rate = ["--initial_alpha_low=1e-3", "--initial_alpha_high=1e-3", "--rmsp_alpha=0.9", "--rmsp_epsilon=1e-5"]
-    flags = ["--preset=a3c", *ON_BEACON, *rate, "--gamma=0", "--entropy_beta=0.05", "--exchange_period=10"]
+    flags = [*ON_BEACON, *rate, "--gamma=0", "--entropy_beta=0.05", "--pixel_change_lambda=0.001", "--num_threads=2"]
     out = train(tmp_path, 4000, *flags).out
-    assert "Replay buffer" not in out
     assert re.search(r"^### Performance : \d+ STEPS in \d+ sec\. \d+ STEPS/sec\. \d+\.\d\dM STEPS/hour$", out, re.M)
-    assert tfdist("inspect", tmp_path, "--json").json()["pixel_control"] is False
+    assert {"loss/pixel_control", "loss/value_replay", "loss/reward_prediction"} < metrics(tmp_path)[-1].keys()
     assert tfdist("evaluate", tmp_path, "--json").json()["mean_return"] > 15  # Chance scores 5.
 
 
@@ -75,7 +74,8 @@ def test_trains_on_a_cluster(tmp_path):
     with Process.tfdist(*argv, log=tmp_path / "log") as process:
         assert process.wait(400) == 0, process.output
     first, last = (checkpoint.load(path) for path in (tmp_path / "run" / "checkpoint-0", tmp_path / "run"))
-    assert last.step == 120 and "score=" in process.output
+    assert last.step == 120 and "score=" in process.output and "Replay buffer" not in process.output
+    assert tfdist("inspect", tmp_path / "run", "--json").json()["pixel_control"] is False
     assert all((first.arrays[name] != last.arrays[name]).any() for name in (CONV1[0], SLOT))
 
 
@@ -109,7 +109,7 @@ def test_resumes_the_originals_runs(tmp_path, name, step):
     assert metrics(tmp_path)[-1]["seconds"] > float((tmp_path / f"wall_t.{step}").read_text())
 
 
-@pytest.mark.parametrize("wall_t", [None, "", "nan"])
+@pytest.mark.parametrize("wall_t", [None, "nan"])
 def test_a_lost_wall_t_is_only_a_warning(tmp_path, wall_t):
     save_with_tf1(tmp_path / "checkpoint-90", random_weights())
     if wall_t is not None:

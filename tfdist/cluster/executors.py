@@ -25,7 +25,7 @@ from tfdist.cluster.spec import addresses
 from tfdist.cluster.tables import ROWS, SharedTable
 from tfdist.cluster.worker import Blueprint
 from tfdist.console import say
-from tfdist.errors import DisconnectedError
+from tfdist.errors import DisconnectedError, UserError
 from tfdist.nn.layout import Arrays
 
 Names = tuple[str, ...]
@@ -330,6 +330,11 @@ class ClusterExecutor(Executor):
         return [caller.submit(call, device, message) for (device, caller), message in pairs]
 
     def _start_rounds(self) -> None:
+        if tf.config.threading.get_inter_op_parallelism_threads() < _WAITING_CALLS:
+            raise UserError(
+                "the program runs a TensorFlow op as it is imported, which leaves the workers too few threads to wait "
+                "for each other. Move that op into a function."
+            )
         rounds.start_on_cluster(list(self._callers), self._token, on_failure=self._end_rounds)
 
     def _end_rounds(self) -> None:
@@ -350,9 +355,14 @@ def dismiss(chief: Task, tasks: Sequence[Task], leader: Task, why: str | int) ->
     return 0
 
 
+def prepare_coordinator() -> None:
+    """Hides the GPUs and sizes the cluster's thread pools. It must come before this process's first op."""
+    tensorflow_setup.claim_devices(cores=2, gpu=None, callers=_WAITING_CALLS)
+
+
 def _prepare_to_connect(chief: Task, tasks: Sequence[Task]) -> tf.train.ClusterSpec:
     network.prepare(chief, [chief, *tasks])
-    tensorflow_setup.claim_devices(cores=2, gpu=None, callers=_WAITING_CALLS)
+    prepare_coordinator()
     return tf.train.ClusterSpec(addresses([chief, *tasks]))
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from tfdist.cluster import devices, generators, processes, schedulers, signals, spec, tensorflow_setup
 from tfdist.cluster.config import usable_cores
-from tfdist.cluster.executors import ClusterExecutor, ThreadExecutor
+from tfdist.cluster.executors import ClusterExecutor, ThreadExecutor, prepare_coordinator
 from tfdist.cluster.host import catching_exit
 from tfdist.cluster.network import Task
 from tfdist.cluster.server import serve
@@ -106,7 +106,7 @@ def _coordinate(launch: loop.Launch, leader: Task, evaluates: bool, chief: Task,
 
     if evaluates:
         launch = dataclasses.replace(launch, evaluator=EvaluatorProcess(launch.system))
-    tensorflow_setup.show_gpu(None)  # Before a system or a hook can run an op.
+    prepare_coordinator()  # Before a system, a hook or a Keras torso can run an op.
     interruption = Interruption()
     interruption.listen(signals.STOP)
     _kept.append(interruption)
