@@ -3,7 +3,8 @@
     tfdist async_q --preset=pong --seed=1 --run_dir=runs/pqn_pong_1
     python benchmarks/atari_learning.py runs/pqn_pong_1
 
-An entry has the name of its run's folder. Without a run it only draws.
+An entry has the name of its run's folder. Without a run it only draws. `--agent=PREFIX` also saves the last run's
+weights without its optimiser, which is how docs/examples/pong is made.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import measure
 from matplotlib.figure import Figure
 
 import tfdist
+from tfdist import checkpoint
 from tfdist.rl.model import Trial
 
 GAMES = 30
@@ -42,6 +44,13 @@ def judge(run_dir: Path) -> dict[str, Any]:
     }
 
 
+def save_agent(run_dir: Path, prefix: Path) -> None:
+    """The network and its settings, at a third of a checkpoint's size."""
+    model = tfdist.load_model(run_dir)
+    settings = dict(model.checkpoint.settings) | {"run_dir": ""}
+    checkpoint.write(model.checkpoint.replace(path=prefix, arrays=model.serving().weights, settings=settings, state={}))
+
+
 def plot() -> None:
     """One chart for each game."""
     results = json.loads(RESULTS.read_text())
@@ -64,7 +73,11 @@ def main() -> None:
     """Prints a JSON line for each run."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="*", type=Path)
-    for run_dir in parser.parse_args().runs:
+    parser.add_argument("--agent", type=Path)
+    options = parser.parse_args()
+    if options.agent:
+        save_agent(options.runs[-1], options.agent)
+    for run_dir in options.runs:
         entry = judge(run_dir)
         measure.record(RESULTS, run_dir.name, entry)
         measure.emit("atari", run_dir.name, {key: value for key, value in entry.items() if key != "curve"})

@@ -28,14 +28,14 @@ def cartpole(options: argparse.Namespace) -> Figures:
     def judge(run_dir: str) -> float:
         return json.loads(measure.tfdist("evaluate", run_dir, "--episodes=20", "--json"))["mean_return"]
 
-    returns = _over_seeds(["async_q", "--preset=cartpole"], (2, 8, 16), 5, judge, options)
+    returns = _over_seeds(["async_q", "--preset=cartpole"], (2, 8, 16), judge, options)
     shares = _relative(returns)
     return {"returns": returns, "of_two_workers": shares, "met": min(shares.values()) >= 0.8}
 
 
 def maze(options: argparse.Namespace) -> Figures:
     """UNREAL's preset: the step at which it is solved, with 2 and 8 workers."""
-    solved = _over_seeds(["unreal", "--preset=maze"], (2, 8), 3, solved_at, options)
+    solved = _over_seeds(["unreal", "--preset=maze"], (2, 8), solved_at, options)
     if any(None in steps for steps in solved.values()):
         return {"solved_at": solved, "met": False}
     times = _relative(solved)[8]
@@ -49,7 +49,7 @@ def dl2_agents(options: argparse.Namespace) -> Figures:
         flags = ["--preset=small", f"--checkpoint={run_dir}", f"--seed={DL2_TEST_SEED}", "--json"]
         return round(json.loads(measure.tfdist("dl2_compare", *flags))["DL2"]["jct"], 2)
 
-    jcts = _over_seeds(["dl2", "--preset=small", "--preset=tuned", "--nosynchronous"], (1, 8), 3, judge, options)
+    jcts = _over_seeds(["dl2", "--preset=small", "--preset=tuned", "--nosynchronous"], (1, 8), judge, options)
     times = _relative(jcts)[8]
     return {"jct": jcts, "of_one_agent": times, "met": times <= 1.03}
 
@@ -69,7 +69,7 @@ def solved_at(run_dir: Path | str) -> int | None:
 
 
 def _over_seeds(
-    argv: list[str], counts: Sequence[int], seeds: int, judge: Callable[[str], Any], options: argparse.Namespace
+    argv: list[str], counts: Sequence[int], judge: Callable[[str], Any], options: argparse.Namespace
 ) -> dict[int, list[Any]]:
     """For each number of workers, what `judge` says of each seed's run."""
 
@@ -80,7 +80,7 @@ def _over_seeds(
         measure.emit(argv[0], f"{workers} workers", {"seed": seed, "result": result})
         return result
 
-    numbers = range(options.first_seed, options.first_seed + seeds)
+    numbers = range(options.first_seed, options.first_seed + options.seeds)
     with ThreadPoolExecutor(max(1, len(os.sched_getaffinity(0)) // 2)) as pool:
         started = {workers: [pool.submit(run, workers, seed) for seed in numbers] for workers in counts}
     return {workers: [one.result() for one in runs] for workers, runs in started.items()}

@@ -3,7 +3,7 @@
     python benchmarks/thought_game_learning.py --seeds=5 --first_pass_only
     python benchmarks/thought_game_learning.py --seeds=5 --preset=tuned --plot=docs/images/thought_game.png
 
-Other flags go to `tfdist thought_game`. A seed gives the same run on any cluster, so these run in one process.
+Other flags go to `tfdist thought_game`. The runs take one thread of one process, so that a seed fixes each.
 """
 
 import argparse

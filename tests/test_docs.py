@@ -61,11 +61,18 @@ def test_commands_parse_and_what_they_name_exists(page, tmp_path, monkeypatch):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-# What makes a command end at once.
-NO_TRAINING = ["--max_seconds=0", "--num_workers=0", "--num_threads=1"]
-FEW_STEPS = ["--total_steps=64", "--noeval_clip", *NO_TRAINING[1:]]
-SHORT = {
-    **dict.fromkeys(["thought_game", "source_game", "ppo", "a3c", "async_q", "unreal", "dl2"], NO_TRAINING),
+# One step of training, in this process, and a small one.
+ONE_STEP = ["--max_seconds=0.001", "--num_workers=0", "--num_threads=1"]
+TRAINERS = {
+    "thought_game": ["--num_for_update=4", "--parallel=1", "--epochs=1"],
+    "source_game": ["--num_for_update=2", "--parallel=1", "--epochs=1"],
+    "ppo": ["--noeval_clip", "--eval_episodes=1"],
+    "a3c": [],
+    "async_q": ["--num_actors=2"],
+    "unreal": ["--parallel_size=1", "--experience_history_size=30", "--exchange_period=1"],
+    "dl2": ["--val_dataset=1", "--replay_memory_size=64", "--mini_batch_size=16"],
+}
+SHORT = {name: [*flags, *ONE_STEP] for name, flags in TRAINERS.items()} | {
     "evaluate": ["--episodes=1", "--max_episode_steps=10"],
     "display": ["--steps=2"],
     "dl2_compare": ["--val_dataset=1"],
@@ -82,11 +89,12 @@ def test_commands_run_in_order_with_their_budgets_cut(page, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     write_files(page)
-    short = SHORT | ({"ppo": FEW_STEPS} if page.name == "monitoring.md" else {})  # `compare` needs curves.
     for argv in filter(None, [BEFORE.get(page.name), *commands(page)]):
         if not any(word.startswith(NOT_HERE) for word in argv):
             general = argv[0] == "dl2_compare" and any(word.startswith("--workload=") for word in argv)
-            tfdist(*argv, *([] if general else short.get(argv[0], [])), status=0)
+            result = tfdist(*argv, *([] if general else SHORT.get(argv[0], [])))
+            if argv[0] in TRAINERS:
+                assert re.search(r"(Finished|Stopped) at step [1-9]", result.out + result.err), result
             for word in argv:
                 if word.startswith(("--video=", "--plot=", "--output=", "--jobs_out=", "--run_dir=")):
                     assert (tmp_path / word.partition("=")[2]).exists()
