@@ -9,6 +9,7 @@ import runpy
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preloaded"])
@@ -18,7 +19,7 @@ class Fork:
     """As much of `subprocess.Popen` as the tests use, for `python -m MODULE ...` and `python SCRIPT ...`."""
 
     def __init__(self, arguments, log, env, cwd):
-        self._process = _CONTEXT.Process(target=_run, args=(arguments, log, env, cwd or os.getcwd()))
+        self._process = _CONTEXT.Process(target=_run, args=(arguments, log, env, cwd or Path.cwd()))
         self._process.start()
         self.pid, self.terminate, self.kill = self._process.pid, self._process.terminate, self._process.kill
 
@@ -42,7 +43,7 @@ def _run(arguments, log, env, cwd):
     os.environ.clear()
     os.environ.update(env)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with open(log, "a") as file:
+    with Path(log).open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     if arguments[0] == "-m":
