@@ -8,7 +8,6 @@ are medians, and go to results/against_revision.json.
 
 import argparse
 import contextlib
-import json
 import os
 import statistics
 import subprocess
@@ -64,15 +63,13 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=12, help="of each measurement, after its warm-up")
     options = parser.parse_args()
-    checkout, path = measure.HERE.parent, measure.HERE / "results" / "against_revision.json"
+    checkout = measure.HERE.parent
     with tempfile.TemporaryDirectory() as old:
         archive = subprocess.check_output(["git", "archive", options.revision, "tfdist", "flags"], cwd=checkout)
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
         for case in options.cases:
             figures = compare({"old": Path(old), "new": checkout}, case, options.turns, options.seconds)
-            entry = {"revision": options.revision, **figures}
-            print(json.dumps({case: entry}), flush=True)
-            measure.record(path, case, entry)
+            measure.keep("against_revision", case, {"revision": options.revision, **figures})
 
 
 if __name__ == "__main__":

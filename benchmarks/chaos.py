@@ -2,13 +2,12 @@
 
     python benchmarks/chaos.py
 
-Prints, for each fault, the time from the kill until the next coordinator has finished an iteration, and the iterations
-that had to be done again. Last comes the first iteration that won more than 95% at level 7 or above, with the
-kills that came before it.
+results/chaos.json gets, for each fault, the time from the kill until the next coordinator has finished an iteration,
+and the iterations that had to be done again. Last comes the first iteration that won more than 95% at level 7 or above,
+with the kills that came before it.
 """
 
 import argparse
-import json
 import random
 import re
 import subprocess
@@ -19,7 +18,7 @@ import time
 from pathlib import Path
 
 import psutil
-from measure import read_metrics
+from measure import keep, read_metrics
 
 TASKS = ["ps0", "worker0", "worker1", "chief"]
 
@@ -55,15 +54,14 @@ def main() -> None:
         finally:
             run.terminate()
         status, lines = run.wait(), read_metrics(Path(run_dir))
-    for killed, name in kills:
-        print(json.dumps({"killed": name, **recovery(log, killed)}))
+    keep("chaos", "kills", [{"killed": name, **recovery(log, killed)} for killed, name in kills])
     passed = next((line for line in lines if line["difficulty"] >= 7 and line["mean_win_rate_dis"] > 0.95), None)
     steps = [line["step"] for line in lines]
     summary = {"status": status, "one_curve": steps == list(range(len(steps))), "passed_level_7": passed}
     if passed:
         when = max(at for at, line in log if line.startswith(f"iteration {passed['step']}:"))
         summary["kills_before"] = sum(killed < when for killed, _ in kills)
-    print(json.dumps(summary))
+    keep("chaos", "run", summary)
 
 
 def recovery(log: list[tuple[float, str]], killed: float) -> dict[str, float]:

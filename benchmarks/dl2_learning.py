@@ -2,8 +2,8 @@
 
     python benchmarks/dl2_learning.py --speed_file=config_speed.txt [EXPERIMENT ...]
 
-Each run prints a JSON line. One agent trains, so a seed fixes the result. Without a speed file, the experiments on
-measured speeds are left out.
+Each run has an entry in results/dl2_learning.json. One agent trains, so a seed fixes the result. Without a speed file,
+the experiments on measured speeds are left out.
 """
 
 import argparse
@@ -14,6 +14,8 @@ import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
+
+import measure
 
 from tfdist import cli
 
@@ -50,9 +52,9 @@ def tfdist(*argv: str) -> str:
 
 
 def jcts(simulator: list[str], checkpoint: Path) -> dict[str, float]:
-    """The JCT column of `dl2_compare`."""
-    table = tfdist("dl2_compare", *simulator, f"--checkpoint={checkpoint}", f"--seed={TEST_SEED}")
-    return {line[:12].strip(): float(line[12:].split()[0]) for line in table.splitlines()[1:]}
+    """Each scheduler's mean JCT."""
+    table = tfdist("dl2_compare", *simulator, f"--checkpoint={checkpoint}", f"--seed={TEST_SEED}", "--json")
+    return {name: round(figures["jct"], 2) for name, figures in json.loads(table).items()}
 
 
 def run(experiment: Experiment, seed: int, speed_file: str, run_dir: Path) -> dict[str, object]:
@@ -85,7 +87,7 @@ def main() -> None:
                 figures = run(
                     EXPERIMENTS[name], seed, options.speed_file, Path(options.keep or scratch, f"{name}_{seed}")
                 )
-                print(json.dumps({"dl2": name, "seed": seed, **figures}), flush=True)
+                measure.keep("dl2_learning", f"{name}, seed {seed}", figures)
 
 
 if __name__ == "__main__":

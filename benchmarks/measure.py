@@ -112,6 +112,12 @@ def record(path: Path, name: str, entry: Any) -> None:
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
+def keep(benchmark: str, name: str, entry: Any) -> None:
+    """Prints an entry, and records it in the benchmark's file under results/."""
+    print(json.dumps({name: entry}), flush=True)
+    record(HERE / "results" / f"{benchmark}.json", name, entry)
+
+
 def tfdist(*argv: str) -> str:
     """What a command prints. It runs in this folder, and so finds the environments and wrappers that are here."""
     done = subprocess.run([sys.executable, "-m", "tfdist", *argv], cwd=HERE, capture_output=True, text=True)

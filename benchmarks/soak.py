@@ -7,7 +7,6 @@ The figure is anonymous memory, which unlike the proportional set size does not 
 
 import argparse
 import contextlib
-import json
 import statistics
 import subprocess
 import sys
@@ -16,7 +15,7 @@ import time
 from pathlib import Path
 
 import psutil
-from measure import read_metrics
+from measure import keep, read_metrics
 
 
 def anonymous_mb(process: psutil.Process) -> float:
@@ -26,7 +25,7 @@ def anonymous_mb(process: psutil.Process) -> float:
 
 
 def main() -> None:
-    """Prints each task's median MB in each quarter of the run; the first quarter is the warm-up."""
+    """Records each task's median MB in each quarter of the run; the first quarter is the warm-up."""
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--run_dir", help="to keep the run")
@@ -49,7 +48,7 @@ def main() -> None:
         if len(values) >= 4
     }
     progress = {key: last[key] for key in ("step", "env_steps", "seconds")}
-    print(json.dumps({"command": argv, "status": run.returncode, **progress, "mb_by_quarter": quarters}))
+    keep("soak", " ".join(argv), {"status": run.returncode, **progress, "mb_by_quarter": quarters})
 
 
 if __name__ == "__main__":

@@ -2,16 +2,17 @@
 
     python benchmarks/source_game_transfer.py model/20200831-113739_mini --difficulty=7
 
-Prints a JSON line for each run. `games` is null for a run that used up `--max_iters` first. Further flags go to
-`tfdist source_game`.
+Each run has an entry in results/source_game_transfer.json. `games` is null for a run that used up `--max_iters` first.
+Further flags go to `tfdist source_game`.
 """
 
 import argparse
 import contextlib
 import io
-import json
 import tempfile
 from typing import Any
+
+from measure import keep
 
 import tfdist
 from tfdist.settings import arguments
@@ -62,7 +63,7 @@ def main() -> None:
     for start in options.starts:
         for seed in options.seeds:
             result = measure([*starts[start], f"--seed={seed}", *flags])
-            print(json.dumps({"start": start, "seed": seed, "flags": flags, **result}), flush=True)
+            keep("source_game_transfer", " ".join([start, f"--seed={seed}", *flags]), result)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,9 @@
 
     python benchmarks/speed.py --all_shapes --sb3_python=PATH/bin/python --sample_factory_python=PATH/bin/python
 
-It prints a JSON line for each measurement, and then a table of the rates. Each `*_speed.py` also runs alone.
+It writes every measurement to results/speed.json, and prints a table of the rates. Each `*_speed.py` also runs alone.
 """
 
-import json
 import subprocess
 import sys
 import time
@@ -36,11 +35,11 @@ def help_seconds(command: str) -> float:
 def main() -> None:
     """Runs each system's own script."""
     measure.options(__doc__)
-    measure.emit("all", "--help", {command: help_seconds(command) for command in SYSTEMS})
+    measure.keep("speed", "--help", {command: help_seconds(command) for command in SYSTEMS})
     rows = [list(COLUMNS.values()), ["---"] * len(COLUMNS)]
     for system in SYSTEMS:
         for line in measure.script(sys.executable, f"{system}_speed.py", *sys.argv[1:]):
-            print(json.dumps(line), flush=True)
+            measure.keep("speed", f"{line['system']}: {line['case']}", line)
             if "rate" in line:
                 rows.append([str(line.get(key, "")) for key in COLUMNS])
     print("\n".join(f"| {' | '.join(row)} |" for row in rows))

@@ -9,13 +9,11 @@ Other flags go to `tfdist thought_game`. The runs take one thread of one process
 import argparse
 import contextlib
 import io
-import json
-import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from measure import read_metrics
+from measure import keep, read_metrics
 
 from tfdist.cluster.tensorflow_setup import quiet_tensorflow
 
@@ -70,21 +68,18 @@ def plot(runs: list[list[dict[str, Any]]], path: str) -> None:
 
 
 def main() -> None:
-    """Prints a JSON line for each seed, and the median."""
+    """Records the seeds' figures in results/thought_game_learning.json, under their flags."""
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--first_pass_only", action="store_true")
     parser.add_argument("--plot")
     options, flags = parser.parse_known_args()
-    passes, runs = [], []
-    for seed in range(1, options.seeds + 1):
-        result, lines = learn(seed, flags, options.first_pass_only)
-        print(json.dumps(result), flush=True)
-        passes.append(result["level_1_at"] or float("inf"))
-        runs.append(lines)
-    print(json.dumps({"median_level_1_at": statistics.median(passes)}))
+    results, runs = zip(
+        *(learn(seed, flags, options.first_pass_only) for seed in range(1, options.seeds + 1)), strict=True
+    )
+    keep("thought_game_learning", " ".join(flags), results)
     if options.plot:
-        plot(runs, options.plot)
+        plot(list(runs), options.plot)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,11 @@ The runs are kept in --runs. Running this again resumes those that are unfinishe
 """
 
 import argparse
-import json
 import subprocess
 import sys
 from pathlib import Path
 
+import measure
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
@@ -26,7 +26,7 @@ SMOOTHING = 20
 
 
 def main() -> None:
-    """Prints one JSON line for each run."""
+    """Records each run in results/unreal_learning.json."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=VARIANTS)
     parser.add_argument("--runs", type=Path, default=Path("runs/unreal_learning"))
@@ -49,10 +49,11 @@ def main() -> None:
             steps, scores = episode_scores(run_dir)
             smooth = np.array([scores[max(0, end - SMOOTHING) : end].mean() for end in range(1, len(scores) + 1)])
             model = tfdist.load_model(run_dir)
-            line = {"run": run_dir.name, "steps": model.checkpoint.step, "training_episodes": len(scores)}
+            line = {"steps": model.checkpoint.step, "training_episodes": len(scores)}
             if options.task == "maze":
                 line["solved_at"] = solved_at(run_dir)
-            print(json.dumps(line | model.evaluate(Trial(options.episodes, seed=1, max_steps=1000))), flush=True)
+            line |= model.evaluate(Trial(options.episodes, seed=1, max_steps=1000))
+            measure.keep("unreal_learning", run_dir.name, line)
             style = {"color": f"C{colour}", "label": None if seed else name}
             score_axes.plot(steps, smooth, **style)
             if count_axes:
@@ -65,7 +66,7 @@ def main() -> None:
         count_axes.set(xlabel="steps", ylabel="goals reached so far", yscale="log")
     else:
         random = random_scores(model.config, 100)
-        print(json.dumps({"run": "random", "episodes": 100, "mean_return": random.mean(), "std_return": random.std()}))
+        measure.keep("unreal_learning", "random", {"mean_return": random.mean(), "std_return": random.std()})
         score_axes.axhline(random.mean(), color="grey", linestyle="--", label="random policy")
     score_axes.set(xlabel="steps", ylabel=f"score, mean of {SMOOTHING} episodes")
     score_axes.legend()
