@@ -152,6 +152,14 @@ def test_two_agents_imitate(tmp_path, flags):
     assert {"SAgent 0 SL Loss", "SAgent 1 SL Loss"} <= set(log.Tags()["scalars"])
 
 
+def test_the_actor_critic_learns_on_two_asynchronous_agents(tmp_path):
+    agents = ["--nosynchronous", "--num_agents=2", "--num_threads=2", "--learning_rate=0.002"]
+    budget = ["--tot_num_steps=300", "--val_interval=100", "--replay_memory_size=512", "--mini_batch_size=64"]
+    train(tmp_path, *agents, *budget, "--val_dataset=8")
+    untrained, *trained = validations(tmp_path / "rl_validation.txt").values()
+    assert min(trained) < 0.9 * untrained
+
+
 def test_an_old_checkpoint_starts_a_run_in_the_originals_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     weights = random_weights(network_of(tiny(sched_window_size=5), POLICY))
