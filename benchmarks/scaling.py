@@ -21,6 +21,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,19 @@ def atari(options: Options) -> Figures:
         if options.sb3_python:
             figures["met"] = figures["one_to_two"] >= 1.75 and by_cores[2]["times_sb3"] >= 1.5
     return figures
+
+
+def ceiling(options: Options) -> Figures:
+    """What the second core is worth here: Atari PPO on one core, alone and beside a separate run on the other."""
+
+    def on_core(core: int) -> int:
+        os.sched_setaffinity(0, [core])  # Of this thread, and so of what it starts.
+        command = [*ATARI, "--num_workers=1", *options.flags]
+        return round(measure.run(command, options.seconds, warmup=AFTER_THE_FIRST).rate)
+
+    with ThreadPoolExecutor(2) as pool:
+        alone, together = pool.submit(on_core, CORES[0]).result(), list(pool.map(on_core, CORES[:2]))
+    return {"alone": alone, "together": together, "one_to_two": round(sum(together) / alone, 2)}
 
 
 def overhead(options: Options) -> Figures:
@@ -183,7 +197,7 @@ def dl2_speed(options: Options) -> Figures:
     return figures | {"without_validation": unvalidated.beside(ORIGINAL_RATE), "met": figures["scaled"] >= 60}
 
 
-TIMED = (atari, overhead, sleeping, delay, kills, thought_game, dl2_speed)
+TIMED = (atari, ceiling, overhead, sleeping, delay, kills, thought_game, dl2_speed)
 PARTS = {part.__name__: part for part in (*TIMED, cartpole, maze, dl2_agents)}
 
 

@@ -6,12 +6,15 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.nn.cpu.kernel import Kernel
+from tfdist.nn.cpu.products import HAS_AVX512
 from tfdist.nn.layout import aligned_empty
 
 # A matrix product repacks the whole matrix first. For this many rows or fewer, it is quicker to take them one by one.
 _FEW_ROWS = 3
 _SMALL_MATRIX = 100_000  # Below this many weights, a call from a graph into Python costs more than BLAS saves.
-_MANY_ROWS = 32  # From here on TensorFlow's own product is as quick, and on some processors twice.
+# With AVX-512, TensorFlow's own product is as quick from here on, and on some processors twice. Without, it is slower at
+# any size, and repacking the matrix for the input's gradient takes it longer than the arithmetic of 128 rows.
+_MANY_ROWS = 32
 
 
 class DenseKernel(Kernel):
@@ -22,7 +25,7 @@ class DenseKernel(Kernel):
 
     def in_graph(self, *arguments: tf.Tensor, known: tf.Tensor | None = None) -> Any:
         small = self.layer.inputs * self.layer.outputs < _SMALL_MATRIX
-        many = known is None and (arguments[0].shape[0] or _MANY_ROWS) >= _MANY_ROWS
+        many = HAS_AVX512 and known is None and (arguments[0].shape[0] or _MANY_ROWS) >= _MANY_ROWS
         return self.layer.forward(*arguments) if small or many else super().in_graph(*arguments, known=known)
 
     def forward(self, *arguments: np.ndarray) -> list[np.ndarray]:

@@ -10,9 +10,10 @@ from numba.extending import intrinsic
 
 from tfdist.jit import compiled
 
+HAS_AVX512 = bool(binding.get_host_cpu_features().get("avx512f"))
 LANES = 16
 # A block of the result stays in registers: 16 of AVX-512's 32, or 12 of AVX2's 16.
-_ROWS, _WIDE = (8, 2 * LANES) if binding.get_host_cpu_features().get("avx512f") else (6, LANES)
+_ROWS, _WIDE = (8, 2 * LANES) if HAS_AVX512 else (6, LANES)
 _CACHED_NUMBERS = 1 << 14  # Of the right factor, at a time.
 
 
