@@ -32,7 +32,8 @@ def commands(page):
 
 
 def write_files(page):
-    """Those that the page shows, in the current folder."""
+    """Those that the page shows, and the examples, in the current folder."""
+    Path("docs").symlink_to(ROOT / "docs")
     for trace in re.findall(r"```csv\n(.*?)```", page.read_text(), re.DOTALL)[:1]:
         Path("jobs.csv").write_text(trace)
     for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", page.read_text(), re.DOTALL):
@@ -98,6 +99,11 @@ def test_commands_run_in_order_with_their_budgets_cut(page, tmp_path, monkeypatc
             for word in argv:
                 if word.startswith(("--video=", "--plot=", "--output=", "--jobs_out=", "--run_dir=")):
                     assert (tmp_path / word.partition("=")[2]).exists()
+
+
+def test_the_shipped_agent_wins_the_first_points_of_pong():
+    result = tfdist("evaluate", str(ROOT / "docs/examples/pong"), "--episodes=1", "--max_episode_steps=500", "--json")
+    assert result.json()["mean_return"] >= 2
 
 
 def test_the_flag_tables_are_current():
