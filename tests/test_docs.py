@@ -70,10 +70,10 @@ TRAINERS = {
     "ppo": ["--noeval_clip", "--eval_episodes=1"],
     "a3c": [],
     "async_q": ["--num_actors=2"],
-    "unreal": ["--parallel_size=1", "--experience_history_size=30", "--exchange_period=1"],
+    "unreal": ["--parallel_size=1", "--experience_history_size=30", "--max_time_step=20", "--max_seconds=60"],
     "dl2": ["--val_dataset=1", "--replay_memory_size=64", "--mini_batch_size=16"],
 }
-SHORT = {name: [*flags, *ONE_STEP] for name, flags in TRAINERS.items()} | {
+SHORT = {name: [*ONE_STEP, *flags] for name, flags in TRAINERS.items()} | {
     "evaluate": ["--episodes=1", "--max_episode_steps=10"],
     "display": ["--steps=2"],
     "dl2_compare": ["--val_dataset=1"],
@@ -92,8 +92,10 @@ def test_commands_run_in_order_with_their_budgets_cut(page, tmp_path, monkeypatc
     write_files(page)
     for argv in filter(None, [BEFORE.get(page.name), *commands(page)]):
         if not any(word.startswith(NOT_HERE) for word in argv):
-            general = argv[0] == "dl2_compare" and any(word.startswith("--workload=") for word in argv)
-            result = tfdist(*argv, *([] if general else SHORT.get(argv[0], [])))
+            short = SHORT.get(argv[0], [])
+            if any(word.startswith(("--workload=", "--preset=workload")) for word in argv):  # DL2's general cluster.
+                short = ONE_STEP if argv[0] in TRAINERS else []
+            result = tfdist(*argv, *short)
             if argv[0] in TRAINERS:
                 assert re.search(r"(Finished|Stopped) at step [1-9]", result.out + result.err), result
             for word in argv:
