@@ -3,6 +3,7 @@
 import contextlib
 import json
 import signal
+import sys
 
 import pytest
 
@@ -126,3 +127,31 @@ def test_tasks_leave_when_their_chief_is_gone_and_conflicts_stop_a_start(tmp_pat
         chief.popen.kill()
         assert ps.wait() == 1
         assert "has not answered for 3 s (--peer_timeout)" in ps.output
+
+
+FIRST_MESSENGER_HANGS = """
+import os, time
+import tfdist
+from tests.toy import Toy
+from tfdist.cluster import supervisor
+
+def hang_once(*arguments, dismiss=supervisor.dismiss):
+    if not os.path.exists("hung"):
+        os.mkdir("hung")
+        time.sleep(1000)
+    return dismiss(*arguments)
+
+supervisor.dismiss, supervisor._MESSENGER_SECONDS = hang_once, 2
+tfdist.main(Toy)
+"""
+
+
+def test_tasks_are_dismissed_although_the_first_messenger_hangs(tmp_path):
+    (tmp_path / "chief.py").write_text(FIRST_MESSENGER_HANGS)
+    with Tasks(tmp_path, *host_flags(1, 1)) as tasks:
+        ps = tasks.start("ps", 0)
+        own = ["--job_name=worker", "--max_seconds=0.1", f"--run_dir={tmp_path}/run", f"--control={tmp_path}"]
+        argv = [sys.executable, "chief.py", *tasks.flags, *own]
+        chief = tasks.enter_context(Process(argv, tmp_path / "chief.txt", cwd=tmp_path, fork=True))
+        assert (chief.wait(), ps.wait()) == (0, 0), chief.output + ps.output
+    assert (tmp_path / "hung").exists()

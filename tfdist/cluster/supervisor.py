@@ -22,6 +22,7 @@ from tfdist.errors import TfdistError
 
 _POLL_SECONDS = 0.5
 _SAVE_SECONDS = 10.0
+_MESSENGER_SECONDS = 10.0
 _INSISTING_SECONDS = 5.0  # A second signal sooner than this is a slip of the finger, or a scheduler's echo.
 
 
@@ -180,12 +181,19 @@ class Supervisor:
             coordinator.wait(0.1)
 
     def _dismiss(self, why: str | int) -> None:
-        answers = network.probe_all(filter(self._roster.is_foreign, self._cluster.servers))
-        if present := [task for task, answer in answers.items() if answer is network.Answer.PRESENT]:
+        """Tells the tasks that others started to leave. A messenger that hangs in connecting is replaced."""
+        patience, deadline = _MESSENGER_SECONDS, time.monotonic() + self._config.peer_timeout
+        while time.monotonic() < deadline:
+            answers = network.probe_all(filter(self._roster.is_foreign, self._cluster.servers))
+            if not (present := [task for task, answer in answers.items() if answer is network.Answer.PRESENT]):
+                return
             tell = functools.partial(dismiss, self._chief(), present, self._cluster.leader, why)
             messenger = processes.Child("tfdist-chief", tell)
-            messenger.wait(self._config.peer_timeout)
+            messenger.wait(patience)
             messenger.end()
+            if messenger.result is not None:
+                return
+            patience *= 2
 
 
 def _list(tasks: Sequence[Task]) -> str:
