@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 
@@ -72,9 +73,14 @@ def probe(task: Task) -> Answer:
 
 def probe_all(tasks: Iterable[Task]) -> dict[Task, Answer]:
     """Probes side by side. No thread outlives the call, so the caller may fork afterwards."""
-    tasks = list(tasks)
-    with ThreadPoolExecutor(max_workers=64) as pool:
-        return dict(zip(tasks, pool.map(probe, tasks), strict=True))
+    tasks, threads = list(tasks), []
+    with ThreadPoolExecutor(64, initializer=lambda: threads.append(threading.get_native_id())) as pool:
+        answers = dict(zip(tasks, pool.map(probe, tasks), strict=True))
+    # Before Python 3.13 a joined thread may still be ending, for which it takes the lock of glibc's resolver. A child
+    # that is forked at that moment inherits the lock, and waits for ever when it looks up a name.
+    while any(Path(f"/proc/self/task/{thread}").exists() for thread in threads):
+        time.sleep(0.001)
+    return answers
 
 
 def free_ports(count: int) -> list[int]:
