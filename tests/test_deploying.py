@@ -37,6 +37,7 @@ def untrained(run_dir, *argv):
     return load_model(run_dir)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -106,6 +107,7 @@ def test_litert_and_onnx_act_as_the_model_does(name, tmp_path, monkeypatch):
             observation, *_, info = env.step(action)
 
 
+@pytest.mark.slow
 def test_a_q_learner_trains_a_keras_torso_with_its_own_state(tmp_path):
     run = ["async_q", "--env_name=CartPole-v1", "--network=tests.ppo.toys:normalised_torso"]
     before = untrained(tmp_path / "fresh", *run).checkpoint.arrays

@@ -57,6 +57,7 @@ def in_a_fresh_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_objects_train_and_a_checkpoint_holds_only_their_names():
     hook, doubled = Returns(), functools.partial(gymnasium.wrappers.TransformReward, func=lambda reward: 2 * reward)
     model = tfdist.learn(

@@ -67,6 +67,7 @@ def test_a_renamed_layer_is_found_only_if_its_shapes_match(tmp_path):
     assert "--rename" not in tfdist("evaluate", save(tmp_path / "x", arrays), status=2).err
 
 
+@pytest.mark.slow
 def test_a_warm_start_reads_as_told_and_the_same_command_resumes(tmp_path):
     arrays = {key.replace("MiniP", "MyP"): array for key, array in arrays_of("thought_game", tmp_path).items()}
     source = save(tmp_path / "old" / "mini", arrays | {"MyPolicyNN/policy/extra": np.ones(3, np.float32)})

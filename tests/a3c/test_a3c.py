@@ -49,6 +49,7 @@ def test_returns_and_loss_by_hand_with_an_ending_and_a_time_limit(env_kwargs, re
     assert float(loss) == pytest.approx(np.mean(advantages * math.log(2) - 0.1 * math.log(2) + 0.5 * advantages**2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "flags", "least"),
     [

@@ -78,6 +78,7 @@ def test_sarsa_values_the_actions_that_it_goes_on_to_take():
     assert np.ravel(targets)[:-1].tolist() == (1 + 0.5 * states * np.array([10, 20])[actions])[1:].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["one_step_q", "sarsa", "n_step_q", "pqn"])
 def test_each_learns_a_users_game_at_its_defaults_and_resumes_and_exports(algorithm, tmp_path):
     run_dir, place = tmp_path / "run", ["--num_workers=0", "--num_threads=2"]

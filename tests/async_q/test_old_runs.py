@@ -69,6 +69,7 @@ def test_a_run_is_found_by_its_flags_in_any_nesting():
         directories.locate(AsyncQConfig(action_repeat=2, run_dir="logs"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "settings"), [(1, {}), (2, {"env_name": "Pong-v0", "dueling": True})])
 def test_an_old_run_resumes_from_its_top_and_keeps_its_files(version, settings):
     directory = old_run(version, action_repeat=2, **settings)

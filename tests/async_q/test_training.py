@@ -28,6 +28,7 @@ def assert_opens_the_lock(run_dir):
     assert q.max(axis=1) == pytest.approx([0.125, 0.25, 0.5, 1], abs=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--dueling", "--double_q", "--momentum=0.5"]])
 def test_two_asynchronous_workers_learn_the_true_values(tmp_path, flags):
     train(tmp_path, "--max_step=16000", *flags, threads=2)
@@ -40,6 +41,7 @@ def test_tensorflows_kernels_learn_them_too(tmp_path):
     assert_opens_the_lock(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_originals_command_lines_learn_by_its_protocol(tmp_path):
     ps, *workers = (f"0.0.0.0:{port}" for port in free_ports(3))  # This host means loopback.
     flags = [f"--ps_hosts={ps}", f"--worker_hosts={','.join(workers)}", f"--env_name={tasks.LOCK}", *QUICK]
@@ -105,6 +107,7 @@ def test_a_resume_restores_the_target_and_the_slots(tmp_path):
         np.testing.assert_array_equal(resumed[key], saved[key])
 
 
+@pytest.mark.slow
 def test_both_protocols_take_the_same_steps_and_a_seed_fixes_them(tmp_path):
     def weights(name, *flags):
         train(tmp_path / name, "--max_step=512", "--num_actors=4", *flags)

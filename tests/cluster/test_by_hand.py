@@ -67,6 +67,7 @@ def test_a_run_outlives_each_kind_of_task(tmp_path):
     assert_one_curve(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_the_scripts_run_the_thought_game_from_tf_config_with_a_separate_chief(tmp_path):
     chief, ps, worker = (f"127.0.0.1:{port}" for port in free_ports(3))
     cluster = {"master": [chief], "ps": [ps], "worker": [worker]}

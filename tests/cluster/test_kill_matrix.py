@@ -21,6 +21,7 @@ def cluster(tmp_path_factory):
     assert_one_curve(folder / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=lambda fault: fault.name)
 @pytest.mark.parametrize("phase", ["starting", "collecting", "between_sums", "updating", "saving"])
 @pytest.mark.parametrize("task", ["worker", "ps1", "chief"])

@@ -37,6 +37,7 @@ def test_ctrl_c_saves_and_a_cluster_of_another_size_resumes(tmp_path):
     assert_one_curve(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_restarts_are_bounded_and_a_second_trainer_is_refused(tmp_path):
     with start_toy(tmp_path, "--num_workers=1", "--max_restarts=1", "--pause=0.05", "--simulator") as process:
         line = next_line(tmp_path, process)

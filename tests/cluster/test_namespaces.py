@@ -74,6 +74,7 @@ def test_five_hosts_train_and_survive_partitions(tmp_path):
     assert not [path for i in range(1, 5) for path in (tmp_path / str(i)).iterdir() if path.name != "log.txt"]
 
 
+@pytest.mark.slow
 def test_a_loopback_cluster_refuses_other_hosts(tmp_path):
     with Hosts(2) as hosts, start_toy(tmp_path, "--num_workers=1", "--pause=0.05", prefix=hosts.prefix(0)) as process:
         next_line(tmp_path, process)

@@ -29,6 +29,7 @@ print("UNRULY", helper.exitcode, flush=True)
 DIE_PRINTING = "import tqdm; tqdm.tqdm.get_lock().acquire(); import ctypes; ctypes.string_at(0)"
 
 
+@pytest.mark.slow
 def test_the_only_worker_may_misbehave_and_die_and_two_ctrl_cs_save(tmp_path):
     with start_toy(tmp_path, "--num_workers=1", *ONLY_FINAL_SAVES) as process:
         line = next_line(tmp_path, process)

@@ -53,6 +53,7 @@ def run(tmp_path_factory):
     return run_dir, train(run_dir, *BOTH_PHASES, "--tot_num_steps=100")
 
 
+@pytest.mark.slow
 def test_the_originals_files(run):
     run_dir, _ = run
     assert {path.name.removesuffix(".ckpt.index") for path in run_dir.glob("*.ckpt.index")} == {
@@ -123,6 +124,7 @@ def test_evaluate_and_inspect(run):
     assert tfdist("inspect", run[0] / "value_rl_ps_worker_80.ckpt", "--json").json()["networks"] == VALUE
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_a_run_and_a_resume_continues_it(run, tmp_path):
     train(tmp_path, *BOTH_PHASES, "--tot_num_steps=80")
     name = "policy_rl_ps_worker_80.ckpt"
@@ -134,6 +136,7 @@ def test_a_seed_fixes_a_run_and_a_resume_continues_it(run, tmp_path):
     assert [line["step"] for line in metrics(tmp_path)][-1] == 120
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -152,6 +155,7 @@ def test_two_agents_imitate(tmp_path, flags):
     assert {"SAgent 0 SL Loss", "SAgent 1 SL Loss"} <= set(log.Tags()["scalars"])
 
 
+@pytest.mark.slow
 def test_the_actor_critic_learns_on_two_asynchronous_agents(tmp_path):
     agents = ["--nosynchronous", "--num_agents=2", "--num_threads=2", "--learning_rate=0.002"]
     budget = ["--tot_num_steps=300", "--val_interval=100", "--replay_memory_size=512", "--mini_batch_size=64"]
@@ -160,6 +164,7 @@ def test_the_actor_critic_learns_on_two_asynchronous_agents(tmp_path):
     assert min(trained) < 0.9 * untrained
 
 
+@pytest.mark.slow
 def test_an_old_checkpoint_starts_a_run_in_the_originals_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     weights = random_weights(network_of(tiny(sched_window_size=5), POLICY))
@@ -177,6 +182,7 @@ def test_an_old_checkpoint_starts_a_run_in_the_originals_folders(tmp_path, monke
     assert "could overwrite it" in tfdist("dl2", *flags, "--training_mode=SL", status=2).err
 
 
+@pytest.mark.slow
 def test_the_tuned_preset_finds_speed_beyond_a_dip_where_optimus_stops(tmp_path):
     by_tasks = {2: 30, 3: 20}
     rows = [

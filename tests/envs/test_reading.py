@@ -196,6 +196,7 @@ gymnasium.register("Room-v0", Room)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -238,6 +239,7 @@ def test_old_rules_read_as_they_did():
     assert first_input("unreal", pixels(9, 9, high=9), np.full((9, 9), 9, np.uint8), old_reading=True).max() == 9
 
 
+@pytest.mark.slow
 def test_a_run_that_stores_no_reading_keeps_the_old_one_through_a_resume(tmp_path):
     """Four planes are an RGBA image under the old rules, which gives the weights of a grey one."""
 

@@ -43,6 +43,7 @@ def score_of_act(run_dir, name, episodes=20):
     return total / episodes
 
 
+@pytest.mark.slow
 def test_an_lstm_learns_what_only_memory_can_tell(tmp_path):
     train(tmp_path, "Recall", "--lstm_size=8", "--sequence_length=6", "--total_steps=2600")
     assert score(tmp_path) == score_of_act(tmp_path, "Recall") == 1

@@ -31,6 +31,7 @@ def test_it_learns_and_climbs(tmp_path):
     assert load_checkpoint(tmp_path / "mini").step == best["step"] + 1
 
 
+@pytest.mark.slow
 def test_a_run_resumed_on_a_cluster_equals_one_that_never_stopped(tmp_path):
     flags = [*SMALL, "--scale_inputs", "--use_sep_net", "--initial_diff=3"]
     tfdist(*flags, *ONE_PROCESS, "--train_iters=3", f"--run_dir={tmp_path}/whole")
@@ -56,6 +57,7 @@ def test_a_run_resumed_on_a_cluster_equals_one_that_never_stopped(tmp_path):
     assert len(metrics(tmp_path / "whole")) == 3
 
 
+@pytest.mark.slow
 def test_mini_holds_the_weights_that_played_and_tf1_restores_it(tmp_path):
     tfdist(*SMALL, *ONE_PROCESS, "--preset=add_bn", "--train_iters=1", f"--run_dir={tmp_path}")
     first, last = (load_checkpoint(tmp_path / f"model.ckpt-{step}").arrays for step in (0, 1))
@@ -92,6 +94,7 @@ def test_every_exchange_period_takes_the_same_steps(tmp_path):
             np.testing.assert_allclose(other[name], array, rtol=1e-3, atol=1e-5, err_msg=name)
 
 
+@pytest.mark.slow
 def test_debug_mode_prints_one_game_and_uses_the_originals_places(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     result = tfdist("thought_game", "--debug_mode", "True", "--num_workers=0")

@@ -66,6 +66,7 @@ def test_a_plain_file_is_not_given_a_trained_sum(tmp_path):
         load_model(save(tmp_path, random_arrays()), weighted_sum_type="AdaptiveWeight")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "name"), [("AdaptiveWeight", SHARE), ("AttentionWeight", f"{GATE}/weights")])
 def test_a_trained_sum_trains(kind, name, tmp_path):
     flags = ["--preset=stand_in", "--num_for_update=1", "--max_iters=1", "--epochs=1", "--initial_type=he"]
@@ -119,6 +120,7 @@ def arrays_2019(tmp_path, monkeypatch):
     return arrays
 
 
+@pytest.mark.slow
 def test_the_2019_thought_game(arrays_2019):
     flags = ["--restore_model=True", "--show_details=True", "--num_for_update=3", "--parallel=2", "--train_iters=1"]
     result = tfdist("thought_game", "--preset=2019", *flags, *ALONE, "--run_dir=run")

@@ -179,6 +179,7 @@ def test_streamed_units_are_all_counted_and_scalars_averaged(tmp_path):
     assert events(tmp_path).Histograms("spread")[0].histogram_value.sum == 5
 
 
+@pytest.mark.slow
 def test_the_example_learns_on_a_cluster_and_resumes_in_one_process(tmp_path):
     example = ROOT / "docs" / "examples" / "reinforce.py"
     assert len(example.read_text().splitlines()) < 100

@@ -161,6 +161,7 @@ def example_under_tf1(example, config, folder):
             return v1.train.Saver().save(session, str(folder / "model.ckpt"), write_meta_graph=False)
 
 
+@pytest.mark.slow
 def test_the_synchronous_example_ends_where_tf1_does_and_evaluates_and_exports(tmp_path, monkeypatch, capsys):
     run_dir, example = tmp_path / "run", runpy.run_path(str(EXAMPLE))
     flags = ["--num_ps=2", "--num_workers=2", "--train_steps=60", "--log_device_placement", f"--run_dir={run_dir}"]

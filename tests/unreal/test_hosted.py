@@ -71,6 +71,7 @@ def test_a_mistake_in_the_child_reaches_the_user():
     assert not games()
 
 
+@pytest.mark.slow
 def test_threads_train_with_a_child_each_and_replace_one_that_dies(tmp_path, monkeypatch):
     step, seen = hosting.HostedEnv.step, []
 

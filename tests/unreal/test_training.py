@@ -24,6 +24,7 @@ def train(run_dir, steps, *flags, status=0):
     return tfdist("unreal", *argv, status=status)
 
 
+@pytest.mark.slow
 def test_an_old_command_line_leaves_the_originals_files_and_lines(tmp_path):
     saves, log = tmp_path / "with-hyphen" / "saves", tmp_path / "log"
     bazel = ["--env_type", "gym", "--env_name", BEACON, "--use_pixel_change", "True", "--use_value_replay", "True"]
@@ -47,6 +48,7 @@ def test_an_old_command_line_leaves_the_originals_files_and_lines(tmp_path):
     assert "afresh" not in again.err and "score=" in again.out
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_the_run_and_the_exchange_period_does_not_change_one_actors(tmp_path):
     def trained(name, *flags):
         train(tmp_path / name, 80, "--parallel_size=1", *flags)
@@ -58,6 +60,7 @@ def test_a_seed_fixes_the_run_and_the_exchange_period_does_not_change_one_actors
     assert np.abs(other - local).max() > 0.01
 
 
+@pytest.mark.slow
 def test_it_learns_with_every_auxiliary_task(tmp_path):
     rate = ["--initial_alpha_low=1e-3", "--initial_alpha_high=1e-3", "--rmsp_alpha=0.9", "--rmsp_epsilon=1e-5"]
     flags = [*ON_BEACON, *rate, "--gamma=0", "--entropy_beta=0.05", "--pixel_change_lambda=0.001", "--num_threads=2"]
@@ -79,6 +82,7 @@ def test_trains_on_a_cluster(tmp_path):
     assert all((first.arrays[name] != last.arrays[name]).any() for name in (CONV1[0], SLOT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tensorflow", "version", "everything", "architecture"),
     [
@@ -100,6 +104,7 @@ def test_resumes_every_era(tmp_path, tensorflow, version, everything, architectu
     assert (tmp_path / "wall_t.5000").exists() and checkpoint.load(tmp_path / "checkpoint-5000").command is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "step"), [("maze", 2058), ("maze_early", 1020)])
 def test_resumes_the_originals_runs(tmp_path, name, step):
     for path in legacy(f"unreal/{name}").iterdir():
@@ -109,6 +114,7 @@ def test_resumes_the_originals_runs(tmp_path, name, step):
     assert metrics(tmp_path)[-1]["seconds"] > float((tmp_path / f"wall_t.{step}").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wall_t", [None, "nan"])
 def test_a_lost_wall_t_is_only_a_warning(tmp_path, wall_t):
     save_with_tf1(tmp_path / "checkpoint-90", random_weights())

@@ -49,6 +49,7 @@ def run(tmp_path_factory, files):
     return run_dir, train(run_dir, *files, *flags, "--val_interval=20", "--seed=100")
 
 
+@pytest.mark.slow
 def test_imitation_matches_the_teacher_and_rl_beats_it(run):
     run_dir, trained = run
     assert "Training on 7 episodes, and validating on 3 others" in trained.err
@@ -84,6 +85,7 @@ def test_the_compiled_network_the_declared_one_and_the_export_bid_alike(run, tmp
     assert tfdist("inspect", run[0], "--json").json()["variant"] == "general cluster"
 
 
+@pytest.mark.slow
 def test_neither_threads_nor_a_resume_change_a_run(tmp_path):
     train(tmp_path / "whole", "--preset=workload", "--blind", *SHORT)
     train(tmp_path / "parts", "--preset=workload", "--blind", *SHORT, "--max_seconds=0.000001")

@@ -44,6 +44,7 @@ def test_observation_macros_and_cadence():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+@pytest.mark.slow
 @needs_pysc2
 def test_training_through_pysc2(installation, tmp_path):
     flags = ["--difficulty=A", "--bot_race=Z", "--save_replay", "--num_for_update=2", "--thread_num=1", "--max_iters=1"]

@@ -126,6 +126,7 @@ def run(mini, tmp_path_factory):
     return run_dir
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_game_and_its_falling_rate(run):
     lines = metrics(run)
     assert [(line["step"], line["games"], line["difficulty"]) for line in lines] == [(0, 4, 3), (1, 8, 3), (2, 12, 3)]
@@ -173,6 +174,7 @@ def test_without_training_it_only_plays(source, run, tmp_path):
     assert "Choose another --run_dir" in train(run, "--training=False", status=2).err
 
 
+@pytest.mark.slow
 def test_it_learns_a_users_game_from_the_added_input_and_keeps_the_best(tmp_path):
     flags = ["--num_for_update=64", "--batch_size=32", "--learning_rate=3e-3", "--max_iters=12", "--thread_num=2"]
     train(
@@ -184,6 +186,7 @@ def test_it_learns_a_users_game_from_the_added_input_and_keeps_the_best(tmp_path
     assert tfdist("evaluate", tmp_path / "mini", "--json", "--episodes=50").json()["win_rate"] > 0.8
 
 
+@pytest.mark.slow
 def test_the_tower_trains_and_plays(mini, tmp_path):
     flags = ["--add_image", "--max_agent_steps=360", "--epochs=1", "--max_iters=1", f"--restore_model_path={mini}"]
     train(tmp_path, *flags)
@@ -195,6 +198,7 @@ def test_the_tower_trains_and_plays(mini, tmp_path):
     assert tfdist("evaluate", tmp_path, "--json", "--episodes=2").json()["mean_length"] == 2
 
 
+@pytest.mark.slow
 def test_debug_mode_prints_one_game_into_the_originals_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     flags = ["--preset=add_bn", "--preset=stand_in", "--debug_mode", "--num_workers=0", "--device=0", "--norender"]
