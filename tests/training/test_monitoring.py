@@ -117,6 +117,12 @@ def test_the_other_trainers_have_the_same_tags(argv, tmp_path):
     assert reader.Tags()["graph"] and library.load_model(tmp_path / "best")
 
 
+def test_a_network_that_compares_tensors_has_its_graph(tmp_path):
+    argv = ["dl2", "--preset=testbed", "--bidding", "--val_dataset=0", "--training_mode=SL", "--tot_num_steps=1"]
+    assert "no graph" not in tfdist(*argv, *ALONE, f"--run_dir={tmp_path}").err
+    assert "NotEqual" in {node.op for node in events(tmp_path).Graph().node}
+
+
 def coin_pixels(render_mode=None):
     env = gymnasium.wrappers.AddRenderObservation(Coin("rgb_array"))
     return gymnasium.wrappers.ResizeObservation(env, (84, 84))

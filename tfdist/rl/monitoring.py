@@ -38,12 +38,15 @@ class ModelSystem(System[C]):
     @classmethod
     def graph(cls, checkpoint: Checkpoint) -> tf.Graph:
         serving, placeholder = cls._model(checkpoint).serving(), tf.compat.v1.placeholder
-        with tf.Graph().as_default() as graph, substituting(_InScopes()):
+
+        def draw() -> None:
             weights = {name: placeholder(array.dtype, array.shape, name) for name, array in serving.weights.items()}
             inputs = {name: placeholder(spec.dtype, spec.shape, name) for name, spec in serving.inputs.items()}
             for name, output in serving.function(weights, **inputs).items():
                 tf.identity(output, name)
-        return graph
+
+        with substituting(_InScopes()):  # In a plain `tf.Graph`, `==` would compare identities, as in TensorFlow 1.
+            return tf.function(draw, autograph=False).get_concrete_function().graph
 
     @classmethod
     def _model(cls, checkpoint: Checkpoint) -> Model[Any]:

@@ -51,7 +51,7 @@ def _write_graph(session: Session) -> None:
     try:
         with muted():
             graph = session.system.graph(session.snapshot())
-    except (TypeError, ValueError, RuntimeError) as error:  # A user's network need not work in a plain graph.
+    except (TypeError, ValueError, RuntimeError) as error:  # A user's network may defy tracing.
         say(f"Warning: TensorBoard will have no graph: {error}")
     else:
         if graph is not None:
