@@ -88,9 +88,9 @@ def test_a_keras_torso_on_two_ps_tasks_survives_a_kill_and_exports(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_op_at_the_top_of_the_program_is_refused_where_workers_would_wait_for_ever(tmp_path):
+def test_an_op_at_the_top_of_the_program_leaves_the_workers_threads_to_wait_on(tmp_path):
     (tmp_path / "early.py").write_text(EARLY_OP)
-    argv = [sys.executable, "early.py", "ppo", *TRAINERS["ppo"], "--num_workers=2", "--run_dir=run"]
-    with Process(argv, tmp_path / "log", cwd=tmp_path) as process:
-        assert process.wait() == 2, process.output
-    assert "Move that op into a function" in process.output
+    flags = [*TRAINERS["ppo"], "--num_workers=2", "--learners=all", "--max_seconds=1", "--run_dir=run"]
+    with Process([sys.executable, "early.py", "ppo", *flags], tmp_path / "log", cwd=tmp_path) as process:
+        assert process.wait() == 0, process.output
+    assert metrics(tmp_path / "run")

@@ -6,10 +6,11 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -23,6 +24,7 @@ from tfdist.cluster.network import Task
 from tfdist.cluster.shared import SharedGroup
 from tfdist.cluster.spec import addresses
 from tfdist.cluster.tables import ROWS, SharedTable
+from tfdist.cluster.tensorflow_setup import THREADS_VARIABLE
 from tfdist.cluster.worker import Blueprint
 from tfdist.console import say
 from tfdist.errors import DisconnectedError, UserError
@@ -330,10 +332,10 @@ class ClusterExecutor(Executor):
         return [caller.submit(call, device, message) for (device, caller), message in pairs]
 
     def _start_rounds(self) -> None:
-        if tf.config.threading.get_inter_op_parallelism_threads() < _WAITING_CALLS:
+        if tensorflow_setup.inter_op_threads() < _WAITING_CALLS:
             raise UserError(
                 "the program runs a TensorFlow op as it is imported, which leaves the workers too few threads to wait "
-                "for each other. Move that op into a function."
+                f"for each other. Move that op into a function, or give every task {THREADS_VARIABLE}={_WAITING_CALLS}."
             )
         rounds.start_on_cluster(list(self._callers), self._token, on_failure=self._end_rounds)
 
@@ -358,6 +360,16 @@ def dismiss(chief: Task, tasks: Sequence[Task], leader: Task, why: str | int) ->
 def prepare_coordinator() -> None:
     """Hides the GPUs and sizes the cluster's thread pools. It must come before this process's first op."""
     tensorflow_setup.claim_devices(cores=2, gpu=None, callers=_WAITING_CALLS)
+
+
+@contextlib.contextmanager
+def sizing_spawned_tasks() -> Iterator[None]:
+    """A task that is spawned imports the program again, whose ops may come before anything can size its pools."""
+    with contextlib.ExitStack() as stack:
+        if tensorflow_setup.has_started() and THREADS_VARIABLE not in os.environ:
+            os.environ[THREADS_VARIABLE] = str(_WAITING_CALLS)
+            stack.callback(os.environ.pop, THREADS_VARIABLE)
+        yield
 
 
 def _prepare_to_connect(chief: Task, tasks: Sequence[Task]) -> tf.train.ClusterSpec:

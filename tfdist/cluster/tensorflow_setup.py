@@ -13,6 +13,7 @@ from pathlib import Path
 import threadpoolctl
 
 CUDA_DRIVER = "libcuda.so.1"
+THREADS_VARIABLE = "TF_NUM_INTEROP_THREADS"
 _CUDA_NOT_INITIALIZED = 3
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _M_ARENA_MAX = -8
@@ -93,6 +94,13 @@ def claim_devices(cores: int, gpu: int | None, callers: int = 1) -> None:
         tf.config.threading.set_intra_op_parallelism_threads(cores)
         tf.config.threading.set_inter_op_parallelism_threads(max(2, callers))
         show_gpu(gpu)
+
+
+def inter_op_threads() -> int:
+    """How many ops can run at once; 0 for TensorFlow's default, which is the number of cores."""
+    import tensorflow as tf
+
+    return tf.config.threading.get_inter_op_parallelism_threads() or int(os.environ.get(THREADS_VARIABLE, 0))
 
 
 def show_gpu(rank: int | None) -> None:

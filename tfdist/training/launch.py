@@ -13,7 +13,7 @@ from typing import Any
 
 from tfdist.cluster import devices, generators, processes, schedulers, signals, spec, tensorflow_setup
 from tfdist.cluster.config import usable_cores
-from tfdist.cluster.executors import ClusterExecutor, ThreadExecutor, prepare_coordinator
+from tfdist.cluster.executors import ClusterExecutor, ThreadExecutor, prepare_coordinator, sizing_spawned_tasks
 from tfdist.cluster.host import catching_exit
 from tfdist.cluster.network import Task
 from tfdist.cluster.server import serve
@@ -93,7 +93,8 @@ def _on_cluster(launch: loop.Launch, cluster: Cluster, evaluates: bool) -> int:
         say(f"Starting a local cluster of {len(cluster.ps)} ps and {len(cluster.workers)} worker(s).")
     serve_task = functools.partial(serve, launch.system, launch.config, cluster)
     coordinate = functools.partial(_coordinate, launch, cluster.leader, evaluates)
-    return Supervisor(cluster, launch.config, serve_task, coordinate).run()
+    with sizing_spawned_tasks() if cluster.me is None else contextlib.nullcontext():
+        return Supervisor(cluster, launch.config, serve_task, coordinate).run()
 
 
 def _coordinate(launch: loop.Launch, leader: Task, evaluates: bool, chief: Task, tasks: Sequence[Task]) -> Outcome:
