@@ -32,7 +32,8 @@ def profile() -> dict[str, Any]:
     with profiling.cpu_seconds(parts) as spent:
         samples = [share["samples"] for share in worker.collect(shares, 1)]
         rates = [np.full(minibatch_steps(len(share["actions"]), config), 1e-4) for share in samples]
-        worker.update([{"samples": share, "rates": r, "seed": 0} for share, r in zip(samples, rates, strict=True)])
+        jobs = [{"samples": share, "size": len(share["actions"]), "seed": 0} for share in samples]
+        worker.update([{**job, "rates": r} for job, r in zip(jobs, rates, strict=True)])
     passes = sum(map(len, rates)) * config.batch_size
     steps = sum(len(share["actions"]) for share in samples)
     return profiling.breakdown(spent, steps, passes * MULTIPLY_ADDS_PER_SAMPLE)

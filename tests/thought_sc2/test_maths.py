@@ -102,7 +102,8 @@ def test_the_compiled_loop_equals_single_steps_and_leaves_frozen_layers():
     samples = worker.collect([{"games": 2, "seed": 0}], 1)[0]["samples"]
     samples["advantages"] = np.random.default_rng(0).normal(size=len(samples["actions"])).astype(np.float32)
     indices = np.random.default_rng(7).integers(len(samples["actions"]), size=(70, 32))
-    worker.update([{"samples": samples, "rates": np.full(70, 1e-3), "seed": 7}])  # A chunk and a bit.
+    job = {"samples": samples, "size": len(samples["actions"]), "seed": 7}
+    worker.update([{**job, "rates": np.full(70, 1e-3)}])  # A chunk and a bit.
     stepwise, expected = make_worker(config)
     step = tf.function(stepwise._step)
     for rows in indices:

@@ -7,6 +7,7 @@ import tensorflow as tf
 from tfdist.nn import init
 from tfdist.nn.init import Initializer, Shape
 from tfdist.nn.network import Layer, Weight
+from tfdist.nn.ops import batch_moments
 
 # The checkpoint names of a layer's kernel and bias. One name stands for `<name>/weights` and `<name>/bias`.
 Names = str | tuple[str, str]
@@ -189,8 +190,7 @@ class BatchNorm(Layer):
             updates: Given in training. It receives the statistics, moved towards the mean and the unbiased variance.
         """
         if updates is not None:
-            batch_mean, batch_variance = tf.nn.moments(x, axes=list(range(x.shape.rank - 1)))
-            count = tf.cast(tf.reduce_prod(tf.shape(x)[:-1]), tf.float32)
+            batch_mean, batch_variance, count = batch_moments(x, axes=list(range(x.shape.rank - 1)))
             unbiased = batch_variance * count / tf.maximum(count - 1, 1)
             updates[f"{self.name}/moving_mean"] = self._DECAY * mean + (1 - self._DECAY) * batch_mean
             updates[f"{self.name}/moving_variance"] = self._DECAY * variance + (1 - self._DECAY) * unbiased

@@ -3,11 +3,16 @@
 On a CPU a network acts on NumPy arrays. Any TensorFlow op works there too, but costs tens of microseconds.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+
+Moments = tuple[tf.Tensor, tf.Tensor, tf.Tensor]  # A mean, a variance, and how many numbers each is of.
+_pool: contextvars.ContextVar[Callable[..., Moments] | None] = contextvars.ContextVar("pool", default=None)
 
 
 def concat(parts: Sequence[Any], axis: int) -> Any:
@@ -28,6 +33,22 @@ def clip(x: Any, low: float, high: float) -> Any:
 def centre(x: Any) -> Any:
     """Subtracts the mean over the last axis."""
     return x - (x.mean(-1, keepdims=True) if isinstance(x, np.ndarray) else tf.reduce_mean(x, -1, keepdims=True))
+
+
+def batch_moments(x: tf.Tensor, axes: list[int]) -> Moments:
+    """Over axes that include the minibatch's. Under `pooling`, also over the parts of it that other workers hold."""
+    moments = (*tf.nn.moments(x, axes), tf.cast(tf.reduce_prod(tf.gather(tf.shape(x), axes)), tf.float32))
+    return pool(*moments) if (pool := _pool.get()) else moments
+
+
+@contextlib.contextmanager
+def pooling(pool: Callable[..., Moments]) -> Iterator[None]:
+    """`pool` turns the moments of this worker's part of a minibatch into those of the whole."""
+    token = _pool.set(pool)
+    try:
+        yield
+    finally:
+        _pool.reset(token)
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:

@@ -4,6 +4,7 @@ It is the scheme of DD-PPO (Wijmans et al. 2020, arXiv 1911.00357). The workers'
 steps, so only gradients travel, and the ps hears of the update once it is whole.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,10 +13,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import tensorflow as tf
 
+from tfdist.cluster.config import usable_cores
 from tfdist.cluster.peers import Peers
+from tfdist.cluster.tensorflow_setup import inter_op_threads
 from tfdist.console import say
+from tfdist.nn import ops
 from tfdist.nn.compiling import Compiler, on_gpu
-from tfdist.nn.layers import Conv2D
+from tfdist.nn.layers import BatchNorm, Conv2D
 from tfdist.nn.layout import Arrays, Layout, Params
 from tfdist.nn.network import Network
 from tfdist.training.session import Session
@@ -31,9 +35,16 @@ _SUM_SECONDS, _SUM_BYTES_PER_SECOND = 0.005, 2e8
 _EARLY_SIZE = 1 << 18  # A gradient of this many numbers is worth a round of its own.
 
 
-def choose(session: Session, learners: str) -> str:
-    """The flag `--learners`, resolved. For "auto", each worker answers its method `sharing_pays`."""
+def choose(session: Session, learners: str, pools: bool = False) -> str:
+    """The flag `--learners`, resolved. For "auto", each worker answers its method `sharing_pays`.
+
+    With `pools`, the loss has `ops.batch_moments`, in which each worker holds one of TensorFlow's threads as it waits.
+    """
     if session.workers == 1:
+        return "one"
+    if pools and not session.tasks and session.workers > (inter_op_threads() or usable_cores()):
+        if learners == "all":
+            say(f"TensorFlow has too few threads here for {session.workers} learners, so one takes the same steps.")
         return "one"
     if learners != "auto":
         return learners
@@ -65,7 +76,8 @@ def pays(network: Network, batch_size: int, workers: int) -> bool:
         elif layer.convolves:  # A user's torso, whose sizes are not known.
             return True
     alone = 3 * multiply_adds * batch_size / (_GPU_MULTIPLY_ADDS if gpu else _CPU_MULTIPLY_ADDS)  # Backwards is double.
-    return alone / workers + _SUM_SECONDS + 4 * network.size / _SUM_BYTES_PER_SECOND < alone
+    sums = 1 + 3 * sum(isinstance(layer, BatchNorm) for layer in network.layers)  # Two policies, and backwards.
+    return alone / workers + sums * _SUM_SECONDS + 4 * network.size / _SUM_BYTES_PER_SECOND < alone
 
 
 class Statistics(NamedTuple):
@@ -105,7 +117,8 @@ class ParallelLoop:
     """Takes the steps of `apply(differentiate(minibatch), rate)`, with every worker holding a part of each minibatch.
 
     The largest gradient usually belongs to a late layer, and so is ready early. It is summed on a second thread while
-    the backward pass goes on, which hides most of a slow network's delay.
+    the backward pass goes on, which hides most of a slow network's delay. `ops.batch_moments` are those of the whole
+    minibatch, at the price of a sum for each, and another for its gradient.
     """
 
     def __init__(self, differentiate: Differentiate, apply: Apply, compiler: Compiler, example: Arrays) -> None:
@@ -116,7 +129,8 @@ class ParallelLoop:
         self._early: Future[np.ndarray] | None = None
 
         def means(batch: Params, weight: tf.Tensor) -> tf.Tensor:
-            self._nest = differentiate(batch)
+            with ops.pooling(functools.partial(self._pool, weight)):
+                self._nest = differentiate(batch)
             leaves = {str(i): weight * tf.convert_to_tensor(x) for i, x in enumerate(tf.nest.flatten(self._nest))}
             largest = max(leaves, key=lambda name: leaves[name].shape.num_elements())
             if leaves[largest].shape.num_elements() >= _EARLY_SIZE:
@@ -140,14 +154,14 @@ class ParallelLoop:
 
         `samples` are this worker's own. `indices` count through those of all workers, who have `sizes` of them.
         """
-        self._peers = peers
         for rows, rate in zip(indices - sum(sizes[: peers.rank]), rates, strict=True):
             own = rows[(rows >= 0) & (rows < sizes[peers.rank])]
-            part = {name: samples[name][own] if len(own) else blank for name, blank in self._example.items()}
-            report = self._step(part, len(own) / len(rows), rate)
+            report = self.step(peers, {name: samples[name][own] for name in self._example}, len(own) / len(rows), rate)
         return report
 
-    def _step(self, part: Arrays, weight: float, rate: float) -> dict[str, np.ndarray]:
+    def step(self, peers: Peers, part: Arrays, weight: float, rate: float) -> dict[str, np.ndarray]:
+        """One step, in which this worker's `part` is the fraction `weight` of the minibatch. That may be 0."""
+        self._peers, part = peers, part if weight else self._example
         batch = {name: tf.constant(part[name], array.dtype) for name, array in self._example.items()}
         self._early = None
         rest = self._means(batch, tf.constant(weight, tf.float32))
@@ -156,6 +170,17 @@ class ParallelLoop:
 
     def close(self) -> None:
         self._sender.shutdown(wait=False)
+
+    def _pool(self, weight: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor, count: tf.Tensor) -> ops.Moments:
+        def average(x: tf.Tensor) -> tf.Tensor:
+            weighted = tf.cast(weight, x.dtype) * x
+            return tf.ensure_shape(tf.numpy_function(lambda own: self._peers.sum(own), [weighted], x.dtype), x.shape)
+
+        own = tf.cast(mean, tf.float64)  # In float32 the square of a large mean would swallow the variance.
+        moments = tf.stack([own, tf.cast(variance, tf.float64) + own**2])
+        whole, square = tf.unstack(tf.custom_gradient(lambda x: (average(x), average))(moments))
+        variance = tf.cast(tf.maximum(square - whole**2, 0), tf.float32)
+        return tf.cast(whole, tf.float32), variance, tf.math.divide_no_nan(count, weight)
 
     def _start_sum(self, gradient: np.ndarray) -> None:
         self._early = self._sender.submit(self._peers.sum, gradient)

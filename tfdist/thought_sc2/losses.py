@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from tfdist.nn.layout import Params
-from tfdist.nn.ops import require_rank
+from tfdist.nn.ops import batch_moments, require_rank
 from tfdist.rl import distributions
 from tfdist.rl.losses import clipped_surrogate, squared_error
 
@@ -33,5 +33,5 @@ def value_loss(values: tf.Tensor, returns: tf.Tensor, corrected: bool) -> tf.Ten
     require_rank(1, values=values, returns=returns)
     if corrected:
         return tf.reduce_mean(squared_error(values, returns))
-    mean, variance = tf.nn.moments(returns, axes=[0])
+    mean, variance, _ = batch_moments(returns, axes=[0])
     return tf.reduce_mean(tf.square(mean - values)) + variance

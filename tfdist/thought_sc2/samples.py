@@ -65,6 +65,7 @@ def make_share(played: Played, config: AgentConfig) -> dict[str, Any]:
     }
     return {
         "samples": samples,
+        "size": len(samples["actions"]),
         "results": played.results,
         "episodes": played.episodes(),
         "mean_return": returns[0].mean(),

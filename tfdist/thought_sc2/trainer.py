@@ -2,7 +2,6 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import numpy as np
@@ -85,8 +84,8 @@ class AgentTrainer(ModelSystem[C]):
         difficulty = self.difficulty(session)
         weights = {name: array for group in self._policy_groups for name, array in session.read(group).items()}
         session.assign(OLD, {network.old_name(name): array for name, array in weights.items()})
-        shares = self.collect(session, difficulty)
-        losses, minibatches = self.update(session, [share["samples"] for share in shares])
+        shares = self.collect(session, self._shares(session), difficulty)
+        losses, minibatches = self.update(session, shares)
 
         results = np.concatenate([share["results"] for share in shares])
         wins, returns = int((results > 0).sum()), sum(share["mean_return"] for share in shares)
@@ -105,13 +104,16 @@ class AgentTrainer(ModelSystem[C]):
             data=losses,
         )
 
-    def collect(self, session: Session, difficulty: int) -> list[dict[str, Any]]:
-        """Plays exactly `num_for_update` games. A share's seed does not depend on which worker plays it."""
+    def _shares(self, session: Session) -> list[dict[str, Any]]:
+        """Exactly `num_for_update` games. A share's seed does not depend on which worker plays it."""
         config = self.config
         sizes = map(len, np.array_split(range(config.num_for_update), min(config.parallel, config.num_for_update)))
-        shares = [{"games": size, "seed": [config.seed, session.step, i]} for i, size in enumerate(sizes)]
+        return [{"games": size, "seed": [config.seed, session.step, i]} for i, size in enumerate(sizes)]
+
+    def collect(self, session: Session, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
+        """Has the workers play the shares."""
         # A worker plays a bundle as one batch. But a share of minimaps has 100 MB, and a message must stay below 2 GB.
-        bundles = len(shares) if config.add_image else session.workers
+        bundles = len(shares) if self.config.add_image else session.workers
         units = [
             session.submit(
                 "collect", reads=self._policy_groups, shares=[shares[i] for i in part], difficulty=difficulty
@@ -120,20 +122,19 @@ class AgentTrainer(ModelSystem[C]):
         ]
         return [share for result in session.wait(units) for share in result]
 
-    def update(self, session: Session, shares: Sequence[Arrays]) -> tuple[dict[str, Any], int]:
+    def update(self, session: Session, shares: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], int]:
         """Runs every share's minibatches. Returns the losses of the last one, and how many there were."""
         config = self.config
-        steps = [minibatch_steps(len(samples["actions"]), config) for samples in shares]
+        steps = [minibatch_steps(share["size"], config) for share in shares]
         period = config.exchange_period or max(steps)
         done = first = session.state.get("minibatches", 0)
         for offset in range(0, max(steps), period):
             jobs = []
-            for i, samples in enumerate(shares):
+            for i, share in enumerate(shares):
                 if (count := min(period, steps[i] - offset)) > 0:
                     rates = self.learning_rates(np.arange(done, done + count))
-                    jobs.append(
-                        {"samples": samples, "rates": rates, "seed": [config.seed, session.step, i, offset + 1]}
-                    )
+                    seed = [config.seed, session.step, i, offset + 1]
+                    jobs.append({"samples": share["samples"], "size": share["size"], "rates": rates, "seed": seed})
                     done += count
             losses = self.run_jobs(session, jobs)
         if not np.isfinite(losses["total"]):
@@ -142,16 +143,10 @@ class AgentTrainer(ModelSystem[C]):
 
     def run_jobs(self, session: Session, jobs: list[dict[str, Any]]) -> dict[str, Any]:
         """Has the workers do one exchange period of every share. Returns the losses of the last."""
-
-        def submit(bundle: list[dict[str, Any]]) -> Future[Any]:
-            return session.submit("update", reads=[OLD], trains=self._policy_groups, jobs=bundle)
-
-        if self.config.exchange_period:
-            return session.wait([submit([job]) for job in jobs])[-1]
-        # Shares that take turns need no trip to the ps in between, so they are one unit if they fit in a message.
-        for bundle in [[job] for job in jobs] if self.config.add_image else [jobs]:
-            (losses,) = session.wait([submit(bundle)])
-        return losses
+        # Shares that take turns need no trip to the ps in between, so they are one unit.
+        bundles = [[job] for job in jobs] if self.config.exchange_period else [jobs]
+        units = [session.submit("update", reads=[OLD], trains=self._policy_groups, jobs=bundle) for bundle in bundles]
+        return session.wait(units)[-1]
 
     def _write_histograms(self, session: Session, gradient: np.ndarray) -> None:
         for name, values in self._layout.unpack_arrays(gradient).items():

@@ -28,6 +28,17 @@ def minibatch_steps(samples: int, config: AgentConfig) -> int:
     return config.epochs * (samples // min(samples, config.batch_size) + 1)
 
 
+def drawn_rows(job: dict[str, Any], config: AgentConfig) -> np.ndarray:
+    """A job's minibatches [steps, rows], drawn with replacement from its share."""
+    shape = (len(job["rates"]), min(job["size"], config.batch_size))
+    return np.random.default_rng(job["seed"]).integers(job["size"], size=shape)
+
+
+def can_rotate(jobs: list[dict[str, Any]], config: AgentConfig) -> bool:
+    """A loop takes minibatches of one size, from one copy of all its samples, for which minimaps are too large."""
+    return len(jobs) == 1 or (min(job["size"] for job in jobs) >= config.batch_size and not config.add_image)
+
+
 class AgentWorker(Worker[C], abc.ABC):
     """A subclass says where the games are played."""
 
@@ -35,13 +46,12 @@ class AgentWorker(Worker[C], abc.ABC):
         super().__init__(config, context)
         self._replicas = context.replicas
         self._network = ThoughtNetwork(config)
-        compiler = Compiler(self._network, config.kernels)
+        self._compiler = compiler = Compiler(self._network, config.kernels)
         self._act = compiler.function(self._forward).get_concrete_function(*self._network.inputs.values())
         example = {name: np.zeros([1, *spec.shape[1:]], np.float32) for name, spec in self._network.inputs.items()}
         example |= dict.fromkeys(("old_log_probs", "advantages", "returns"), np.zeros(1, np.float32))
-        self._loop = MinibatchLoop(
-            self._step, compiler, {**example, "actions": np.zeros(1, np.int32)}, config.batch_size
-        )
+        self._example = {**example, "actions": np.zeros(1, np.int32)}
+        self._loop = MinibatchLoop(self._step, compiler, self._example, config.batch_size)
 
     @abc.abstractmethod
     def _play(self, series: list[Series], difficulty: int) -> list[Played]: ...
@@ -61,18 +71,14 @@ class AgentWorker(Worker[C], abc.ABC):
         return probs.numpy(), values.numpy()
 
     def update(self, jobs: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-        """Takes `len(rates)` steps on each job's `samples`, drawn with replacement. Returns the last losses.
+        """Takes `len(rates)` steps on each job's `samples`. Returns the last losses.
 
         The jobs take their steps in rotation, which is what the original's workers did at once, without the staleness.
         """
-        size = self.config.batch_size
-        counts = [len(job["samples"]["actions"]) for job in jobs]
-        if len(jobs) > 1 and min(counts) < size:  # Minibatches of different sizes cannot share a loop.
+        if not can_rotate(jobs, self.config):
             return [self.update([job]) for job in jobs][-1]
-        rows = [
-            first + np.random.default_rng(job["seed"]).integers(count, size=(len(job["rates"]), min(count, size)))
-            for job, count, first in zip(jobs, counts, np.cumsum([0, *counts]), strict=False)
-        ]
+        firsts = np.cumsum([0, *(job["size"] for job in jobs)])
+        rows = [first + drawn_rows(job, self.config) for job, first in zip(jobs, firsts, strict=False)]
         rotation = np.argsort(np.concatenate([np.arange(len(steps)) for steps in rows]), kind="stable")
         samples = {name: np.concatenate([job["samples"][name] for job in jobs]) for name in jobs[0]["samples"]}
         rates = np.concatenate([job["rates"] for job in jobs])
@@ -86,6 +92,10 @@ class AgentWorker(Worker[C], abc.ABC):
         return self._network(params, dict(zip(self._network.inputs, inputs, strict=True)))
 
     def _step(self, batch: Params, rate: tf.Tensor) -> Params:
+        return self._apply(self._differentiate(batch), rate)
+
+    def _differentiate(self, batch: Params) -> tuple[Params, tf.Tensor, Params]:
+        """The losses, their gradient, and batch norm's new statistics."""
         config, policy = self.config, self._replicas[TRAINED]
         trained, fixed = policy.params(), self._fixed()
         if config.use_bn or config.add_image:
@@ -100,8 +110,11 @@ class AgentWorker(Worker[C], abc.ABC):
             probs, values = self._network({**trained, **fixed}, batch, updates)
             terms = losses.loss_terms(probs, values, batch, config.clip_range, config.corrected)
             terms["total"] = losses.total(terms, config.value_weight, config.entropy_weight)
-        gradient = policy.layout.pack(tape.gradient(terms["total"], trained))
-        policy.apply(gradient, rate)
+        return terms, policy.layout.pack(tape.gradient(terms["total"], trained)), updates
+
+    def _apply(self, differentiated: tuple[Params, tf.Tensor, Params], rate: tf.Tensor) -> Params:
+        terms, gradient, updates = differentiated
+        self._replicas[TRAINED].apply(gradient, rate)
         if updates:
-            self._replicas[FIXED].assign({**fixed, **updates})
-        return {**terms, "gradient": gradient} if config.gradient_histograms else terms
+            self._replicas[FIXED].assign({**self._fixed(), **updates})
+        return {**terms, "gradient": gradient} if self.config.gradient_histograms else terms

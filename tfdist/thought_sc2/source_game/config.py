@@ -31,6 +31,12 @@ class SourceGameConfig(EnvSettings, AgentConfig, StarCraftSettings):
         maximum=MAX_ENVIRONMENTS,
     )
     training: bool = flag(True, "False only plays, and reports the win rate.", sticky=True)
+    learners: str = flag(
+        "auto",
+        "Who learns, with --exchange_period=0. all: every worker takes the gradient of a part of each minibatch. "
+        "one: the first does it all. auto: whichever of these costs less.",
+        choices=("auto", "all", "one"),
+    )
     on_server: bool = flag(True, "False is --debug_mode without its printing.", kept=False)
 
     restore_to: str = flag(
@@ -76,6 +82,8 @@ class SourceGameConfig(EnvSettings, AgentConfig, StarCraftSettings):
         super().check_combination()
         if self.add_image and self.ob_space_add and self.weighted_sum_type in TRAINED_SUMS:
             raise UserError(f"--weighted_sum_type={self.weighted_sum_type} has no place for --add_image")
+        if self.learners == "all" and self.exchange_period:
+            raise UserError("--learners=all needs --exchange_period=0: with a period, each share has its own learner")
         if self.scale_inputs and self.ob_space_add not in (0, REAL_ADDED_INPUTS):
             raise UserError(
                 f"only the real game's 4 added inputs can be scaled, not {self.ob_space_add}: give --scale_inputs=False"

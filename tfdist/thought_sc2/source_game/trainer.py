@@ -7,22 +7,20 @@ from typing import Any
 import numpy as np
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.cluster.worker import WorkerContext
 from tfdist.console import say
 from tfdist.envs.making import find_spec
 from tfdist.envs.settings import EnvSettings
 from tfdist.envs.starcraft.settings import STARCRAFT, StarCraftSettings
 from tfdist.errors import UserError
-from tfdist.nn.layout import Arrays
+from tfdist.rl import data_parallel
 from tfdist.settings import suggest
 from tfdist.thought_sc2.legacy import checkpoints, files
 from tfdist.thought_sc2.legacy.console import IterationLogHook, WinRatesHook
-from tfdist.thought_sc2.playing import Series
-from tfdist.thought_sc2.samples import Played
-from tfdist.thought_sc2.source_game import arenas, transfer
+from tfdist.thought_sc2.source_game import transfer
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
+from tfdist.thought_sc2.source_game.worker import SourceGameWorker
 from tfdist.thought_sc2.trainer import AgentTrainer
-from tfdist.thought_sc2.worker import AgentWorker
+from tfdist.thought_sc2.worker import OLD
 from tfdist.training.hooks import Hook
 from tfdist.training.launch import train
 from tfdist.training.session import Session
@@ -42,30 +40,16 @@ def decayed_rates(minibatches: np.ndarray, config: SourceGameConfig) -> np.ndarr
     return (config.learning_rate * (floor + (1 - floor) * left)).astype(np.float32)
 
 
-class SourceGameWorker(AgentWorker[SourceGameConfig]):
-    """Plays in an arena, which it keeps from one iteration to the next."""
-
-    def __init__(self, config: SourceGameConfig, context: WorkerContext) -> None:
-        # First, so that a missing game is reported without the wait for the compiler.
-        self._arena = context.closing(arenas.open_arena(config, label=f"worker {context.index}: "))
-        if context.index == 0:
-            say(arenas.describe_reading(config))
-        super().__init__(config, context)
-
-    def _play(self, series: list[Series], difficulty: int) -> list[Played]:
-        return self._arena.play(self.predict, series)  # It already has the run's one difficulty.
-
-    def collect(self, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
-        collected = super().collect(shares, difficulty)
-        return collected if self.config.training else [{**share, "samples": {}} for share in collected]
-
-
 class SourceGame(AgentTrainer[SourceGameConfig]):
     """The real-game trainer."""
 
     name = "source_game"
     config_class = SourceGameConfig
     worker_class = SourceGameWorker
+
+    def __init__(self, config: SourceGameConfig) -> None:
+        super().__init__(config)
+        self._learners: str | None = None
 
     @classmethod
     def warm_start(cls, config: SourceGameConfig) -> Checkpoint | None:
@@ -112,8 +96,25 @@ class SourceGame(AgentTrainer[SourceGameConfig]):
     def learning_rates(self, minibatches: np.ndarray) -> np.ndarray:
         return decayed_rates(minibatches, self.config)
 
-    def update(self, session: Session, shares: Sequence[Arrays]) -> tuple[dict[str, Any], int]:
+    def collect(self, session: Session, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
+        if self.config.exchange_period and self.config.training:  # Then any worker may update on any share.
+            return super().collect(session, shares, difficulty)
+        units = session.submit_each(
+            "collect_and_keep", reads=self._policy_groups, with_peers=True, shares=shares, difficulty=difficulty
+        )
+        return [share for result in session.wait(units) for share in result]
+
+    def update(self, session: Session, shares: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], int]:
         return super().update(session, shares) if self.config.training else ({}, 0)
+
+    def run_jobs(self, session: Session, jobs: list[dict[str, Any]]) -> dict[str, Any]:
+        if self.config.exchange_period:
+            return super().run_jobs(session, jobs)
+        self._learners = self._learners or data_parallel.choose(session, self.config.learners, pools=True)
+        units = session.submit_each(
+            "update_kept", reads=[OLD], trains=self._policy_groups, with_peers=True, jobs=jobs, learners=self._learners
+        )
+        return session.wait(units)[0]
 
     def step(self, session: Session) -> Report:
         report = super().step(session)

@@ -1,0 +1,77 @@
+"""A worker of the real game. It keeps the samples that it has played, so that none passes through the chief."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from tfdist.cluster.peers import Peers
+from tfdist.cluster.worker import WorkerContext
+from tfdist.console import say
+from tfdist.nn.layout import Arrays
+from tfdist.rl import data_parallel
+from tfdist.thought_sc2 import scaling
+from tfdist.thought_sc2.playing import Series
+from tfdist.thought_sc2.samples import Played
+from tfdist.thought_sc2.source_game import arenas
+from tfdist.thought_sc2.source_game.config import SourceGameConfig
+from tfdist.thought_sc2.worker import AgentWorker, can_rotate, drawn_rows
+
+
+class SourceGameWorker(AgentWorker[SourceGameConfig]):
+    """Plays in an arena, which it keeps from one iteration to the next."""
+
+    def __init__(self, config: SourceGameConfig, context: WorkerContext) -> None:
+        # First, so that a missing game is reported without the wait for the compiler.
+        self._arena = context.closing(arenas.open_arena(config, label=f"worker {context.index}: "))
+        if context.index == 0:
+            say(arenas.describe_reading(config))
+        super().__init__(config, context)
+        loop = data_parallel.ParallelLoop(self._differentiate, self._apply, self._compiler, self._example)
+        self._parallel_loop = context.closing(loop)
+        self._kept: list[Arrays] = []
+
+    def _play(self, series: list[Series], difficulty: int) -> list[Played]:
+        return self._arena.play(self.predict, series)  # It already has the run's one difficulty.
+
+    def sharing_pays(self, workers: int) -> bool:
+        """Whether that many workers are quicker learning together."""
+        return data_parallel.pays(self._network, self.config.batch_size, workers)
+
+    def collect_and_keep(self, peers: Peers, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
+        """`collect`, of this worker's part of the shares. Their `samples` only say where they are: (rank, place)."""
+        self._kept = []
+        own = [shares[i] for i in np.array_split(range(len(shares)), peers.count)[peers.rank]]
+        collected = self.collect(own, difficulty) if own else []
+        self._kept = [share["samples"] for share in collected]
+        return [{**share, "samples": (peers.rank, place)} for place, share in enumerate(collected)]
+
+    def update_kept(self, peers: Peers, jobs: list[dict[str, Any]], learners: str) -> dict[str, np.ndarray] | None:
+        """`update`, on the shares that the workers have kept. The first worker returns the losses."""
+        losses = None
+        if learners == "all":
+            losses = self._update_together(peers, jobs)
+        elif kept := peers.gather(self._kept):
+            losses = self.update([{**job, "samples": kept[job["samples"][0]][job["samples"][1]]} for job in jobs])
+        if peers.rank == 0:
+            return losses
+        for replica in self.context.replicas.values():  # All have taken the same steps, and the ps must add them once.
+            replica.push_nothing()
+        return None
+
+    def _update_together(self, peers: Peers, jobs: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+        """A minibatch comes from one share, so the worker that keeps it deals its rows out."""
+        steps = [
+            (turn, *job["samples"], rows, rate)
+            for job in jobs
+            for turn, (rows, rate) in enumerate(zip(drawn_rows(job, self.config), job["rates"], strict=True))
+        ]
+        if can_rotate(jobs, self.config):
+            steps.sort(key=operator.itemgetter(0))
+        for _, keeper, place, rows, rate in steps:
+            hands = np.array_split(rows, peers.count)
+            samples = self._kept[place] if peers.rank == keeper else {}
+            part = peers.exchange([{name: array[hand] for name, array in samples.items()} for hand in hands])[keeper]
+            weight = len(hands[peers.rank]) / len(rows)
+            losses = self._parallel_loop.step(peers, scaling.scaled(part, self.config), weight, rate)
+        return losses
