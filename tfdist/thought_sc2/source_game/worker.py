@@ -62,13 +62,13 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
     def _update_together(self, peers: Peers, jobs: list[dict[str, Any]]) -> dict[str, np.ndarray]:
         """A minibatch comes from one share, so the worker that keeps it deals its rows out."""
         steps = [
-            (turn, *job["samples"], rows, rate)
+            (turn, job["samples"], rows, rate)
             for job in jobs
             for turn, (rows, rate) in enumerate(zip(drawn_rows(job, self.config), job["rates"], strict=True))
         ]
         if can_rotate(jobs, self.config):
             steps.sort(key=operator.itemgetter(0))
-        for _, keeper, place, rows, rate in steps:
+        for _, (keeper, place), rows, rate in steps:
             hands = np.array_split(rows, peers.count)
             samples = self._kept[place] if peers.rank == keeper else {}
             part = peers.exchange([{name: array[hand] for name, array in samples.items()} for hand in hands])[keeper]
