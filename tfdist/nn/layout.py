@@ -21,18 +21,33 @@ class Layout:
         self.shapes = {name: np.shape(array) for name, array in arrays.items()}
         sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
         # Those that would push the next one off alignment come last.
-        order = sorted(sizes, key=lambda name: 4 * sizes[name] % _ALIGNMENT != 0)
+        self._runs = [
+            {name: size for name, size in sizes.items() if (4 * size % _ALIGNMENT == 0) == aligned}
+            for aligned in (True, False)
+        ]
+        order = [name for run in self._runs for name in run]
         ends = list(itertools.accumulate([sizes[name] for name in order], initial=0))
         self.size = ends[-1]
         self._places = {name: slice(*span) for name, span in zip(order, itertools.pairwise(ends), strict=True)}
 
     def pack(self, tensors: Params) -> tf.Tensor:
         """Joins the tensors of this layout; any others in `tensors` are ignored."""
-        return tf.concat([tf.reshape(tensors[name], [-1]) for name in self._places], axis=0)
+        flat = tf.constant([-1])
+        pieces = [tf.convert_to_tensor(tensors[name]) for name in self._places]
+        return tf.concat([x if x.shape.rank == 1 else tf.reshape(x, flat) for x in pieces], axis=0)
 
     def unpack(self, vector: tf.Tensor) -> dict[str, tf.Tensor]:
-        """Inverts `pack`. A piece that starts at an aligned address is not copied."""
-        return {name: tf.reshape(vector[self._places[name]], shape) for name, shape in self.shapes.items()}
+        """Inverts `pack`. The aligned pieces are split off on their own, so that none of them is copied."""
+        pieces: dict[str, tf.Tensor] = {}
+        start = 0
+        for run in filter(None, self._runs):
+            sizes = list(run.values())
+            pieces.update(zip(run, tf.split(tf.slice(vector, [start], [sum(sizes)]), sizes), strict=True))
+            start += sum(sizes)
+        return {
+            name: pieces[name] if len(shape) == 1 else tf.reshape(pieces[name], shape)
+            for name, shape in self.shapes.items()
+        }
 
     def pack_arrays(self, arrays: Arrays) -> np.ndarray:
         """`pack` in NumPy."""
