@@ -51,7 +51,7 @@ class GymWorker(ActorCriticWorker[GymConfig]):
             example,
             self._batch_size,
             chunk=min(_LARGEST_CHUNK, math.ceil(config.epochs * samples / self._batch_size)),
-            warm_up=context.index == 0,
+            warm_up=data_parallel.learns_alone(context, config.learners, self.sharing_pays(context.count)),
         )
         self._parallel_loop = context.closing(data_parallel.ParallelLoop(differentiate, apply, self.compiler, example))
         self._waiting: tuple[Arrays, list[int], int, int] | None = None  # With overlap: a rollout not yet learnt from.
@@ -98,9 +98,7 @@ class GymWorker(ActorCriticWorker[GymConfig]):
                 self._waiting = samples, envs, steps, steps_before
             else:
                 scalars = self._update(Peers(), samples, envs, steps, steps_before, learning_rate)
-        if peers.rank > 0:  # All that learnt have taken the same steps, and the ps must add them once.
-            for replica in self.context.replicas.values():
-                replica.push_nothing()
+        data_parallel.push_once(peers, self.context)
         return {"episodes": episodes, "scalars": scalars}
 
     def _update(

@@ -16,6 +16,7 @@ import tensorflow as tf
 from tfdist.cluster.config import usable_cores
 from tfdist.cluster.peers import Peers
 from tfdist.cluster.tensorflow_setup import inter_op_threads
+from tfdist.cluster.worker import WorkerContext
 from tfdist.console import say
 from tfdist.nn import ops
 from tfdist.nn.compiling import Compiler, on_gpu
@@ -52,6 +53,19 @@ def choose(session: Session, learners: str, pools: bool = False) -> str:
         return "one"
     say(f"The {session.workers} workers share every minibatch. --learners=one leaves the learning to the first.")
     return "all"
+
+
+def learns_alone(context: WorkerContext, learners: str, sharing_pays: bool) -> bool:
+    """Whether `choose` is likely to leave the learning to this worker, which should then compile for that."""
+    is_shared = context.count > 1 and (learners == "all" or (learners == "auto" and sharing_pays))
+    return context.index == 0 and not is_shared
+
+
+def push_once(peers: Peers, context: WorkerContext) -> None:
+    """Only the first worker pushes. All that learnt have taken the same steps, and the ps must add them once."""
+    if peers.rank > 0:
+        for replica in context.replicas.values():
+            replica.push_nothing()
 
 
 def shuffled_batches(rng: np.random.Generator, sizes: Sequence[int], batch_size: int, epochs: int) -> np.ndarray:

@@ -39,6 +39,11 @@ def can_rotate(jobs: list[dict[str, Any]], config: AgentConfig) -> bool:
     return len(jobs) == 1 or (min(job["size"] for job in jobs) >= config.batch_size and not config.add_image)
 
 
+def rotation(jobs: list[dict[str, Any]]) -> np.ndarray:
+    """An order of all the jobs' steps, laid end to end, in which each job takes one in turn."""
+    return np.argsort(np.concatenate([np.arange(len(job["rates"])) for job in jobs]), kind="stable")
+
+
 class AgentWorker(Worker[C], abc.ABC):
     """A subclass says where the games are played."""
 
@@ -51,7 +56,11 @@ class AgentWorker(Worker[C], abc.ABC):
         example = {name: np.zeros([1, *spec.shape[1:]], np.float32) for name, spec in self._network.inputs.items()}
         example |= dict.fromkeys(("old_log_probs", "advantages", "returns"), np.zeros(1, np.float32))
         self._example = {**example, "actions": np.zeros(1, np.int32)}
-        self._loop = MinibatchLoop(self._step, compiler, self._example, config.batch_size)
+        self._loop = MinibatchLoop(self._step, compiler, self._example, config.batch_size, warm_up=self._learns_alone())
+
+    def _learns_alone(self) -> bool:
+        """Whether this worker expects to be given `update`."""
+        return True
 
     @abc.abstractmethod
     def _play(self, series: list[Series], difficulty: int) -> list[Played]: ...
@@ -79,10 +88,9 @@ class AgentWorker(Worker[C], abc.ABC):
             return [self.update([job]) for job in jobs][-1]
         firsts = np.cumsum([0, *(job["size"] for job in jobs)])
         rows = [first + drawn_rows(job, self.config) for job, first in zip(jobs, firsts, strict=False)]
-        rotation = np.argsort(np.concatenate([np.arange(len(steps)) for steps in rows]), kind="stable")
         samples = {name: np.concatenate([job["samples"][name] for job in jobs]) for name in jobs[0]["samples"]}
         rates = np.concatenate([job["rates"] for job in jobs])
-        return self._loop.run(scaling.scaled(samples, self.config), np.concatenate(rows)[rotation], rates)
+        return self._loop.run(scaling.scaled(samples, self.config), np.concatenate(rows)[rotation(jobs)], rates)
 
     def _fixed(self) -> Params:
         return self._replicas[FIXED].params() if FIXED in self._replicas else {}

@@ -1,6 +1,5 @@
 """A worker of the real game. It keeps the samples that it has played, so that none passes through the chief."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from tfdist.thought_sc2.playing import Series
 from tfdist.thought_sc2.samples import Played
 from tfdist.thought_sc2.source_game import arenas
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
-from tfdist.thought_sc2.worker import AgentWorker, can_rotate, drawn_rows
+from tfdist.thought_sc2.worker import AgentWorker, can_rotate, drawn_rows, rotation
 
 
 class SourceGameWorker(AgentWorker[SourceGameConfig]):
@@ -34,6 +33,11 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
     def _play(self, series: list[Series], difficulty: int) -> list[Played]:
         return self._arena.play(self.predict, series)  # It already has the run's one difficulty.
 
+    def _learns_alone(self) -> bool:
+        config, context = self.config, self.context
+        is_chosen = data_parallel.learns_alone(context, config.learners, self.sharing_pays(context.count))
+        return config.training and (config.exchange_period > 0 or is_chosen)
+
     def sharing_pays(self, workers: int) -> bool:
         """Whether that many workers are quicker learning together."""
         return data_parallel.pays(self._network, self.config.batch_size, workers)
@@ -43,7 +47,8 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
         self._kept = []
         own = [shares[i] for i in np.array_split(range(len(shares)), peers.count)[peers.rank]]
         collected = self.collect(own, difficulty) if own else []
-        self._kept = [share["samples"] for share in collected]
+        if self.config.training:
+            self._kept = [share["samples"] for share in collected]
         return [{**share, "samples": (peers.rank, place)} for place, share in enumerate(collected)]
 
     def update_kept(self, peers: Peers, jobs: list[dict[str, Any]], learners: str) -> dict[str, np.ndarray] | None:
@@ -53,22 +58,19 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
             losses = self._update_together(peers, jobs)
         elif kept := peers.gather(self._kept):
             losses = self.update([{**job, "samples": kept[job["samples"][0]][job["samples"][1]]} for job in jobs])
-        if peers.rank == 0:
-            return losses
-        for replica in self.context.replicas.values():  # All have taken the same steps, and the ps must add them once.
-            replica.push_nothing()
-        return None
+        data_parallel.push_once(peers, self.context)
+        return losses if peers.rank == 0 else None
 
     def _update_together(self, peers: Peers, jobs: list[dict[str, Any]]) -> dict[str, np.ndarray]:
         """A minibatch comes from one share, so the worker that keeps it deals its rows out."""
         steps = [
-            (turn, job["samples"], rows, rate)
+            (job["samples"], rows, rate)
             for job in jobs
-            for turn, (rows, rate) in enumerate(zip(drawn_rows(job, self.config), job["rates"], strict=True))
+            for rows, rate in zip(drawn_rows(job, self.config), job["rates"], strict=True)
         ]
         if can_rotate(jobs, self.config):
-            steps.sort(key=operator.itemgetter(0))
-        for _, (keeper, place), rows, rate in steps:
+            steps = [steps[i] for i in rotation(jobs)]
+        for (keeper, place), rows, rate in steps:
             hands = np.array_split(rows, peers.count)
             samples = self._kept[place] if peers.rank == keeper else {}
             part = peers.exchange([{name: array[hand] for name, array in samples.items()} for hand in hands])[keeper]
