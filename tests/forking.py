@@ -3,6 +3,7 @@
 The import takes longer than most tests do. Tests of what a program does to its own process start a fresh interpreter.
 """
 
+import ctypes
 import multiprocessing
 import os
 import runpy
@@ -18,8 +19,8 @@ _CONTEXT.set_forkserver_preload(["tests.preloaded"])
 class Fork:
     """As much of `subprocess.Popen` as the tests use, for `python -m MODULE ...` and `python SCRIPT ...`."""
 
-    def __init__(self, arguments, log, env, cwd):
-        self._process = _CONTEXT.Process(target=_run, args=(arguments, log, env, cwd or Path.cwd()))
+    def __init__(self, arguments, log, env, cwd, namespace):
+        self._process = _CONTEXT.Process(target=_run, args=(arguments, log, env, cwd or Path.cwd(), namespace))
         self._process.start()
         self.pid, self.terminate, self.kill = self._process.pid, self._process.terminate, self._process.kill
 
@@ -37,8 +38,11 @@ class Fork:
             os.kill(self.pid, number)
 
 
-def _run(arguments, log, env, cwd):
+def _run(arguments, log, env, cwd, namespace):
     os.setsid()
+    if namespace:
+        with Path("/run/netns", namespace).open() as file:
+            assert ctypes.CDLL(None).setns(file.fileno(), 0) == 0
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)

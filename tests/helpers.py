@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -37,16 +38,31 @@ def tfdist(*argv, status=0):
     return result
 
 
+def without_workers():
+    """For a run that takes no step. Building and compiling its workers would be most of its time."""
+    return mock.patch("tfdist.cluster.host.WorkerHost._persevere")
+
+
+def untrained(run_dir, *argv):
+    """Has a trainer save its fresh weights."""
+    with without_workers():
+        tfdist(*argv, "--num_workers=0", "--num_threads=1", "--max_seconds=0", f"--run_dir={run_dir}")
+    return run_dir
+
+
 class Process:
     """A real process, with both of its streams in `log`. Leaving the block kills what is left of it."""
 
-    def __init__(self, argv, log, env=None, cwd=None, fork=False):
-        """With `fork`, `argv` starts with this Python, and the process has TensorFlow imported from its start."""
+    def __init__(self, argv, log, env=None, cwd=None, fork=False, namespace=None):
+        """With `fork`, `argv` starts with this Python, and the process has TensorFlow imported from its start.
+
+        A fork can be put in a network `namespace`.
+        """
         self.log, argv = Path(log), [str(argument) for argument in argv]
         env = {**os.environ, "PYTHON": sys.executable, "PYTHONPATH": str(ROOT), **(env or {})}
         with self.log.open("w") as file:
             if fork:
-                self.popen = Fork(argv[1:], self.log, env, cwd)
+                self.popen = Fork(argv[1:], self.log, env, cwd, namespace)
             else:
                 self.popen = subprocess.Popen(argv, stdout=file, stderr=file, env=env, cwd=cwd, start_new_session=True)
         self.pid = self.popen.pid

@@ -103,7 +103,7 @@ def test_a_models_flags_may_stand_anywhere(argv, monkeypatch):
 
 
 SCRIPT = """
-import json
+import json, sys
 
 import tensorflow as tf
 from absl import app, flags, logging
@@ -126,22 +126,21 @@ class Mine(Toy):
     worker_class = Greeter
 
 
-def main(argv):
-    if argv[1:] == ["spawn"]:
-        tf.constant(1) + 1
-    tfdist.main(Mine)
-
+if "spawn" in sys.argv:  # After an op, the tasks cannot be forked, and each runs it again before it can size its pools.
+    tf.constant(1) + 1
 
 if __name__ == "__main__":
-    app.run(main)
+    app.run(lambda argv: tfdist.main(Mine))
 """
 
 
 @pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
-def test_under_app_run_workers_read_the_scripts_flags(tmp_path, start):
+def test_under_app_run_workers_read_the_scripts_flags_and_sum_with_each_other(tmp_path, start):
     (tmp_path / "script.py").write_text(SCRIPT)
-    argv = [sys.executable, "script.py", start, "--greeting=a # b", "--steps=1", "--num_workers=1", "--verbosity=1"]
-    with Process(argv, tmp_path / "log.txt", cwd=tmp_path) as process:
+    flags = ["--greeting=a # b", "--steps=1", "--num_workers=2", "--each", "--verbosity=1"]
+    with Process(
+        [sys.executable, "script.py", start, *flags], tmp_path / "log.txt", cwd=tmp_path, fork=True
+    ) as process:
         assert process.wait() == 0, process.output
     assert f"WORKER {json.dumps(['a # b', 1])}" in process.output
     assert "a worker's debug line" in process.output

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tests.helpers import tfdist
+from tests.helpers import tfdist, untrained
 from tests.ppo.toys import toy
 from tfdist import UserError, load_checkpoint, load_model
 from tfdist.async_q import environment
@@ -32,11 +32,6 @@ RUNS = {
 }
 
 
-def untrained(run_dir, *argv):
-    tfdist(*argv, "--num_workers=0", "--num_threads=1", "--max_seconds=0", f"--run_dir={run_dir}")
-    return load_model(run_dir)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
@@ -48,7 +43,7 @@ def untrained(run_dir, *argv):
     ids=["pictures", "numbers", "atari"],
 )
 def test_q_learning_acts_on_the_states_that_its_wrappers_make(flags, tmp_path):
-    model = untrained(tmp_path, "async_q", "--initializer=he", *flags)
+    model = load_model(untrained(tmp_path, "async_q", "--initializer=he", *flags))
     config, memory = model.config, None
     with (
         environment.make_environment(config, training=False) as wrapped,
@@ -67,7 +62,7 @@ def test_q_learning_acts_on_the_states_that_its_wrappers_make(flags, tmp_path):
 
 
 def test_a_wrong_shape_is_an_error(tmp_path):
-    model = untrained(tmp_path / "run", *RUNS["ppo_mask"])
+    model = load_model(untrained(tmp_path / "run", *RUNS["ppo_mask"]))
     with pytest.raises(UserError, match="observation must be"):
         model.act([3, 4])
     tfdist("export", tmp_path / "run", tmp_path / "out")
@@ -82,7 +77,7 @@ def test_litert_and_onnx_act_as_the_model_does(name, tmp_path, monkeypatch):
     convert = pytest.importorskip("tf2onnx.convert", reason="tf2onnx is not installed")
     onnxruntime = pytest.importorskip("onnxruntime", reason="onnxruntime is not installed")
     litert = pytest.importorskip("ai_edge_litert.interpreter", reason="ai-edge-litert is not installed")
-    model, out = untrained(tmp_path / "run", *RUNS[name]), str(tmp_path / "out")
+    model, out = load_model(untrained(tmp_path / "run", *RUNS[name])), str(tmp_path / "out")
     tfdist("export", tmp_path / "run", out)
     converted = tf.lite.TFLiteConverter.from_saved_model(out, signature_keys=["act"]).convert()
     lite = litert.Interpreter(model_content=converted).get_signature_runner("act")
@@ -110,7 +105,7 @@ def test_litert_and_onnx_act_as_the_model_does(name, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_q_learner_trains_a_keras_torso_with_its_own_state(tmp_path):
     run = ["async_q", "--env_name=CartPole-v1", "--network=tests.ppo.toys:normalised_torso"]
-    before = untrained(tmp_path / "fresh", *run).checkpoint.arrays
+    before = load_model(untrained(tmp_path / "fresh", *run)).checkpoint.arrays
     tfdist(*run, "--num_workers=0", "--num_threads=2", "--max_step=2000", f"--run_dir={tmp_path / 'run'}")
     after = load_checkpoint(tmp_path / "run").arrays
     torso = [name for name in before if "/torso/" in name and "optimizer" not in name]
@@ -120,7 +115,7 @@ def test_a_q_learner_trains_a_keras_torso_with_its_own_state(tmp_path):
 
 
 def test_a_thought_agent_takes_its_most_likely_action_in_its_game(tmp_path):
-    model = untrained(tmp_path, "thought_game")
+    model = load_model(untrained(tmp_path, "thought_game"))
     observation, _ = gymnasium.make("tfdist/ThoughtGame-v0").reset(seed=0)
     probs = model.predict([observation])["probs"][0]
     assert model.act(observation) == (probs.argmax(), None)

@@ -4,6 +4,7 @@ import pkgutil
 import re
 import runpy
 import shlex
+import shutil
 from pathlib import Path
 
 import nbclient
@@ -79,14 +80,34 @@ SHORT = {name: [*ONE_STEP, *flags] for name, flags in TRAINERS.items()} | {
     "dl2_compare": ["--val_dataset=1"],
 }
 # What a page takes for granted.
-BEFORE = {"checkpoints.md": ["thought_game", "--run_dir=runs/thought"], "async_q.md": ["async_q"]}
+BEFORE = {"checkpoints.md": ["thought_game", "--preset=tuned", "--run_dir=runs/thought"], "async_q.md": ["async_q"]}
 # Marks of the commands that need the reader's machines, own environment or StarCraft II.
 NOT_HERE = ("--ps_hosts", "--env_name=my_", "--thread_num=5")
 
 
+@pytest.fixture(scope="module")
+def train(tmp_path_factory):
+    """Runs a trainer's line. Many pages begin with the same one, and each gets a copy of its run."""
+    runs = {}
+
+    def train(*argv):
+        line = tuple(word for word in argv if not word.startswith("--run_dir="))
+        named = [Path(word.partition("=")[2]) for word in argv if word not in line]
+        new = [folder for folder in named if not folder.exists()]
+        if new and line in runs:
+            shutil.copytree(runs[line], new[0])
+            return
+        result = tfdist(*argv)
+        assert re.search(r"(Finished|Stopped) at step [1-9]", result.out + result.err), result
+        if new:
+            runs[line] = shutil.copytree(new[0], tmp_path_factory.mktemp("run"), dirs_exist_ok=True)
+
+    return train
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=lambda page: page.name)
 @pytest.mark.slow
-def test_commands_run_in_order_with_their_budgets_cut(page, tmp_path, monkeypatch):
+def test_commands_run_in_order_with_their_budgets_cut(page, train, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     write_files(page)
@@ -95,9 +116,7 @@ def test_commands_run_in_order_with_their_budgets_cut(page, tmp_path, monkeypatc
             short = SHORT.get(argv[0], [])
             if any(word.startswith(("--workload=", "--preset=workload")) for word in argv):  # DL2's general cluster.
                 short = ONE_STEP if argv[0] in TRAINERS else []
-            result = tfdist(*argv, *short)
-            if argv[0] in TRAINERS:
-                assert re.search(r"(Finished|Stopped) at step [1-9]", result.out + result.err), result
+            (train if argv[0] in TRAINERS else tfdist)(*argv, *short)
             for word in argv:
                 if word.startswith(("--video=", "--plot=", "--output=", "--jobs_out=", "--run_dir=")):
                     assert (tmp_path / word.partition("=")[2]).exists()

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.helpers import tfdist
+from tests.helpers import tfdist, untrained
 from tfdist import load_model
 
 # Runs with tfdist made unimportable.
@@ -20,11 +20,11 @@ for folder in sys.argv[1:]:
     np.savez(f"{folder}.out.npz", **policy(**inputs))
 """
 RUNS = {
-    "thought_game": ["--train_iters=0", "--preset=add_bn", "--initial_type=he", "--scale_inputs"],
-    "source_game": ["--max_seconds=0", "--preset=stand_in", "--add_image", "--initial_type=he"],
-    "async_q": ["--max_seconds=0", "--dueling"],
-    "unreal": ["--max_seconds=0", "--preset=a3c"],
-    "dl2": ["--max_seconds=0", "--preset=small"],
+    "thought_game": ["--preset=add_bn", "--initial_type=he", "--scale_inputs"],
+    "source_game": ["--preset=stand_in", "--add_image", "--initial_type=he"],
+    "async_q": ["--dueling"],
+    "unreal": ["--preset=a3c"],
+    "dl2": ["--preset=small"],
 }
 
 
@@ -33,7 +33,7 @@ def test_exports_predict_as_the_checkpoints_do(tmp_path):
     rng, expected = np.random.default_rng(0), {}
     for command, flags in RUNS.items():
         run_dir, folder = tmp_path / f"{command}_run", tmp_path / command
-        tfdist(command, *flags, "--num_workers=0", "--num_threads=1", f"--run_dir={run_dir}")
+        untrained(run_dir, command, *flags)
         assert "serving_default" in tfdist("export", run_dir, folder).out
         model = load_model(run_dir)
         inputs = {

@@ -1,6 +1,7 @@
 """The network and its update, against the original's outputs and numbers worked by hand."""
 
 import collections
+import functools
 
 import numpy as np
 import pytest
@@ -38,10 +39,20 @@ def one_step_targets(batch, q_t, selector_t):
     return np.float32(losses.lambda_targets(*(np.asarray(part)[None] for part in parts), 0)[0])
 
 
+@functools.cache
+def compiled(config, optimizer):
+    weights = initial_weights(config)
+    replicas = Replica(Group("online", weights, optimizer)), Replica(Group("target", as_target(weights)))
+    return Learner(config, *replicas), *replicas
+
+
 def update(config, online, target, batch, learning_rate, optimizer=RMSProp(0.99, 0, 0.1)):  # noqa: B008
     """What one update returns, then its change and mean square by name."""
-    replica = Replica(Group("online", online, optimizer))
-    learner = Learner(config, replica, Replica(Group("target", as_target(target))))
+    learner, replica, target_replica = compiled(config, optimizer)
+    fresh = [np.full(replica.layout.size, value, np.float32) for value in optimizer.slots.values()]
+    replica.load([replica.layout.pack_arrays(online), *fresh])
+    target_replica.load([target_replica.layout.pack_arrays(as_target(target))])
+    learner.synchronise()
     for half in np.split(batch.s_tm1, 2):
         learner.acting_q(half)
     selector = learner.online_q if config.double_q else learner.target_q
@@ -173,7 +184,9 @@ def test_editing_the_loss_changes_what_trains_on_a_cpu(monkeypatch):
     case = random_case(frame_shape=(20, 20))
     _, plain = loss_and_gradients(*case)
     monkeypatch.setattr(losses, "q_loss", lambda *arguments, loss=losses.q_loss: -loss(*arguments))
+    compiled.cache_clear()
     _, negated = loss_and_gradients(*case)
+    compiled.cache_clear()
     assert np.any(plain["prediction/l1/w"])
     assert_close(negated["prediction/l1/w"], -plain["prediction/l1/w"])
 

@@ -10,16 +10,9 @@ from tfdist import load_checkpoint
 from tfdist.cluster.network import free_ports
 
 
-def start_toy(folder, *flags, name="log", prefix=(), **options):
-    argv = [
-        *prefix,
-        sys.executable,
-        ROOT / "tests" / "toy.py",
-        f"--run_dir={folder}/run",
-        f"--control={folder}",
-        *flags,
-    ]
-    return Process(argv, folder / f"{name}.txt", fork=not prefix, **options)
+def start_toy(folder, *flags, name="log", **options):
+    argv = [sys.executable, ROOT / "tests" / "toy.py", f"--run_dir={folder}/run", f"--control={folder}", *flags]
+    return Process(argv, folder / f"{name}.txt", fork=True, **options)
 
 
 def host_flags(ps, workers):

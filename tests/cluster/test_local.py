@@ -8,7 +8,15 @@ import sys
 
 import pytest
 
-from tests.cluster.running import assert_gone, assert_one_curve, assert_saved_all, child_named, next_line, start_toy
+from tests.cluster.running import (
+    assert_gone,
+    assert_one_curve,
+    assert_saved_all,
+    child_named,
+    next_line,
+    run_at,
+    start_toy,
+)
 from tests.helpers import Process, metrics, tfdist
 
 
@@ -65,6 +73,14 @@ def test_a_failing_environment_shows_its_own_traceback(tmp_path):
     assert (tmp_path / "run" / "model.ckpt-3.index").exists()
 
 
+def test_workers_that_have_too_few_threads_to_wait_for_each_other_are_refused(tmp_path):
+    """As on a cluster started by hand, whose program runs an op as it is imported."""
+    run_at(tmp_path, "starting", "tfdist.cluster.tensorflow_setup.inter_op_threads = lambda: 0")
+    with start_toy(tmp_path, "--num_workers=2", "--each", "--steps=1") as process:
+        assert process.wait() == 2, process.output
+    assert "give every task TF_NUM_INTEROP_THREADS=" in process.output
+
+
 def test_a_taken_port_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         port = squatter.getsockname()[1]
@@ -73,7 +89,7 @@ def test_a_taken_port_is_named(tmp_path):
 
 
 PLACEMENT = """
-import json, numpy as np, tensorflow as tf, tfdist
+import json, numpy as np, tfdist
 
 class Descend(tfdist.Worker):
     def work(self):
@@ -104,18 +120,14 @@ class Placed(tfdist.System):
         }))
         return tfdist.Report()
 
-if __name__ == "__main__":
-    if STARTED:
-        tf.constant(1) + 1  # After an op, the tasks are spawned and not forked.
-    tfdist.main(Placed)
+tfdist.main(Placed)
 """
 
 
-@pytest.mark.parametrize("started", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_variables_go_round_robin_with_their_slots_and_python_runs_on_workers(tmp_path, started):
-    (tmp_path / "placed.py").write_text(f"STARTED = {started}{PLACEMENT}")
+def test_variables_go_round_robin_with_their_slots_and_python_runs_on_workers(tmp_path):
+    (tmp_path / "placed.py").write_text(PLACEMENT)
     argv = [sys.executable, "placed.py", "--num_ps=2", "--num_workers=1"]
-    with Process(argv, tmp_path / "log.txt", cwd=tmp_path) as process:
+    with Process(argv, tmp_path / "log.txt", cwd=tmp_path, fork=True) as process:
         assert process.wait() == 0, process.output
     found = json.loads(process.output.split("FOUND")[1].splitlines()[0])
     assert found["strategy"].startswith("ParameterServerStrategy")

@@ -53,7 +53,7 @@ def test_five_hosts_train_and_survive_partitions(tmp_path):
         for i, (job, index) in enumerate([("worker", 0), ("worker", 1), ("worker", 2), ("ps", 0), ("ps", 1)]):
             (folder := tmp_path / str(i)).mkdir()
             own = [f"--job_name={job}", f"--task_index={index}", f"--peer_timeout={100 if i else 8}"]
-            tasks.append(hosts.enter_context(start_toy(folder, *flags, *own, prefix=hosts.prefix(i))))
+            tasks.append(hosts.enter_context(start_toy(folder, *flags, *own, namespace=hosts.names[i])))
         chief, folder = tasks[0], tmp_path / "0"
         next_line(folder, chief, lambda line: line["step"] > 10 and set(line["by"]) == {0, 1, 2})
         assert "whoever can reach port 2222 (ps 0) can run code" in tasks[3].output
@@ -76,7 +76,8 @@ def test_five_hosts_train_and_survive_partitions(tmp_path):
 
 @pytest.mark.slow
 def test_a_loopback_cluster_refuses_other_hosts(tmp_path):
-    with Hosts(2) as hosts, start_toy(tmp_path, "--num_workers=1", "--pause=0.05", prefix=hosts.prefix(0)) as process:
+    flags = ["--num_workers=1", "--pause=0.05"]
+    with Hosts(2) as hosts, start_toy(tmp_path, *flags, namespace=hosts.names[0]) as process:
         next_line(tmp_path, process)
         sockets = subprocess.check_output([*hosts.prefix(0), "ss", "-Hltn"], text=True)
         ports = [int(line.split()[3].rsplit(":")[-1]) for line in sockets.splitlines()]

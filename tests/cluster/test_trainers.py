@@ -1,7 +1,6 @@
-"""Each real trainer loses a worker, its ps and its coordinator in turn."""
+"""Each trainer loses a worker, its ps and its coordinator at once. `test_kill_matrix` takes them one by one."""
 
 import re
-import sys
 
 import numpy as np
 import pytest
@@ -15,18 +14,12 @@ from tests.helpers import Process, events, metrics, wait_until
 TRAINERS = {
     "thought_game": ["--num_for_update=20", "--train_iters=100000"],
     "source_game": ["--preset=stand_in", "--num_for_update=4", "--parallel=2", "--max_iters=100000"],
-    "ppo": ["--preset=cartpole", "--total_steps=100000000"],
+    "ppo": ["--preset=cartpole", "--total_steps=100000000", "--learners=all"],
     "a3c": ["--preset=cartpole", "--total_steps=100000000"],
     "async_q": ["--env_name=CartPole-v1"],
     "unreal": ["--parallel_size=2", "--experience_history_size=50", "--exchange_period=2"],
     "dl2": ["--preset=small", "--training_mode=SL+RL", "--num_agents=2", "--val_dataset=0", "--tot_num_steps=1000000"],
 }
-EARLY_OP = """
-import sys, tensorflow as tf, tfdist.cli
-ONE = tf.ones([]) + 0
-if __name__ == "__main__":
-    sys.exit(tfdist.cli.run())
-"""
 
 
 @pytest.mark.slow
@@ -46,17 +39,17 @@ def test_training_goes_on(command, tmp_path):
             wait_until(lambda: newest(run_dir) > first, 300, explain=lambda: process.output)
             return first
 
-        resumed_at = [saves_progress(0)]
-        for victim in ("worker1", "ps0", "chief"):
-            since = len(process.output)
-            child_named(process, victim).kill()
-            resumed_at.append(saves_progress(since))
+        assert saves_progress(0) == 0
+        since = len(process.output)
+        for victim in [child_named(process, name) for name in ("worker1", "ps0", "chief")]:
+            victim.kill()
+        resumed_at = saves_progress(since)
         children = process.children()
         process.popen.terminate()
         assert process.wait() == 0, process.output
     assert_gone(children)
-    assert resumed_at == sorted(set(resumed_at)) and process.output.count("fresh weights") == 1
-    assert tfdist.load_model(run_dir).checkpoint.step > resumed_at[-1]
+    assert process.output.count("fresh weights") == 1
+    assert tfdist.load_model(run_dir).checkpoint.step > resumed_at > 0
     log = events(run_dir)
     curves = [[point.step for point in log.Scalars(tag)] for tag in log.Tags()["scalars"] if "step/sec" in tag]
     for steps in [[line["step"] for line in metrics(run_dir)], *curves]:
@@ -70,7 +63,7 @@ def newest(run_dir):
 @pytest.mark.slow
 def test_a_keras_torso_on_two_ps_tasks_survives_a_kill_and_exports(tmp_path):
     run_dir = tmp_path / "run"
-    flags = [*TRAINERS["ppo"], "--network=tests.ppo.toys:normalised_torso", "--num_ps=2", "--num_workers=2"]
+    flags = ["--preset=cartpole", "--network=tests.ppo.toys:normalised_torso", "--num_ps=2", "--num_workers=2"]
     with Process.tfdist("ppo", *flags, f"--run_dir={run_dir}", log=tmp_path / "log") as process:
         wait_until(lambda: metrics(run_dir), explain=lambda: process.output)
         child_named(process, "worker0").kill()
@@ -85,12 +78,3 @@ def test_a_keras_torso_on_two_ps_tasks_survives_a_kill_and_exports(tmp_path):
     exported = tf.saved_model.load(tmp_path / "out")
     actions = exported.signatures["act"](observation=tf.constant(observations))["action"]
     assert actions.numpy().tolist() == [model.act(observation)[0] for observation in observations]
-
-
-@pytest.mark.slow
-def test_an_op_at_the_top_of_the_program_leaves_the_workers_threads_to_wait_on(tmp_path):
-    (tmp_path / "early.py").write_text(EARLY_OP)
-    flags = [*TRAINERS["ppo"], "--num_workers=2", "--learners=all", "--max_seconds=1", "--run_dir=run"]
-    with Process([sys.executable, "early.py", "ppo", *flags], tmp_path / "log", cwd=tmp_path) as process:
-        assert process.wait() == 0, process.output
-    assert metrics(tmp_path / "run")

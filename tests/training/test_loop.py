@@ -185,7 +185,7 @@ def test_the_example_learns_on_a_cluster_and_resumes_in_one_process(tmp_path):
     assert len(example.read_text().splitlines()) < 100
     outputs = []
     for flags in (["--num_workers=1", "--goal=80"], ["--num_workers=0", "--num_threads=1", "--goal=100"]):
-        with Process([sys.executable, example, *flags], tmp_path / "log.txt", cwd=tmp_path) as process:
+        with Process([sys.executable, example, *flags], tmp_path / "log.txt", cwd=tmp_path, fork=True) as process:
             assert process.wait() == 0, process.output
         outputs.append(process.output)
     assert all("Solved after" in output for output in outputs)

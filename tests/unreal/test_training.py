@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from tests.helpers import Process, events, metrics, restore_with_tf1, save_with_tf1, tfdist
+from tests.helpers import Process, events, metrics, restore_with_tf1, save_with_tf1, tfdist, untrained, without_workers
 from tests.legacy import legacy
 from tests.unreal.fixtures import BEACON, CONV1, DENSE, POLICY, as_the_original_saved, random_weights
 from tfdist import checkpoint
@@ -54,7 +54,8 @@ def test_a_seed_fixes_the_run_and_the_exchange_period_does_not_change_one_actors
         train(tmp_path / name, 80, "--parallel_size=1", *flags)
         return checkpoint.load(tmp_path / name).arrays[POLICY[0]]
 
-    local, on_ps, other = trained("a"), trained("b", "--exchange_period=1"), trained("c", "--seed=1")
+    local, on_ps = trained("a"), trained("b", "--exchange_period=1")
+    other = checkpoint.load(untrained(tmp_path / "c", "unreal", "--seed=1")).arrays[POLICY[0]]
     np.testing.assert_allclose(on_ps, local, atol=1e-6)
     assert np.abs(local - random_weights()[POLICY[0]]).max() > 1e-4
     assert np.abs(other - local).max() > 0.01
@@ -114,13 +115,13 @@ def test_resumes_the_originals_runs(tmp_path, name, step):
     assert metrics(tmp_path)[-1]["seconds"] > float((tmp_path / f"wall_t.{step}").read_text())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("wall_t", [None, "nan"])
 def test_a_lost_wall_t_is_only_a_warning(tmp_path, wall_t):
     save_with_tf1(tmp_path / "checkpoint-90", random_weights())
     if wall_t is not None:
         (tmp_path / "wall_t.90").write_text(wall_t)
-    assert "wall_t.90 is missing or is not a number" in train(tmp_path, 90).err
+    with without_workers():
+        assert "wall_t.90 is missing or is not a number" in train(tmp_path, 90).err
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path):

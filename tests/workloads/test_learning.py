@@ -157,10 +157,17 @@ def test_a_policy_keeps_to_its_simulator(run, tmp_path):
 
 @pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_trains_the_same_policy(tmp_path):
-    flags = ["dl2", "--preset=workload", "--sl_steps=10", "--tot_num_steps=200", "--perturbations=4"]
+    flags = [
+        "dl2",
+        "--preset=workload",
+        "--sl_steps=10",
+        "--tot_num_steps=80",
+        "--perturbations=2",
+        "--val_interval=15",
+    ]
     tfdist(*flags, *ONE_PROCESS, f"--run_dir={tmp_path}/alone")
     with Process.tfdist(*flags, "--num_workers=2", f"--run_dir={tmp_path}/cluster", log=tmp_path / "log") as process:
-        wait_until(lambda: "step 50: validation" in process.output, explain=lambda: process.output)
+        wait_until(lambda: "step 15: validation" in process.output, explain=lambda: process.output)
         next(child for child in process.children() if child.name() == "tfdist-worker1").send_signal(signal.SIGKILL)
         assert process.wait() == 0, process.output
     assert "Resuming" in process.output

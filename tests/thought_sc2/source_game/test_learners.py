@@ -39,7 +39,7 @@ def test_two_workers_pool_batch_norm_and_the_value_loss(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_cluster_shares_minibatches_that_have_fewer_rows_than_it_has_workers(tmp_path):
     flags = [*SMALL, "--use_bn", "--batch_size=2", "--max_agent_steps=540", "--learning_rate=0.0001"]
-    tfdist(*flags, "--num_threads=2", "--learners=one", f"--run_dir={tmp_path}/one")
+    tfdist(*flags, "--num_threads=1", f"--run_dir={tmp_path}/one")
     cluster = ["--num_workers=3", "--learners=all", f"--run_dir={tmp_path}/all"]
     with Process.tfdist(*flags, *cluster, log=tmp_path / "log") as process:
         assert process.wait() == 0, process.output
