@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import numpy.typing as npt
 import tensorflow as tf
 
 from tfdist.cluster import merging
@@ -73,17 +74,17 @@ class Replica:
 
     def push_nothing(self) -> None:
         """Keeps this unit's changes so far from the ps, as when another worker pushes the same ones."""
-        self._updates.assign(0.0, read_value=False)
+        _fill(self._updates, 0.0)
 
     def load(self, vectors: Sequence[np.ndarray]) -> None:
         """Takes what `SharedGroup.pull` gave."""
         for variable, vector in zip([self.weights, *self._state], vectors, strict=False):
-            variable.assign(vector, read_value=False)
-        self._updates.assign(0.0, read_value=False)
+            _fill(variable, vector)
+        self.push_nothing()
 
     def changes(self, pulled: np.ndarray) -> list[np.ndarray]:
         """What `SharedGroup.push` takes, given the weights that the unit began with."""
-        updates = self._updates.numpy()
+        updates = _view(self._updates)
         if not updates:
             return no_changes(self._group)
         if self._group.optimizer is None:
@@ -98,7 +99,7 @@ class Replica:
         return state
 
     def _require_one_update(self) -> None:
-        if self._updates.numpy() > 1:
+        if _view(self._updates) > 1:
             raise ValueError(f"the group {self._group.name!r} is updated on the ps: a unit may apply one gradient")
 
 
@@ -109,7 +110,12 @@ def no_changes(group: Group) -> list[np.ndarray]:
 
 def _view(variable: tf.Variable) -> np.ndarray:
     """Unlike `numpy()` this copies nothing on a CPU. TensorFlow never writes to a buffer that someone else holds."""
-    return np.asarray(variable.read_value())
+    return np.asarray(tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=tf.float32))
+
+
+def _fill(variable: tf.Variable, value: npt.ArrayLike) -> None:
+    """A variable's own methods spend several times as long in Python, which a short unit notices."""
+    tf.raw_ops.AssignVariableOp(resource=variable.handle, value=np.asarray(value, np.float32), validate_shape=True)
 
 
 def _variable(value: object) -> tf.Variable:
