@@ -2,19 +2,21 @@
 
     python benchmarks/against_revision.py 8343f4d
 
-Each case runs as old, new, new, old and so on, so that a drift in the machine's speed falls on both alike. The figures
-are medians, and go to results/against_revision.json.
+Both versions of a case stay alive, and have the machine for half a second each in turn, while the other's processes are
+stopped. So a change in the machine's own speed, which can be a fifth from one minute to the next, falls on both alike.
+The figures go to results/against_revision.json.
 """
 
 import argparse
 import contextlib
 import os
-import statistics
+import signal
 import subprocess
+import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import async_q_speed
 import dl2_speed
@@ -23,36 +25,72 @@ import ppo_speed
 import thought_game_speed
 
 UNREAL = ["unreal", "--parallel_size=2", "--num_workers=2", "--experience_history_size=300"]
-# The command, and the seconds of its warm-up.
 CASES = {
-    "thought_game": ([*thought_game_speed.TASK, "--num_workers=2"], 2),
-    "async_q": ([*async_q_speed.TASK, "--num_workers=2"], 5),
-    "unreal_maze": ([*UNREAL, "--env_type=maze"], 3),
-    "unreal_breakout": ([*UNREAL, "--env_type=gym", "--env_name=Breakout-v0"], 5),
-    "dl2": ([*dl2_speed.TASK, *dl2_speed.TWO], 5),
-    "ppo": ([*ppo_speed.TASK, *ppo_speed.SHAPES["one process"], "--total_steps=10000000"], 1),
+    "thought_game": [*thought_game_speed.TASK, "--num_workers=2"],
+    "async_q": [*async_q_speed.TASK, "--num_workers=2"],
+    "unreal_maze": [*UNREAL, "--env_type=maze"],
+    "unreal_breakout": [*UNREAL, "--env_type=gym", "--env_name=Breakout-v0"],
+    "dl2": [*dl2_speed.TASK, *dl2_speed.TWO],
+    "ppo": [*ppo_speed.TASK, *ppo_speed.SHAPES["one process"], "--total_steps=10000000"],
 }
+_TURN_SECONDS, _POLL_SECONDS, _WARMUP_SECONDS = 0.5, 0.05, 5.0
 
 
-def run_in(source: Path, case: str, seconds: float) -> measure.Measurement:
-    """Runs a case with the package that is in `source`."""
-    argv, warmup = CASES[case]
-    with contextlib.chdir(source), mock.patch.dict(os.environ, PYTHONPATH=str(source)):
-        return measure.run(argv, seconds + warmup, warmup=warmup)
+class Run(contextlib.ExitStack):
+    """A command of the package in `source`, which runs only during its turns.
+
+    Attributes:
+        seconds: Of all its turns so far.
+        points: For each line of metrics, the `seconds` by then, and the environment steps.
+    """
+
+    def __init__(self, source: Path, argv: list[str]) -> None:
+        super().__init__()
+        self.points: list[tuple[float, int]] = []
+        self._folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.seconds, self._size = 0.0, 0
+        command = [sys.executable, "-m", "tfdist", *argv, f"--run_dir={self._folder / 'run'}"]
+        log = self.enter_context((self._folder / "log").open("w"))
+        environment = os.environ | {"PYTHONPATH": str(source)}
+        self._process = self.enter_context(
+            subprocess.Popen(command, cwd=source, env=environment, stdout=log, stderr=log, start_new_session=True)
+        )
+        self.callback(self._process.kill)  # Its tasks follow it.
+
+    def take_turn(self) -> None:
+        if self._process.poll() is not None:
+            raise RuntimeError(f"the run has ended:\n{(self._folder / 'log').read_text()}")
+        began, metrics = time.monotonic(), self._folder / "run" / "metrics.jsonl"
+        os.killpg(self._process.pid, signal.SIGCONT)
+        while time.monotonic() - began < _TURN_SECONDS:
+            time.sleep(_POLL_SECONDS)
+            if metrics.exists() and (size := metrics.stat().st_size) > self._size:
+                self._size, now = size, self.seconds + time.monotonic() - began
+                self.points += [(now, line["env_steps"]) for line in measure.read_metrics(metrics.parent)[-1:]]
+        os.killpg(self._process.pid, signal.SIGSTOP)
+        self.seconds += time.monotonic() - began
+
+    def span(self, since: float) -> tuple[float, int]:
+        """The seconds and the steps from the first line after `since` to the last."""
+        points = [point for point in self.points if point[0] >= since] or [(0, 0)]
+        return points[-1][0] - points[0][0], points[-1][1] - points[0][1]
 
 
-def compare(sources: dict[str, Path], case: str, turns: int, seconds: float) -> dict[str, Any]:
-    """The rates and start-up times of both revisions, and the ratio of the rates."""
-    runs: dict[str, list[measure.Measurement]] = {name: [] for name in sources}
-    for turn in range(turns):
-        for name in reversed(sources) if turn % 2 else sources:
-            runs[name].append(run_in(sources[name], case, seconds))
-    rates = {name: [round(run.rate) for run in runs[name]] for name in sources}
-    return {
-        "rates": rates,
-        "startup": {name: round(statistics.median(run.startup for run in runs[name]), 1) for name in sources},
-        "ratio": round(statistics.median(rates["new"]) / statistics.median(rates["old"]), 3),
-    }
+def compare(sources: dict[str, Path], case: str, seconds: float) -> dict[str, Any]:
+    """The rates of both revisions, and their ratio."""
+    with contextlib.ExitStack() as stack:
+        runs = {}
+        for name, source in sources.items():
+            runs[name] = run = stack.enter_context(Run(source, CASES[case]))
+            while not run.points:
+                run.take_turn()
+        since = {name: run.seconds + _WARMUP_SECONDS for name, run in runs.items()}
+        while min(run.span(since[name])[0] for name, run in runs.items()) < seconds:
+            for run in runs.values():
+                run.take_turn()
+    spans = {name: run.span(since[name]) for name, run in runs.items()}
+    rates = {name: round(steps / elapsed) for name, (elapsed, steps) in spans.items()}
+    return {"rates": rates, "ratio": round(rates["new"] / rates["old"], 3)}
 
 
 def main() -> None:
@@ -60,15 +98,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("revision")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=12, help="of each measurement, after its warm-up")
+    parser.add_argument("--seconds", type=float, default=25, help="of each measurement, after its warm-up")
     options = parser.parse_args()
     checkout = measure.HERE.parent
     with tempfile.TemporaryDirectory() as old:
         archive = subprocess.check_output(["git", "archive", options.revision, "tfdist", "flags"], cwd=checkout)
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
         for case in options.cases:
-            figures = compare({"old": Path(old), "new": checkout}, case, options.turns, options.seconds)
+            figures = compare({"old": Path(old), "new": checkout}, case, options.seconds)
             measure.keep("against_revision", case, {"revision": options.revision, **figures})
 
 
