@@ -4,7 +4,8 @@
     python benchmarks/ppo_mujoco.py --seeds=100,101,102 --results=/tmp/wide.json --hidden_sizes=256,256
 
 Other flags go to `tfdist ppo`. Each run takes one thread, so that a seed fixes it, and the runs share out the cores.
-The speed is measured afterwards, in turns on one core, with the same settings for both.
+The speed is measured afterwards, in turns and with the same settings for both: of the plain command, which has a worker
+for each core, and of one process.
 """
 
 import argparse
@@ -39,10 +40,14 @@ def learn(env_name: str, seed: int, flags: list[str]) -> dict[str, Any]:
 def speed(env_name: str, options: argparse.Namespace, flags: list[str]) -> dict[str, Any]:
     """Steps per second, without start-up and the first iteration."""
     task = [*TASK, f"--env_name={env_name}", *flags]
-    run = measure.run([*task, *ALONE], options.seconds, warmup=1e-6)
-    (peer,) = measure.script(options.sb3_python, "ppo_sb3.py", *task, f"--max_seconds={options.seconds}")
-    ours = {"rate": round(run.rate), "per_cpu_s": round(run.rate / sum(run.cpu.values()))}
-    return ours | {"peer": peer, "times_sb3": round(run.rate / peer["rate"], 2)}
+    peer, rates = ["ppo_sb3.py", *task, f"--max_seconds={options.seconds}"], {}
+    for ours, shape, theirs, way in [
+        ("alone", ALONE, "sb3", []),
+        ("plain", [], "sb3_subprocesses", ["--subprocesses"]),
+    ]:
+        rates[ours] = round(measure.run([*task, *shape], options.seconds, warmup=1e-6).rate)
+        rates[theirs] = list(measure.script(options.sb3_python, *peer, *way))[-1]["rate"]
+    return rates | {"times_sb3": round(rates["plain"] / max(rates["sb3"], rates["sb3_subprocesses"]), 2)}
 
 
 def main() -> None:
@@ -60,7 +65,6 @@ def main() -> None:
     seeds = [] if options.seeds == "none" else options.seeds.split(",")
     with ThreadPoolExecutor(len(cores)) as pool:
         started = {task: [pool.submit(learn, task, int(seed), flags) for seed in seeds] for task in tasks}
-    os.sched_setaffinity(0, cores[:1])
     for task in tasks:
         figures = measure.recorded(options.results).get(task, {})
         if runs := [run.result() for run in started[task]]:
