@@ -1,5 +1,6 @@
 """`tfdist.learn`, from a test, a script and a notebook."""
 
+import contextlib
 import functools
 import json
 import os
@@ -121,7 +122,8 @@ def test_a_mistake_is_a_user_error(arguments, keywords, message):
 )
 def test_every_trainer_returns_a_model_and_starts_from_one(trainer, env, keywords):
     keywords = {**keywords, "num_workers": 0, "num_threads": 1, "max_seconds": 0}
-    first = tfdist.learn(trainer, env, seed=1, run_dir="first", **keywords).checkpoint
+    with contextlib.nullcontext() if callable(env) else helpers.without_workers():  # Workers must find an object.
+        first = tfdist.learn(trainer, env, seed=1, run_dir="first", **keywords).checkpoint
     with helpers.without_workers():
         second = tfdist.learn(trainer, env, seed=2, init_from="first", **keywords).checkpoint
     assert (second.command, second.settings["seed"]) == (trainer, 2)
