@@ -139,7 +139,7 @@ def test_under_app_run_workers_read_the_scripts_flags_and_sum_with_each_other(tm
     (tmp_path / "script.py").write_text(SCRIPT)
     flags = ["--greeting=a # b", "--steps=1", "--num_workers=2", "--each", "--verbosity=1"]
     with Process(
-        [sys.executable, "script.py", start, *flags], tmp_path / "log.txt", cwd=tmp_path, fork=True
+        [sys.executable, tmp_path / "script.py", start, *flags], tmp_path / "log.txt", cwd=tmp_path, fork=True
     ) as process:
         assert process.wait() == 0, process.output
     assert f"WORKER {json.dumps(['a # b', 1])}" in process.output
