@@ -10,9 +10,11 @@ import tfdist
 from tests.dl2.support import random_weights, rng, tiny
 from tests.helpers import save_with_tf1
 from tests.legacy import legacy
+from tfdist.cluster.groups import Group
+from tfdist.cluster.replica import Replica
 from tfdist.dl2 import losses
 from tfdist.dl2.acting.folded_policy import fold
-from tfdist.dl2.bidding.learning import bidding_loss
+from tfdist.dl2.bidding.learning import QLearning, bidding_loss
 from tfdist.dl2.config import POLICY, VALUE
 from tfdist.dl2.methods import method_of, network_of
 from tfdist.envs.scheduling.traces import generate_traces
@@ -95,6 +97,19 @@ def test_bidding_moves_towards_the_best_allowed_next_value():
     # Errors of 0.02, none, and -1, which is past the Huber threshold of 0.05.
     np.testing.assert_allclose(tape.gradient(loss, values), [[-0.4 / 3, 0, 1 / 3]], atol=1e-5)
     assert errors.numpy().tolist() == [-1]
+
+
+@pytest.mark.parametrize(("agents", "renewed_at"), [(1, [0, 6]), (3, [0, 2, 4, 6]), (8, list(range(7)))])
+def test_biddings_targets_age_with_the_steps_of_all_asynchronous_agents(agents, renewed_at):
+    settings = tiny(**BIDDING, target_period=6)
+    network = network_of(settings, POLICY)
+    policy, learning = Replica(Group(POLICY, random_weights(network))), QLearning(settings, network)
+    copied_at = set()
+    for step in range(7):
+        policy.weights.assign(tf.fill([network.size], float(step)))
+        learning.before_step(policy, agents)
+        copied_at.add(int(learning._target[0]))
+    assert sorted(copied_at) == renewed_at
 
 
 @pytest.mark.parametrize("scope", [POLICY, VALUE])

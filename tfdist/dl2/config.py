@@ -163,7 +163,7 @@ class LearningSettings(PolicySettings):
         0.3, "With --bidding, the share of jobs that get a random allocation in a training slot.", minimum=0, maximum=1
     )
     target_period: int = flag(
-        100, "With --bidding, the steps for which Q-learning's targets come from the same weights.", minimum=1
+        100, "With --bidding, the run's steps for which Q-learning's targets come from the same weights.", minimum=1
     )
     task_cost: float = flag(0.005, "With --bidding, the gain in log speed that a task must bring.", minimum=0)
 

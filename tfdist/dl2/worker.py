@@ -79,7 +79,7 @@ class _Phase:
                 batch = agent.next_batch(step)
             except OutOfTracesError:
                 break
-            self._objective.before_step(self._policy)
+            self._objective.before_step(self._policy, 1 if config.synchronous else self._context.count)
             rates = np.multiply(schedules.learning_rates(config, self._mode, step), share)
             coefficients = np.array([*rates, schedules.entropy_weight(config, step)], np.float32)
             weights, gradients, figures = self._update(batch, coefficients)

@@ -22,7 +22,11 @@ class BidImitation(Imitation):
 
 
 class QLearning(Objective):
-    """Its targets come from a copy of the weights that is renewed every `target_period` steps."""
+    """Its targets come from a copy of the weights that is renewed every `target_period` steps of the run.
+
+    Each renewal carries values one task further. So an agent that counted only its own steps would, as one of many,
+    end the run before it had seen the distant peaks.
+    """
 
     policy: BiddingNetwork
 
@@ -30,12 +34,13 @@ class QLearning(Objective):
         super().__init__(settings, policy)
         self._layout = Layout(policy.blank_weights())
         self._target = tf.Variable(tf.zeros(policy.size), trainable=False)
-        self._steps = 0
+        self._age = settings.target_period
 
-    def before_step(self, policy: Replica) -> None:
-        if self._steps % self.settings.target_period == 0:
+    def before_step(self, policy: Replica, run_steps: int) -> None:
+        if self._age >= self.settings.target_period:
             self._target.assign(policy.weights)
-        self._steps += 1
+            self._age = 0
+        self._age += run_steps
 
     def loss(self, params: Params, batch: Params, entropy_weight: tf.Tensor) -> tuple[tf.Tensor, Params]:
         columns, kinds = batch["states"], self.settings.actions_per_job

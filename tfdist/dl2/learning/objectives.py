@@ -18,8 +18,8 @@ class Objective(abc.ABC):
     def __init__(self, settings: LearningSettings, policy: PolicyNetwork) -> None:
         self.settings, self.policy = settings, policy
 
-    def before_step(self, policy: Replica) -> None:  # noqa: B027
-        """Called outside the compiled update."""
+    def before_step(self, policy: Replica, run_steps: int) -> None:  # noqa: B027
+        """Called outside the compiled update. The run advances by `run_steps` while this agent takes one."""
 
     def gradients(self, params: Params, batch: Params, entropy_weight: tf.Tensor) -> tuple[Params, Params]:
         """The gradient for each of `params`, and the figures."""
