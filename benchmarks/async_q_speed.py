@@ -36,7 +36,7 @@ def profile(updates: int) -> dict[str, Any]:
         "learning": [(Learner, "update")],
     }
     with profiling.cpu_seconds(parts) as spent:
-        worker.learn(0, updates)
+        worker.learn(0, updates * BATCH)
     steps = updates * BATCH
     return profiling.breakdown(spent, steps, steps * MULTIPLY_ADDS_PER_STEP)
 

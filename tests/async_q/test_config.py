@@ -3,6 +3,7 @@
 import pytest
 
 from tests.helpers import tfdist
+from tfdist.async_q import defaults
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.cluster import spec
 from tfdist.errors import UserError
@@ -49,6 +50,25 @@ def test_the_launchers_variables_shape_the_cluster_unless_flags_do(monkeypatch):
 @pytest.mark.parametrize(("batch", "actors"), [(32, 8), (20, 5), (11, 1)])
 def test_the_actors_divide_the_batch(batch, actors):
     assert AsyncQConfig(train_frequency=batch).actors == actors
+
+
+@pytest.mark.parametrize(
+    ("flags", "workers", "actors", "rollout"),
+    [
+        ("--preset=cartpole", 1, 32, 32),
+        ("--preset=cartpole", 2, 32, 32),
+        ("--preset=cartpole", 5, 8, 32),
+        ("--preset=cartpole", 16, 4, 32),
+        ("--preset=cartpole", 100, 1, 32),
+        ("--preset=cartpole_n_step_q", 5, 12, 60),
+        ("--env_name=CartPole-v1 --max_step=50000", 16, 4, 32),
+        ("--env_name=CartPole-v1 --max_step=50000 --num_actors=16", 16, 16, 32),
+        ("--max_step=50000", 16, 8, 32),
+    ],
+)
+def test_many_workers_share_the_actors_of_a_short_run(flags, workers, actors, rollout):
+    config = defaults.with_recipe(parse(*flags.split())).shared_among(workers)
+    assert (config.actors, config.rollout_size) == (actors, rollout)
 
 
 @pytest.mark.parametrize("name", flagfiles.presets("async_q"))

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+from typing import Self
 
 from tfdist.async_q.legacy import directories
 from tfdist.cluster.config import LocalShape
@@ -119,6 +120,12 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
         minimum=1,
         maximum=MAX_ENVIRONMENTS,
     )
+    max_actors: int | None = flag(
+        None,
+        "Environments in the whole run. Workers play fewer each to keep to it, since too many would spend the budget "
+        "before any had played a long episode. For short budgets the default is 64, unless --num_actors is given.",
+        minimum=1,
+    )
     exchange_period: int = flag(
         8,
         "Rollouts that a worker learns from between exchanges with the ps. With 1, and one update a rollout, it sends "
@@ -222,7 +229,17 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
     @property
     def actors(self) -> int:
         """Environments per worker."""
-        return self.num_actors or max(n for n in range(1, _DEFAULT_ACTORS + 1) if self.train_frequency % n == 0)
+        return self.num_actors or self._most_actors(_DEFAULT_ACTORS)
+
+    def shared_among(self, workers: int) -> Self:
+        """With as many actors on each worker as `max_actors` leaves it, and at least one."""
+        share = max(1, (self.max_actors or self.actors * workers) // workers)
+        if share >= self.actors:
+            return self
+        return self.replace(num_actors=share if self.rollout_steps else self._most_actors(share))
+
+    def _most_actors(self, limit: int) -> int:
+        return max(n for n in range(1, limit + 1) if self.train_frequency % n == 0)
 
     @property
     def rollout_size(self) -> int:

@@ -12,6 +12,7 @@ _OF_ALGORITHM: dict[str, dict[str, Any]] = {
 _ROLLOUT_STEPS = {"n_step_q": 5, "pqn": 32}
 _EXPLORING_SHARE = 5  # Exploration falls over at most the first fifth of a budget.
 _TARGET_COPIES = 200
+_MOST_ACTORS = 64
 _OF_RMSPROP = {"learning_rate", "decay", "epsilon", "momentum"}  # Whoever set one of these meant it for RMSProp.
 
 
@@ -33,6 +34,7 @@ def with_recipe(config: AsyncQConfig) -> AsyncQConfig:
     return config.with_defaults(
         ep_end_t=max(1, config.max_step // _EXPLORING_SHARE),
         target_q_update_step=max(1, min(config.max_step // _TARGET_COPIES, AsyncQConfig.target_q_update_step)),
+        max_actors=None if config.num_actors else _MOST_ACTORS,
         epsilon=1e-8,
         initializer="he",
     )

@@ -1,6 +1,5 @@
 """`tfdist async_q`."""
 
-import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -146,11 +145,11 @@ class AsyncQ(ModelSystem[AsyncQConfig]):
         return [ReportHook(), TargetCopyHook(), ExplorationWarningHook(), StepRateHook(), saver]
 
     def step(self, session: Session) -> Report:
-        config = self.config
+        config = self.config.shared_among(session.workers)
+        reads = [TARGET] if config.has_target else []
 
         def submit(first: int, steps: int) -> Future[Any]:
-            rollouts, reads = math.ceil(steps / config.rollout_size), [TARGET] if config.has_target else []
-            return session.submit("learn", reads=reads, trains=self.trained, step=first, rollouts=rollouts)
+            return session.submit("learn", reads=reads, trains=self.trained, step=first, steps=steps)
 
         result = self._budget.stream(session, submit, config.exchange_period * config.rollout_size, config.max_step)
         unit = Statistics(**result["statistics"])

@@ -22,6 +22,7 @@ class AsyncQWorker(Worker[AsyncQConfig]):
     """Steps several actors together, so that one forward pass serves them all."""
 
     def __init__(self, config: AsyncQConfig, context: WorkerContext) -> None:
+        config = config.shared_among(context.count)
         super().__init__(config, context)
         self._learner = Learner(config, context.replicas[ONLINE], *map(context.replicas.get, (TARGET, UNTRAINED)))
         self._floors = schedules.draw_floors(config, context.rng)
@@ -34,11 +35,11 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         self._reporter = Reporter(config.actors, config.corrected)
         self._warm_up()
 
-    def learn(self, step: int, rollouts: int) -> dict[str, Any]:
-        """Collects and learns from that many rollouts, with the schedules starting at the global `step`."""
+    def learn(self, step: int, steps: int) -> dict[str, Any]:
+        """Learns from rollouts until it has taken `steps`, with the schedules starting at the global `step`."""
         self._learner.synchronise()
         statistics, episodes = Statistics(), []
-        for _ in range(rollouts):
+        while statistics.steps < steps:
             now = step + statistics.steps
             exploration = schedules.exploration(self.config, self._floors, now)
             learning_rate = schedules.learning_rate(self.config, now)
