@@ -13,8 +13,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from tfdist.cluster import network, processes, schedulers, signals
+from tfdist.cluster.cluster_executor import dismiss
 from tfdist.cluster.config import ClusterConfig
-from tfdist.cluster.executors import dismiss
 from tfdist.cluster.roster import Roster
 from tfdist.cluster.spec import Cluster, Task
 from tfdist.console import say, surviving_closed_output

@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from tfdist.cluster import devices, generators, processes, schedulers, signals, spec, tensorflow_setup
+from tfdist.cluster.cluster_executor import ClusterExecutor, prepare_coordinator, sizing_spawned_tasks
 from tfdist.cluster.config import usable_cores
-from tfdist.cluster.executors import ClusterExecutor, ThreadExecutor, prepare_coordinator, sizing_spawned_tasks
 from tfdist.cluster.host import catching_exit
 from tfdist.cluster.network import Task
 from tfdist.cluster.server import serve
 from tfdist.cluster.spec import Cluster
 from tfdist.cluster.supervisor import Outcome, Supervisor
+from tfdist.cluster.thread_executor import ThreadExecutor
 from tfdist.console import say
 from tfdist.errors import DisconnectedError
 from tfdist.training import loop, restoring, run_directory, tf1_hooks

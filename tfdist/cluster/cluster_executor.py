@@ -1,0 +1,149 @@
+"""Runs units on a cluster, through `ClusterCoordinator`."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.cluster import messages, network, rounds, tensorflow_setup
+from tfdist.cluster.executors import Executor, Names, Rows, Unit
+from tfdist.cluster.groups import Group
+from tfdist.cluster.network import Task
+from tfdist.cluster.spec import addresses
+from tfdist.cluster.tensorflow_setup import THREADS_VARIABLE
+from tfdist.errors import UserError
+from tfdist.nn.layout import Arrays
+
+_MESSAGE = tf.TensorSpec([None], tf.uint8)
+# A call that waits in a task's Python holds one of TensorFlow's threads there. Their number is the chief's to say.
+_WAITING_CALLS = 2 * rounds.STARTED_AHEAD + 8
+
+
+class ClusterExecutor(Executor):
+    """`ParameterServerStrategy` and `ClusterCoordinator` over the given tasks. A process can connect only once."""
+
+    def __init__(self, chief: Task, tasks: Sequence[Task], leader: Task, *, warn: bool) -> None:
+        super().__init__()
+        self.tasks = tasks
+        self._leader = leader
+        self._workers = {task: device for task, device in _devices(tasks).items() if task.job == "worker"}
+        self.workers = len(self._workers)
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+            _prepare_to_connect(chief, tasks), task_type="chief", task_id=0, rpc_layer="grpc"
+        )
+        with network.guarding(chief, warn=warn), messages.reaching_tasks():
+            self._strategy = tf.distribute.ParameterServerStrategy(resolver)
+        self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self._strategy)
+        # `RemoteValue.get` blocks and has no timeout, so each result is awaited on a thread.
+        self._pool = ThreadPoolExecutor(max(64, 4 * len(tasks)), "result")
+        # One thread for each worker, so that all meet the units of `submit_each` in the same order.
+        self._callers = {device: ThreadPoolExecutor(1, "unit") for device in self._workers.values()}
+
+    def create(self, groups: Sequence[Group], values: Arrays) -> None:
+        for group in groups:
+            messages.require_fit(4 * sum(map(np.size, group.weights.values())), f"the weights of {group.name}")
+        super().create(groups, values)
+
+    def greet(self, greeting: dict[str, Any]) -> list[Future[Any]]:
+        asking = ThreadPoolExecutor(self.workers, "activity")
+        for task, device in self._workers.items():
+            self._watch(task.index, functools.partial(asking.submit, _tell, device, "activity", None))
+        signed = {**greeting, "leader": dataclasses.astuple(self._leader), "token": self._token}
+        return [self._pool.submit(_tell, device, "greet", signed) for device in _devices(self.tasks).values()]
+
+    def _compile(self, reads: Names, trains: Names, rows: Rows) -> Any:
+        def unit(rows: Rows, message: tf.Tensor) -> tf.Tensor:
+            pulled = self._pull(reads, trains, rows)
+            reply, *changes = messages.call(message, tf.nest.flatten(pulled), self._pushed(trains))
+            self._push(trains, changes, pulled, rows)
+            return reply
+
+        return tf.function(unit, autograph=False).get_concrete_function(rows, _MESSAGE)
+
+    def _start(self, unit: Unit, message: np.ndarray) -> Future[Any]:
+        messages.require_fit(message.nbytes, "the arguments of a unit")
+        function, rows = unit
+        with messages.reaching_tasks():
+            value = self._coordinator.schedule(function, args=(rows, tf.constant(message)))
+        return self._pool.submit(_await, value.get)
+
+    def _start_each(self, unit: Unit, by_rank: Sequence[np.ndarray]) -> list[Future[Any]]:
+        """`schedule` cannot choose a worker, but a function runs on the device under which it is called."""
+        function, rows = unit
+
+        def call(device: str, message: np.ndarray) -> Any:
+            with tf.device(device):
+                return _await(lambda: function(rows, tf.constant(message)))
+
+        messages.require_fit(by_rank[0].nbytes, "the arguments of a unit")
+        pairs = zip(self._callers.items(), by_rank, strict=True)
+        return [caller.submit(call, device, message) for (device, caller), message in pairs]
+
+    def _start_rounds(self) -> None:
+        if tensorflow_setup.inter_op_threads() < _WAITING_CALLS:
+            raise UserError(
+                "the program runs a TensorFlow op as it is imported, which leaves the workers too few threads to wait "
+                f"for each other. Move that op into a function, or give every task {THREADS_VARIABLE}={_WAITING_CALLS}."
+            )
+        rounds.start_on_cluster(list(self._callers), self._token, on_failure=self._end_rounds)
+
+    def _end_rounds(self) -> None:
+        if self._has_rounds:
+            self._has_rounds = False
+            for device in self._callers:
+                self._pool.submit(_tell, device, "end_rounds", self._token)
+
+
+def dismiss(chief: Task, tasks: Sequence[Task], leader: Task, why: str | int) -> int:
+    """Connects to tasks that were started by hand and tells them to leave: with an exit status, or with a complaint."""
+    spec = _prepare_to_connect(chief, tasks)
+    with network.guarding(chief, warn=False):
+        tf.config.experimental_connect_to_cluster(spec, job_name="chief", make_master_device_default=False)
+    with ThreadPoolExecutor(len(tasks)) as pool:
+        for device in _devices(tasks).values():
+            pool.submit(_tell, device, "leave", {"leader": dataclasses.astuple(leader), "why": why})
+    return 0
+
+
+def prepare_coordinator() -> None:
+    """Hides the GPUs and sizes the cluster's thread pools. It must come before this process's first op."""
+    tensorflow_setup.claim_devices(cores=2, gpu=None, callers=_WAITING_CALLS)
+
+
+@contextlib.contextmanager
+def sizing_spawned_tasks() -> Iterator[None]:
+    """A task that is spawned imports the program again, whose ops may come before anything can size its pools."""
+    with contextlib.ExitStack() as stack:
+        if tensorflow_setup.has_started() and THREADS_VARIABLE not in os.environ:
+            os.environ[THREADS_VARIABLE] = str(_WAITING_CALLS)
+            stack.callback(os.environ.pop, THREADS_VARIABLE)
+        yield
+
+
+def _prepare_to_connect(chief: Task, tasks: Sequence[Task]) -> tf.train.ClusterSpec:
+    network.prepare(chief, [chief, *tasks])
+    prepare_coordinator()
+    return tf.train.ClusterSpec(addresses([chief, *tasks]))
+
+
+def _devices(tasks: Sequence[Task]) -> dict[Task, str]:
+    """Each task's CPU. Those that are present are numbered without gaps, whatever their own indices."""
+    jobs = addresses(tasks)
+    return {task: f"/job:{task.job}/task:{jobs[task.job].index(task.address)}/device:CPU:0" for task in tasks}
+
+
+def _tell(device: str, kind: str, content: Any) -> Any:
+    message = tf.constant(messages.encode([kind, content]))
+    with tf.device(device):
+        return _await(lambda: messages.call(message)[0])
+
+
+def _await(reply: Callable[[], tf.Tensor]) -> Any:
+    with messages.reaching_tasks():
+        return messages.result_of(reply().numpy())
