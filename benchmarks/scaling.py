@@ -176,6 +176,19 @@ def kills(options: Options) -> Figures:
     return figures | {"one_curve": one_curve, "met": score >= 475 and killed > 0 and one_curve and not run.returncode}
 
 
+def tower(options: Options) -> Figures:
+    """The real game's ResNet on the stand-in, with two workers on two cores: one learner, and both."""
+    command = ["source_game", "--preset=stand_in", "--add_image", "--num_workers=2", "--parallel=2"]
+    command += ["--num_for_update=6", "--epochs=1", *options.flags]  # Short iterations, with the default minibatch.
+    with on_cores(2):
+        rates = {
+            learners: measure.run([*command, f"--learners={learners}"], options.seconds, warmup=AFTER_THE_FIRST).rate
+            for learners in ("one", "all")
+        }
+    times = round(rates["all"] / rates["one"], 2)
+    return {"rate_by_learners": {name: round(rate, 1) for name, rate in rates.items()}, "times_one": times}
+
+
 def thought_game(options: Options) -> Figures:
     """Its speed on two cores, as a multiple of the original's."""
     from thought_game_speed import ORIGINAL_RATE, TASK
@@ -197,7 +210,7 @@ def dl2_speed(options: Options) -> Figures:
     return figures | {"without_validation": unvalidated.beside(ORIGINAL_RATE), "met": figures["scaled"] >= 60}
 
 
-TIMED = (atari, ceiling, overhead, sleeping, delay, kills, thought_game, dl2_speed)
+TIMED = (atari, ceiling, overhead, sleeping, delay, kills, tower, thought_game, dl2_speed)
 PARTS = {part.__name__: part for part in (*TIMED, cartpole, maze, dl2_agents)}
 
 
