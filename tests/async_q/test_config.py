@@ -60,7 +60,7 @@ def test_the_actors_divide_the_batch(batch, actors):
         ("--preset=cartpole", 5, 8, 32),
         ("--preset=cartpole", 16, 4, 32),
         ("--preset=cartpole", 100, 1, 32),
-        ("--preset=cartpole_n_step_q", 5, 12, 60),
+        ("--preset=cartpole_n_step_q", 5, 12, 120),
         ("--env_name=CartPole-v1 --max_step=50000", 16, 4, 32),
         ("--env_name=CartPole-v1 --max_step=50000 --num_actors=16", 16, 16, 32),
         ("--max_step=50000", 16, 8, 32),
