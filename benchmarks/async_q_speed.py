@@ -35,9 +35,9 @@ def profile(updates: int) -> dict[str, Any]:
         "acting_and_targets": [(Predictor, "__call__")],
         "learning": [(Learner, "update")],
     }
-    with profiling.cpu_seconds(parts) as spent:
-        worker.learn(0, updates * BATCH)
     steps = updates * BATCH
+    with profiling.cpu_seconds(parts) as spent:
+        worker.learn(0, steps)
     return profiling.breakdown(spent, steps, steps * MULTIPLY_ADDS_PER_STEP)
 
 

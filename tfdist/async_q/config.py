@@ -233,9 +233,9 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
 
     def shared_among(self, workers: int) -> Self:
         """With as many actors on each worker as `max_actors` leaves it, and at least one."""
-        share = max(1, (self.max_actors or self.actors * workers) // workers)
-        if share >= self.actors:
+        if self.max_actors is None or self.actors * workers <= self.max_actors:
             return self
+        share = max(1, self.max_actors // workers)
         return self.replace(num_actors=share if self.rollout_steps else self._most_actors(share))
 
     def _most_actors(self, limit: int) -> int:
