@@ -155,6 +155,3 @@ class AsyncQ(ModelSystem[AsyncQConfig]):
         unit = Statistics(**result["statistics"])
         scalars = episodes.record(session.state, result["episodes"], recent=unit.returns)
         return Report(unit.steps, unit.steps, scalars, episodes.progress(session.state), unit)
-
-    def evaluation_command(self, run_dir: str) -> str:
-        return f"tfdist evaluate {run_dir}"

@@ -48,6 +48,9 @@ class ModelSystem(System[C]):
         with substituting(_InScopes()):  # In a plain `tf.Graph`, `==` would compare identities, as in TensorFlow 1.
             return tf.function(draw, autograph=False).get_concrete_function().graph
 
+    def evaluation_command(self, run_dir: str) -> str:
+        return f"tfdist evaluate {run_dir}"
+
     @classmethod
     def _model(cls, checkpoint: Checkpoint) -> Model[Any]:
         return cls.model_class(checkpoint, cls.model_class.config_class().inherit(checkpoint.settings, same_run=True))

@@ -66,9 +66,6 @@ class AgentTrainer(ModelSystem[C]):
             arrays = checkpoints.with_2019_names(arrays)
         return {**scaling.to_raw(arrays, self.config), **checkpoints.counters(session)}
 
-    def evaluation_command(self, run_dir: str) -> str:
-        return f"tfdist evaluate {run_dir}"
-
     @abc.abstractmethod
     def difficulty(self, session: Session) -> int:
         """The level of this iteration's games."""

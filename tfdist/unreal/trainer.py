@@ -107,9 +107,6 @@ class Unreal(ModelSystem[UnrealConfig]):
         }
         return Report(result["steps"], result["steps"], scalars | ended, extras, result)
 
-    def evaluation_command(self, run_dir: str) -> str:
-        return f"tfdist evaluate {run_dir}"
-
 
 def main(config: UnrealConfig, hooks: Sequence[Hook] = ()) -> None:
     """Trains, or serves as one task of a cluster."""

@@ -88,6 +88,3 @@ class ActorCriticSystem(ModelSystem[C]):
         config = self.config
         left = max(config.total_steps - step, 0)
         return config.learning_rate * (left / max(config.total_steps, 1) if config.anneal else 1)
-
-    def evaluation_command(self, run_dir: str) -> str:
-        return f"tfdist evaluate {run_dir}"
