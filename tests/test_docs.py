@@ -1,5 +1,6 @@
 """The manual: its commands, its links and its flag tables."""
 
+import importlib.util
 import pkgutil
 import re
 import runpy
@@ -112,6 +113,8 @@ def test_commands_run_in_order_with_their_budgets_cut(page, train, tmp_path, mon
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     write_files(page)
     for argv in filter(None, [BEFORE.get(page.name), *commands(page)]):
+        if "--preset=health_gathering" in argv and not importlib.util.find_spec("vizdoom"):
+            continue
         if not any(word.startswith(NOT_HERE) for word in argv):
             short = SHORT.get(argv[0], [])
             if any(word.startswith(("--workload=", "--preset=workload")) for word in argv):  # DL2's general cluster.
