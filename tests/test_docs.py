@@ -82,8 +82,10 @@ SHORT = {name: [*ONE_STEP, *flags] for name, flags in TRAINERS.items()} | {
 }
 # What a page takes for granted.
 BEFORE = {"checkpoints.md": ["thought_game", "--preset=tuned", "--run_dir=runs/thought"], "async_q.md": ["async_q"]}
-# Marks of the commands that need the reader's machines, own environment or StarCraft II.
+# Marks of the commands that need the reader's machines, own environment, StarCraft II or a missing extra.
 NOT_HERE = ("--ps_hosts", "--env_name=my_", "--thread_num=5")
+if not importlib.util.find_spec("vizdoom"):
+    NOT_HERE += ("--preset=health_gathering",)
 
 
 @pytest.fixture(scope="module")
@@ -113,8 +115,6 @@ def test_commands_run_in_order_with_their_budgets_cut(page, train, tmp_path, mon
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     write_files(page)
     for argv in filter(None, [BEFORE.get(page.name), *commands(page)]):
-        if "--preset=health_gathering" in argv and not importlib.util.find_spec("vizdoom"):
-            continue
         if not any(word.startswith(NOT_HERE) for word in argv):
             short = SHORT.get(argv[0], [])
             if any(word.startswith(("--workload=", "--preset=workload")) for word in argv):  # DL2's general cluster.
