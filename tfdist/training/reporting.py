@@ -96,4 +96,7 @@ class ProgressHook(Hook):
 
 
 def _short(value: object) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
+    """Three digits, but a score in the thousands in full."""
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
