@@ -20,7 +20,7 @@ from tfdist.cluster.tensorflow_setup import quiet_tensorflow
 MAZE = ["--preset=maze", "--num_workers=2"]
 VARIANTS = {
     "maze": {"unreal": MAZE, "corrected": [*MAZE, "--corrected"], "a3c": [*MAZE, "--preset=a3c"]},
-    "doom": {"health_gathering": ["--preset=health_gathering", "--num_workers=2", "--max_seconds=3660"]},
+    "doom": {"health_gathering": ["--preset=health_gathering", "--num_workers=2", "--max_time_step=1000000"]},
 }
 SMOOTHING = 20
 
