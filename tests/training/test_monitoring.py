@@ -181,9 +181,13 @@ def test_workers_go_on_while_an_evaluation_hangs_or_its_process_dies(tmp_path):
 
 @pytest.mark.parametrize(("pay", "shown"), [(2474.0, "9,896"), (-249.9, "-1,000"), (0.12345, "0.494")])
 def test_the_progress_line_writes_a_score_without_an_exponent(tmp_path, monkeypatch, pay, shown):
-    monkeypatch.setattr(
-        Coin, "step", lambda self, _, step=Coin.step: (step(self, 1)[0], pay, self.time == 4, False, {})
-    )
+    step = Coin.step
+
+    def paying(self, action):
+        observation, _, *rest = step(self, action)
+        return observation, pay, *rest
+
+    monkeypatch.setattr(Coin, "step", paying)
     result = tfdist(*PPO, "--total_steps=32", f"--run_dir={tmp_path}")
     assert f"recent_return {shown}\n" in result.err
 
