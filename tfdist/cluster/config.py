@@ -73,6 +73,13 @@ class ClusterConfig(Settings):
         above=0,
         per_task=True,
     )
+    step_timeout: float | None = flag(
+        None,
+        "Seconds after which an environment or an evaluation that makes no progress is lost. By default ten times "
+        "the longest step so far, and at least 60.",
+        above=0,
+        per_task=True,
+    )
     max_restarts: int = flag(
         10, "Times in ten minutes that the chief restarts any one of its own processes.", minimum=0, per_task=True
     )

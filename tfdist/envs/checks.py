@@ -1,4 +1,4 @@
-"""Holds an environment to its own spaces."""
+"""Holds an environment to its own spaces, and times its calls."""
 
 import math
 from typing import Any
@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from tfdist import watchdog
 from tfdist.envs.images import leaves
 from tfdist.errors import UserError
 
@@ -33,7 +34,8 @@ class Checked(gymnasium.Wrapper):
             self.unwrapped.observation_space.seed(seed + 1)
             self.unwrapped.action_space.seed(seed + 2)
         try:
-            result = self.env.reset(seed=seed, options=options)
+            with watchdog.timed("reset"):
+                result = self.env.reset(seed=seed, options=options)
         except gymnasium.error.DependencyNotInstalled as error:
             raise UserError(f"{self.env_name} cannot be started: {error}") from error
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
@@ -43,7 +45,8 @@ class Checked(gymnasium.Wrapper):
         return result
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        result = self.env.step(action)
+        with watchdog.timed("step"):
+            result = self.env.step(action)
         if len(result) != 5 or not isinstance(result[4], dict):
             raise UserError(
                 f"the step of {self.env_name} must return (observation, reward, terminated, truncated, info), with a "
@@ -65,9 +68,14 @@ class Checked(gymnasium.Wrapper):
         if self.render_mode is None:
             raise UserError(f"{self.env_name} has no rgb_array render mode and observes no image: nothing to record")
         try:
-            return self.env.render()
+            with watchdog.timed("render"):
+                return self.env.render()
         except gymnasium.error.DependencyNotInstalled as error:
             raise UserError(f"{self.env_name} cannot be drawn: {error}") from error
+
+    def close(self) -> None:
+        with watchdog.timed("close"):
+            self.env.close()
 
     def _check(self, observation: Any) -> None:
         self._full_checks = max(self._full_checks - 1, 0)

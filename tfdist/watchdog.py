@@ -1,0 +1,171 @@
+"""Tells an environment that has hung from one that is slow, for `--step_timeout`.
+
+A thread marks each call into an environment with `timed`, as `envs.checks.Checked` does for `reset`, `step` and
+`close`. Another thread polls a `Watch`, which says how long each such call has lasted and how long it may last:
+
+    watch = Watch(config.step_timeout)
+    while not wait_for_the_result(seconds=0.2):
+        if (call := watch.look().get(thread.ident)) and call.has_hung:
+            give_up(f"it {call}")
+
+Time outside these calls never counts, so compiling, learning and waiting for peers may take as long as they need.
+Without `--step_timeout`, a call's limit follows from the longest calls so far. Those are known per process, and
+`history` and `learn` carry them to another.
+
+No thread can look while a call holds Python's lock. For that case a process `share`s its state with its reaper.
+"""
+
+import contextlib
+import math
+import mmap
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+FLOOR_SECONDS = 60.0
+# For the first call of a kind, which may compile or launch a simulator, and for every call after a hang.
+PATIENT_SECONDS = 600.0
+FACTOR = 10.0
+SHARED_BYTES = 24
+_ENVIRONMENT_CALLS = ("constructor", "reset", "step", "render", "close")
+_LONGEST_GAP_SECONDS = 1.0
+# The shared numbers: when a `Watch` last looked, the default limit of the newest call, and the largest that it saw.
+_LOOKED, _NEWEST, _LARGEST = range(3)
+
+_Entry = tuple[str, float, float]  # A call's name, when it began, and its default limit.
+_calls: dict[int, _Entry] = {}
+_longest: dict[str, float] = {}
+_limits: dict[str, float] = {}
+_floor = FLOOR_SECONDS
+_private = _shared = memoryview(bytearray(SHARED_BYTES)).cast("d")
+
+
+class timed:  # noqa: N801 (it is used as a function is, and a class costs less than `contextmanager`)
+    """Marks the block as one call, which must end in time. A call inside it counts as progress, and restarts its time.
+
+    Args:
+        name: "constructor", "reset", "step", "render" or "close" for an environment. Any other name is a user's own
+            code, whose steps tfdist cannot see. By default that has no limit the first time, and at least
+            `PATIENT_SECONDS` later. None stops the clock, for a wait that is someone else's fault.
+    """
+
+    __slots__ = ("_began", "_name", "_outer", "_thread")
+
+    def __init__(self, name: str | None) -> None:
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._thread, self._began = threading.get_ident(), time.monotonic()
+        self._outer = _calls.get(self._thread)
+        _begin(self._thread, self._name, self._began)
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        name, now = self._name, time.monotonic()
+        if name and not failure and now - self._began > _longest.get(name, -1.0):
+            learn({name: min(now - self._began, default_limit(name))})  # A suspended process may have slept for days.
+        _begin(self._thread, self._outer and self._outer[0], now)
+
+
+def _begin(thread: int, name: str | None, now: float) -> None:
+    if name:
+        _shared[_NEWEST] = limit = _limits.get(name) or default_limit(name)
+        _calls[thread] = name, now, limit
+    else:
+        _calls.pop(thread, None)
+        if not _calls:
+            _shared[_NEWEST] = 0.0
+
+
+def default_limit(name: str) -> float:
+    """The seconds that such a call may take without `--step_timeout`."""
+    if name in _ENVIRONMENT_CALLS:  # One limit serves them all, since any of them may launch the simulator again.
+        longest = max(_longest.get(call, 0.0) for call in _ENVIRONMENT_CALLS)
+        return max(FACTOR * longest, _floor if name in _longest else PATIENT_SECONDS)
+    return max(FACTOR * _longest.get(name, math.inf), PATIENT_SECONDS)
+
+
+def history() -> dict[str, float]:
+    """The seconds of the longest call of each name. On a cluster, the coordinator's include those of its workers."""
+    return dict(_longest)
+
+
+def learn(longest: Mapping[str, float]) -> None:
+    """Takes in another process's `history`. It also applies to the calls in progress."""
+    _longest.update({name: max(seconds, _longest.get(name, 0.0)) for name, seconds in longest.items()})
+    _limits.update({name: default_limit(name) for name in history()})
+
+
+def be_patient() -> None:
+    """Raises the default limits after a hang, so that a call which was only slow gets through the next time."""
+    global _floor
+    _floor = PATIENT_SECONDS
+    learn({})
+
+
+class Call(NamedTuple):
+    """A call in progress. As text, it completes a sentence about its worker or its evaluation."""
+
+    name: str
+    seconds: float
+    limit: float
+    place: str
+
+    @property
+    def has_hung(self) -> bool:
+        return self.seconds >= self.limit
+
+    def __str__(self) -> str:
+        what = f"its environment's {self.name}" if self.name in _ENVIRONMENT_CALLS else self.name
+        return f"has made no progress for {self.seconds:.0f} s (--step_timeout) in {what}, at {self.place}"
+
+
+class Watch:
+    """Times the calls of this process's threads, from the first `look` that finds each."""
+
+    def __init__(self, step_timeout: float | None) -> None:
+        self._step_timeout = step_timeout
+        self._looked = time.monotonic()
+        self._seconds: dict[tuple[int, _Entry], float] = {}
+
+    def look(self) -> dict[int, Call]:
+        """The calls in progress, by `threading.get_ident()`.
+
+        Look at least once a second. A longer gap counts as one second, so that Ctrl-Z makes no call late.
+        """
+        before, self._looked = self._looked, time.monotonic()
+        gap, calls = min(self._looked - before, _LONGEST_GAP_SECONDS), _calls.copy()
+        self._seconds = {key: self._seconds.get(key, -gap) + gap for key in calls.items()}
+        _shared[_LOOKED], _shared[_LARGEST] = self._looked, max((entry[2] for entry in calls.values()), default=0.0)
+        return {
+            thread: Call(name, seconds, self._step_timeout or default_limit(name), place_of(thread))
+            for (thread, (name, _, _)), seconds in self._seconds.items()
+        }
+
+
+def place_of(thread: int) -> str:
+    """The file and line at which a thread is."""
+    frame = sys._current_frames().get(thread)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "its end"
+
+
+@contextlib.contextmanager
+def share(memory: mmap.mmap) -> Iterator[None]:
+    """Inside the block, keeps in `memory` what another process needs to see a hang that holds Python's lock."""
+    global _shared
+    _shared = memoryview(memory).cast("d")
+    try:
+        yield
+    finally:
+        _shared = _private
+
+
+def _forget_the_parent() -> None:
+    global _shared
+    _shared = _private
+    _calls.clear()
+
+
+os.register_at_fork(after_in_child=_forget_the_parent)
