@@ -20,8 +20,8 @@ def passed(before: float, now: float, period: float | None) -> bool:
 class Hook:
     """Runs on the chief, around every step. Override any of the methods.
 
-    A hook starts again, from its state at launch, whenever the coordinator is replaced. Keep what must last in
-    `session.state`.
+    When the coordinator is replaced, a hook gets `begin`, then the attributes that it had at the checkpoint from which
+    the run goes on, then `after_create_session`. What must outlast the launch belongs in `session.state`.
     """
 
     def begin(self) -> None:

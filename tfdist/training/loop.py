@@ -15,7 +15,6 @@ import numpy as np
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster import signals
 from tfdist.cluster.executors import Executor
-from tfdist.cluster.groups import Group
 from tfdist.cluster.supervisor import Outcome
 from tfdist.console import say, show, surviving_closed_output
 from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
@@ -25,6 +24,7 @@ from tfdist.training.config import TrainingConfig
 from tfdist.training.describing import DescriptionHook
 from tfdist.training.evaluating import EvaluationHook, EvaluatorProcess
 from tfdist.training.flags_file import FlagsHook
+from tfdist.training.hook_memory import Carrier, HookMemory
 from tfdist.training.interruption import Interruption
 from tfdist.training.reporting import ProgressHook, SummarySaverHook
 from tfdist.training.run_directory import RunDirectory
@@ -44,6 +44,7 @@ class Launch:
         token: Tells a worker whether it is greeted by the launch that it already works for.
         first_seconds: A shared double: the run's training time when this launch began to train; negative until then.
         evaluator: Plays this coordinator's evaluations, on a cluster.
+        memory: Keeps the hooks' attributes when a cluster's coordinator is replaced.
     """
 
     system: type[System[Any]]
@@ -56,6 +57,7 @@ class Launch:
     token: str
     first_seconds: Any
     evaluator: EvaluatorProcess | None = None
+    memory: HookMemory | None = None
 
     @property
     def has_trained(self) -> bool:
@@ -118,7 +120,10 @@ def _train_and_save(launch: Launch, session: Session, hooks: Sequence[standard.H
         for folder in (launch.directory.path, launch.directory.events):
             folder.mkdir(parents=True, exist_ok=True)
         failures = [TfdistError(f"{launch.named.path} was deleted during the run, which has saved there and stopped")]
+    session._remember_hooks()  # Not as `end` leaves them, which may be unfit for another step.
     failures += [error for error in _call_all(hooks, "end", session) if not isinstance(error, Abandoned)]
+    if session._carrier:
+        session._carrier.hand_back(session.step)
     try:
         saver.end(session)
     except BaseException as error:
@@ -179,9 +184,13 @@ def _create_session(
     if launch.has_trained and not (resumed and launch.has_its_folder()):
         raise TfdistError(f"the checkpoints in {launch.named.path} were deleted during the run, so it cannot go on")
     signals.reclaim()  # `configure` may have built an environment.
-    hooks = _all_hooks(launch, system, groups, start)
+    own = system.hooks()
+    carrier = launch.memory and Carrier(launch.memory, launch.hooks, system, own)
+    hooks = _all_hooks(launch, system, tf1_hooks.adapted([*own, *launch.hooks], groups, launch.token), start)
     for hook in hooks:
         hook.begin()
+    if carrier:  # After `begin`, where a hook makes its lists and opens its files.
+        carrier.recall(start.step)
     size = sum(np.size(array) for group in groups if group.optimizer for array in group.weights.values())
     executor = connect(system.config, size)
     worker = {
@@ -203,17 +212,20 @@ def _create_session(
         say(f"{'. '.join(conflicts)}. Going on without it.")  # It leaves, and the next coordinator does not see it.
         interruption.request(restart=True)
         raise Abandoned
-    session = Session(system, executor, launch.directory, start, resumed, interruption)
+    session = Session(system, executor, launch.directory, start, resumed, interruption, carrier)
     for hook in hooks:
         hook.after_create_session(session)
+    session._remember_hooks()
     if not launch.has_trained:
         launch.first_seconds.value = start.seconds
     return session, hooks[:-1], hooks[-1]
 
 
-def _all_hooks(launch: Launch, system: System[Any], groups: Sequence[Group], start: Checkpoint) -> list[standard.Hook]:
+def _all_hooks(
+    launch: Launch, system: System[Any], own: Sequence[standard.Hook], start: Checkpoint
+) -> list[standard.Hook]:
     """The guard comes first, so that no hook saves a NaN; the saver last, so that it saves what the others did."""
-    config, own = system.config, tf1_hooks.adapted([*system.hooks(), *launch.hooks], groups, launch.token)
+    config = system.config
     savers = [hook for hook in own if isinstance(hook, saving.CheckpointSaverHook)] or [saving.CheckpointSaverHook()]
     hooks = [standard.NanGuardHook(), *(hook for hook in own if hook not in savers)]
     if system.last_step is not None:

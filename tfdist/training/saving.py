@@ -83,6 +83,7 @@ class CheckpointSaverHook(Hook):
         kept = [entry for entry in entries if entry["keep"]][-(self._max_to_keep or len(entries)) :]
         ledger = [entry for entry in entries if entry in kept or entry in entries[-_RECOVERY_KEPT:]]
         session.state[LEDGER] = ledger
+        session._remember_hooks()
         session.save(name)
         for sidecar in own:
             writing.write_text(folder / sidecar, sidecars[sidecar])

@@ -14,6 +14,7 @@ from tfdist.cluster import tables
 from tfdist.cluster.executors import Executor
 from tfdist.errors import TfdistError
 from tfdist.nn.layout import Arrays
+from tfdist.training.hook_memory import Carrier
 from tfdist.training.interruption import AwakeClock, Interruption
 from tfdist.training.own_files import OwnFiles
 from tfdist.training.run_directory import RunDirectory
@@ -75,6 +76,7 @@ class Session:
         start: checkpoint.Checkpoint,
         resumed: bool,
         interruption: Interruption,
+        carrier: Carrier | None = None,
     ) -> None:
         self.system = system
         self.config = system.config
@@ -91,6 +93,7 @@ class Session:
         )
         self._executor = executor
         self._interruption = interruption
+        self._carrier = carrier
         self._stop_requested = False
         self._in_flight: list[Future[Any]] = []
         self._earlier_seconds = start.seconds
@@ -230,3 +233,8 @@ class Session:
         snapshot = snapshot or self.snapshot()
         arrays = select(snapshot.arrays) if select else snapshot.arrays
         checkpoint.write(snapshot.replace(path=self.files.checkpoint(self.run_dir / name), arrays=arrays))
+
+    def _remember_hooks(self) -> None:
+        """Notes the hooks' attributes for a later coordinator that resumes at this step."""
+        if self._carrier:
+            self._carrier.remember(self.step)
