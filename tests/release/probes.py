@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 import tempfile
 from unittest import mock
 
@@ -13,7 +12,7 @@ import tfdist
 from tests import helpers
 from tfdist import cli
 
-TRAINERS = {"thought_game", "source_game", "ppo", "async_q", "unreal", "dl2"}
+TRAINERS = {"thought_game", "source_game", "ppo", "a3c", "async_q", "unreal", "dl2"}
 
 
 class _Caught(BaseException):
@@ -45,10 +44,6 @@ def resolved(command, *argv):
 def settled(command, *argv):
     """The settings that any command works with."""
     return resolved(command, *argv)[1] if command in TRAINERS else parsed(command, *argv)
-
-
-def type_names(annotation):
-    return sorted(re.sub(r"<class '(\w+)'>", r"\1", str(annotation)).split(" | "))
 
 
 def values(config, names):

@@ -1,14 +1,17 @@
-"""Records what the tests of this folder compare with. Run it on the release, never on later code:
+"""Records what the tests of this folder compare with. Run it once on each release, never on later code:
 
-git worktree add ../release 8343f4d && cp -r tests/release ../release/tests
-(cd ../release && python -m tests.release.record) && cp -r ../release/tests/release tests
+git worktree add ../release COMMIT && cp -r tests/release ../release/tests
+(cd ../release && python -m tests.release.record COMMIT) && cp -r ../release/tests/release tests
+
+It adds the runs that `runs.RELEASES` lists for that commit, and replaces the pins of names and flags.
 """
 
 import json
+import re
 import shutil
 import socket
+import sys
 import tempfile
-import typing
 from pathlib import Path
 
 import gymnasium
@@ -16,7 +19,7 @@ import numpy as np
 
 import tfdist
 from tests import helpers
-from tests.release import probes, runs, script
+from tests.release import probes, runs, script, sparse_script
 from tfdist import cli
 
 HERE = Path(__file__).parent
@@ -24,28 +27,31 @@ _LARGE = 600
 
 
 def record_command(command):
-    config = probes.parsed(command, *needed_flags(command))
-    types = typing.get_type_hints(type(config))
-    flags = {}
+    """What the command's page in docs/flags shows, and what a trainer made of its defaults."""
+    config, flags = probes.parsed(command, *(needs := needed_flags(command))), {}
     for name, info in config.flags().items():
-        flags[name] = {"type": probes.type_names(types[name]), "default": getattr(type(config), name)}
+        flags[name] = {"default": getattr(type(config), name)}
         flags[name] |= {key: getattr(info, key) for key in ("aliases", "choices") if getattr(info, key)}
     presets = {}
-    lines = [f"--preset={path.stem}" for path in sorted((helpers.ROOT / "flags" / command).glob("*.txt"))]
-    plain = settings_of(command, *needed_flags(command))
-    for line in lines:
-        presets[line] = {name: value for name, value in settings_of(command, line).items() if value != plain[name]}
-    differences = {name: value for name, value in plain.items() if value != probes.values(config, [name])[name]}
-    return {"needs": needed_flags(command), "flags": flags, "resolved": differences, "presets": presets}
+    for path in sorted((helpers.ROOT / "flags" / command).glob("*.txt")):
+        chosen = probes.parsed(command, f"--preset={path.stem}")
+        presets[path.stem] = probes.values(chosen, sorted(chosen.given))
+    plain, declared = probes.values(probes.settled(command, *needs), flags), probes.values(config, flags)
+    resolved = {name: value for name, value in plain.items() if value != declared[name] and name != "run_dir"}
+    return {"needs": needs, "flags": flags, "resolved": resolved, "presets": presets}
 
 
 def needed_flags(command):
-    return {"ppo": ["--env_name=CartPole-v1"]}.get(command, [])
+    return ["--env_name=CartPole-v1"] if command in ("ppo", "a3c") else []
 
 
-def settings_of(command, *argv):
-    config = probes.settled(command, *argv)
-    return probes.values(config, [name for name in config.flags() if name != "run_dir"])
+def documented(signatures):
+    """Without the optional parameters that no code in the manual names."""
+    docs = helpers.ROOT / "docs"
+    pages = "".join(page.read_text() for page in docs.glob("*.md"))
+    code = [*re.findall(r"```.*?```|`[^`]+`", pages, re.DOTALL), *(x.read_text() for x in docs.glob("examples/*.py"))]
+    words = set(re.findall(r"\w+", " ".join(code)))
+    return {name: [x for x in parameters if len(x) == 2 or x[0] in words] for name, parameters in signatures.items()}
 
 
 def record_run(name, run, scratch):
@@ -97,20 +103,28 @@ def dump(name, tree):
     (HERE / name).write_text("{\n" + ",\n".join(blocks) + "\n}\n")
 
 
-def main():
-    shutil.rmtree(runs.FOLDER, ignore_errors=True)
+def record_script(name, module, scratch, **settings):
+    """Stores a script's run if no earlier release has. Gives the arrays after a resume."""
+    if not (runs.FOLDER / name).exists():
+        module.train(scratch / f"{name}_new", **settings)
+        store(scratch / f"{name}_new", runs.FOLDER / name)
+    module.train(run_dir := runs.unpack(name, scratch / name), steps=5)
+    return {key: array.tolist() for key, array in tfdist.load_checkpoint(run_dir).arrays.items()}
+
+
+def main(release):
     dump("commands.json", {command: record_command(command) for command in cli.COMMANDS})
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        script.train(scratch / "script", size=3)
-        store(scratch / "script", runs.FOLDER / "script")
-        environments = {"ids": sorted(name for name in gymnasium.registry if name.startswith("tfdist/"))}
-        signatures = script.signatures(scratch / "script")
-        script.train(scratch / "script", steps=5)
-        arrays = {name: array.tolist() for name, array in tfdist.load_checkpoint(scratch / "script").arrays.items()}
-        dump("interface.json", {"signatures": signatures, "environments": environments, "arrays": arrays})
-        dump("runs.json", {name: record_run(name, run, scratch) for name, run in runs.RUNS.items()})
+        interface = {
+            "arrays": record_script("script", script, scratch, size=3),
+            "sparse_arrays": record_script("sparse_script", sparse_script, scratch),
+            "environments": {"ids": sorted(name for name in gymnasium.registry if name.startswith("tfdist/"))},
+        }
+        dump("interface.json", {"signatures": documented(script.signatures(scratch / "script")), **interface})
+        new = {name: record_run(name, run, scratch) for name, run in runs.RELEASES[release].items()}
+        dump("runs.json", json.loads((HERE / "runs.json").read_text()) | new)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

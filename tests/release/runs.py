@@ -1,4 +1,4 @@
-"""The runs that the release wrote into `runs/`, and how to unpack and play them."""
+"""The runs that the releases wrote into `runs/`, and how to unpack and play them."""
 
 import dataclasses
 import json
@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import tfdist
 from tests import helpers
+from tests.release import own_work
 
 FOLDER = Path(__file__).parent / "runs"
 SEEDED = "seeded.json"
@@ -19,7 +20,12 @@ IN_PROCESS = ["--num_workers=0", "--num_threads=1"]
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """A command line. It was trained until the flag `budget` was `steps`; `inputs` are the shapes for `predict`."""
+    """A command line. It was trained until the flag `budget` was `steps`; `inputs` are the shapes for `predict`.
+
+    Attributes:
+        code: The flags that name the user's own code, which every command is given again.
+        acts: Whether `act` is pinned too, on the observations of `own_work.stalls`.
+    """
 
     command: str
     flags: str
@@ -29,10 +35,16 @@ class Run:
     images: bool = False
     seeded: bool = False
     more_flags: tuple[str, ...] = ()
+    code: dict[str, str] = dataclasses.field(default_factory=dict)
+    acts: bool = False
+
+    @property
+    def code_flags(self):
+        return [f"--{name}={value}" for name, value in self.code.items()]
 
     @property
     def argv(self):
-        return [*self.flags.split(), *self.more_flags, "--seed=7", *IN_PROCESS]
+        return [*self.flags.split(), *self.more_flags, *self.code_flags, "--seed=7", *IN_PROCESS]
 
 
 _THOUGHT = "--num_for_update=4 --parallel=2 --epochs=1 "
@@ -45,7 +57,7 @@ _DL2 = (
     "--mini_batch_size=8 --val_dataset=1 "
 )
 _JSON = ('--env_kwargs={"max_episode_steps": 5}',)
-RUNS = {
+_FIRST = {
     "thought_game": Run("thought_game", _THOUGHT, "train_iters", 2, ((3, 20),)),
     "thought_game_add_bn": Run(
         "thought_game", _THOUGHT + "--preset=add_bn --scale_inputs", "train_iters", 1, ((3, 20),), seeded=True
@@ -72,6 +84,27 @@ RUNS = {
     "dl2_rl": Run("dl2", _DL2 + "--training_mode=RL", "tot_num_steps", 4, ((3, 6, 4),)),
     "dl2_bidding": Run("dl2", "--preset=tuned " + _DL2 + "--sl_steps=2", "tot_num_steps", 4, ((3, 40, 4),)),
 }
+_A3C = "--envs_per_worker=2 --rollout_steps=8 --hidden_sizes=8,8 "
+_PQN = "--algorithm=pqn --hidden_size=8 --num_actors=2 --rollout_steps=8 --minibatch_size=16 --test_step=32 "
+_CARTPOLE, _OWN = "--env_name=CartPole-v1 ", "tests.release.own_work"
+_LAYERS, _STALL = {"network": f"{_OWN}:layers"}, {"env_name": f"{_OWN}:Stall"}
+_SECOND = {
+    "a3c": Run("a3c", _A3C + _CARTPOLE, "total_steps", 64, ((3, 4),)),
+    "pqn": Run("async_q", _PQN + _CARTPOLE, "max_step", 64, ((3, 4, 1),)),
+    "pqn_torso": Run("async_q", _PQN + _CARTPOLE, "max_step", 64, ((3, 4, 1),), code=_LAYERS),
+    "ppo_lstm": Run("ppo", _PPO + _CARTPOLE + "--lstm_size=4 --sequence_length=4", "total_steps", 32, ((3, 4),)),
+    "ppo_masks": Run("ppo", _PPO + "--env_name=Taxi-v4 --hidden_sizes=2", "total_steps", 32, ((3, 500),), seeded=True),
+    "ppo_torso": Run("ppo", _PPO + _CARTPOLE, "total_steps", 32, ((3, 4),), code=_LAYERS),
+    "ppo_dict": Run("ppo", _PPO, "total_steps", 32, ((3, 5),), code=_STALL, acts=True),
+    "ppo_module": Run(
+        "ppo", _PPO, "total_steps", 32, ((3, 5),), code=_STALL | {"network": f"{_OWN}:Joined"}, acts=True
+    ),
+    "dl2_workload": Run(
+        "dl2", "--preset=workload --episode_jobs=10 --perturbations=2 --sl_steps=2", "tot_num_steps", 4, ((3, 11),)
+    ),
+}
+RELEASES = {"8343f4d": _FIRST, "68f799e": _SECOND}
+RUNS = _FIRST | _SECOND
 
 
 def unpack(name, target):
@@ -107,13 +140,16 @@ def predict(run, path):
     inputs = [rng.uniform(0, 2, shape).astype(np.float32) for shape in run.inputs]
     if run.images:
         inputs[0] = (inputs[0] * 127).astype(np.uint8)
-    outputs = tfdist.load_model(path).predict(*inputs)
+    model = tfdist.load_model(path, **run.code)
+    outputs = model.predict(*inputs)
+    if run.acts:
+        outputs["act"] = [model.act(observation)[0] for observation in own_work.stalls()]
     return {name: np.asarray(value)[..., :16].tolist() for name, value in outputs.items()}
 
 
 def evaluate(run, run_dir):
     limit = [] if run.command == "dl2" else ["--max_episode_steps=3"]
-    return helpers.tfdist("evaluate", run_dir, "--episodes=1", *limit, "--json").json()
+    return helpers.tfdist("evaluate", run_dir, "--episodes=1", *limit, *run.code_flags, "--json").json()
 
 
 def resume(run, run_dir):

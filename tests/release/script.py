@@ -144,13 +144,13 @@ def signatures(run_dir):
         "Checkpoint": "replace",
         "Hook": "begin after_create_session before_run after_run end",
         "Replica": "params arrays apply assign",
-        "Session": "submit wait stream read assign apply_gradients save request_stop",
+        "Session": "submit submit_each wait stream read assign apply_gradients save request_stop",
         "Summaries": "scalar histogram text",
-        "System": "groups step hooks configure warm_start restore checkpoint_arrays",
+        "System": "groups step hooks configure warm_start restore checkpoint_arrays evaluate serving graph",
         "Worker": "close",
     }
     found = {name: getattr(tfdist, name) for name in tfdist.__all__}
-    # Users do not build the first two, and the others have no signature of their own.
-    skipped = ("Session", "WorkerContext", "TfdistError", "UserError")
+    # Users do not build the first two, the third takes the flags, and the others have no signature of their own.
+    skipped = ("Session", "WorkerContext", "TrainingConfig", "TfdistError", "UserError")
     found |= {f"{key}.{name}": getattr(owners[key], name) for key, names in methods.items() for name in names.split()}
     return {name: [] if name in skipped else parameters(value) for name, value in found.items()}

@@ -9,7 +9,7 @@ import pytest
 
 import tfdist
 from tests import helpers
-from tests.release import runs, script
+from tests.release import runs, script, sparse_script
 
 EXPECTED = json.loads((Path(__file__).parent / "interface.json").read_text())
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
@@ -70,3 +70,11 @@ def test_the_script_resumes_its_run_with_the_same_arithmetic(resumed):
     assert tfdist.load_checkpoint(resumed / "mine").step == 5
     assert [line["step"] for line in helpers.metrics(resumed)] == [0, 1, 2, 3, 4]
     assert [point.step for point in helpers.events(resumed).Scalars("own/scalar")] == [0, 1, 2, 3, 4]
+
+
+def test_a_sparse_group_resumes_with_the_same_arithmetic(tmp_path):
+    sparse_script.train(run_dir := runs.unpack("sparse_script", tmp_path / "run"), steps=5)
+    arrays = tfdist.load_checkpoint(run_dir).arrays
+    assert arrays.keys() == EXPECTED["sparse_arrays"].keys()
+    for name, values in EXPECTED["sparse_arrays"].items():
+        np.testing.assert_allclose(arrays[name], values, rtol=1e-5, err_msg=name)

@@ -1,4 +1,4 @@
-"""What users stored with the release loads, predicts the same and resumes."""
+"""What users stored with a release loads, predicts the same and resumes."""
 
 import json
 from pathlib import Path
@@ -55,6 +55,8 @@ def test_it_plays_and_resumes(name, tmp_path):
     assert "afresh" not in result.err and "fresh weights" not in result.err
     assert after.step == expected["resumed_step"] > before.step
     assert after.env_steps >= before.env_steps and after.seconds > before.seconds
+    kept = {key: value for key, value in before.settings.items() if key not in ("run_dir", run.budget)}
+    assert {key: after.settings[key] for key in kept} == kept
     assert all_lines[: len(lines)] == lines
     assert {key for line in all_lines[len(lines) :] for key in line} >= set(expected["metrics"])
     assert all(after.arrays[key].shape == array.shape for key, array in before.arrays.items())
