@@ -19,11 +19,16 @@ def require_memory(what: str, size: int, machines: int = 1) -> None:
         raise UserError(f"{what} would take {size // 10**9:,} GB or more, and {owner} {memory // 10**9:,} GB of memory")
 
 
-def require_network(weights: int) -> None:
-    """Refuses a network of so many weights if it is too large to train."""
+def require_weights(weights: int) -> None:
+    """Refuses a network of so many weights if no machine could have trained it."""
     if weights > MAX_WEIGHTS:
         raise UserError(
             f"the network would have {weights:,} weights, and the limit is {MAX_WEIGHTS:,}: choose narrower layers "
             "or smaller inputs"
         )
+
+
+def require_network(weights: int) -> None:
+    """Refuses a network of so many weights if it is too large to train here."""
+    require_weights(weights)
     require_memory(f"training a network of {weights:,} weights", weights * _BYTES_PER_WEIGHT)

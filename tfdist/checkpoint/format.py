@@ -11,13 +11,13 @@ from typing import Any, Self
 import numpy as np
 
 from tfdist.checkpoint import names
+from tfdist.checkpoint.header import FIELDS
 from tfdist.console import say
 from tfdist.errors import UserError
 
 VERSION = 1
 VERSION_KEY = "tfdist/format_version"
 HEADER_KEY = "tfdist/header"
-_HEADER_FIELDS = ("command", "settings", "step", "env_steps", "seconds", "state")
 _LISTED = 8
 
 
@@ -57,7 +57,7 @@ class Checkpoint:
 
     def header(self) -> dict[str, Any]:
         """What is stored as JSON beside the variables."""
-        return {name: getattr(self, name) for name in _HEADER_FIELDS}
+        return {name: getattr(self, name) for name in FIELDS}
 
     def read_as(self, rename: names.Rename, ignore_unused: bool) -> Self:
         """As the flags of those names say. A checkpoint is renamed only once."""

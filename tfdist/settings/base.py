@@ -2,10 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 import re
+import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from tfdist import json_values
 from tfdist.errors import UserError
 from tfdist.settings.fields import FlagInfo, shell_flags, suggest
 
@@ -110,7 +114,23 @@ class Settings:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         """Inverts `as_dict` after a trip through JSON. Settings that are newer than `stored` take their defaults."""
-        return cls(given=frozenset(), **{name: _freeze(stored[name]) for name in cls._names() if name in stored})
+        return cls(given=frozenset(), **cls.typed(stored))
+
+    @classmethod
+    def typed(cls, stored: Mapping[str, Any]) -> dict[str, Any]:
+        """Those stored values that are settings of this class, as their fields' types.
+
+        Raises:
+            UserError: One is of another type.
+        """
+        values, annotations = {}, _checked_annotations(typing.cast(type, cls))
+        for name in filter(stored.__contains__, cls._names()):
+            try:
+                values[name] = json_values.as_type(stored[name], annotations[name])
+            except ValueError:
+                found, needed = json_values.excerpt(stored[name]), inspect.formatannotation(annotations[name])
+                raise UserError(f"the run's stored setting {name} is {found}, and must be of type {needed}") from None
+        return values
 
     def replace(self, **values: Any) -> Self:
         """A copy with `values` changed."""
@@ -132,7 +152,7 @@ class Settings:
         Raises:
             UserError: The resulting settings do not go together.
         """
-        defaults, flags = self.defaults(), self.flags()
+        defaults, flags, typed = self.defaults(), self.flags(), self.typed(stored)
         carried = {name for name, info in flags.items() if info.sticky}
         if same_run:
             kept = {name for name in defaults if name not in flags or flags[name].is_kept}
@@ -140,7 +160,7 @@ class Settings:
             carried |= kept - replaced
         outdated = (self.outdated(stored) if stored else set()) - self.given
         taken = carried.intersection(stored) - self.given - outdated
-        values = {name: _freeze(stored[name]) for name in taken}
+        values = {name: typed[name] for name in taken}
         values |= {name: defaults[name] for name in outdated & self.inherited}
         with blaming_stored({name: value for name, value in values.items() if value != defaults[name]}):
             settings = self.replace(inherited=(self.inherited - outdated) | taken, **values)
@@ -156,7 +176,17 @@ class Settings:
 
 def _freeze(value: Any) -> Any:
     """A value from JSON, with its lists as the tuples that they were."""
-    return tuple(map(_freeze, value)) if isinstance(value, list) else value
+    return json_values.as_type(value, Any)
+
+
+@functools.cache
+def _checked_annotations(settings_class: type) -> dict[str, Any]:
+    """The types of tfdist's own fields. A user's fields take any value, since nothing holds them to their types."""
+    annotations: dict[str, Any] = {}
+    for base in reversed(settings_class.__mro__):
+        hints = typing.get_type_hints(base) if base.__module__.startswith("tfdist.") else {}
+        annotations |= {name: hints.get(name, Any) for name in inspect.get_annotations(base)}
+    return annotations
 
 
 @contextlib.contextmanager
