@@ -70,19 +70,26 @@ def test_spaces_that_cannot_work_are_named():
 
 
 @pytest.mark.parametrize(
-    ("flags", "frame_shape", "history_length", "random_start", "corrected"),
+    ("flags", "frame_shape", "history_length", "random_start", "bounds"),
     [
-        ({"env_name": "Pong-v0"}, (84, 84), 4, 30, False),
-        ({"env_name": "ALE/Backgammon-v5"}, (84, 84), 4, 0, False),  # Its first action is FIRE.
-        ({"env_name": "Pong-ram-v0"}, (128,), 1, 30, False),
-        ({"env_name": "CartPole-v1"}, (4,), 1, 0, True),
-        ({"env_name": "CartPole-v1", "history_length": 4}, (4,), 4, 0, True),
+        ({"env_name": "Pong-v0"}, (84, 84), 4, 30, (-1, 1)),
+        ({"env_name": "Pong-v0", "clip_rewards": False}, (84, 84), 4, 30, (None, None)),
+        ({"env_name": "ALE/Backgammon-v5"}, (84, 84), 4, 0, (-1, 1)),  # Its first action is FIRE.
+        ({"env_name": "Pong-ram-v0"}, (128,), 1, 30, (-1, 1)),
+        ({"env_name": "CartPole-v1"}, (4,), 1, 0, (None, None)),
+        ({"env_name": "CartPole-v1", "history_length": 4, "max_reward": 5.0}, (4,), 4, 0, (None, 5)),
     ],
 )
-def test_defaults_suit_the_environment(flags, frame_shape, history_length, random_start, corrected):
+def test_defaults_suit_the_environment(flags, frame_shape, history_length, random_start, bounds):
     config = AsyncQ.configure(AsyncQConfig.of(**flags), None)
     assert config.state_shape == (*frame_shape, history_length)
-    assert (config.random_start, config.corrected) == (random_start, corrected)
+    assert (config.random_start, (config.min_reward, config.max_reward)) == (random_start, bounds)
+
+
+def test_a_stored_run_keeps_its_clipping_and_its_defects():
+    stored = AsyncQConfig(env_name="CartPole-v1", corrected=False).as_dict()
+    config = AsyncQ.configure(AsyncQConfig().inherit(stored, same_run=True), None)
+    assert (config.min_reward, config.max_reward, config.corrected) == (-1, 1, False)
 
 
 def play_scripted(corrected):

@@ -14,6 +14,7 @@ from tfdist.async_q.network import QNetwork, as_target
 from tfdist.async_q.trainer import AsyncQ
 from tfdist.async_q.worker import AsyncQWorker
 from tfdist.cluster.replica import Replica
+from tfdist.settings import arguments
 
 
 class Script(gymnasium.Env):
@@ -101,12 +102,17 @@ def test_each_learns_a_users_game_at_its_defaults_and_resumes_and_exports(algori
         ({"env_name": "CartPole-v1", "max_step": 50_000}, (10_000, 250), []),
         ({"env_name": "CartPole-v1"}, (4_000_000, 40_000), []),
         ({"env_name": "CartPole-v1", "max_step": 50_000, "ep_end_t": 60_000}, (60_000, 250), ["--ep_end_t=10000"]),
-        ({"max_step": 20_000}, (4_000_000, 40_000), ["--ep_end_t=4000", "--target_q_update_step=100"]),
+        ({"max_step": 20_000}, (4000, 100), []),
+        (
+            {"max_step": 20_000, "preset": "original"},
+            (4_000_000, 40_000),
+            ["--ep_end_t=4000", "--target_q_update_step=100"],
+        ),
         ({"max_step": 20_000, "algorithm": "sarsa"}, (4000, 100), []),
     ],
 )
-def test_schedules_follow_the_budget_except_on_the_originals_command_lines(flags, schedules, warnings, capsys):
-    config = AsyncQ.configure(AsyncQConfig.of(**flags), None)
+def test_schedules_follow_the_budget_except_under_the_original_preset(flags, schedules, warnings, capsys):
+    config = AsyncQ.configure(arguments.from_keywords(AsyncQConfig, "async_q", flags), None)
     assert (config.ep_end_t, config.target_q_update_step) == schedules
     lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning")]
     assert [line.partition("Try ")[2].rstrip(".") for line in lines] == warnings

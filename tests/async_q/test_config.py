@@ -33,6 +33,11 @@ def test_every_original_setting_is_a_flag_with_its_default():
     assert parse(*ORIGINAL_DEFAULTS.split()) == AsyncQConfig()
 
 
+def test_the_original_preset_keeps_those_defaults_on_a_short_budget():
+    config = defaults.with_recipe(parse("--preset=original", "--max_step=1000"))
+    assert config == parse(*ORIGINAL_DEFAULTS.split(), "--max_step=1000", "--nocorrected")
+
+
 def test_a_job_name_alone_means_the_originals_hosts():
     assert ports("--job_name=ps") == ([2222], [2223, 2224])
 
@@ -63,7 +68,8 @@ def test_the_actors_divide_the_batch(batch, actors):
         ("--preset=cartpole_n_step_q", 5, 12, 120),
         ("--env_name=CartPole-v1 --max_step=50000", 16, 4, 32),
         ("--env_name=CartPole-v1 --max_step=50000 --num_actors=16", 16, 16, 32),
-        ("--max_step=50000", 16, 8, 32),
+        ("--max_step=50000", 16, 4, 32),
+        ("--preset=original --max_step=50000", 16, 8, 32),
     ],
 )
 def test_many_workers_share_the_actors_of_a_short_run(flags, workers, actors, rollout):
@@ -71,7 +77,7 @@ def test_many_workers_share_the_actors_of_a_short_run(flags, workers, actors, ro
     assert (config.actors, config.rollout_size) == (actors, rollout)
 
 
-@pytest.mark.parametrize("name", flagfiles.presets("async_q"))
+@pytest.mark.parametrize("name", sorted(set(flagfiles.presets("async_q")) - {"original"}))
 def test_presets_have_a_short_budget(name):
     assert parse(f"--preset={name}").max_step < AsyncQConfig().max_step
 

@@ -17,6 +17,7 @@ from tfdist.cluster.groups import Group
 from tfdist.cluster.replica import Replica
 from tfdist.nn.compiling import Compiler
 from tfdist.nn.optimizers import RMSProp
+from tfdist.settings import arguments
 
 FOLDERS = ["breakout_plain_v1", "breakout_dueling_v2"]
 Transitions = collections.namedtuple("Transitions", "s_tm1 a_tm1 r_t discount_t s_t")
@@ -75,7 +76,8 @@ def reference(folder, **flags):
     states = np.ascontiguousarray(np.lib.stride_tricks.sliding_window_view(golden["frames"], 4, axis=0))
     discounts = np.float32(0.99 * (golden["terminals"] == 0))
     batch = Transitions(states[:-1], np.int32(golden["actions"]), np.float32(golden["rewards"]), discounts, states[1:])
-    config = AsyncQConfig(frame_shape=(84, 84), num_actions=golden["q"].shape[1], dueling="dueling" in folder, **flags)
+    config = arguments.from_keywords(AsyncQConfig, "async_q", {"preset": "original", **flags})
+    config = config.replace(frame_shape=(84, 84), num_actions=golden["q"].shape[1], dueling="dueling" in folder)
     return golden, config, weights, states, batch
 
 
@@ -104,7 +106,8 @@ def test_the_update_equals_the_originals(folder, case, bonus, kernels):
     batch = batch._replace(r_t=batch.r_t + bonus)
     q_t = QNetwork.of(config)(weights, batch.s_t)
     loss, gradients = loss_and_gradients(config, weights, weights, batch)
-    _, change, mean_square = update(config, weights, weights, batch, float(golden["learning_rate"]))
+    optimizer = RMSProp(config.decay, config.momentum, config.epsilon)
+    _, change, mean_square = update(config, weights, weights, batch, float(golden["learning_rate"]), optimizer)
     assert_close(one_step_targets(batch, q_t, q_t), golden[f"{case}targets"])
     assert_close(loss, golden[f"{case}loss"])
     assert_close([np.linalg.norm(gradients[name]) for name in weights], golden[f"{case}grad_norms"])

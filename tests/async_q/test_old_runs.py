@@ -80,6 +80,7 @@ def test_an_old_run_resumes_from_its_top_and_keeps_its_files(version, settings):
     resumed, output = checkpoint.load(directory), "adv_out" if settings else "q"
     assert resumed.step == resumed.arrays["step"] == 1040
     assert resumed.settings.items() >= {"action_repeat": 2, "num_actions": 6, **settings}.items()
+    assert resumed.settings["optimizer"] == "rmsprop"
     assert resumed.arrays[f"tfdist/target/prediction/{output}/bias"].tolist() == [0, 1, 0, 0, 0, 0]
     assert 0 < np.abs(resumed.arrays[f"prediction/{output}/bias"] - [0, 1, 0, 0, 0, 0]).max() < 0.01
     assert {path: path.read_bytes() for path in before} == before

@@ -61,10 +61,10 @@ def test_the_originals_command_lines_learn_by_its_protocol(tmp_path):
     assert_opens_the_lock(tmp_path / "logs")
 
 
-def test_a_time_limit_is_not_an_ending_and_rewards_are_clipped(tmp_path):
+def test_a_time_limit_is_not_an_ending_and_rewards_keep_their_size(tmp_path):
     train(tmp_path, "--max_step=10000", env_name=tasks.TREADMILL)
-    # 1 + 0.5 + 0.25 + ...; taking the limit for an ending would give 4/3.
-    assert load_model(tmp_path).predict([[1]])["q"][0] == pytest.approx([2, 2], abs=0.05)
+    # 3 + 1.5 + 0.75 + ...; taking the limit for an ending would give 4, and clipping the rewards 2.
+    assert load_model(tmp_path).predict([[1]])["q"][0] == pytest.approx([6, 6], abs=0.15)
 
 
 def test_the_report_has_the_originals_tags_and_line(tmp_path):

@@ -17,6 +17,7 @@ CONVOLUTIONS = ((8, 4), (4, 2), (3, 1))  # The size and the stride of each.
 _SMALLEST_SIDE, _SMALLEST_SIDE_FOR_THREE = 20, 36  # The convolutions leave one pixel of it.
 _DEFAULT_ACTORS = 8
 _ONLY_NAMED = "It only named the original's directory."
+_ONLY_ON_ATARI = "Outside Atari, and with --noclip_rewards, the default is no bound."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,8 +55,8 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
         choices=("opencv", "pillow"),
         sticky=True,
     )
-    min_reward: float = flag(-1.0, "Rewards are raised to this for learning.")
-    max_reward: float = flag(1.0, "Rewards are lowered to this for learning.")
+    min_reward: float | None = flag(-1.0, f"Rewards are raised to this for learning. {_ONLY_ON_ATARI}")
+    max_reward: float | None = flag(1.0, f"Rewards are lowered to this for learning. {_ONLY_ON_ATARI}")
 
     network: str = flag(
         "",
@@ -192,7 +193,7 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
             )
         if self.rollout_size % self.actors:
             raise UserError(f"--num_actors={self.num_actors}: must divide --train_frequency={self.train_frequency}")
-        if self.min_reward > self.max_reward:
+        if self.min_reward is not None and self.max_reward is not None and self.min_reward > self.max_reward:
             raise UserError(f"--min_reward={self.min_reward}: must be at most --max_reward={self.max_reward}")
         if not self.ep_end_choices:
             raise UserError("--ep_end_choices: must list at least one probability")

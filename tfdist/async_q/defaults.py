@@ -4,7 +4,6 @@ from typing import Any
 
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.console import say
-from tfdist.envs.making import is_atari
 
 _OF_ALGORITHM: dict[str, dict[str, Any]] = {
     "pqn": {"optimizer": "adam", "learning_rate": 5e-4, "clip_norm": 10.0, "minibatch_size": 64, "epochs": 2},
@@ -16,14 +15,14 @@ _MOST_ACTORS = 64
 _OF_RMSPROP = {"learning_rate", "decay", "epsilon", "momentum"}  # Whoever set one of these meant it for RMSProp.
 
 
-def with_recipe(config: AsyncQConfig) -> AsyncQConfig:
+def with_recipe(config: AsyncQConfig, *, follow_budget: bool = True) -> AsyncQConfig:
     """Replaces the original's defaults where they do not suit. Given and stored settings stay."""
     config = config.with_defaults(**_OF_ALGORITHM.get(config.algorithm, {}))
     if config.algorithm == "pqn":  # Its rollout is long enough to pay for an exchange.
         config = config.with_defaults(exchange_period=1, ep_end=None if "ep_end_choices" in config.given else 0.01)
     if "train_frequency" not in config.given and config.train_frequency == AsyncQConfig.train_frequency:
         config = config.with_defaults(rollout_steps=_ROLLOUT_STEPS.get(config.algorithm))
-    is_short = config.max_step < _EXPLORING_SHARE * AsyncQConfig.ep_end_t and not is_the_originals(config)
+    is_short = follow_budget and config.max_step < _EXPLORING_SHARE * AsyncQConfig.ep_end_t
     if is_short and not _OF_RMSPROP & (config.given | config.inherited):
         config = config.with_defaults(optimizer="adam")  # RMSProp's first thousand steps are tiny.
     if config.optimizer == "adam":
@@ -38,11 +37,6 @@ def with_recipe(config: AsyncQConfig) -> AsyncQConfig:
         epsilon=1e-8,
         initializer="he",
     )
-
-
-def is_the_originals(config: AsyncQConfig) -> bool:
-    """Whether the original could have run this. Then its defaults and its defects are kept."""
-    return config.algorithm == "one_step_q" and is_atari(config.env_name) and not config.atari_protocol
 
 
 def warn_of_long_schedules(config: AsyncQConfig) -> None:

@@ -9,7 +9,6 @@ import gymnasium
 import numpy as np
 
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.async_q.defaults import is_the_originals
 from tfdist.envs import atari, images, old_readings, wrappers
 from tfdist.envs.making import closing_on_error, find_spec, is_atari, make_env
 from tfdist.envs.parts import Part, parts_read
@@ -52,12 +51,16 @@ def fit_to_environment(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQConfig
     )
 
 
+def with_reward_bounds(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQConfig:
+    """Clipping lets one learning rate serve all Atari games. In any other task it would change which policy is best."""
+    clips = env.has_wrapper_attr("ale") and config.clip_rewards is not False
+    return config if clips else config.with_defaults(min_reward=None, max_reward=None)
+
+
 def with_suitable_defaults(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQConfig:
     """For a new run, replaces those defaults of the original that only suit Atari's screens."""
     if config.atari_protocol or not atari.can_idle(env):
         config = config.with_defaults(random_start=0)
-    if not is_the_originals(config):
-        config = config.with_defaults(corrected=True)
     if config.algorithm == "pqn":
         config = config.with_defaults(layer_norm=True, initializer="he")
     if not config.images:

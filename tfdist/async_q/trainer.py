@@ -92,11 +92,12 @@ class AsyncQ(ModelSystem[AsyncQConfig]):
         if checkpoint is not None:
             config = checkpoints.fit_to_checkpoint(config, checkpoint)
         with environment.make_environment(config, training=False) as env:
-            config = environment.fit_to_environment(config, env)
+            config = environment.with_reward_bounds(environment.fit_to_environment(config, env), env)
             if checkpoint is None:
                 config = environment.with_suitable_defaults(config, env)
             say(describe_reading(env, config.state_shape))
-        config = defaults.with_recipe(config)
+        # A run that the original began stores no settings, and goes on with the original's schedules and optimiser.
+        config = defaults.with_recipe(config, follow_budget=checkpoint is None or checkpoint.command is not None)
         defaults.warn_of_long_schedules(config)
         return config
 

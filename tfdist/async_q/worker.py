@@ -67,7 +67,9 @@ class AsyncQWorker(Worker[AsyncQConfig]):
             a_t = self._next_actions(rollout, exploration)
         else:
             a_t = (next_q(rollout, learner.online_q) if config.double_q else q_t).argmax(axis=2)
-        r_t = rollout.rewards.clip(config.min_reward, config.max_reward)
+        r_t = rollout.rewards
+        if config.min_reward is not None or config.max_reward is not None:
+            r_t = r_t.clip(config.min_reward, config.max_reward)
         discount_t = np.where(rollout.terminated, 0, config.discount)
         return losses.lambda_targets(r_t, discount_t, q_t, a_t, rollout.terminated | rollout.truncated, q_lambda)
 
