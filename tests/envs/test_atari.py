@@ -171,6 +171,28 @@ def test_learning_sees_lives_and_signs_and_scores_are_whole_games(outer_rules):
     assert [row[:3] for row in evaluation.play(game(), lambda: policy, Trial(2, 0), 15)] == [(30, 15, True)] * 2
 
 
+@pytest.mark.parametrize("game", ["Frogger", "Atlantis"])
+def test_a_game_that_goes_on_at_no_lives_ends_when_the_emulator_ends_it(game):
+    def first_game(episodic_life):
+        env = make_env(f"ALE/{game}-v5", EnvSettings(episodic_life=episodic_life), defaults={"obs_type": "ram"})
+        return next(evaluation.play(env, lambda: lambda _: (np.ones(1, int), {}), Trial(1, 0), 9999))[:3]
+
+    assert first_game(episodic_life=True) == first_game(episodic_life=False)
+
+
+def test_an_evaluation_scores_a_game_that_ends_during_a_random_start():
+    game = rules(make_env(gymnasium.envs.registration.EnvSpec("Scripted-v0", Scripted)), random_start=15)
+    rows = list(evaluation.play(game, lambda: lambda _: (np.ones(1, int), {}), Trial(30, 0), 100))
+    assert all(0 < score <= 40 and not cut_off for score, _, cut_off, _ in rows)
+    assert game.unwrapped.resets <= 31  # No game is played and then dropped.
+
+
+def test_the_protocol_drives_a_continuous_joystick():
+    env = make_env("ALE/Pong-v5", EnvSettings(atari_protocol=True, env_kwargs='{"continuous": true}'))
+    idled = env.reset(seed=0)[1]["episode_frame_number"]
+    assert idled > 0 and env.step(env.action_space.sample())[4]["episode_frame_number"] == idled + 4
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "command",

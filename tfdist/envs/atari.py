@@ -61,6 +61,8 @@ class StandardFrames(gymnasium.Wrapper):
         super().__init__(env)
         self._ale = env.get_wrapper_attr("ale")
         self._skip, self._noop_max = skip, noop_max if can_idle(env) else 0
+        is_continuous = isinstance(env.action_space, gymnasium.spaces.Box)
+        self._noop: Any = np.zeros(3, np.float32) if is_continuous else 0  # The stick is centred, and nothing fires.
         height, width = self._ale.getScreenDims()
         # Shrinking makes each band of a frame's rows from one band of the screen's, and few bands change in a step.
         self._bands = math.gcd(height, size[0]) if size[0] <= height and size[1] <= width else 1
@@ -70,7 +72,7 @@ class StandardFrames(gymnasium.Wrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         _, info = self.env.reset(seed=seed, options=options)
         for _ in range(self._noop_max and self.np_random.integers(1, self._noop_max + 1)):
-            _, _, terminated, truncated, info = self.env.step(0)
+            _, _, terminated, truncated, info = self.env.step(self._noop)
             if terminated or truncated:
                 _, info = self.env.reset(options=options)
         return self._resized(self._ale.getScreenGrayscale()), info

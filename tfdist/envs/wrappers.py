@@ -77,7 +77,8 @@ class GameRules(gymnasium.Wrapper):
             if terminated or truncated or life_lost:
                 break
         info = {**self._info, SCORE: score}
-        self._between_lives = life_lost and info["lives"] > 0 and not (terminated or truncated)
+        # Only the game can say that it is over. In some, such as Frogger, the last life is played with 0 lives left.
+        self._between_lives = life_lost and not (terminated or truncated)
         if self._between_lives:
             info[SAME_GAME] = True
         if self._clip_rewards:

@@ -35,9 +35,9 @@ def play(
         say(describe_reading(env))
         actor = Actor(env, trial.seed)
         for episode in range(trial.episodes or _DEFAULT_EPISODES):
-            if episode:
+            if actor.length:
                 actor.restart()
-            policy, ended = new_policy(), False
+            policy, ended = new_policy(), None
             steps = range(trial.max_steps or max_steps)
             for _ in steps if is_muted.get() else tqdm(steps, f"episode {episode}", leave=False, disable=None):
                 actions, _ = policy(_batch_of_one(actor))
@@ -45,11 +45,14 @@ def play(
                 if trial.record:
                     trial.record(np.asarray(env.render()))
                 if actor.info.get(SAME_GAME):  # Only a life is over. In training, too, a policy's memory ends here.
-                    actor.restart()
+                    if ended := actor.restart():  # The game has ended during the idle steps that begin a life.
+                        break
                     policy = new_policy()
-                elif ended := terminated or truncated:
+                elif terminated or truncated:
+                    ended = actor.episode
                     break
-            yield actor.score, actor.length, not ended, actor.success
+            score, length, success = ended or actor.episode
+            yield score, length, not ended, success
 
 
 def summarise(outcomes: npt.ArrayLike, env_name: str, **more: Any) -> dict[str, Any]:

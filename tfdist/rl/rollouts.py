@@ -52,6 +52,11 @@ class Actor:
         success = self.info.get("is_success")
         return math.nan if success is None else float(success)
 
+    @property
+    def episode(self) -> Episode:
+        """The game so far."""
+        return Episode(self.score, self.length, self.success)
+
     def restart(self) -> Episode | None:
         """Begins another episode. Gives the game that is over, unless it has only lost a life."""
         success = self.success
