@@ -10,6 +10,7 @@ import os
 import pickle
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from multiprocessing import reduction
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ Pickled = dict[tuple[int, str], bytes]  # By a hook's index and an attribute's n
 
 class _Record(NamedTuple):
     step: int
+    written: float
     attributes: Pickled
 
 
@@ -53,7 +55,7 @@ def kept_for(hooks: Sequence[object]) -> Iterator[HookMemory]:
             yield memory
         finally:
             if records := list(filter(None, map(_read, memory.files))):
-                _assign(hooks, [*hooks, None], max(reversed(records), key=lambda record: record.step).attributes)
+                _assign(hooks, [*hooks, None], max(records, key=lambda record: record.written).attributes)
 
 
 class Carrier:
@@ -97,7 +99,7 @@ class Carrier:
         with os.fdopen(self._memory.files[index], "wb", closefd=False) as file:
             file.seek(0)
             file.truncate()
-            pickle.dump(_Record(step, changed), file)
+            pickle.dump(_Record(step, time.monotonic(), changed), file)
 
     def _pickled(self) -> Pickled:
         pickled = {}
