@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from tfdist.checkpoint import finding, writing
+from tfdist.checkpoint import finding, partitions, writing
 from tfdist.checkpoint.format import HEADER_KEY, VERSION, VERSION_KEY, Checkpoint
 from tfdist.checkpoint.names import Rename
 from tfdist.console import say
@@ -24,24 +24,31 @@ class DamagedError(UserError):
     """A checkpoint's files are incomplete or corrupt."""
 
 
-def load(path: str | os.PathLike[str], *, rename: Rename = (), ignore_unused: bool = False) -> Checkpoint:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    rename: Rename = (),
+    ignore_unused: bool = False,
+    partition_strategy: partitions.Strategy = (),
+) -> Checkpoint:
     """Reads the checkpoint that a directory, a prefix or any of its files names.
 
     Args:
         path: Where it is.
         rename: `"OLD=NEW,..."`, or a mapping, of name prefixes.
         ignore_unused: A network may leave some of its weights out.
+        partition_strategy: How TF1 looked up partitioned variables: "mod", "div", or a mapping from names to those.
     """
-    return read_first(finding.find(path)).read_as(rename, ignore_unused)
+    return read_first(finding.find(path), partition_strategy).read_as(rename, ignore_unused)
 
 
-def read_first(prefixes: Sequence[Path]) -> Checkpoint:
+def read_first(prefixes: Sequence[Path], partition_strategy: partitions.Strategy = ()) -> Checkpoint:
     """Reads the first prefix. If it is damaged and numbered, says so and goes back through the other numbered ones."""
     numbered = by_age([prefix for prefix in prefixes if finding.step_of(prefix) is not None])
     errors: list[DamagedError] = []
     for prefix in numbered or prefixes[:1]:
         try:
-            checkpoint = read(prefix)
+            checkpoint = read(prefix, partition_strategy)
         except DamagedError as error:
             errors.append(error)
             continue
@@ -90,7 +97,7 @@ def read_outline(prefix: Path) -> Checkpoint | None:
     return Checkpoint(prefix, arrays) if arrays else None
 
 
-def read(prefix: Path) -> Checkpoint:
+def read(prefix: Path, partition_strategy: partitions.Strategy = ()) -> Checkpoint:
     """Reads every variable of one checkpoint, which checks their checksums."""
     with contextlib.suppress(OSError):
         writing.finish_interrupted(prefix.parent)
@@ -101,7 +108,7 @@ def read(prefix: Path) -> Checkpoint:
     try:
         with writing.plain_path(prefix.parent) as directory:
             reader = tf.train.load_checkpoint(str(directory / prefix.name))
-            arrays = {name: np.asarray(reader.get_tensor(name)) for name in reader.get_variable_to_shape_map()}
+            arrays = partitions.joined(str(directory / prefix.name), reader)
     except _READ_ERRORS as error:
         has_data = prefix.is_file() or any(".data-" in path.name for path in finding.files_of(prefix))
         cause = str(getattr(error, "message", error)).split("\n")[0].split(". Perhaps")[0].split(": perhaps")[0]
@@ -112,6 +119,8 @@ def read(prefix: Path) -> Checkpoint:
     version = int(arrays.pop(VERSION_KEY, 0))
     if version > VERSION:
         raise UserError(f"{prefix} is in format {version}, and this tfdist reads up to {VERSION}: upgrade tfdist")
+    if not version:
+        arrays = partitions.in_order_of_ids(prefix, reader, arrays, partition_strategy)
     try:
         header = json.loads(arrays.pop(HEADER_KEY).item()) if version else {}
         return Checkpoint(prefix, arrays, **header)
