@@ -93,10 +93,10 @@ class Sentiment(tfdist.System[Config]):
             session.submit("gradients", reads=["output", ("embedding", words)], labels=labels)
             for words, labels in batches
         )
-        rows = tf.IndexedSlices(
-            values=np.concatenate([result[TABLE] for result in results]) / count,
-            indices=np.concatenate([words for words, _ in batches]),
-        )
+        # As in SyncReplicasOptimizer, a row's mean is over the gradients that hold it, not over all of them.
+        ids = np.concatenate([words for words, _ in batches])
+        holders = sum(np.isin(ids, words) for words, _ in batches)
+        rows = tf.IndexedSlices(np.concatenate([result[TABLE] for result in results]) / holders[..., None], ids)
         means = {name: np.mean([result[name] for result in results], axis=0) for name in ["loss", *HEAD.weights]}
         session.apply_gradients("embedding", {TABLE: rows}, 10 * config.learning_rate)
         session.apply_gradients("output", means, config.learning_rate)

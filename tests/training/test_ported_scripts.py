@@ -132,7 +132,7 @@ def test_the_variables_of_a_sparse_group_have_the_same_rows():
 
 
 def example_under_tf1(example, config, folder):
-    """The script that the example ports, with its replicas' batches as one. Gives its Saver's checkpoint."""
+    """The script that the example ports, with the accumulators of SyncReplicasOptimizer. Gives its checkpoint."""
     start = {name: x for group in example["Sentiment"].groups(config) for name, x in group.weights.items()}
     with tf.Graph().as_default():
         words, labels = v1.placeholder(tf.int64, [None, 5]), v1.placeholder(tf.float32, [None])
@@ -140,25 +140,52 @@ def example_under_tf1(example, config, folder):
             "embedding/table", start["embedding/table"].shape, partitioner=v1.fixed_size_partitioner(2)
         )
         head = [v1.get_variable(name, initializer=start[name]) for name in ("output/weights", "output/bias")]
-        vectors = v1.nn.embedding_lookup(table, words, partition_strategy="div")
-        logits = tf.reduce_mean(vectors, axis=1) @ head[0] + head[1]
+        logits = tf.reduce_mean(v1.nn.embedding_lookup(table, words), axis=1) @ head[0] + head[1]
         loss = v1.losses.sigmoid_cross_entropy(labels, logits[:, 0])
-        gradients = tf.gradients(loss, [*table, *head])
-        with tf.control_dependencies([getattr(gradient, "values", gradient) for gradient in gradients]):
-            updates = [
-                v1.train.AdagradOptimizer(1.0).apply_gradients(zip(gradients[:2], table, strict=True)),
-                v1.train.MomentumOptimizer(0.1, 0.9).apply_gradients(zip(gradients[2:], head, strict=True)),
-            ]
+        pushes, means = [], []
+        for gradient in tf.gradients(loss, [*table, *head]):
+            if isinstance(gradient, tf.IndexedSlices):  # This accumulator merges rows that are sorted and distinct.
+                rows = tf.sort(tf.unique(gradient.indices).y)
+                accumulator = v1.SparseConditionalAccumulator(tf.float32)
+                summed = tf.gather(tf.convert_to_tensor(gradient), rows)
+                pushes.append(accumulator.apply_grad(rows, summed, local_step=config.train_steps))
+                means.append(accumulator.take_indexed_slices_grad(2))
+            else:
+                accumulator = v1.ConditionalAccumulator(tf.float32, gradient.shape)
+                pushes.append(accumulator.apply_grad(gradient, local_step=config.train_steps))
+                means.append(accumulator.take_grad(2))
+        updates = [
+            v1.train.AdagradOptimizer(1.0).apply_gradients(zip(means[:2], table, strict=True)),
+            v1.train.MomentumOptimizer(0.1, 0.9).apply_gradients(zip(means[2:], head, strict=True)),
+        ]
         with v1.Session() as session:
             session.run(v1.global_variables_initializer())
-            for part, rows in zip(table, np.split(start["embedding/table"], 2), strict=True):
-                session.run(part.assign(rows))
+            for index, part in enumerate(table):
+                session.run(part.assign(start["embedding/table"][index::2]))
             for step in range(config.train_steps):
-                batches = [example["batch"](config, config.batch_size, 1 + step, replica) for replica in range(2)]
-                session.run(
-                    updates, dict(zip([words, labels], map(np.concatenate, zip(*batches, strict=True)), strict=True))
-                )
+                for replica in range(2):
+                    batch = example["batch"](config, config.batch_size, 1 + step, replica)
+                    session.run(pushes, dict(zip([words, labels], batch, strict=True)))
+                session.run(updates)
             return v1.train.Saver().save(session, str(folder / "model.ckpt"), write_meta_graph=False)
+
+
+@pytest.mark.parametrize(
+    ("counter", "step"),
+    [
+        ({"global_step": np.int64(41)}, 41),
+        ({"train/global_step": np.float32(41), "epoch": np.int32(40)}, 41),
+        ({"Variable": np.int32(40), "epoch": np.int32(2)}, 40),
+    ],
+)
+def test_a_tf1_folder_resumes_at_its_global_step_and_a_warm_start_at_zero(tmp_path, counter, step):
+    seen = []
+    system = descent(lambda session: seen.append(session.step), optimizer=tfdist.SGD())
+    helpers.save_with_tf1(tmp_path / "old" / "model.ckpt-40", START | counter)
+    train(tmp_path / "warm", system=system, steps=1, init_from=str(tmp_path / "old"))
+    for steps in (43, 44):
+        train(tmp_path / "old", system=system, steps=steps)
+    assert seen == [0, *range(step, 44)]
 
 
 @pytest.mark.slow

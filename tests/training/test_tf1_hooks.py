@@ -1,5 +1,6 @@
 """TF1's hooks, as they are."""
 
+import functools
 import logging
 
 import numpy as np
@@ -9,7 +10,7 @@ import tensorflow as tf
 import tfdist
 from tests.helpers import events
 from tests.toy import Toy
-from tests.training.test_loop import saved, train
+from tests.training.test_loop import Terminate, saved, train
 
 v1 = tf.compat.v1.train
 
@@ -126,3 +127,38 @@ def test_a_trainer_takes_them_through_learn(tmp_path):
     settings = {"preset": "cartpole", "num_workers": 0, "num_threads": 1, "run_dir": str(tmp_path)}
     tfdist.learn("async_q", hooks=[hook, v1.StopAtStepHook(last_step=2000)], **settings)
     assert hook.results[-1][0] == saved(tmp_path)[0] < 5000 and np.all(np.array(hook.results)[:, 1] > 0)
+
+
+def raising(error, where):
+    def fail(*_):
+        raise error
+
+    return type("Raising", (v1.SessionRunHook,), {where: fail})()
+
+
+def test_end_is_called_exactly_when_a_monitored_session_calls_it(tmp_path):
+    def under_tf1(hooks):
+        with tf.Graph().as_default():
+            step = tf.no_op()
+            with v1.MonitoredSession(hooks=hooks) as session:
+                session.run(step)
+
+    errors = [ValueError(), KeyboardInterrupt(), StopIteration(), tf.errors.OutOfRangeError(None, None, "no input")]
+    cases = [(error, "after_run") for error in errors] + [(errors[2], "before_run"), (errors[0], "end")]
+    outcomes = []
+    for number, (error, where) in enumerate(cases):
+        for run in (under_tf1, functools.partial(train, tmp_path / str(number), steps=1)):
+            ended = []
+            witness = type("Witness", (v1.SessionRunHook,), {"end": lambda *_, ended=ended: ended.append("end")})()
+            try:
+                run([raising(error, where), witness])
+            except type(error):
+                ended.append("raised")
+            outcomes += ended
+    assert outcomes[0::2] == outcomes[1::2] == ["raised", "raised", "end", "end", "end", "raised"]
+
+
+def test_a_signal_is_no_end_to_a_tf1_hook(tmp_path):
+    final = v1.FinalOpsHook("a")
+    train(tmp_path, [Terminate(), final], steps=4)
+    assert (saved(tmp_path)[0], final.final_ops_values) == (2, None)

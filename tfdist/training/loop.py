@@ -121,7 +121,9 @@ def _train_and_save(launch: Launch, session: Session, hooks: Sequence[standard.H
             folder.mkdir(parents=True, exist_ok=True)
         failures = [TfdistError(f"{launch.named.path} was deleted during the run, which has saved there and stopped")]
     session._remember_hooks()  # Not as `end` leaves them, which may be unfit for another step.
-    failures += [error for error in _call_all(hooks, "end", session) if not isinstance(error, Abandoned)]
+    for hook in hooks:
+        session._stop_requested &= not failures  # The hooks that follow must not take the run for finished.
+        failures += [error for error in _call_all([hook], "end", session) if not isinstance(error, Abandoned)]
     if session._carrier:
         session._carrier.hand_back(session.step)
     try:

@@ -11,7 +11,7 @@ from tfdist import limits
 from tfdist.checkpoint import Checkpoint, finding, load, reading
 from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
-from tfdist.console import say
+from tfdist.console import muted, say
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.settings import registry
@@ -34,7 +34,7 @@ def preview(system_class: type[System[C]], config: C) -> C:
     path = Path(places(system_class.name, config).checkpoints).expanduser()
     stored: Mapping[str, Any] = {}
     for prefix in reading.by_age(finding.in_directory(path)) if path.is_dir() else ():
-        with contextlib.suppress(UserError):  # `restore` says what is wrong with it.
+        with contextlib.suppress(UserError), muted():  # `restore` says what is wrong with it.
             if (checkpoint := reading.read(prefix)).command == system_class.name:
                 stored = checkpoint.settings
             break
@@ -57,6 +57,8 @@ def restore(
     own = saving.newest(directory, system_class.checkpoint_name)
     if own and own.command not in (None, system_class.name):
         raise UserError(f"{path} is a run of {own.command}, not of {system_class.name}: choose another --run_dir")
+    if own and own.command is None:
+        own = own.replace(step=_global_step(own))
     found = own or _initial(system_class, config) or system_class.warm_start(config)
     if found:  # The run's own checkpoints have the new names already, when the same command line is run again.
         found = found.read_as(() if own and own.command else config.rename, config.ignore_unused)
@@ -116,6 +118,17 @@ def _initial(system_class: type[System[Any]], config: TrainingConfig) -> Checkpo
     if found.command not in (None, system_class.name):
         raise UserError(f"--init_from: {found.path} is a checkpoint of {found.command}, not of {system_class.name}")
     return found
+
+
+def _global_step(checkpoint: Checkpoint) -> int:
+    """The step of a TF1 script: its `global_step` in any scope, or the unnamed counter that numbered the file."""
+    scalars = {
+        name: int(array.item())
+        for name, array in sorted(checkpoint.arrays.items(), key=lambda item: len(item[0]))
+        if array.size == 1 and array.dtype.kind in "iuf" and 0 <= array.item() < 2**63 and array.item() % 1 == 0
+    }
+    named = [step for name, step in scalars.items() if name.rpartition("/")[2] == "global_step"]
+    return next(iter(named or [step for step in scalars.values() if step == finding.step_of(checkpoint.path)]), 0)
 
 
 def _at_zero(checkpoint: Checkpoint) -> Checkpoint:

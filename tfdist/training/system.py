@@ -94,7 +94,7 @@ class System(abc.ABC, Generic[C]):
         """Translates a checkpoint into today's names, and sets the counters that an old one implies.
 
         Every weight must then be present; optimiser state that is absent starts afresh. A warm start (`resuming` is
-        False) arrives with its counters at zero.
+        False) arrives with its counters at zero, and a TF1 folder's checkpoint with its `global_step` as `step`.
         """
         return checkpoint
 

@@ -178,7 +178,7 @@ class _Adapter(Hook):
         if session.finished:  # Units that are still in flight are counted, but TF1 ran no step after a stop.
             return
         context = _v1.train.SessionRunContext(_v1.train.SessionRunArgs(fetches=None), self._lookup)
-        with self._waiting_for_reports(), self._as_in_tf1():
+        with _ending_with_the_input(session), self._waiting_for_reports(), self._as_in_tf1():
             request = self._hook.before_run(context)
             if request is not None:
                 self._lookup.names_in([] if request.fetches is None else request.fetches, request.feed_dict)
@@ -190,7 +190,7 @@ class _Adapter(Hook):
         self._lookup.reported.update({**report.extras, **report.scalars})
         if self._context is None:
             return
-        with self._waiting_for_reports(), self._as_in_tf1():
+        with _ending_with_the_input(session), self._waiting_for_reports(), self._as_in_tf1():
             results = None if self._fetches is None else self._lookup.run(self._fetches)
             self._hook.after_run(
                 self._context, _v1.train.SessionRunValues(results, _v1.RunOptions(), _v1.RunMetadata())
@@ -199,7 +199,7 @@ class _Adapter(Hook):
             session.request_stop()
 
     def end(self, session: Session) -> None:
-        if session.restarting:
+        if not session.finished:  # `MonitoredSession` skips `end` when an exception, Ctrl-C's too, leaves its block.
             return
         try:
             with self._as_in_tf1():
@@ -207,7 +207,8 @@ class _Adapter(Hook):
         except _NotReportedError as error:
             self._awaited.update(error.args)
         reported = self._lookup.reported  # It is empty if there was nothing left to do.
-        if session.finished and reported and (never := self._awaited - reported.keys()):
+        self._coordinator.raise_requested_exception()
+        if reported and (never := self._awaited - reported.keys()):
             raise UserError(self._lookup.complaint(min(never)))
 
     @contextlib.contextmanager
@@ -231,6 +232,15 @@ class _Adapter(Hook):
         if len(operations := graph.get_operations()) > len(graph.tensors):
             built = [op.name for op in operations if not op.outputs or graph.name_of(op.outputs[0]) is None]
             raise _refusal(self._hook, f"adds the op {built[-1]} to a TF1 graph")
+
+
+@contextlib.contextmanager
+def _ending_with_the_input(session: Session) -> Iterator[None]:
+    """To `MonitoredSession` these two errors are no failure: they say that the input has run out."""
+    try:
+        yield
+    except (tf.errors.OutOfRangeError, StopIteration):
+        session.request_stop()
 
 
 def _refusal(hook: object, reason: str, counterpart: str = "") -> UserError:
