@@ -13,6 +13,7 @@ Without `--step_timeout`, a call's limit follows from the longest calls so far. 
 `history` and `learn` carry them to another.
 
 No thread can look while a call holds Python's lock. For that case a process `share`s its state with its reaper.
+`cluster.hangs` has the remedies.
 """
 
 import contextlib
@@ -22,8 +23,12 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
+
+from tfdist.errors import Abandoned, TfdistError
 
 FLOOR_SECONDS = 60.0
 # For the first call of a kind, which may compile or launch a simulator, and for every call after a hang.
@@ -32,18 +37,35 @@ FACTOR = 10.0
 SHARED_BYTES = 24
 _ENVIRONMENT_CALLS = ("constructor", "reset", "step", "render", "close")
 _LONGEST_GAP_SECONDS = 1.0
+_PACKAGE = str(Path(__file__).parent) + os.sep
+_DEBUGGERS = ("bdb", "pydevd")
 # The shared numbers: when a `Watch` last looked, the default limit of the newest call, and the largest that it saw.
 _LOOKED, _NEWEST, _LARGEST = range(3)
 
 _Entry = tuple[str, float, float]  # A call's name, when it began, and its default limit.
 _calls: dict[int, _Entry] = {}
+_progress: dict[int, float] = {}
+_owners: dict[int, int] = {}
+_abandoned: set[int] = set()
 _longest: dict[str, float] = {}
 _limits: dict[str, float] = {}
 _floor = FLOOR_SECONDS
 _private = _shared = memoryview(bytearray(SHARED_BYTES)).cast("d")
 
 
-class timed:  # noqa: N801 (it is used as a function is, and a class costs less than `contextmanager`)
+class HungError(TfdistError):
+    """A call was interrupted, since it had hung."""
+
+    def __init__(self, call: "Call") -> None:
+        super().__init__(f"the run {call}")
+        self.call = call
+
+
+class _Interruption(BaseException):
+    """Gets past an environment's `except Exception`. `timed` turns it into a `HungError`."""
+
+
+class timed:  # A class costs less than a `contextmanager`, and this runs at every step.
     """Marks the block as one call, which must end in time. A call inside it counts as progress, and restarts its time.
 
     Args:
@@ -62,14 +84,20 @@ class timed:  # noqa: N801 (it is used as a function is, and a class costs less 
         self._outer = _calls.get(self._thread)
         _begin(self._thread, self._name, self._began)
 
-    def __exit__(self, failure: object, *_: object) -> None:
+    def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
         name, now = self._name, time.monotonic()
-        if name and not failure and now - self._began > _longest.get(name, -1.0):
+        if name and failure is None and now - self._began > _longest.get(name, -1.0):
             learn({name: min(now - self._began, default_limit(name))})  # A suspended process may have slept for days.
         _begin(self._thread, self._outer and self._outer[0], now)
+        if self._thread in _abandoned:
+            _abandoned.remove(self._thread)
+            raise Abandoned
+        if isinstance(failure, _Interruption):
+            raise HungError(*failure.args) from None
 
 
 def _begin(thread: int, name: str | None, now: float) -> None:
+    _progress[thread] = now
     if name:
         _shared[_NEWEST] = limit = _limits.get(name) or default_limit(name)
         _calls[thread] = name, now, limit
@@ -83,7 +111,7 @@ def default_limit(name: str) -> float:
     """The seconds that such a call may take without `--step_timeout`."""
     if name in _ENVIRONMENT_CALLS:  # One limit serves them all, since any of them may launch the simulator again.
         longest = max(_longest.get(call, 0.0) for call in _ENVIRONMENT_CALLS)
-        return max(FACTOR * longest, _floor if name in _longest else PATIENT_SECONDS)
+        return max(FACTOR * longest, _floor if name in _longest or name == "close" else PATIENT_SECONDS)
     return max(FACTOR * _longest.get(name, math.inf), PATIENT_SECONDS)
 
 
@@ -112,6 +140,8 @@ class Call(NamedTuple):
     seconds: float
     limit: float
     place: str
+    thread: int
+    began: float
 
     @property
     def has_hung(self) -> bool:
@@ -131,7 +161,7 @@ class Watch:
         self._seconds: dict[tuple[int, _Entry], float] = {}
 
     def look(self) -> dict[int, Call]:
-        """The calls in progress, by `threading.get_ident()`.
+        """The calls in progress, by the `threading.get_ident()` of the thread that waits for each.
 
         Look at least once a second. A longer gap counts as one second, so that Ctrl-Z makes no call late.
         """
@@ -139,10 +169,59 @@ class Watch:
         gap, calls = min(self._looked - before, _LONGEST_GAP_SECONDS), _calls.copy()
         self._seconds = {key: self._seconds.get(key, -gap) + gap for key in calls.items()}
         _shared[_LOOKED], _shared[_LARGEST] = self._looked, max((entry[2] for entry in calls.values()), default=0.0)
-        return {
-            thread: Call(name, seconds, self._step_timeout or default_limit(name), place_of(thread))
-            for (thread, (name, _, _)), seconds in self._seconds.items()
-        }
+        found = {}
+        for (thread, (name, began, _)), seconds in sorted(self._seconds.items(), key=lambda item: item[1]):
+            limit = self._step_timeout or default_limit(name)
+            if seconds >= limit and _is_in_a_debugger(thread):
+                limit = math.inf
+            found[_owners.get(thread, thread)] = Call(name, seconds, limit, place_of(thread), thread, began)
+        return found
+
+
+@contextlib.contextmanager
+def working_for(owner: int) -> Iterator[None]:
+    """Inside the block, a `Watch` reports this thread's calls as those of `owner`, which waits for it."""
+    _owners[threading.get_ident()] = owner
+    try:
+        yield
+    finally:
+        del _owners[threading.get_ident()]
+
+
+def last_progress(thread: int) -> float | None:
+    """When the thread last began or ended a call."""
+    return _progress.get(thread)
+
+
+def abandon(call: Call) -> bool:
+    """Stops timing a call, which raises `Abandoned` should it ever end. False if it has ended already."""
+    _abandoned.add(call.thread)
+    if (entry := _calls.get(call.thread)) and entry[1] == call.began:
+        _begin(call.thread, None, time.monotonic())
+    elif call.thread in _abandoned:
+        _abandoned.discard(call.thread)
+        return False
+    return True
+
+
+def interrupt_if_overdue(step_timeout: float | None) -> None:
+    """For a signal's handler: makes this thread's call raise `HungError`, unless another has begun in the meantime."""
+    thread, now = threading.get_ident(), time.monotonic()
+    if entry := _calls.get(thread):
+        name, began, _ = entry
+        # The frames of the handler lie above that of the environment.
+        stack = traceback.extract_stack()
+        frame = next(frame for frame in reversed(stack) if not frame.filename.startswith(_PACKAGE))
+        limit = step_timeout or default_limit(name)
+        if now - began >= limit:
+            raise _Interruption(Call(name, now - began, limit, f"{frame.filename}:{frame.lineno}", thread, began))
+
+
+def _is_in_a_debugger(thread: int) -> bool:
+    frame = sys._current_frames().get(thread)
+    return bool(frame) and any(
+        caller.f_globals.get("__name__") in _DEBUGGERS for caller, _ in traceback.walk_stack(frame)
+    )
 
 
 def place_of(thread: int) -> str:
@@ -165,7 +244,8 @@ def share(memory: mmap.mmap) -> Iterator[None]:
 def _forget_the_parent() -> None:
     global _shared
     _shared = _private
-    _calls.clear()
+    for by_thread in (_calls, _owners, _abandoned):
+        by_thread.clear()
 
 
 os.register_at_fork(after_in_child=_forget_the_parent)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import functools
+import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfdist import watchdog
 from tfdist.cluster import messages, network, rounds, tensorflow_setup
 from tfdist.cluster.executors import Executor, Names, Rows, Unit
 from tfdist.cluster.groups import Group
 from tfdist.cluster.network import Task
+from tfdist.cluster.silences import Silences
 from tfdist.cluster.spec import addresses
 from tfdist.cluster.tensorflow_setup import THREADS_VARIABLE
 from tfdist.errors import UserError
@@ -28,10 +30,12 @@ _WAITING_CALLS = 2 * rounds.STARTED_AHEAD + 8
 class ClusterExecutor(Executor):
     """`ParameterServerStrategy` and `ClusterCoordinator` over the given tasks. A process can connect only once."""
 
-    def __init__(self, chief: Task, tasks: Sequence[Task], leader: Task, *, warn: bool) -> None:
+    def __init__(self, chief: Task, tasks: Sequence[Task], leader: Task, silences: Silences, *, warn: bool) -> None:
         super().__init__()
         self.tasks = tasks
         self._leader = leader
+        self._silences = silences
+        self._heard: set[int] = set()
         self._workers = {task: device for task, device in _devices(tasks).items() if task.job == "worker"}
         self.workers = len(self._workers)
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
@@ -52,10 +56,28 @@ class ClusterExecutor(Executor):
 
     def greet(self, greeting: dict[str, Any]) -> list[Future[Any]]:
         asking = ThreadPoolExecutor(self.workers, "activity")
-        for task, device in self._workers.items():
-            self._watch(task.index, functools.partial(asking.submit, _tell, device, "activity", None))
         signed = {**greeting, "leader": dataclasses.astuple(self._leader), "token": self._token}
-        return [self._pool.submit(_tell, device, "greet", signed) for device in _devices(self.tasks).values()]
+
+        def greet(task: Task, device: str) -> Any:
+            if task.job == "worker":
+                # It must have answered once before it builds anything, which may hold Python's lock for long.
+                first = asking.submit(self._ask, task.index, device)
+                later = (asking.submit(self._ask, task.index, device) for _ in itertools.count())
+                self._watch(task.index, itertools.chain([first], later).__next__)
+                first.result()
+            return _tell(device, "greet", signed)
+
+        return [self._pool.submit(greet, task, device) for task, device in _devices(self.tasks).items()]
+
+    def _ask(self, index: int, device: str) -> Any:
+        activity, history = _tell(device, "activity", watchdog.history())
+        watchdog.learn(history)
+        self._silences.clear(index)
+        self._heard.add(index)
+        return activity
+
+    def _on_silence(self, index: int, seconds: float) -> None:
+        self._silences.add(index, seconds, was_heard=index in self._heard)
 
     def _compile(self, reads: Names, trains: Names, rows: Rows) -> Any:
         def unit(rows: Rows, message: tf.Tensor) -> tf.Tensor:

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from typing import NamedTuple
 
+from tfdist import watchdog
 from tfdist.cluster.schedulers import cpu_quota
 from tfdist.settings import Settings, flag
 
@@ -86,6 +87,11 @@ class ClusterConfig(Settings):
     max_env_restarts: int = flag(
         3, "Times in ten minutes that a worker rebuilds its environments after an exception.", minimum=0
     )
+
+    @property
+    def hang_seconds(self) -> float:
+        """About how long it takes to find that a call has hung, when that happens again and again."""
+        return self.step_timeout or watchdog.PATIENT_SECONDS
 
     def default_workers(self) -> int:
         """How many workers, or threads, there are when no flag says so."""

@@ -25,6 +25,7 @@ Rows = dict[str, Any]  # For each sparse group of a unit, the ids that it names,
 Unit = tuple[Any, Rows]  # What `_compile` made, and the rows to call it with.
 Pulled = list[list[tf.Tensor]]  # The vectors of each group that a unit reads, then of each that it trains.
 STALL_SECONDS = 30.0
+_LOOKS = 30  # In that time.
 
 
 class Executor(abc.ABC):
@@ -88,24 +89,28 @@ class Executor(abc.ABC):
         return (self._units[key], rows), request
 
     def _watch(self, index: int, activity: Callable[[], Future[Any]]) -> None:
-        """Starts to look at a worker now and then, and names it whenever one call has lasted `STALL_SECONDS` more."""
+        """Starts to ask a worker what it is doing, and names it after each `STALL_SECONDS` without progress."""
 
         def watch() -> None:
-            asked, call, looks = None, None, 0
-            while not self._closed.wait(STALL_SECONDS / 3):
+            asked, mark, looks = None, None, 0
+            while not self._closed.wait(STALL_SECONDS / _LOOKS):
                 if asked is None or asked.done():
                     asked = activity()
                 try:
-                    now, where = asked.result(timeout=STALL_SECONDS / 30) or (None, "")
+                    now, where = asked.result(timeout=STALL_SECONDS / _LOOKS / 4) or (None, "")
                 except TimeoutError:
                     now, where = "silent", "and its Python does not answer"
+                    self._on_silence(index, STALL_SECONDS / _LOOKS)
                 except DisconnectedError:
                     return
-                call, looks = now, looks + 1 if now == call else 0
-                if call is not None and looks and looks % 3 == 0:
-                    say(f"Still waiting for worker {index}, after {looks * STALL_SECONDS / 3:.0f} s {where}.")
+                mark, looks = now, looks + 1 if now == mark else 0
+                if mark is not None and looks and looks % _LOOKS == 0:
+                    say(f"Still waiting for worker {index}, after {looks * STALL_SECONDS / _LOOKS:.0f} s {where}.")
 
         threading.Thread(target=watch, daemon=True).start()
+
+    def _on_silence(self, index: int, seconds: float) -> None:  # noqa: B027 (a thread always answers)
+        """A worker has not answered for that much longer."""
 
     def _pull(self, reads: Names, trains: Names, rows: Rows) -> Pulled:
         shared = {name: self.groups[name] for name in reads + trains}

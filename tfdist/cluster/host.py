@@ -1,9 +1,10 @@
 """Keeps a `Worker` running: builds it, gives it units, and builds it anew when its environment fails."""
 
 import contextlib
+import copy
+import dataclasses
 import itertools
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +13,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from tfdist import watchdog
 from tfdist.cluster import devices, messages, signals
 from tfdist.cluster.peers import Closed, Mailbox, Peers
 from tfdist.cluster.processes import RestartBudget, release_free_memory
@@ -31,8 +33,8 @@ _working = threading.local()
 class WorkerHost:
     """Runs units on a `Worker`: loads its replicas, calls it, and hands back its changes.
 
-    Call it from one thread, so that an environment is built, stepped and closed on the same one. Only `activity` and
-    the mailbox are for other threads.
+    Call it from one thread, so that an environment is built, stepped and closed on the same one. Only `activity`,
+    `successor` and the mailbox are for other threads.
     """
 
     def __init__(self, system: Blueprint, index: int, rank: int | None = None) -> None:
@@ -47,6 +49,7 @@ class WorkerHost:
         self._doing: tuple[int, str, int] | None = None
         self._shown: set[type] = set()
         self._mailbox = "", Mailbox()
+        self._peers = Peers()
 
     def prepare(self, settings: dict[str, Any], count: int, entropy: list[int], run: str, size: int) -> np.ndarray:
         """Builds the worker and returns the reply. One built for the same run is kept, replay and all.
@@ -75,6 +78,7 @@ class WorkerHost:
         if place := request.pop("place", None):
             rank, count, token = place
             peers = request["arguments"]["peers"] = Peers(rank, count, self.mailbox(token))
+        self._peers = peers
 
         def attempt(worker: Worker[Any]) -> list[np.ndarray]:
             if peers.has_sent:  # All must begin again, which a new coordinator brings about.
@@ -103,19 +107,32 @@ class WorkerHost:
             mailbox.close()
         return mailbox
 
-    def activity(self) -> tuple[int, str] | None:
-        """The number of the call in progress, and where it has got to."""
-        if (doing := self._doing) is None:
+    def activity(self) -> tuple[str, str] | None:
+        """A mark that changes with any progress, and where the call is. None if it is idle or waits for peers."""
+        if (doing := self._doing) is None or self._mailbox[1].is_waiting:
             return None
         number, method, thread = doing
-        frame = sys._current_frames()[thread]
-        return number, f"in {method}, at {frame.f_code.co_filename}:{frame.f_lineno}"
+        return f"{number} {watchdog.last_progress(thread)}", f"in {method}, at {watchdog.place_of(thread)}"
+
+    def successor(self, call: watchdog.Call) -> "WorkerHost":
+        """The host that goes on, on another thread, since that call of this one has hung.
+
+        Raises:
+            TfdistError: It has hung too often, or in a unit that cannot begin again.
+        """
+        if self._peers.has_sent:
+            raise TfdistError(f"worker {self._index} {call}. Its peers are halfway through that unit.")
+        self._count_hang(call)
+        host = copy.copy(self)
+        host._worker = host._doing = None
+        host._context = self._context and dataclasses.replace(self._context)  # What was opened stays with this one.
+        return host
 
     def close(self) -> None:
         """Closes the worker and what it registered, whatever state an exception left them in."""
         worker, self._worker = self._worker, None
         if self._context is not None:
-            with contextlib.suppress(Exception, SystemExit), self._context._opened:
+            with contextlib.suppress(Exception, SystemExit), self._timed("close"), self._context._opened:
                 if worker is not None:
                     worker.close()
 
@@ -128,7 +145,8 @@ class WorkerHost:
             }
             self._context = WorkerContext(self._index, self._count, replicas, self._rng)
         self._replicas = self._context.replicas
-        worker = self._system.worker_class(self._config, self._context)
+        with self._timed("__init__"):
+            worker = self._system.worker_class(self._config, self._context)
         release_free_memory()
         return worker
 
@@ -151,7 +169,8 @@ class WorkerHost:
             if isinstance(replica := self._replicas[name], TableReplica):
                 replica.select(ids[name])
             replica.load(group_vectors)
-        reply = messages.success(getattr(worker, method)(**arguments))
+        with self._timed(method):
+            reply = messages.success(getattr(worker, method)(**arguments))
         return [reply, *(vector for name in trains for vector in self._replicas[name].changes(pulled[name][0]))]
 
     def _persevere(self, method: str, work: Callable[[Worker[Any]], T]) -> T:
@@ -168,6 +187,11 @@ class WorkerHost:
                 self.close()
                 self._judge(error)
 
+    def _timed(self, method: str) -> watchdog.timed:
+        """Times a user's method as a whole, since its simulator may be out of sight. tfdist's own mark their calls."""
+        is_ours = self._system.worker_class.__module__.startswith("tfdist.")
+        return watchdog.timed(None if is_ours else f"its worker's {method}")
+
     @contextlib.contextmanager
     def _at_work(self, method: str) -> Iterator[None]:
         try:
@@ -180,6 +204,9 @@ class WorkerHost:
     def _judge(self, error: BaseException) -> None:
         """Raises the error that ends the run, or announces another try."""
         name, trace = f"worker {self._index}", "".join(traceback.format_exception(error)).rstrip()
+        if isinstance(error, watchdog.HungError):
+            self._count_hang(error.call)
+            return
         if isinstance(error, UserError):
             raise UserError(f"{name}: {error}") from None
         if "main thread" in str(error) and threading.current_thread() is not threading.main_thread():
@@ -194,6 +221,13 @@ class WorkerHost:
             self._shown.add(type(error))
             say(trace)
         say(f"{name}: {type(error).__name__}: {error}. Rebuilding its environments.")
+
+    def _count_hang(self, call: watchdog.Call) -> None:
+        if not self._budget.take(call.seconds):
+            spent = f"--max_env_restarts={self._config.max_env_restarts} is used up"
+            raise TfdistError(f"worker {self._index} {call}, and {spent}. Raise --step_timeout if it is only slow.")
+        watchdog.be_patient()
+        say(f"worker {self._index} {call}. Rebuilding its environments.")
 
 
 def _is_a_bug(error: BaseException, worker_class: type) -> bool:

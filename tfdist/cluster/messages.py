@@ -108,8 +108,12 @@ def decode(message: np.ndarray) -> Any:
 
 def fulfil(future: Future[Any], call: Callable[[], Any]) -> None:
     """Gives `future` the result of `call`, or its exception. A cancelled future is skipped."""
-    if not future.set_running_or_notify_cancel():
-        return
+    if future.set_running_or_notify_cancel():
+        settle(future, call)
+
+
+def settle(future: Future[Any], call: Callable[[], Any]) -> None:
+    """The same for a future that is running already."""
     try:
         future.set_result(call())
     except Exception as error:

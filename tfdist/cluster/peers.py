@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tfdist import watchdog
 from tfdist.cluster import messages
 from tfdist.errors import Abandoned
 from tfdist.nn.layout import aligned_empty
@@ -37,12 +38,18 @@ class Mailbox:
         self._incoming: dict[int, Parcels] = {}
         self._changed = threading.Condition()
         self._closed = False
+        self.is_waiting = False  # Whether its worker is waiting for the others.
 
     def swap(self, parcels: Parcels) -> Parcels:
         """Takes part in the next round: gives a parcel for each rank, and gets one from each."""
         number = next(self._rounds)
         self._put(self._outgoing, number, parcels)
-        return self._get(self._incoming, number)
+        self.is_waiting = True
+        try:
+            with watchdog.timed(None):
+                return self._get(self._incoming, number)
+        finally:
+            self.is_waiting = False
 
     def take(self, number: int) -> Parcels:
         """What the worker sends in that round."""

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ctypes
 import gc
+import json
 import multiprocessing
 import os
 import signal
@@ -14,18 +15,18 @@ import time
 import traceback
 from collections.abc import Callable
 from os import _exit  # Bound now, since `host.catching_exit` replaces the module's.
-from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
 from tqdm import tqdm
 
 from tfdist import console
-from tfdist.cluster import signals, tensorflow_setup
+from tfdist.cluster import reaper, signals, tensorflow_setup
 from tfdist.cluster.config import RESTART_WINDOW_SECONDS
 from tfdist.errors import ReportedError, TfdistError
 from tfdist.settings import registry
 
+HUNG_STATUS = 124  # As of the command `timeout`.
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _NO_RESULT = -1
 _CAUSE_BYTES = 4096
@@ -78,8 +79,15 @@ class Child:
         return signal.Signals(-status) if status and status < 0 else None
 
     @property
+    def has_hung(self) -> bool:
+        """Whether it was ended because a call took longer than `--step_timeout`."""
+        return self.killed_by == reaper.HUNG or (self.result is None and self._process.exitcode == HUNG_STATUS)
+
+    @property
     def fate(self) -> str:
         """How it ended, in words."""
+        if self.has_hung:
+            return "has hung"
         if self.killed_by:
             return f"was killed by {self.killed_by.name}"
         return f"exited {'abruptly ' if self.result is None else ''}with status {self._process.exitcode}"
@@ -173,14 +181,15 @@ def _outcome_of(function: Callable[[], int]) -> tuple[int, str]:
         return 1, f"{type(error).__name__}: {error}"
 
 
-def start_reaper(last_words: str = "") -> subprocess.Popen[bytes]:
-    """Starts a small process that, once this one is dead, kills its descendants, such as simulators, and says so."""
-    script = Path(__file__).with_name("reaper.py")
+def start_reaper(orders: reaper.Orders | None = None) -> subprocess.Popen[bytes]:
+    """Starts a small process that, once this one is dead, kills its descendants, such as simulators."""
+    orders = orders or reaper.Orders()
     return subprocess.Popen(
-        [sys.executable, "-P", str(script), str(os.getpid()), last_words],
+        [sys.executable, "-P", reaper.__file__, str(os.getpid()), json.dumps(orders)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
-        stderr=None if last_words else subprocess.DEVNULL,
+        stderr=None if orders.who else subprocess.DEVNULL,
+        pass_fds=[] if orders.memory is None else [orders.memory],
         start_new_session=True,
     )
 
@@ -196,11 +205,13 @@ class RestartBudget:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
+        self._hung_seconds = 0.0
         self._times: collections.deque[float] = collections.deque()
 
-    def take(self) -> bool:
-        """Counts a restart, if one is left."""
-        now = time.monotonic()
+    def take(self, hung_seconds: float = 0.0) -> bool:
+        """Counts a restart, if one is left. The wait for a hung call is left out, or a loop of hangs would not end."""
+        self._hung_seconds += hung_seconds
+        now = time.monotonic() - self._hung_seconds
         while self._times and now - self._times[0] > RESTART_WINDOW_SECONDS:
             self._times.popleft()
         if len(self._times) >= self._limit:

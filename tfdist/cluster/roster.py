@@ -10,6 +10,9 @@ from tfdist.cluster.spec import Cluster, Task
 from tfdist.console import say
 from tfdist.errors import TfdistError, UserError
 
+Serve = Callable[[Task, bool], int]  # Runs a task, given whether an earlier process of it has hung.
+_EXILE_SECONDS = 600.0
+
 
 class Roster:
     """The ps and worker tasks as the supervisor last saw them.
@@ -18,7 +21,7 @@ class Roster:
         answering: The tasks that answered the latest probe.
     """
 
-    def __init__(self, cluster: Cluster, config: ClusterConfig, serve: Callable[[Task], int]) -> None:
+    def __init__(self, cluster: Cluster, config: ClusterConfig, serve: Serve) -> None:
         self.answering: set[Task] = set()
         self._cluster = cluster
         self._config = config
@@ -28,6 +31,8 @@ class Roster:
         # When each task that is thought to be alive counts as lost if it stays silent.
         self._answer_by: dict[Task, float] = {}
         self._starting: set[Task] = set()
+        self._have_hung: set[Task] = set()
+        self._exiled_until: dict[Task, float] = {}
 
     def start(self) -> None:
         """Starts the tasks that this process owns."""
@@ -52,6 +57,11 @@ class Roster:
     def update(self) -> set[Task]:
         """Probes every task, and returns those that have just been lost. Owned ones are started again."""
         answers = network.probe_all(self._cluster.servers)
+        for task, until in list(self._exiled_until.items()):
+            if answers[task] is network.Answer.REFUSED or time.monotonic() > until:
+                del self._exiled_until[task]
+            else:
+                answers[task] = network.Answer.SILENT
         self.answering = {task for task, answer in answers.items() if answer is network.Answer.PRESENT}
         self._starting -= self.answering
         self._answer_by.update(dict.fromkeys(self.answering, time.monotonic() + self._config.peer_timeout))
@@ -59,6 +69,20 @@ class Roster:
         for task, fate in lost.items():
             self._lose(task, fate)
         return set(lost)
+
+    def expel(self, task: Task) -> None:
+        """Loses a worker that takes no calls, though it answers probes.
+
+        One that someone else has started cannot be told to leave. It is left out until it has ended, or for a while.
+        """
+        if self.is_foreign(task):
+            self._exiled_until[task] = time.monotonic() + _EXILE_SECONDS
+        advice = ". Start it again" if self.is_foreign(task) else ""
+        self._lose(task, f"has not taken a call for too long (--step_timeout){advice}", has_hung=True)
+
+    def is_exiled(self, task: Task) -> bool:
+        """Whether a call to the task would never return."""
+        return task in self._exiled_until
 
     def _fate(self, task: Task, answer: network.Answer) -> str | None:
         if task in self._children and not self._children[task].is_alive:
@@ -69,7 +93,7 @@ class Roster:
             return "did not start" if self.is_starting(task) else f"has been silent for {self._config.peer_timeout:g} s"
         return None
 
-    def _lose(self, task: Task, fate: str) -> None:
+    def _lose(self, task: Task, fate: str, has_hung: bool = False) -> None:
         del self._answer_by[task]
         self.answering.discard(task)
         self._starting.discard(task)
@@ -80,7 +104,9 @@ class Roster:
         child.end()
         if child.result == UserError.exit_status:
             raise child.error
-        if self._budgets[task].take():
+        if has_hung := has_hung or child.has_hung:
+            self._have_hung.add(task)
+        if self._budgets[task].take(self._config.hang_seconds if has_hung else 0.0):
             say(f"{task} {fate}; starting it again.")
             self._start(task)
             return
@@ -91,6 +117,7 @@ class Roster:
         say(f"{spent}; leaving it out.")
 
     def _start(self, task: Task) -> None:
-        self._children[task] = processes.Child(f"tfdist-{task.job}{task.index}", functools.partial(self._serve, task))
+        serve = functools.partial(self._serve, task, task in self._have_hung)
+        self._children[task] = processes.Child(f"tfdist-{task.job}{task.index}", serve)
         self._answer_by[task] = time.monotonic() + self._config.startup_timeout
         self._starting.add(task)

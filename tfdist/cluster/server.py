@@ -12,9 +12,11 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from tfdist import watchdog
 from tfdist.cluster import (
     devices,
     generators,
+    hangs,
     messages,
     network,
     processes,
@@ -40,8 +42,10 @@ _CLOSING_SECONDS = 2.0
 _TRIM_SECONDS = 30.0
 
 
-def serve(system: Blueprint, config: ClusterConfig, cluster: Cluster, task: Task) -> int:
-    """Runs one task and returns its exit status."""
+def serve(system: Blueprint, config: ClusterConfig, cluster: Cluster, task: Task, has_hung: bool = False) -> int:
+    """Runs one task and returns its exit status. `has_hung` is about the process that this one replaces."""
+    if has_hung:
+        watchdog.be_patient()
     return _Server(system, config, cluster, task).run()
 
 
@@ -57,6 +61,7 @@ class _Server:
         self._supervised = cluster.leads
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
         self._run: str | None = None  # The launch that has greeted this task.
+        self._watching: contextlib.AbstractContextManager[None] | None = None
         self._leave_at = float("inf")
         self._outcome: TfdistError | int = 0  # An error, or the exit status.
 
@@ -110,7 +115,14 @@ class _Server:
         with network.guarding(task):
             server = tf.distribute.Server(spec, task.job, task.index, protocol="grpc", config=options)
         processes.tie_forks()
-        return receiver, server, processes.start_reaper() if task.job == "worker" else None
+        return receiver, server
+
+    def _watch_calls(self, step_timeout: float | None) -> None:
+        """The chief's limit holds unless this task has its own. The reaper is needed until the process has ended."""
+        if not self._watching:
+            name = self._task.name
+            self._watching = hangs.watching(name, self._config.step_timeout or step_timeout, hangs.exiting(name))
+            self._watching.__enter__()
 
     def _leave(self, after: float, outcome: TfdistError | int) -> None:
         if self._leave_at == float("inf"):
@@ -156,7 +168,8 @@ class _Server:
             self._host.mailbox(content).close()
             return [messages.success(None)]
         if kind == "activity":
-            return [messages.success(self._host.activity())]
+            watchdog.learn(content)  # What took another worker long may take this one as long.
+            return [messages.success([self._host.activity(), watchdog.history()])]
         if refusal := self._refusal(Task(*content.pop("leader"))):
             return [messages.success(refusal)]
         if kind == "greet":
@@ -187,6 +200,7 @@ class _Server:
             worker["settings"]["device"] = self._config.device
 
         def prepare() -> np.ndarray:
+            self._watch_calls(launched["step_timeout"])
             devices.claim(worker["settings"]["device"], worker["size"], self._cluster.rank(self._task))
             if not is_new:
                 return self._host.prepare(**worker)

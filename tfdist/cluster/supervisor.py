@@ -15,7 +15,8 @@ from collections.abc import Callable, Sequence
 from tfdist.cluster import network, processes, schedulers, signals
 from tfdist.cluster.cluster_executor import dismiss
 from tfdist.cluster.config import ClusterConfig
-from tfdist.cluster.roster import Roster
+from tfdist.cluster.roster import Roster, Serve
+from tfdist.cluster.silences import Silences
 from tfdist.cluster.spec import Cluster, Task
 from tfdist.console import say, surviving_closed_output
 from tfdist.errors import TfdistError
@@ -32,18 +33,17 @@ class Outcome(enum.IntEnum):
     FINISHED = 256
     STOPPED = 257
     DISCONNECTED = 258
+    HUNG = 259
 
 
-# Runs in the coordinator's process, given its own address and the tasks to use.
-Coordinate = Callable[[Task, Sequence[Task]], int]
+# Runs in the coordinator's process, given its own address, the tasks to use, and where to report silent workers.
+Coordinate = Callable[[Task, Sequence[Task], Silences], int]
 
 
 class Supervisor:
     """Starts this process's share of the tasks, and one coordinator after another until the run ends."""
 
-    def __init__(
-        self, cluster: Cluster, config: ClusterConfig, serve: Callable[[Task], int], coordinate: Coordinate
-    ) -> None:
+    def __init__(self, cluster: Cluster, config: ClusterConfig, serve: Serve, coordinate: Coordinate) -> None:
         self._cluster = cluster
         self._config = config
         self._coordinate = coordinate
@@ -79,10 +79,10 @@ class Supervisor:
     def _coordinate_to_the_end(self) -> Outcome:
         first = True
         while members := self._gather(first):
-            chief = self._chief()
-            coordinator = processes.Child("tfdist-chief", functools.partial(self._coordinate, chief, members))
+            chief, silences = self._chief(), Silences(len(self._cluster.workers), self._config.step_timeout)
+            coordinator = processes.Child("tfdist-chief", functools.partial(self._coordinate, chief, members, silences))
             try:
-                changed = self._watch(coordinator, chief, members)
+                changed = self._watch(coordinator, chief, members, silences)
             except BaseException:
                 coordinator.end(self._save_seconds)  # The ps may still hold steps that are worth saving.
                 raise
@@ -92,7 +92,7 @@ class Supervisor:
                 return Outcome(result)
             if result == 0:
                 break
-            if result not in (None, Outcome.DISCONNECTED):
+            if result not in (None, Outcome.DISCONNECTED, Outcome.HUNG):
                 raise coordinator.error
             if self._signals:
                 if result is None and coordinator.killed_by != signals.LEAVE:
@@ -100,8 +100,9 @@ class Supervisor:
                 say("Stopped. Running again resumes from the newest checkpoint.")
                 break
             if not changed:
-                what = "lost the cluster" if result else coordinator.fate
-                if not self._budget.take():
+                has_hung = coordinator.has_hung or result == Outcome.HUNG
+                what = "has hung" if has_hung else "lost the cluster" if result else coordinator.fate
+                if not self._budget.take(self._config.hang_seconds if has_hung else 0.0):
                     raise TfdistError(f"the coordinator {what}, and --max_restarts is used up. Run again to resume.")
                 say(f"The coordinator {what}; starting another.")
             first = False
@@ -139,7 +140,7 @@ class Supervisor:
                 time.sleep(0.1)
         return []
 
-    def _watch(self, coordinator: processes.Child, chief: Task, members: Sequence[Task]) -> bool:
+    def _watch(self, coordinator: processes.Child, chief: Task, members: Sequence[Task], silences: Silences) -> bool:
         """Returns when the coordinator has ended or must be killed: True if that is because the tasks changed."""
         heard = time.monotonic()
         starting_until = heard + self._config.startup_timeout
@@ -151,6 +152,9 @@ class Supervisor:
                 self._stop(coordinator)
                 return False
             lost = self._roster.update().intersection(members)
+            if not lost and (silent := silences.culprit(self._cluster.workers, self._roster.answering)):
+                self._roster.expel(silent)
+                lost = {silent}
             joined = [task for task in self._cluster.workers if task in self._roster.answering and task not in members]
             if any(task.job == "ps" for task in lost):
                 say("The variables went with it. Training goes on from the newest checkpoint once it is back.")
@@ -184,7 +188,8 @@ class Supervisor:
         """Tells the tasks that others started to leave. A messenger that hangs in connecting is replaced."""
         patience, deadline = _MESSENGER_SECONDS, time.monotonic() + self._config.peer_timeout
         while time.monotonic() < deadline:
-            answers = network.probe_all(filter(self._roster.is_foreign, self._cluster.servers))
+            foreign = filter(self._roster.is_foreign, self._cluster.servers)
+            answers = network.probe_all(task for task in foreign if not self._roster.is_exiled(task))
             if not (present := [task for task, answer in answers.items() if answer is network.Answer.PRESENT]):
                 return
             tell = functools.partial(dismiss, self._chief(), present, self._cluster.leader, why)

@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfdist import watchdog
 from tfdist.cluster import generators, messages, rounds, tensorflow_setup
 from tfdist.cluster.executors import Executor, Names, Rows, Unit
 from tfdist.cluster.groups import Group
 from tfdist.cluster.host import WorkerHost
 from tfdist.cluster.worker import Blueprint
+from tfdist.errors import Abandoned, TfdistError
 from tfdist.nn.layout import Arrays
 
 _CLOSING_SECONDS = 10.0
@@ -26,7 +28,8 @@ Job = Callable[[WorkerHost], Any]
 class ThreadExecutor(Executor):
     """Every worker has a thread of this process to itself, and no port is opened.
 
-    A lone worker has the caller's, as an environment has in a plain script. Its units run as they are submitted.
+    A lone worker has the main thread, if that is the caller's, as an environment has in a plain script. Its units then
+    run as they are submitted.
     """
 
     def __init__(self, system: Blueprint, threads: int) -> None:
@@ -34,12 +37,11 @@ class ThreadExecutor(Executor):
         self.workers = threads
         self._strategy = tf.distribute.get_strategy()
         self._hosts = [WorkerHost(system, index) for index in range(threads)]
-        self._jobs: collections.deque[tuple[WorkerHost | None, Job, Future[Any]]] = collections.deque()
+        self._jobs: collections.deque[tuple[int | None, Job, Future[Any]]] = collections.deque()
         self._changed = threading.Condition()
-        threaded = self._hosts if threads > 1 else []
-        self._threads = [threading.Thread(target=self._serve, args=[host], daemon=True) for host in threaded]
-        for thread in self._threads:
-            thread.start()
+        self._running: dict[int, tuple[Job, Future[Any]]] = {}
+        self._is_inline = threads == 1 and threading.current_thread() is threading.main_thread()
+        self._threads = {index: self._start_thread(index) for index in range(0 if self._is_inline else threads)}
 
     def create(self, groups: Sequence[Group], values: Arrays) -> None:
         with tf.device("CPU:0"):  # As on a ps.
@@ -52,9 +54,26 @@ class ThreadExecutor(Executor):
         generators.seed(greeting["worker"]["entropy"])
         if tensorflow_setup.command_folder.get():
             generators.seed_tensorflow(greeting["worker"]["entropy"])
-        for index, host in enumerate(self._hosts):
-            self._watch(index, functools.partial(_at_once, host.activity))
-        return [self._give(prepare, host) for host in self._hosts]
+        for index in range(self.workers):
+            self._watch(index, functools.partial(self._ask, index))
+        return [self._give(prepare, index) for index in range(self.workers)]
+
+    def has(self, thread: int) -> bool:
+        """Whether that is the thread of a worker."""
+        return any(own.ident == thread for own in self._threads.values())
+
+    def replace(self, call: watchdog.Call) -> None:
+        """Leaves a worker's hung thread behind, and has a new one begin its unit again."""
+        if self._closed.is_set() or not watchdog.abandon(call):
+            return
+        index = next(index for index, own in self._threads.items() if own.ident == call.thread)
+        del self._threads[index]
+        try:
+            self._hosts[index] = self._hosts[index].successor(call)
+        except TfdistError as error:
+            self._running[index][1].set_exception(error)
+        else:
+            self._threads[index] = self._start_thread(index, again=self._running[index])
 
     def close(self) -> None:
         """Closes the workers once their running units end. One that hangs is left behind."""
@@ -63,26 +82,36 @@ class ThreadExecutor(Executor):
             self._changed.notify_all()
         self._end_rounds()
         deadline = time.monotonic() + _CLOSING_SECONDS
-        for thread in self._threads:
+        for thread in list(self._threads.values()):
             thread.join(deadline - time.monotonic())
-        if not self._threads:
+        if self._is_inline:
             self._hosts[0].close()
 
-    def _give(self, job: Job, host: WorkerHost | None = None) -> Future[Any]:
+    def _ask(self, index: int) -> Future[Any]:
+        return _at_once(self._hosts[index].activity)
+
+    def _give(self, job: Job, index: int | None = None) -> Future[Any]:
         """Queues a job for that worker, or for the next free one."""
-        if not self._threads:
+        if self._is_inline:
             return _at_once(functools.partial(job, self._hosts[0]))
         future: Future[Any] = Future()
         with self._changed:
-            self._jobs.append((host, job, future))
+            self._jobs.append((index, job, future))
             self._changed.notify_all()
         return future
 
-    def _serve(self, host: WorkerHost) -> None:
-        def next_entry() -> Any:
-            return next((entry for entry in self._jobs if entry[0] in (None, host)), None)
+    def _start_thread(self, index: int, again: tuple[Job, Future[Any]] | None = None) -> threading.Thread:
+        thread = threading.Thread(target=self._serve, args=[index, self._hosts[index], again], daemon=True)
+        thread.start()
+        return thread
 
-        with contextlib.closing(host):
+    def _serve(self, index: int, host: WorkerHost, again: tuple[Job, Future[Any]] | None) -> None:
+        def next_entry() -> Any:
+            return next((entry for entry in self._jobs if entry[0] in (None, index)), None)
+
+        with contextlib.closing(host), contextlib.suppress(Abandoned):
+            if again:
+                messages.settle(again[1], functools.partial(again[0], host))
             while True:
                 with self._changed:
                     self._changed.wait_for(lambda: self._closed.is_set() or next_entry())
@@ -90,6 +119,7 @@ class ThreadExecutor(Executor):
                         return
                     _, job, future = entry = next_entry()
                     self._jobs.remove(entry)
+                self._running[index] = job, future
                 messages.fulfil(future, functools.partial(job, host))
 
     def _compile(self, reads: Names, trains: Names, rows: Rows) -> Callable[[Rows, np.ndarray, WorkerHost], Any]:
@@ -113,8 +143,7 @@ class ThreadExecutor(Executor):
         return self._give(functools.partial(unit[0], unit[1], message))
 
     def _start_each(self, unit: Unit, by_rank: Sequence[np.ndarray]) -> list[Future[Any]]:
-        pairs = zip(by_rank, self._hosts, strict=True)
-        return [self._give(functools.partial(unit[0], unit[1], message), host) for message, host in pairs]
+        return [self._give(functools.partial(*unit, message), index) for index, message in enumerate(by_rank)]
 
     def _start_rounds(self) -> None:
         rounds.start_on_threads([host.open_mailbox(self._token) for host in self._hosts])

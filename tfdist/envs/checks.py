@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfdist import watchdog
+from tfdist.console import say
 from tfdist.envs.images import leaves
 from tfdist.errors import UserError
 
@@ -74,8 +75,11 @@ class Checked(gymnasium.Wrapper):
             raise UserError(f"{self.env_name} cannot be drawn: {error}") from error
 
     def close(self) -> None:
-        with watchdog.timed("close"):
-            self.env.close()
+        try:
+            with watchdog.timed("close"):
+                self.env.close()
+        except watchdog.HungError as error:  # Nothing more is needed of it, so the run can go on.
+            say(f"Warning: {self.env_name} is left open, since {error}.")
 
     def _check(self, observation: Any) -> None:
         self._full_checks = max(self._full_checks - 1, 0)

@@ -9,11 +9,13 @@ import subprocess
 import sys
 import tempfile
 import traceback
+import weakref
 from multiprocessing.connection import Connection
 from typing import Any
 
 import gymnasium
 
+from tfdist import watchdog
 from tfdist.errors import UserError
 
 _CLOSING_SECONDS = 10.0
@@ -45,6 +47,7 @@ class HostedEnv(gymnasium.Env):
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,
             )
+        self._kill = weakref.finalize(self, _kill, self._child, os.getpid())  # A hung one is never closed.
         self._connection = Connection(os.dup(self._socket.fileno()))
         try:
             self.observation_space, self.action_space = self._call(builder, *arguments)
@@ -62,21 +65,19 @@ class HostedEnv(gymnasium.Env):
         """Also wakes a thread that is waiting for the child."""
         if self._log.closed:
             return
-        with self._socket, self._log:
+        with self._socket, self._log, contextlib.ExitStack() as stack:
+            stack.callback(self._kill)
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._child.wait(_CLOSING_SECONDS)
-            if self._child.returncode != 0:  # It is stuck, or died without closing the simulator.
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(self._child.pid, signal.SIGKILL)
-                self._child.wait()
 
     def _call(self, name: str, *arguments: object, **keywords: object) -> Any:
         """A failure, or the child's death, raises with its last output."""
         try:
-            self._connection.send((name, arguments, keywords))
-            error, value = self._connection.recv()
+            with watchdog.timed(name if name in ("reset", "step") else "constructor"):
+                self._connection.send((name, arguments, keywords))
+                error, value = self._connection.recv()
         except (EOFError, OSError):
             error = RuntimeError("its process has ended")
         if error is None:
@@ -91,6 +92,14 @@ class HostedEnv(gymnasium.Env):
         start = max(os.fstat(self._log.fileno()).st_size - _QUOTED_BYTES, 0)
         text = os.pread(self._log.fileno(), _QUOTED_BYTES, start).decode(errors="replace").strip()
         return text and f". Its output ends:\n{text}"
+
+
+def _kill(child: subprocess.Popen[bytes], parent: int) -> None:
+    """Ends a child that is stuck, or has died without closing the simulator. A fork of its parent leaves it alone."""
+    if os.getpid() == parent and child.poll() != 0:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(child.pid, signal.SIGKILL)
+        child.wait()
 
 
 def _serve() -> None:

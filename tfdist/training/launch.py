@@ -9,24 +9,29 @@ import signal
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from tfdist.cluster import devices, generators, processes, schedulers, signals, spec, tensorflow_setup
+from tfdist import watchdog
+from tfdist.cluster import devices, generators, hangs, processes, schedulers, signals, spec, tensorflow_setup
 from tfdist.cluster.cluster_executor import ClusterExecutor, prepare_coordinator, sizing_spawned_tasks
 from tfdist.cluster.config import usable_cores
+from tfdist.cluster.executors import Executor
 from tfdist.cluster.host import catching_exit
 from tfdist.cluster.network import Task
 from tfdist.cluster.server import serve
+from tfdist.cluster.silences import Silences
 from tfdist.cluster.spec import Cluster
 from tfdist.cluster.supervisor import Outcome, Supervisor
 from tfdist.cluster.thread_executor import ThreadExecutor
 from tfdist.console import say
-from tfdist.errors import DisconnectedError
+from tfdist.errors import DisconnectedError, TfdistError
 from tfdist.training import loop, restoring, run_directory, tf1_hooks
 from tfdist.training.config import TrainingConfig
 from tfdist.training.evaluating import EvaluatorProcess
 from tfdist.training.hooks import Hook
 from tfdist.training.interruption import Interruption
+from tfdist.training.saving import CheckpointSaverHook
+from tfdist.training.session import Session
 from tfdist.training.system import System
 
 # What a coordinator's process holds until it exits: destroying its executor would wait for the workers, and without its
@@ -70,6 +75,14 @@ def _on_threads(launch: loop.Launch) -> int:
             devices.claim(config.device, size, rank=0)
         return executor
 
+    def on_hang(thread: int, call: watchdog.Call) -> None:
+        if not executor.has(thread):
+            interrupt(thread, call)
+        elif call.thread == thread:
+            executor.replace(call)
+        else:  # Python would wait for the worker's helper thread at its exit.
+            rescue.save_and_exit(thread, call)
+
     if is_command := tensorflow_setup.command_folder.get():
         # XLA runs every call on the one pool of the process, so a share of the cores would make threads take turns.
         tensorflow_setup.claim_devices(
@@ -82,11 +95,55 @@ def _on_threads(launch: loop.Launch) -> int:
         stack.enter_context(generators.preserved())
         stack.enter_context(catching_exit())
         died = f"tfdist: the process has died. Running again resumes from the newest checkpoint in {launch.named.path}."
-        reaper = stack.enter_context(processes.start_reaper(last_words=died))
-        stack.callback(reaper.kill)
-        executor = stack.enter_context(contextlib.closing(ThreadExecutor(launch.system, launch.workers)))
-        is_finished = loop.run(launch, connect, interruption) is Outcome.FINISHED
+        timeout, rescue = launch.config.step_timeout, _RescueHook()
+        interrupt = stack.enter_context(hangs.interrupting(timeout, otherwise=rescue.save_and_exit))
+        executor = ThreadExecutor(launch.system, launch.workers)
+        stack.enter_context(hangs.watching("The run", timeout, on_hang, last_words=died))
+        stack.callback(executor.close)
+        launch = dataclasses.replace(launch, hooks=[*launch.hooks, rescue])
+        is_finished = _run_through_hangs(launch, connect, interruption) is Outcome.FINISHED
     return 0 if is_finished else schedulers.exit_status(interruption.signalled)
+
+
+def _run_through_hangs(launch: loop.Launch, connect: loop.Connect, interruption: Interruption) -> Outcome:
+    """Begins again if the environment hangs that a system builds to learn its spaces, before anything else exists."""
+    tries = 0
+
+    def connect_once(config: TrainingConfig, size: int) -> Executor:
+        nonlocal tries
+        tries = launch.config.max_env_restarts
+        return connect(config, size)
+
+    while True:
+        try:
+            return loop.run(launch, connect_once, interruption)
+        except watchdog.HungError as error:
+            if (tries := tries + 1) > launch.config.max_env_restarts:
+                raise
+            watchdog.be_patient()
+            say(f"Starting again, since {error}.")
+
+
+class _RescueHook(Hook):
+    """The last resort of one process, whose hung call can be neither interrupted nor left behind."""
+
+    def __init__(self) -> None:
+        self._session: Session | None = None
+
+    def after_create_session(self, session: Session) -> None:
+        self._session = session
+
+    def end(self, session: Session) -> None:
+        self._session = None
+
+    def save_and_exit(self, _: int, call: watchdog.Call) -> NoReturn:
+        def save() -> NoReturn:
+            if self._session:
+                CheckpointSaverHook(max_to_keep=None)._save(self._session, keep=True)
+            advice = "It is saved, and running again resumes. A cluster would have replaced the worker and gone on."
+            raise TfdistError(f"the run {call}, which one process cannot interrupt. {advice if self._session else ''}")
+
+        processes.run_and_exit(save)
 
 
 def _on_cluster(launch: loop.Launch, cluster: Cluster, evaluates: bool) -> int:
@@ -98,11 +155,13 @@ def _on_cluster(launch: loop.Launch, cluster: Cluster, evaluates: bool) -> int:
         return Supervisor(cluster, launch.config, serve_task, coordinate).run()
 
 
-def _coordinate(launch: loop.Launch, leader: Task, evaluates: bool, chief: Task, tasks: Sequence[Task]) -> Outcome:
+def _coordinate(
+    launch: loop.Launch, leader: Task, evaluates: bool, chief: Task, tasks: Sequence[Task], silences: Silences
+) -> Outcome:
     """The body of a coordinator's process."""
 
     def connect(*_: object) -> ClusterExecutor:
-        executor = ClusterExecutor(chief, tasks, leader, warn=not launch.has_trained)
+        executor = ClusterExecutor(chief, tasks, leader, silences, warn=not launch.has_trained)
         _kept.append(executor)
         return executor
 
@@ -113,8 +172,17 @@ def _coordinate(launch: loop.Launch, leader: Task, evaluates: bool, chief: Task,
     interruption.listen(signals.STOP)
     _kept.append(interruption)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signals.LEAVE])
+    who, timeout = "The coordinator", launch.config.step_timeout
     try:
-        return loop.run(launch, connect, interruption)
+        # It builds an environment too, to learn the spaces. What a hook has started may outlive it.
+        with (
+            hangs.interrupting(timeout, otherwise=hangs.exiting(who)) as interrupt,
+            hangs.watching(who, timeout, interrupt, reaps=False),
+        ):
+            return loop.run(launch, connect, interruption)
+    except watchdog.HungError as error:
+        say(f"{who} {error.call}.")
+        return Outcome.HUNG
     except DisconnectedError as error:
         say(f"A call to the cluster failed: {error}")
         return Outcome.DISCONNECTED
