@@ -1,7 +1,6 @@
 """What Slurm and Kubernetes tell a task, and what they need to hear from it."""
 
 import contextlib
-import itertools
 import math
 import os
 import re
@@ -14,6 +13,8 @@ from tfdist.errors import UserError
 
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _FIRST_PORTS = range(20_000, 31_000)  # Below those that Linux gives to outgoing connections.
+_MAX_TASKS = 65_536
+_MAX_HOST_NAME = 255
 
 
 def exit_status(stopped_by: int | None) -> int:
@@ -47,7 +48,10 @@ def _cpu_cgroups() -> Iterator[Path]:
 
 def slurm_tasks() -> int:
     """How many tasks this process's `srun` started; 0 outside one, and in the shell of `srun --pty`, which is alone."""
-    return 0 if "SLURM_PTY_PORT" in os.environ else int(os.environ.get("SLURM_STEP_NUM_TASKS") or 0)
+    count = os.environ.get("SLURM_STEP_NUM_TASKS", "").strip() or "0"
+    if not re.fullmatch(r"\d{1,9}", count):
+        raise UserError(f"SLURM_STEP_NUM_TASKS is {count[:60]!r}, which is no number. Start the tasks with srun.")
+    return 0 if "SLURM_PTY_PORT" in os.environ else int(count)
 
 
 def slurm_addresses(first_port: int | None) -> tuple[list[str], int]:
@@ -59,6 +63,7 @@ def slurm_addresses(first_port: int | None) -> tuple[list[str], int]:
     try:
         hosts = expand_hosts(os.environ["SLURM_STEP_NODELIST"])
         runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # As in 4(x2),3.
+        _require_few(sum(max(int(count), 1) * int(nodes or 1) for count, nodes in runs))
         counts = [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
         places = sorted((local, node) for node, count in enumerate(counts) for local in range(count))
         own = places.index((int(os.environ["SLURM_LOCALID"]), int(os.environ["SLURM_NODEID"])))
@@ -74,10 +79,22 @@ def expand_hosts(hosts: str) -> list[str]:
 
     def numbers(ranges: str) -> list[str]:
         ends = [(part.split("-")[0], part.split("-")[-1]) for part in ranges.split(",")]
+        _require_few(sum(abs(int(last) - int(first)) + 1 for first, last in ends))
         return [str(n).zfill(len(first)) for first, last in ends for n in range(int(first), int(last) + 1)]
 
-    names = []
-    for pattern in re.findall(r"(?:[^,\[]|\[[^]]*])+", hosts):
-        pieces = [numbers(piece) if i % 2 else [piece] for i, piece in enumerate(re.split(r"[][]", pattern))]
-        names += ["".join(choice) for choice in itertools.product(*pieces)]
+    names: list[str] = []
+    for pattern in re.findall(r"(?:[^,\[]|\[[^][]*])+", hosts):
+        choices = [""]
+        for i, piece in enumerate(re.split(r"[][]", pattern)):
+            endings = numbers(piece) if i % 2 else [piece]
+            _require_few(len(names) + len(choices) * len(endings))
+            choices = [start + ending for start in choices for ending in endings]
+            if not choices or len(choices[0]) > _MAX_HOST_NAME:
+                raise ValueError(f"{pattern[:60]} names no host")
+        names += choices
     return names
+
+
+def _require_few(count: int) -> None:
+    if count > _MAX_TASKS:
+        raise ValueError(f"more than {_MAX_TASKS:,} nodes or tasks")

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tfdist import json_values
 from tfdist.cluster import network, schedulers
 from tfdist.cluster.config import ClusterConfig, usable_cores
 from tfdist.cluster.network import Task
@@ -163,9 +164,11 @@ def _tasks(job: str, hosts: object, where: str) -> tuple[Task, ...]:
 def _read_tf_config() -> dict[str, Any]:
     text = os.environ.get("TF_CONFIG", "").lstrip("\ufeff").strip() or "{}"
     try:
-        return _object(json.loads(text), "TF_CONFIG")
+        return _object(json_values.parse(text), "TF_CONFIG")
     except json.JSONDecodeError as error:
         raise UserError(f"TF_CONFIG is not JSON: {error.msg} at line {error.lineno}, column {error.colno}") from None
+    except ValueError as error:
+        raise UserError(f"TF_CONFIG cannot be read: {error}") from None
 
 
 def _object(value: object, where: str) -> dict[str, Any]:
@@ -192,7 +195,7 @@ def _from_tf_config(described: dict[str, Any], flag_job: str | None, config: Clu
     if flag_job and (flag_job == "ps") != (job == "ps"):
         raise UserError(f"--job_name is {flag_job}, but TF_CONFIG's task.type is {job}")
     index = str(task.get("index", config.task_index)).strip()
-    if not re.fullmatch(r"-?\d+(\.0*)?", index):
+    if not re.fullmatch(r"-?\d{1,9}(\.0*)?", index):
         raise UserError(f"TF_CONFIG's task.index is {index!r}: it must be a whole number")
     if "task_index" in config.given and config.task_index != float(index):
         raise UserError(f"--task_index is {config.task_index}, but TF_CONFIG's task.index is {index}")

@@ -25,7 +25,7 @@ from tfdist.cluster.supervisor import Outcome, Supervisor
 from tfdist.cluster.thread_executor import ThreadExecutor
 from tfdist.console import say
 from tfdist.errors import DisconnectedError, TfdistError
-from tfdist.training import loop, restoring, run_directory, tf1_hooks
+from tfdist.training import hook_memory, loop, restoring, run_directory, tf1_hooks
 from tfdist.training.config import TrainingConfig
 from tfdist.training.evaluating import EvaluatorProcess
 from tfdist.training.hooks import Hook
@@ -65,6 +65,8 @@ def train(system: type[System[Any]], config: TrainingConfig, *, hooks: Sequence[
         workers = len(cluster.workers) if cluster else config.num_threads or expected.default_workers()
         first_seconds = multiprocessing.RawValue("d", -1.0)
         launch = loop.Launch(system, config, directory, home, identity, hooks, workers, uuid.uuid4().hex, first_seconds)
+        if cluster:
+            launch = dataclasses.replace(launch, memory=stack.enter_context(hook_memory.kept_for(hooks)))
         if status := _on_cluster(launch, cluster, bool(expected.eval_every)) if cluster else _on_threads(launch):
             raise SystemExit(status)
 
