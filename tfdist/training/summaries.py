@@ -50,6 +50,7 @@ class Summaries:
             self._rewind_events(run, files)
         except OSError as error:
             raise disk_error(error.filename or run.path, error) from None
+        self._line: dict[str, Any] = {}  # The last one, if this coordinator wrote it.
         self._last_steps: dict[str, int] = {}
         self._since_line: dict[str, list[float]] = collections.defaultdict(list)
         self._events: list[bytes] = []
@@ -116,14 +117,18 @@ class Summaries:
         _append(self._run.path / EVALUATIONS, {"step": step, "env_steps": env_steps, **scalars})
 
     def write_line(self, values: Mapping[str, Any]) -> None:
-        """Appends a line to `metrics.jsonl`, unless this step has one."""
+        """Writes this step's line of `metrics.jsonl`. A second call adds to it, unless it was there at the resume."""
         step = self._current_step()
-        if step <= self._last_line:
+        if self._line.get("step") == step:
+            rewinding.rewind_metrics(self._run.metrics, step - 1)
+            values = {**self._line, **values}
+        elif step <= self._last_line:
             return
         means = {tag: sum(points) / len(points) for tag, points in self._since_line.items()}
         self._last_line = step
         self._since_line.clear()
-        _append(self._run.metrics, {"step": step, **values, **means})
+        self._line = {"step": step, **values, **means}
+        _append(self._run.metrics, self._line)
 
     def flush(self) -> None:
         """Makes the events so far visible to TensorBoard."""
