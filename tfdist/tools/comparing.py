@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tfdist import json_values
 from tfdist.checkpoint import Checkpoint, finding, reading
 from tfdist.console import say, show
 from tfdist.errors import UserError
@@ -115,13 +116,14 @@ def _read_run(path: Path) -> Run | None:
         say(f"Warning: leaving out {path}, which has no checkpoint to tell its settings.")
         return None
     curves = _read_curves(path / METRICS) | _read_curves(path / EVALUATIONS)
-    return Run(path, header["command"], header["settings"]["seed"], _settings(header), curves)
+    return Run(path, header["command"], header["settings"].get("seed", 0), _settings(header), curves)
 
 
 def _settings(header: Mapping[str, Any]) -> dict[str, Any]:
     """A flag that is newer than the run has its default. A user's own system is known only by what it stored."""
     model = loading.model_class(Checkpoint(Path(), {}, header["command"]))
     config_class = model.config_class if model else TrainingConfig
+    config_class.typed(header["settings"])  # Refuses a setting of the wrong type.
     flags = config_class.flags()
     values = json.loads(json.dumps(config_class.defaults())) | header["settings"]
 
@@ -138,11 +140,13 @@ def _settings(header: Mapping[str, Any]) -> dict[str, Any]:
 def _read_curves(path: Path) -> dict[str, np.ndarray]:
     points = collections.defaultdict(list)
     for line in path.read_text("utf-8-sig", errors="replace").splitlines() if path.exists() else ():
-        with contextlib.suppress(ValueError, LookupError, AttributeError):  # A running trainer may be in mid-line.
-            values = json.loads(line)
+        # A running trainer may be in mid-line, and another program may have added lines.
+        with contextlib.suppress(ValueError, LookupError, AttributeError, TypeError, OverflowError):
+            values = json_values.parse(line)
+            steps = int(values["env_steps"])
             for tag, value in values.items():
                 if isinstance(value, int | float):
-                    points[tag].append((values["env_steps"], value))
+                    points[tag].append((float(steps), float(value)))
     return {tag: np.array(rows, np.float64) for tag, rows in points.items() if rows}
 
 

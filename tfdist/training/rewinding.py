@@ -41,7 +41,7 @@ def rewind_metrics(path: Path, last_step: int) -> int:
 
 def _step_of(line: bytes) -> int | None:
     """The step of a line that tfdist wrote."""
-    with contextlib.suppress(ValueError, KeyError, TypeError):
+    with contextlib.suppress(ValueError, KeyError, TypeError, OverflowError, RecursionError):
         values = json.loads(line)
         return int(values["step"]) if "env_steps" in values else None
     return None
