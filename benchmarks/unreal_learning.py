@@ -17,9 +17,9 @@ from scaling_learning import episode_scores, solved_at
 import tfdist
 from tfdist.cluster.tensorflow_setup import quiet_tensorflow
 
-MAZE = ["--preset=maze", "--num_workers=2"]
+MAZE = ["--num_workers=2"]
 VARIANTS = {
-    "maze": {"unreal": MAZE, "corrected": [*MAZE, "--corrected"], "a3c": [*MAZE, "--preset=a3c"]},
+    "maze": {"unreal": MAZE, "uncorrected": [*MAZE, "--nocorrected"], "a3c": [*MAZE, "--preset=a3c"]},
     "doom": {"health_gathering": ["--preset=health_gathering", "--num_workers=2", "--max_time_step=1000000"]},
 }
 SMOOTHING = 20

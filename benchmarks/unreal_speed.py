@@ -53,7 +53,12 @@ def main() -> None:
     """Prints a JSON line for each measurement."""
     options = measure.options(__doc__)
     for world, (settings, original_rate) in WORLDS.items():
-        task = ["unreal", "--parallel_size=2", *(f"--{name}={value}" for name, value in settings.items())]
+        task = [
+            "unreal",
+            "--preset=original",
+            "--parallel_size=2",
+            *(f"--{name}={value}" for name, value in settings.items()),
+        ]
         runs = []
         for name, flags in list(SHAPES.items())[: None if options.all_shapes else 2]:
             runs.append(measure.run([*task, *flags], options.seconds + WARMUP_SECONDS, warmup=WARMUP_SECONDS))

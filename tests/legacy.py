@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tfdist.settings import arguments
+
 RECORDED = Path(__file__).parent / "recorded"
 _BESIDE_THE_CHECKOUT = Path(__file__).resolve().parents[2] / "shared" / "legacy"
 
@@ -19,3 +21,8 @@ def legacy(relative):
     if named:
         pytest.fail(f"TFDIST_LEGACY is {named}, which has no {relative}")
     pytest.skip(f"the originals' reference data is not in {root}; set TFDIST_LEGACY to its folder")
+
+
+def original(settings_class, command, **flags):
+    """The settings of `tfdist COMMAND --preset=original`, under which the reference data holds."""
+    return arguments.from_keywords(settings_class, command, {"preset": "original", **flags})

@@ -23,7 +23,7 @@ def steps(request, monkeypatch):
             if level != "nav_maze_static_01":
                 raise RuntimeError("Invalid level_name flag")
             assert set(observations) <= {request.param}
-            assert config == {"width": "84", "height": "84", "fps": "60"}
+            assert config == {"width": "84", "height": "84", "fps": "60", "appendCommand": "+set net_enabled 0"}
             self.names, self.frame = observations, None
 
         def observation_spec(self):

@@ -46,12 +46,16 @@ def needed_flags(command):
 
 
 def documented(signatures):
-    """Without the optional parameters that no code in the manual names."""
+    """Without the optional keyword-only parameters that no code in the manual names."""
     docs = helpers.ROOT / "docs"
     pages = "".join(page.read_text() for page in docs.glob("*.md"))
     code = [*re.findall(r"```.*?```|`[^`]+`", pages, re.DOTALL), *(x.read_text() for x in docs.glob("examples/*.py"))]
     words = set(re.findall(r"\w+", " ".join(code)))
-    return {name: [x for x in parameters if len(x) == 2 or x[0] in words] for name, parameters in signatures.items()}
+
+    def shown(parameters):
+        return [x for x in parameters if x[1] != "KEYWORD_ONLY" or len(x) == 2 or x[0] in words]
+
+    return {name: shown(parameters) for name, parameters in signatures.items()}
 
 
 def record_run(name, run, scratch):

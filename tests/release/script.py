@@ -128,11 +128,12 @@ def train(run_dir, **settings):
 
 
 def parameters(function):
-    """Each parameter as [name, kind, default], without the default if it has none."""
-    return [
-        [name, parameter.kind.name, *([] if parameter.default is parameter.empty else [repr(parameter.default)])]
-        for name, parameter in inspect.signature(function).parameters.items()
-    ]
+    """Each parameter as [name, kind, default], without the default if it has none. A function is not pinned."""
+
+    def default(value):
+        return [] if value is inspect.Parameter.empty else ["a function" if callable(value) else repr(value)]
+
+    return [[name, x.kind.name, *default(x.default)] for name, x in inspect.signature(function).parameters.items()]
 
 
 def signatures(run_dir):

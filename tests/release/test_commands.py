@@ -47,3 +47,12 @@ def test_aliases_and_choices_are_still_accepted(command):
 def test_a_preset_still_sets_what_it_did(command, preset):
     expected = EXPECTED[command]["presets"][preset]
     assert probes.values(probes.parsed(command, f"--preset={preset}"), expected) == expected
+
+
+@pytest.mark.parametrize("command", ["thought_game", "source_game", "async_q", "unreal", "dl2"])
+def test_the_original_preset_gives_what_the_plain_command_gave(command):
+    expected = defaults(command) | EXPECTED[command]["resolved"]
+    for folder in ("run_dir", "checkpoint_dir", "log_file"):
+        expected.pop(folder, None)
+    assert probes.values(probes.settled(command, "--preset=original"), expected) == expected
+    assert probes.settled(command).corrected

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import tfdist
-from tests.legacy import legacy
+from tests.legacy import legacy, original
 from tfdist.cluster.replica import Replica
 from tfdist.nn.layers import BatchNorm
 from tfdist.rl import distributions
@@ -147,14 +147,16 @@ def test_advantages_match_the_original(reference):
 @pytest.mark.parametrize(("corrected", "kind"), [(False, "broadcast"), (True, "per_sample")])
 def test_losses_and_gradients_match_the_original(reference, corrected, kind):
     data, arrays = reference
-    config = ThoughtGameConfig(corrected=corrected)
+    config = ThoughtGameConfig() if corrected else original(ThoughtGameConfig, "thought_game")
     params = {name: tf.constant(arrays[name]) for name in initial_weights(config)}
     batch = {name: tf.constant(array) for name, array in reference_batch(data).items()}
     old = {name: arrays[name.replace(POLICY, OLD_POLICY)] for name in params}
     assert_close(ThoughtNetwork(config)(old, batch)[0], data["old_probs"], atol=1e-6)
     with tf.GradientTape() as tape:
         tape.watch(params)
-        terms = losses.loss_terms(*ThoughtNetwork(config)(params, batch, {}), batch, config.clip_range, corrected)
+        terms = losses.loss_terms(
+            *ThoughtNetwork(config)(params, batch, {}), batch, config.clip_range, config.corrected
+        )
         terms["total"] = losses.total(terms, config.value_weight, config.entropy_weight)
     expected = [data[name] for name in ("loss_clip", f"loss_value_{kind}", "entropy", f"loss_total_{kind}")]
     assert_close(list(terms.values()), expected, atol=1e-5)
@@ -164,7 +166,7 @@ def test_losses_and_gradients_match_the_original(reference, corrected, kind):
 
 def test_the_adam_step_matches_the_original(reference):
     data, arrays = reference
-    worker, replicas = make_worker(ThoughtGameConfig(batch_size=341), arrays)
+    worker, replicas = make_worker(original(ThoughtGameConfig, "thought_game", batch_size=341), arrays)
     worker._loop.run(reference_batch(data), np.arange(341)[None], np.array([1e-4]))
     for name, after in replicas["policy"].arrays().items():
         assert_close(after - arrays[name], data[f"after_step.{short(name)}"] - arrays[name], atol=2e-7)

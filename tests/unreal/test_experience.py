@@ -133,7 +133,7 @@ def test_a_time_limit_is_an_ending_unless_corrected(corrected, length, terminal)
 
 
 def test_actor_fills_then_rolls_out_to_the_end_of_an_episode():
-    actor = experience_of("Jackpot", local_t_max=5, experience_history_size=10)
+    actor = experience_of("Jackpot", local_t_max=5, experience_history_size=10, corrected=False)
     for _ in range(10):
         assert not actor.ready
         actor.fill(UNIFORM, BUSY_STATE)

@@ -7,13 +7,14 @@ import pytest
 import tensorflow as tf
 
 import tfdist
-from tests.legacy import legacy
+from tests.legacy import legacy, original
 from tests.unreal.fixtures import make_learner
 from tfdist.rl.rollouts import Actor
 from tfdist.unreal import frames, losses
 from tfdist.unreal.batch import Batch, RewardSample, Sequence
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment
+from tfdist.unreal.legacy import checkpoints
 
 
 def assert_close(actual, expected):
@@ -50,7 +51,8 @@ def run(request):
         sequence(golden["vr_frames"], golden["vr_action_reward"], np.zeros(20), golden["vr_rewards"]),
         RewardSample(golden["rp_frames"], np.array(golden["rp_target"].argmax(), np.int32)),
     )
-    learner, replica = make_learner(model.config, model.checkpoint.arrays, kernels)
+    config = checkpoints.fitted(original(UnrealConfig, "unreal"), model.checkpoint)
+    learner, replica = make_learner(config, model.checkpoint.arrays, kernels)
     params = {name: tf.constant(array) for name, array in model.weights.items()}
     return types.SimpleNamespace(
         golden=golden, model=model, batch=batch, learner=learner, replica=replica, params=params
@@ -124,7 +126,7 @@ def test_losses_gradients_and_update(run):
 
 def test_default_learning_rate():
     golden = np.load(legacy("unreal/maze/golden.npz"))
-    assert UnrealConfig().learning_rate(2058) == pytest.approx(golden["learning_rate"], rel=1e-4)
+    assert original(UnrealConfig, "unreal").learning_rate(2058) == pytest.approx(golden["learning_rate"], rel=1e-4)
 
 
 def test_maze_episode():

@@ -46,6 +46,8 @@ class LabEnv(gymnasium.Env):
         simulator = _import_simulator(level)
         keywords = {"renderer": options.pop("renderer")} if "renderer" in options else {}
         options = {"fps": 60, **options, "width": _SIDE, "height": _SIDE}
+        # Lab's engine is Quake III's, which would listen for players on every interface.
+        options["appendCommand"] = f"+set net_enabled 0 {options.get('appendCommand', '')}".rstrip()
         keywords["config"] = {key: str(value) for key, value in options.items()}
         try:
             self._lab = simulator.Lab(level, [], **keywords)

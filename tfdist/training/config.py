@@ -1,6 +1,7 @@
 """The flags that every trainer takes."""
 
 import dataclasses
+import re
 from typing import NamedTuple
 
 from tfdist.cluster.config import ClusterConfig
@@ -15,6 +16,11 @@ class Places(NamedTuple):
 
     checkpoints: str
     events: str
+
+
+def default_folder(command: str, env_name: str) -> str:
+    """The folder of a command's run in that environment."""
+    return f"runs/{command}/" + re.sub(r"[^\w-]", "_", env_name)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +43,7 @@ class TrainingConfig(ClusterConfig, ReadingSettings):
     max_seconds: float | None = flag(
         None, "Save and stop after training for this long, counted from this launch.", minimum=0, per_task=True
     )
-    corrected: bool = flag(False, "Repair the defects in the original's learning maths.", sticky=True)
+    corrected: bool = flag(True, "Repair the defects in the original's learning maths.")
     kernels: str = flag(
         "auto",
         "On a CPU, use tfdist's own kernels for the layers where they are faster, or only TensorFlow's.",

@@ -8,9 +8,9 @@ from typing import Any, Self
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.limits import MAX_ENVIRONMENTS
-from tfdist.settings import flag
+from tfdist.settings import arguments, flag
 from tfdist.settings.reading import ReadingSettings
-from tfdist.training.config import Places, TrainingConfig
+from tfdist.training.config import Places, TrainingConfig, default_folder
 
 _REPLAY_STEP_BYTES = 23_000
 _ROLLOUT_STEP_BYTES = 150_000  # A float32 frame and the convolutions' outputs.
@@ -32,7 +32,11 @@ class AgentSettings(EnvSettings):
     )
     env_name: str = flag("nav_maze_static_01", "A Lab level or a gymnasium id. The maze ignores it.", sticky=True)
     action_repeat: int | None = flag(
-        None, "Environment steps for which an action is held; by default 4, and 1 in the maze.", minimum=1, sticky=True
+        None,
+        "Environment steps for which an action is held. The default is 4 in Lab, ViZDoom and Atari games, but 1 where "
+        "an id has a fixed frame skip of its own, and in any other environment.",
+        minimum=1,
+        sticky=True,
     )
     lab_actions: str | None = flag(
         None,
@@ -49,7 +53,7 @@ class AgentSettings(EnvSettings):
     use_value_replay: bool = flag(True, "Value replay's loss.", sticky=True)
     use_reward_prediction: bool = flag(True, "Reward prediction: its head and its loss.", sticky=True)
     checkpoint_dir: str = flag(
-        "/tmp/unreal_checkpoints", "Where checkpoints are kept, without --run_dir.", per_task=True, place=True
+        "", "Where checkpoints are kept, without --run_dir. The default is runs/unreal/ID.", per_task=True, place=True
     )
 
     num_actions: int | None = None
@@ -71,6 +75,12 @@ class AgentSettings(EnvSettings):
         """A copy in which a name without a type means a Lab level, unless a checkpoint has said otherwise."""
         return self.with_defaults(env_type="lab") if self.env_type == "maze" and "env_name" in self.given else self
 
+    @property
+    def folder(self) -> str:
+        """Where the checkpoints are without `--run_dir`. Each environment has its own, so none resumes another's."""
+        name = "maze" if self.with_env_type().env_type == "maze" else self.env_name
+        return self.checkpoint_dir or default_folder("unreal", name)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class UnrealConfig(AgentSettings, TrainingConfig):
@@ -86,7 +96,10 @@ class UnrealConfig(AgentSettings, TrainingConfig):
     rmsp_alpha: float = flag(0.99, "RMSProp's decay.", minimum=0, maximum=1)
     rmsp_epsilon: float = flag(0.1, "RMSProp's epsilon, inside the root.", above=0)
     log_file: str = flag(
-        "/tmp/unreal_log/unreal_log", "TensorBoard's directory, without --run_dir.", per_task=True, place=True
+        "",
+        "TensorBoard's directory, without --run_dir. The default is that of the checkpoints.",
+        per_task=True,
+        place=True,
     )
     initial_alpha_low: float = flag(1e-4, "The low end of the range of learning rates.", above=0)
     initial_alpha_high: float = flag(5e-3, "The high end of that range.", above=0)
@@ -110,6 +123,18 @@ class UnrealConfig(AgentSettings, TrainingConfig):
     max_time_step: int = flag(100_000_000, "The step at which training ends and the learning rate is 0.", minimum=1)
     save_interval_step: int = flag(100_000, "Steps between checkpoints.", minimum=1)
     grad_norm_clip: float = flag(40.0, "The limit on the gradient's global norm.", above=0)
+
+    @classmethod
+    def maze_settings(cls) -> dict[str, Any]:
+        """The learner's settings under which the maze is solved. They are written once, in the preset."""
+        preset = arguments.from_keywords(cls, "unreal", {"preset": "maze"})
+        return {name: getattr(preset, name) for name in preset.given - {"env_type"}}
+
+    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
+        """A run that leaves the maze also leaves the settings that suit only the maze."""
+        if "env_type" not in (outdated := super().outdated(stored)):
+            return outdated
+        return outdated | {name for name, value in self.maze_settings().items() if stored.get(name) == value}
 
     @classmethod
     def from_constants(cls, constants: dict[str, Any]) -> dict[str, Any]:
@@ -137,7 +162,7 @@ class UnrealConfig(AgentSettings, TrainingConfig):
 
     @property
     def names_its_folder(self) -> bool:
-        return super().names_its_folder or self.checkpoint_dir != AgentSettings.checkpoint_dir
+        return super().names_its_folder or bool(self.checkpoint_dir)
 
     def memory_needs(self) -> dict[str, int]:
         replayed = self.parallel_size * self.experience_history_size if self.replays else 0
@@ -148,7 +173,7 @@ class UnrealConfig(AgentSettings, TrainingConfig):
         }
 
     def default_places(self, command: str) -> Places:
-        return Places(self.checkpoint_dir, self.log_file)
+        return Places(self.folder, self.log_file or self.folder)
 
     def default_workers(self) -> int:
         return min(super().default_workers(), self.parallel_size)
@@ -177,7 +202,7 @@ class ViewerSettings(AgentSettings, ReadingSettings):
     """What `display` and `visualize` share."""
 
     checkpoint_dir: str = flag(
-        "/tmp/unreal_checkpoints", "A run's folder, or one checkpoint in it.", aliases=("run_dir",)
+        "", "A run's folder, or one checkpoint in it. The default is runs/unreal/ID.", aliases=("run_dir",)
     )
 
 
@@ -188,7 +213,7 @@ class DisplayConfig(ViewerSettings):
     recording: bool = flag(False, "Also write the video out.mov in the working directory.")
     video: str = flag("", "Also write this video, such as play.mp4. Needs the video extra.", place=True)
     frame_saving: bool = flag(False, "Also write 000000.png, 000001.png and so on.")
-    frame_save_dir: str = flag("/tmp/unreal_frames", "The folder for those.", place=True)
+    frame_save_dir: str = flag("unreal_frames", "The folder for those.", place=True)
     headless: bool = flag(False, "Open no window, and record at full speed. It is implied where there is no screen.")
     steps: int | None = flag(
         None, "Stop after this many steps; by default when the window closes, or after 450 without one.", minimum=1

@@ -37,6 +37,8 @@ class UnrealModel(Model[UnrealConfig]):
 
     def __init__(self, checkpoint: Checkpoint, config: UnrealConfig) -> None:
         checkpoint = checkpoints.modernised(checkpoint)
+        if checkpoint.command is None:  # The original's agents learnt to act on unclipped rewards.
+            config = config.with_defaults(corrected=False)
         super().__init__(checkpoint, checkpoints.fitted(config.with_env_type(), checkpoint))
         self.network = UnrealNetwork.of(self.config)
         self.weights = checkpoint.take(self.network.blank_weights())

@@ -18,7 +18,7 @@ from tfdist.training.launch import train
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
-from tfdist.unreal import frames
+from tfdist.unreal import defaults, frames
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment
 from tfdist.unreal.inference import UnrealModel
@@ -53,7 +53,7 @@ class Unreal(ModelSystem[UnrealConfig]):
 
     @classmethod
     def configure(cls, config: UnrealConfig, checkpoint: Checkpoint | None) -> UnrealConfig:
-        config = config.with_env_type()
+        config = defaults.for_environment(config.with_env_type(), checkpoint)
         if checkpoint is not None:
             config = checkpoints.fitted(config, checkpoint)
         with make_environment(config) as env:

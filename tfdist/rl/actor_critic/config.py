@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -10,7 +9,7 @@ from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.limits import MAX_IMAGE_SIDE
 from tfdist.settings import flag
-from tfdist.training.config import Places, TrainingConfig
+from tfdist.training.config import Places, TrainingConfig, default_folder
 
 _FIXED_BY_WEIGHTS = (
     *("hidden_sizes", "activation", "image_size", "convolutions", "lstm_size"),
@@ -111,5 +110,5 @@ class ActorCriticConfig(EnvSettings, TrainingConfig):
         return self
 
     def default_places(self, command: str) -> Places:
-        folder = f"runs/{command}/" + re.sub(r"[^\w-]", "_", self.env_name)
+        folder = default_folder(command, self.env_name)
         return Places(folder, folder)

@@ -16,7 +16,7 @@ _ADDED_LAYERS = (
 )
 _OUTPUT_LAYER = f"{CONTROLLER}/output/"
 # Weights that were learnt on scaled inputs are too small for Adam's steps on raw ones.
-_CARRIED_OVER = ("scale_inputs", "corrected")
+_CARRIED_OVER = ("scale_inputs",)
 
 
 def is_transfer(config: SourceGameConfig) -> bool:

@@ -15,7 +15,7 @@ from tfdist.unreal.inference import UnrealModel
 def load_viewed(settings: ViewerSettings) -> UnrealModel:
     """The newest checkpoint in `checkpoint_dir`, with the given flags over its stored settings."""
     try:
-        checkpoint = load(settings.checkpoint_dir, rename=settings.rename, ignore_unused=settings.ignore_unused)
+        checkpoint = load(settings.folder, rename=settings.rename, ignore_unused=settings.ignore_unused)
     except UserError as error:
         raise UserError(f"Could not find old checkpoint: {error}") from None
     if not UnrealModel.recognises(checkpoint):
