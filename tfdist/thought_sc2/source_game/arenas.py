@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 import tensorflow as tf
 
+from tfdist import watchdog
 from tfdist.console import say
 from tfdist.envs.making import find_spec, make_env
 from tfdist.envs.starcraft import spaces
@@ -119,10 +120,12 @@ class GymnasiumArena:
 
     def _on_every_thread(self, job: Callable[[], Any]) -> None:
         """A failure on one stops the games of the others."""
+        worker = threading.get_ident()
 
         def run() -> None:
             try:
-                job()
+                with watchdog.working_for(worker):
+                    job()
             except BaseException as error:
                 self._stopping.set()
                 if self._threads and "main thread" in str(error):
