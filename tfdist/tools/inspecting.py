@@ -32,7 +32,7 @@ def facts(path: str, config: Inspection, settings_of: SettingsOf) -> dict[str, A
     try:
         checkpoint, damage = reading.read_first(prefixes), None
     except UserError as error:
-        if (outline := reading.read_outline(prefixes[0])) is None:
+        if isinstance(error, reading.HeaderError) or (outline := reading.read_outline(prefixes[0])) is None:
             raise
         checkpoint, damage = outline, str(error)
     return _checkpoint_facts(checkpoint.read_as(config.rename, config.ignore_unused), damage, config, settings_of)
@@ -71,6 +71,8 @@ def _network_facts(checkpoint: Checkpoint, settings_of: SettingsOf) -> dict[str,
         model = loading.build_model(model_class, checkpoint, settings)
         return {"system": model.system, **model.describe()}
     except loading.MISFITS as error:
+        if checkpoint.command and not settings:  # tfdist writes no checkpoint that misfits its own settings.
+            raise UserError(str(error)) from None
         return {"nearly": model_class.system, "problem": str(error)}
 
 
