@@ -72,7 +72,7 @@ def write_state_file(directory: Path, names: Sequence[str]) -> None:
         text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
     except (OSError, UnicodeError):
         return
-    listed = re.findall(r'^\s*(?:all_)?model_checkpoint_paths?:\s*"(.*)"', text, re.MULTILINE)
+    listed = re.findall(r'^[ \t]*(?:all_)?model_checkpoint_paths?:\s*"(.*)"', text, re.MULTILINE)
     if text.strip() and not listed:
         return
     present = {prefix.name for prefix in in_directory(directory)}

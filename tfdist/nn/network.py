@@ -89,6 +89,7 @@ class Network:
 
     def blank_weights(self) -> dict[str, np.ndarray]:
         """Zeros, which say what a checkpoint must hold."""
+        limits.require_weights(self.size)
         return {name: np.zeros(shape, np.float32) for name, shape in self.shapes.items()}
 
     def initial_weights(self, seed: int | np.random.Generator) -> dict[str, np.ndarray]:

@@ -97,6 +97,9 @@ def nearest_by_renaming(checkpoint: Checkpoint) -> tuple[type[Model[Any]], str] 
 def build_model(model: type[Model[Any]], checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Model[Any]:
     """The model, with `settings` over the stored ones."""
     config = model.config_class.of(**settings).inherit(checkpoint.settings, same_run=True)
-    built = model(checkpoint, config)
+    try:
+        built = model(checkpoint, config)
+    except (ValueError, LookupError, TypeError) as error:
+        raise UserError(f"the settings and variables of {checkpoint.path} describe no network: {error}") from error
     say(f"Loaded {checkpoint.path}.")
     return built
