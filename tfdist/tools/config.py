@@ -39,6 +39,6 @@ class Inspection(ReadingSettings):
 class Comparison(Settings):
     """`tfdist compare`."""
 
-    tag: str = flag("", "What to compare; by default eval/return if every run has it, or else episode/return.")
+    tag: str = flag("", "What to compare; by default DL2's val_jct, eval/return, or else episode/return.")
     plot: str = flag("", "Draw each group's curve with its band to this file, such as runs.png.", place=True)
     json: bool = flag(False, "Print the result as one JSON object.")

@@ -39,6 +39,12 @@ class TrainingConfig(ClusterConfig, ReadingSettings):
         per_task=True,
         place=True,
     )
+    partition_strategy: tuple[str, ...] = flag(
+        (),
+        "mod or div, or NAME=mod,...: how TF1 looked up the rows of partitioned variables, for --init_from or a TF1 "
+        "folder. By default the checkpoint's graph tells, or else their names.",
+        per_task=True,
+    )
     seed: int = flag(0, "Seeds the weights, the environments and all sampling.", minimum=0, maximum=2**32 - 1)
     max_seconds: float | None = flag(
         None, "Save and stop after training for this long, counted from this launch.", minimum=0, per_task=True
