@@ -110,6 +110,21 @@ def test_bad_flagfiles_are_named(tmp_path):
             parse(f"--flagfile={path}")
 
 
+def test_flagfiles_that_fan_out_are_refused(tmp_path):
+    for level in range(30):
+        (tmp_path / f"{level}").write_text(f"--flagfile={tmp_path}/{level + 1}\n" * 3 if level < 29 else "--fast")
+    with pytest.raises(UserError, match="more than 100 files"):
+        parse(f"--flagfile={tmp_path}/0")
+    (tmp_path / "0").write_text("--fast " * 100_000)
+    with pytest.raises(UserError, match="more than 20,000 arguments"):
+        parse(f"--flagfile={tmp_path}/0")
+
+
+def test_a_long_run_of_spaces_stays_in_its_value(tmp_path):
+    (tmp_path / "flags").write_text(f"--name=a{' ' * 200_000}b   # why\n")
+    assert parse(f"--flagfile={tmp_path}/flags").name == f"a{' ' * 200_000}b"
+
+
 CLUSTER = {"ps": ["a:1"], "worker": ["b:1", "0.0.0.0:2"]}
 
 

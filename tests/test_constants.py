@@ -26,7 +26,7 @@ INPUTS_GATE.append(("PS", True))
 assert NUM_AGENTS < 9
 VAL_INTERVAL = 5
 VAL_INTERVAL = len(os.listdir())
-VAL_DATASET = 9**9**9
+VAL_DATASET = 9 / 0
 ACTION_DIM = 61
 """
 
@@ -92,3 +92,25 @@ def test_unreals_constants(read, lines, env_type):
 def test_a_bad_module_is_named(read, text, message):
     with pytest.raises(UserError, match=message):
         read("constants.py", text)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "A = 9**9**9",
+        "A = 10\n" + "A *= A\n" * 40,
+        "A = 'ab'\n" + "A += A\n" * 40,
+        "A = [1]\n" + "A = [A, A]\n" * 40,
+        "A = [1]\n" + "A.append(A)\n" * 40,
+        "A = 1e999 / 1e999",
+    ],
+    ids=range(6),
+)
+def test_a_value_that_grows_is_refused_with_its_line(read, lines):
+    with pytest.raises(UserError, match=r"parameters.py, line \d+: a value is too large"):
+        read("parameters.py", f"NUM_AGENTS = 3\n{lines}\nMINI_BATCH_SIZE = A")
+
+
+def test_a_list_that_a_call_changes_is_not_taken_as_it_was(read, capsys):
+    config = read("parameters.py", "NUM_AGENTS = 3\nADJUST_LR_STEPS = [1, 2]\nADJUST_LR_STEPS.remove(2)")
+    assert "adjust_lr_steps" not in config.given and "does not set --adjust_lr_steps" in capsys.readouterr().err

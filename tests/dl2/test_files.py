@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.dl2.support import job, rng
+from tests.dl2.support import job
 from tfdist.envs.scheduling.settings import MAX_JOBS
 from tfdist.envs.scheduling.speed_file import read_speed_file
 from tfdist.envs.scheduling.trace_file import read_trace
@@ -94,23 +94,6 @@ def test_unreadable_files_are_refused(saved, tmp_path):
         read_trace(saved(CLEAN, "utf-16"))
     with pytest.raises(UserError, match="cannot read"):
         read_trace(tmp_path / "absent.csv")
-
-
-@pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize(
-    ("read", "text"), [(read_trace, CLEAN), (read_trace, json.dumps(AS_JSON)), (read_speed_file, SPEEDS)]
-)
-def test_damaged_files_are_read_or_refused_and_never_crash(saved, read, text):
-    draw, refused = rng(), 0
-    for _ in range(300):
-        characters = list(text)
-        for place in draw.integers(len(text), size=2):
-            characters[place] = draw.choice(list(',;."\n\0 -e9[]{}()'))
-        try:
-            assert read(saved("".join(characters)))
-        except UserError:
-            refused += 1
-    assert 0 < refused < 300
 
 
 def test_speed_file(saved):

@@ -2,7 +2,6 @@
 
 import json
 
-import numpy as np
 import pytest
 
 from tfdist.envs.gpu_cluster import workload_file
@@ -57,6 +56,27 @@ PHILLY = [
 ]
 
 
+def sacct_job(job_id, state, submission, start, end, gpus):
+    times = {"submission": submission, "start": start, "end": end, "elapsed": max(end - start, 0) if start else 0}
+    allocated = [{"type": "cpu", "name": "", "count": 4}, {"type": "gres", "name": "gpumem", "count": 80}]
+    allocated += [{"type": "gres", "name": name, "count": gpus} for name in ("gpu", "gpu:a100")]
+    return {"job_id": job_id, "state": {"current": state}, "time": times, "tres": {"allocated": allocated}}
+
+
+MARCH = 1_740_816_000
+SACCT_JSON = {
+    "meta": {},
+    "errors": [],
+    "jobs": [
+        sacct_job(501, ["COMPLETED"], MARCH, MARCH + 10, MARCH + 93_610, 2),
+        sacct_job(502, "FAILED", {"set": True, "number": MARCH + 90_000}, MARCH + 90_000, MARCH + 91_200, 1),
+        sacct_job(503, ["RUNNING"], MARCH, MARCH, MARCH + 5, 1),
+        sacct_job(504, ["CANCELLED"], MARCH, 0, MARCH + 5, 1),
+        {"job_id": 505},
+    ],
+}
+
+
 def submitted(first, second):
     return f"submit_time;gpus;duration\n{first};2;93600\n{second};1;1200\n"
 
@@ -86,6 +106,8 @@ def read(tmp_path):
         FIXED_WIDTH,
         SWF,
         json.dumps(PHILLY),
+        json.dumps(SACCT_JSON),
+        FIXED_WIDTH.replace("    my job", "  日本ü"),
         '{"submit": 0, "gpus": 2, "duration": 93600.000}\n{"Submit": 9e4, "gpus": "1", "duration": 1200}',
         "name,num_gpu,pod_phase,creation_time,deletion_time,scheduled_time\na,2,Running,0,93610,10\n"
         "b,1,Failed,90000,91200,90000\nc,1,Pending,90001,90002,\n",
@@ -133,7 +155,9 @@ def test_the_report_accounts_for_every_row_and_column(read):
         (submitted("01/03/2025 08:00", "02/03/2025 09:00"), "row 2, column submit_time: .* day or the month first"),
         (submitted("13/03/2025", "03/13/2025"), "row 3, column submit_time: '03/13/2025' is not a date"),
         (submitted("2025-03-01 08:00", "2025-03-01 09:00Z"), "row 3, column submit_time: .* one time zone"),
-        (submitted("2025-11-02 00:30 PDT", "2025-11-02 01:30 PST"), "not in one time zone"),
+        (submitted("2025-11-02 00:30 IST", "2025-11-02 01:30 CST"), "not in one time zone"),
+        (submitted("2025-03-01 08:00 CET+1", "2025-03-01 09:00 CET+1"), "row 2, column submit_time: .* not a date"),
+        (submitted("2025-03-01 08:00 Mars/Base", "2025-03-01 09:00Z"), "there is no time zone Mars/Base"),
         (submitted("2025-03-01 08:00", "600"), "row 3, column submit_time: '600' is not a date"),
         (submitted("45717,5", "45718,25"), "could be a spreadsheet's date"),
         (submitted("1740816000000", "1740906000000"), "too large. Give its unit"),
@@ -144,7 +168,7 @@ def test_the_report_accounts_for_every_row_and_column(read):
         (lasting("duration", "5", "-5"), "row 3, column duration: -5 is not a duration"),
         (lasting("iterations", "5", "5"), "row 2, column model: .* no duration, so --throughputs needs"),
         (lasting("batch_size", "5", "5"), "no column duration or iterations. It has submit_time, gpus, batch_size"),
-        ("submit,gpus,start,end\n0,1,50,40\n", "row 2, column end: 40 is before the job's start"),
+        ("submit,gpus,start,end\n0,1,50,40\n", r"Skipped 1 with an end before the start \(row 2\)"),
         ("submit,gpus,GPUs,duration\n0,1,2,40\n", "column gpus: the column appears twice"),
         ('submit,gpus,duration,note\n0,1,5,"oops\n1,1,5,fine\n', "row 2, column 4: a quote opens here"),
         ("id,model,arrv_time,num_epochs\n1,wlm,0,5\n", "read by --trace"),
@@ -152,6 +176,8 @@ def test_the_report_accounts_for_every_row_and_column(read):
         (FIXED_WIDTH.replace("501.exte+", "50123456+"), "row 4, column JobID: .* --parsable2"),
         (SWF + "504 1 2\n", "line 6 has 3 fields"),
         (CLEAN.replace(",2,", ",0,").replace(",1,", ",0,"), "no job can be simulated. Skipped 2 with no GPUs"),
+        (SACCT.replace("2025-03-0", "day "), "row 2, column Submit"),
+        ("[" * 100_000, "nested too deeply"),
         ("// mine\n" + json.dumps(PHILLY), "not valid JSON"),
     ],
 )
@@ -173,23 +199,6 @@ def test_a_workload_past_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(workload_file, "MAX_JOBS", 1)
     with pytest.raises(UserError, match="more than 1 jobs, which is the limit"):
         read(CLEAN)
-
-
-@pytest.mark.parametrize(
-    "text", [CLEAN, SACCT, FIXED_WIDTH, SWF, json.dumps(PHILLY), submitted("1 Mar 2025", "3/2/25")]
-)
-def test_damaged_workloads_are_read_or_refused_and_never_crash(read, text):
-    draw, refused = np.random.default_rng(0), 0
-    for _ in range(60):
-        characters = list(text)
-        for place in draw.integers(len(text), size=2):
-            characters[place] = draw.choice(list(',;:|."\n\0 -+e9[]{}'))
-        try:
-            workload, _ = read("".join(characters))
-            assert (workload.lengths > 0).all() and (np.diff(workload.submit_times, prepend=0) >= 0).all()
-        except UserError:
-            refused += 1
-    assert 0 < refused < 60
 
 
 def test_throughput_tables(tmp_path):

@@ -10,14 +10,15 @@ STATE_FILE = "checkpoint"
 _SUFFIX = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
 _V1_MAGIC = bytes.fromhex("57fb808b247547db")  # The last bytes of a LevelDB table.
 _MAX_DIRECTORIES = 10_000
+_STATE_CHARACTERS = 1 << 20  # Another program may have saved gigabytes under that name.
 
 
 def find(path: str | os.PathLike[str]) -> list[Path]:
     """The prefixes that `path` can mean, best first. Only a directory gives more than one."""
     if not str(path):
         raise UserError("the checkpoint's path is empty")
-    path = Path(path).expanduser()
     try:
+        path = Path(path).expanduser()
         if path.name == STATE_FILE and path.is_file():
             path = path.parent
         if path.is_dir():
@@ -28,6 +29,8 @@ def find(path: str | os.PathLike[str]) -> list[Path]:
         nearby = [found.name for found in in_directory(path.parent)]
     except OSError as error:
         raise UserError(f"cannot look for a checkpoint at {path}: {error.strerror}") from None
+    except (ValueError, RuntimeError) as error:  # The name is no path, or starts with ~ and an unknown user.
+        raise UserError(f"cannot look for a checkpoint at {path}: {error}") from None
     hint = f" {path.parent} has {', '.join(nearby[:5])}." if nearby else ""
     raise UserError(f"there is no checkpoint at {path}.{hint}")
 
@@ -83,10 +86,11 @@ def _below(top: Path) -> list[Path]:
 def named_by_state_file(directory: Path) -> str | None:
     """Only the last part of the stored path counts: the folder may have been moved or copied."""
     try:
-        text = (directory / STATE_FILE).read_text(encoding="utf-8-sig", errors="replace")
+        with (directory / STATE_FILE).open(encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(_STATE_CHARACTERS)
     except OSError:
         return None
-    match = re.search(r'^\s*model_checkpoint_path:\s*"(.*)"', text, re.MULTILINE)
+    match = re.search(r'^[ \t]*model_checkpoint_path:\s*"(.*)"', text, re.MULTILINE)
     return PureWindowsPath(match[1]).name if match else None
 
 

@@ -24,7 +24,8 @@ _FILES = {
     **dict.fromkeys(["unreal", "display", "visualize"], ("constants.py",)),
 }
 _LARGEST = 1e100
-_LONGEST = 10_000
+_LONGEST = 5_000
+_MAX_CHARACTERS = 100_000
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -53,6 +54,10 @@ class _NotPlainError(Exception):
     """An expression's value cannot be known without running the file."""
 
 
+class _TooLargeError(Exception):
+    """A number, text or list is larger than any setting could be."""
+
+
 class _Quotient(float):
     """The result of `/`, which Python 2 rounded down between whole numbers."""
 
@@ -75,10 +80,16 @@ def warn_if_unused(command: str, settings_class: type[Settings], read: Sequence[
 def read_constants(path: Path, settings_class: type[Settings]) -> list[str]:
     """The file's constants as flags. It says which names it leaves out."""
     text, names = read_text(path), settings_class.spellings()
+    if len(text) > _MAX_CHARACTERS:
+        raise UserError(f"{path} is not a file of constants: it has more than {_MAX_CHARACTERS:,} characters")
     values, unknown = _module(path, text) if path.suffix.lower() == ".py" else (_table(text), [])
     written = {name.lower(): name for name in values}
+    try:
+        translated = settings_class.from_constants({key: values[name] for key, name in written.items()})
+    except (TypeError, LookupError) as error:
+        raise UserError(f"{path} has a constant of the wrong shape: {error}") from None
     arguments, unused = [], []
-    for spelling, value in settings_class.from_constants({key: values[name] for key, name in written.items()}).items():
+    for spelling, value in translated.items():
         if (name := names.get(spelling)) is None:
             unused.append(written.get(spelling, spelling))
         elif not settings_class.flags()[name].inert and name not in ("job_name", "task_index"):
@@ -101,8 +112,9 @@ def _table(text: str) -> dict[str, Any]:
     for name, rest in re.findall(r"^[ \t]*(\w+)[ \t]*[=:]?(.*)", text.replace("\xa0", " "), re.MULTILINE):
         value = rest.strip()
         try:
-            values[name] = ast.literal_eval(value) if value.startswith(("[", "(")) or value == "None" else value
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            is_literal = value.startswith(("[", "(")) or value == "None"
+            values[name] = _bounded(ast.literal_eval(value)) if is_literal else value
+        except (_TooLargeError, ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             values[name] = value
     return values
 
@@ -133,7 +145,7 @@ def _follow(statements: Sequence[ast.stmt], values: dict[str, Any], skipped: lis
                 case ast.AugAssign(ast.Name(name), operation, value):
                     values[name] = _value(ast.BinOp(ast.Name(name), operation, value), values)
                 case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), "append"), [item])):
-                    values[name] = [*values[name], _value(item, values)]
+                    values[name] = _bounded([*values[name], _value(item, values)])
                 case ast.If(test, body, orelse):
                     _follow(body if _value(test, values) else orelse, values, skipped)
                 case ast.Import(names) | ast.ImportFrom(_, names):
@@ -142,15 +154,17 @@ def _follow(statements: Sequence[ast.stmt], values: dict[str, Any], skipped: lis
                     pass
                 case _:
                     raise _NotPlainError
+        except (_TooLargeError, OverflowError):
+            raise SyntaxError("a value is too large to be a setting", ("", statement.lineno, 0, "")) from None
         except (_NotPlainError, ArithmeticError, LookupError, TypeError, ValueError):
             # Whatever the statement might have set is now unknown, even if an earlier line gave it a value.
-            changed = _names_set_by(statement)
+            changed = _names_set_by(statement, values)
             skipped += changed or [f"line {statement.lineno}"]
             for name in changed:
                 values.pop(name, None)
 
 
-def _names_set_by(statement: ast.stmt) -> list[str]:
+def _names_set_by(statement: ast.stmt, values: dict[str, Any]) -> list[str]:
     names: list[str] = []
     local: set[ast.AST] = set()
     for node in ast.walk(statement):
@@ -161,13 +175,15 @@ def _names_set_by(statement: ast.stmt) -> list[str]:
                 pass
             case ast.Name(name, ast.Store()) | ast.Subscript(ast.Name(name), _, ast.Store()):
                 names.append(name)
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name)))) if isinstance(values.get(name), list):
+                names.append(name)
     return names
 
 
 def _value(node: ast.expr, values: dict[str, Any]) -> Any:
     match node:
         case ast.Constant(value):
-            return value
+            return _bounded(value)
         case ast.Name(name):
             return values[name]
         case ast.List(items) | ast.Tuple(items):
@@ -198,14 +214,16 @@ def _arithmetic(operation: ast.operator, left: Any, right: Any) -> Any:
         if not isinstance(operation, ast.Add):
             raise _NotPlainError
         return _bounded(left + right)
-    if abs(apply(float(left), float(right))) > _LARGEST:  # In floats first, where 9**9**9 fails at once.
-        raise _NotPlainError
+    if not abs(apply(float(left), float(right))) <= _LARGEST:  # In floats first, where 9**9**9 fails at once.
+        raise _TooLargeError
     result = apply(left, right)
     return _Quotient(result) if isinstance(operation, ast.Div) else result
 
 
-def _bounded(items: Any) -> Any:
-    """Stops a text or a list that doubles on every line."""
-    if len(str(items)) > _LONGEST:
-        raise _NotPlainError
-    return items
+def _bounded(value: Any) -> Any:
+    """Stops a text or a list that doubles on every line. A list is measured item by item, to stop early."""
+    length = 0
+    for item in value if isinstance(value, list) else [value]:
+        if (length := length + len(str(item)) + 2) > _LONGEST:
+            raise _TooLargeError
+    return value

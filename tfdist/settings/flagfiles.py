@@ -11,12 +11,13 @@ _MAX_CHARACTERS = 1 << 20
 # A line, or the lines of a flag whose value is quoted JSON.
 _LINE = re.compile(r"^[ \t]*--?[\w-]+[= ]'\s*\{[^']*'.*|^.+", re.MULTILINE)
 _QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
-# A flag, then its value: quoted, or up to a comment or the next flag on the line.
+# A flag, then its value: quoted, or up to a comment or the next flag on the line. The end is looked for only
+# where a run of spaces starts: trying each space of a long run would take quadratic time.
 _FLAG = re.compile(
     r"""(?P<name>--?[A-Za-z][\w-]*)
         (?: (?:\s*=|\s+(?![\s\#]|--[A-Za-z]))
             (?P<value>\$'(?:[^'\\]|\\.)*'|\s*"[^"]*"|\s*'[^']*'|.*?) )?
-        (?:\s+\#.*|\s+(?=--[A-Za-z])|$)""",
+        (?:(?<!\s)\s++(?:\#.*|(?=--[A-Za-z]))|$)""",
     re.VERBOSE,
 )
 
@@ -77,6 +78,8 @@ def read_text(path: Path) -> str:
         raise UserError(f"cannot read the flagfile {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UserError(f"the flagfile {path} is not UTF-8 text: save it as UTF-8") from None
+    except ValueError as error:
+        raise UserError(f"cannot read the flagfile {str(path)!r}: {error}") from None
     if len(text) > _MAX_CHARACTERS:
         raise UserError(f"{path} is not a flagfile: it is larger than {_MAX_CHARACTERS >> 20} MB")
     return text
@@ -88,13 +91,13 @@ def _arguments_in(line: str) -> list[str]:
         return []
     if rest.endswith((" \\", "\t\\")):
         rest = rest[:-1].rstrip()
-    arguments = []
-    while rest:
-        if not (match := _FLAG.match(rest)):
+    arguments, position = [], 0
+    while position < len(rest):
+        if not (match := _FLAG.match(rest, position)):
             raise ValueError(rest)
         name, value = match["name"], match["value"]
         arguments.append(name if value is None else f"{name}={unquote(value.strip())}")
-        rest = rest[match.end() :]
+        position = match.end()
     return arguments
 
 

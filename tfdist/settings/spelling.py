@@ -14,6 +14,8 @@ from tfdist.settings import Settings, constants, flagfiles
 
 _BOOLEAN_WORDS = {"true", "false", "t", "f", "1", "0"}
 _MAX_FLAGFILES = 100
+_MAX_FLAGFILE_BYTES = 4 << 20
+_MAX_ARGUMENTS = 20_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +64,11 @@ def rewrite(argv: Sequence[str], vocabulary: Vocabulary, command: str, *, keep_u
     """Sorts `argv` into flags and positional arguments."""
     queue, result = collections.deque(argv), Rewritten()
     while queue:
+        if len(queue) + len(result.known) + len(result.unknown) > _MAX_ARGUMENTS:
+            raise UserError(f"the command line and its flagfiles hold more than {_MAX_ARGUMENTS:,} arguments")
         argument = queue.popleft()
+        if "\0" in argument:
+            raise UserError(f"{argument[:80]!r} holds a NUL character. Save the flagfile as UTF-8.")
         if argument == "--":
             continue
         if not argument.startswith("-"):
@@ -79,9 +85,8 @@ def rewrite(argv: Sequence[str], vocabulary: Vocabulary, command: str, *, keep_u
             result.known.append((negated, "false"))
         elif key in ("flagfile", "preset"):
             text = _value(key, text, queue)
-            if len(result.files) >= _MAX_FLAGFILES:
-                raise UserError(f"--{key}={text}: the flagfiles include each other in a circle")
-            path = flagfiles.find_preset(command, text) if key == "preset" else Path(text).expanduser()
+            path = flagfiles.find_preset(command, text) if key == "preset" else _path(text)
+            _require_few(result.files)
             result.files.append(path)
             if not constants.holds_constants(path):
                 queue.extendleft(reversed(flagfiles.read_flagfile(path)))
@@ -96,6 +101,22 @@ def rewrite(argv: Sequence[str], vocabulary: Vocabulary, command: str, *, keep_u
                 text = _value(key, text, queue) if key in vocabulary.valued_elsewhere else _boolean_word(queue)
             result.unknown.append(f"--{key}" if text is None else f"--{key}={text}")
     return result
+
+
+def _path(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except (RuntimeError, ValueError):
+        raise UserError(f"--flagfile={text}: there is no such home folder") from None
+
+
+def _require_few(read: Sequence[Path]) -> None:
+    """Stops flagfiles that include each other in a circle, or that each include several more."""
+    if len(read) >= _MAX_FLAGFILES or sum(path.stat().st_size for path in read) > _MAX_FLAGFILE_BYTES:
+        raise UserError(
+            f"{read[-1]}: the flagfiles include each other in a circle, or come to more than {_MAX_FLAGFILES} files "
+            f"or {_MAX_FLAGFILE_BYTES >> 20} MB"
+        )
 
 
 def _boolean_word(queue: collections.deque[str]) -> str | None:

@@ -5,6 +5,7 @@ import itertools
 import re
 from typing import Any
 
+from tfdist.envs.gpu_cluster import sacct
 from tfdist.envs.gpu_cluster.columns import Columns
 from tfdist.envs.tables.records import (
     NoHeaderError,
@@ -28,12 +29,14 @@ def workload_records(text: str, columns: Columns) -> Records:
             entries = json_entries(text)
             if entries and "attempts" in entries[0]:
                 entries = [_philly_job(number, entry) for number, entry in enumerate(entries, start=1)]
+            elif entries and sacct.is_json_job(entries[0]):
+                entries = list(map(sacct.json_job, entries))
             return json_records(entries, columns.missing)
         if columns.width:
             return headerless_records(text, columns.width)
         if _is_swf(text):
             return Records(["id", "submit_time", "duration", "gpus"], "line 1", _swf_rows(text), "line")
-        return find_records(text, columns.missing)
+        return sacct.parsable_records(text, columns) or find_records(text, columns.missing)
     except NoHeaderError as error:
         found = f" It has {', '.join(filter(None, map(str.strip, error.header)))}." if error.header else ""
         if "arrvtime" in map(letters, error.header):
@@ -77,7 +80,9 @@ def _philly_job(number: int, entry: dict[str, Any]) -> dict[str, Any]:
         timed = [span for span in spans if None not in span and "None" not in span]
         if timed and timed[-1] == spans[-1]:
             moments = [list(map(datetime.datetime.fromisoformat, span)) for span in timed]
-            job["duration"] = round(sum((end - start).total_seconds() for start, end in moments))
+            # A change of the clocks can make an attempt end before it starts, and then its length is not known.
+            if all(start <= end for start, end in moments):
+                job["duration"] = round(sum((end - start).total_seconds() for start, end in moments))
             job["gpus"] = sum(len(machine["gpus"]) for machine in attempts[-1]["detail"])
     except (AttributeError, KeyError, TypeError, ValueError):
         raise ValueError(f"entry {number}: attempts must list a start_time, an end_time and a detail each") from None

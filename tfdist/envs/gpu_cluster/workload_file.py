@@ -1,5 +1,6 @@
 """A user's workload: from a table's cells to the jobs that can be simulated."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tfdist.envs.tables.numbers import is_blank
 from tfdist.envs.tables.table import Table
 from tfdist.envs.tables.text import letters, reading
 from tfdist.envs.tables.times import UNITS, parse_duration, parse_times
+from tfdist.envs.tables.zones import may_be_repeated_hour
 
 MAX_MEGABYTES = 256
 
@@ -28,6 +30,8 @@ _UNIX_TIMES = (1e9, 1e11)
 # As a spreadsheet's days since 1900, the years 2000 and 2050.
 _SPREADSHEET_DAYS = (36526, 54789)
 _MAX_LENGTH = 1e15
+_HOUR, _DAY = 3600, 86400
+_LONG_AFTER_1970 = 20 * 365 * _DAY
 
 
 def read_workload(path: str | Path, columns: Columns, throughputs: Throughputs, capacity: int) -> tuple[Workload, str]:
@@ -40,6 +44,7 @@ def read_workload(path: str | Path, columns: Columns, throughputs: Throughputs, 
         jobs.read_gpus(capacity)
         jobs.read_lengths()
         jobs.read_submit_times()
+        jobs.skip_never_started()
         workload = jobs.workload(str(path))
     return workload, " ".join([table.report(path, len(workload)), *jobs.notes])
 
@@ -51,6 +56,11 @@ class _Jobs:
         self._table, self._columns, self._throughputs = table, columns, throughputs
         self._values: dict[str, np.ndarray] = {"row": np.arange(len(table))}
         self.notes: list[str] = []
+        self._are_dates = False
+        # The columns of starts and ends are reported as ignored unless they have decided something.
+        self._used = {"end_time"} if "Unknown" in table.cells.get("end_time", ()) else set()
+        # In this spelling the names are sacct's own.
+        table.is_log = table.names["submit_time"] == "Submit" and table.names.get("id") in ("JobID", "JobIDRaw")
 
     @property
     def _rows(self) -> list[int]:
@@ -85,13 +95,14 @@ class _Jobs:
         ends = zip(self._cells("state"), self._cells("end_time"), strict=True)
         self._skip([state.lower() in _UNFINISHED or end == "Unknown" for state, end in ends], "as pending or running")
         if from_sacct:
-            self._refuse(np.array([name.endswith("+") for name in self._cells("id")]), "id", _CUT_SHORT)
+            for field in ("id", "gpus"):
+                self._refuse(np.array([cell.endswith("+") for cell in self._cells(field)]), field, _CUT_SHORT)
 
     def read_gpus(self, capacity: int) -> None:
         table, name = self._table, letters(self._table.names["gpus"])
 
         def count(cell: str) -> float:
-            return _gpus_in(cell) if re.search("[a-z][:=]|^gpu$|^7696487:", cell.lower()) else table.number(cell)
+            return float(_gpus_in(cell)) if re.search("[a-z][:=]|^gpu$|^7696487:", cell.lower()) else table.number(cell)
 
         gpus = np.array(table.parse_column("gpus", self._rows, count))
         if name == "plangpu":  # Alibaba's PAI gives percentages of a GPU.
@@ -123,7 +134,8 @@ class _Jobs:
                 raise table.error("gpus", self._values["row"][position], problem)
             rates[position] = counts[gpus]
 
-        lengths = self._durations() * rates
+        self._values["duration"] = self._durations()
+        lengths = self._values["duration"] * rates
         if elastic.any() and "iterations" in table.cells:
             iterations = np.full(len(models), np.nan)
             iterations[elastic] = table.parse_column("iterations", self._values["row"][elastic].tolist(), table.number)
@@ -137,7 +149,8 @@ class _Jobs:
         if not elastic.any():
             table.drop("iterations")
         self._values |= {"length": lengths, "model": np.array(models, object), "elastic": elastic}
-        self._skip(~(lengths > 0), "with no run time")
+        self._skip(lengths < 0, "with an end before the start")
+        self._skip(~(self._values["length"] > 0), "with no run time")
 
     def _models(self) -> list[str]:
         """Each job's model, in the spelling of `--throughputs` if that has it."""
@@ -152,26 +165,26 @@ class _Jobs:
             durations[:] = table.parse_column("duration", self._rows, lambda cell: parse_duration(cell, table, unit))
             self._refuse((durations < 0) | (durations > _MAX_LENGTH), "duration", "is not a duration")
         unknown = np.isnan(durations)
-        if not (unknown.any() and table.cells.keys() >= {"start_time", "end_time"}):
-            table.drop("start_time")
-            if "Unknown" not in table.cells.get("end_time", ()):  # Otherwise it has told the unfinished jobs.
-                table.drop("end_time")
-            return durations.round(6)
-        rows = self._values["row"][unknown].tolist()
-        form = self._form("start_time") or self._form("end_time") or self._form("submit_time")
-        (starts, ends), _ = parse_times(table, ["start_time", "end_time"], rows, form)
-        durations[unknown] = np.subtract(ends, starts)
-        self._refuse(durations < 0, "end_time", "is before the job's start")
+        if unknown.any() and table.cells.keys() >= {"start_time", "end_time"}:
+            rows = self._values["row"][unknown].tolist()
+            (starts, ends), _ = parse_times(table, ["start_time", "end_time"], rows, self._form_of_starts())
+            durations[unknown] = np.subtract(ends, starts)
+            self._refuse(durations > _MAX_LENGTH, "end_time", "is too long after the job's start")
+            self._used |= {"start_time", "end_time"}
         return durations.round(6)
 
+    def _form_of_starts(self) -> str | None:
+        fields = [field for field in ("start_time", "end_time", "submit_time") if field in self._table.names]
+        return next(filter(None, map(self._form, fields)), None)
+
     def read_submit_times(self) -> None:
-        """Seconds as they are, and dates as seconds since the first submission."""
+        """Seconds as they are, and dates as seconds since 1970."""
         form = self._form("submit_time")
-        (times,), dates = parse_times(self._table, ["submit_time"], self._rows, form)
-        self._values["time"] = np.array(times)
-        self._skip(np.isnan(times), "with no submit time")
+        (column,), self._are_dates = parse_times(self._table, ["submit_time"], self._rows, form)
+        times = self._values["time"] = np.array(column)
+        self._skip(np.isnan(times) | _stands_for_no_time(times), "with no submit time")
         times = self._values["time"]
-        if not dates:
+        if not self._are_dates:
             option = f"--columns=submit_time={self._table.names['submit_time']}"
             self._refuse(times < 0, "submit_time", "is before 0")
             self._refuse(times > _UNIX_TIMES[1], "submit_time", f"is too large. Give its unit, as in {option}:ms")
@@ -179,11 +192,42 @@ class _Jobs:
             if form is None and like_days.all() and (times % 1).any() and 0 < np.ptp(times) < 1000:
                 problem = f"could be a spreadsheet's date. Give {option}:days or {option}:seconds"
                 self._refuse(like_days, "submit_time", problem)
-        if dates or times.min() > _UNIX_TIMES[0]:
-            times = (times - times.min()).round(3)
-        self._values["time"] = times.round(6)
+
+    def skip_never_started(self) -> None:
+        """Logs give such a job no start, or an early one such as 0, from which it would seem to have run until now."""
+        submits, never = self._values["time"], np.zeros(len(self._rows), bool)
+        if "start_time" in self._table.cells:
+            # Beside durations, a column that is called "start" may hold anything.
+            with contextlib.suppress(ValueError):
+                (starts,), _ = parse_times(self._table, ["start_time"], self._rows, self._form_of_starts())
+                never = self._lack_a_start(np.array(starts)) | self._start_too_early(np.array(starts))
+        if never.any():
+            self._used.add("start_time")
+        since_1970 = (submits > _LONG_AFTER_1970) & (self._values["duration"] >= submits - _DAY)
+        self._skip(never | since_1970, "as never started")
+        self._table.drop(*{"start_time", "end_time"} - self._used)
+
+    def _lack_a_start(self, starts: np.ndarray) -> np.ndarray:
+        """A row that leaves both the start and the end empty says nothing, and goes by its duration."""
+        cells = zip(self._cells("start_time"), self._cells("end_time"), strict=True)
+        said = [start.lower() in ("none", "unknown") or (is_blank(start) and not is_blank(end)) for start, end in cells]
+        return (np.array(said) & np.isfinite(starts).any()) | _stands_for_no_time(starts) | (starts < 0)
+
+    def _start_too_early(self, starts: np.ndarray) -> np.ndarray:
+        submits, cells = self._values["time"], self._cells("submit_time")
+        known = np.isfinite(starts) & ~_stands_for_no_time(starts)
+        early = known & (starts < submits - 1)  # One of the two may have been rounded.
+        for position in np.flatnonzero(early & (starts >= submits - _HOUR) & self._are_dates):
+            early[position] = not may_be_repeated_hour(cells[position], submits[position])
+        # If it is so for most jobs, then the two columns are on different clocks.
+        is_usual = early.sum() > known.sum() / 2 and early.sum() >= min(known.sum(), 5)
+        return early & (not is_usual)
 
     def workload(self, name: str) -> Workload:
+        times = self._values["time"]
+        if self._are_dates or times.min() > _UNIX_TIMES[0]:
+            times = (times - times.min()).round(3)
+        self._values["time"] = times.round(6)
         order = np.argsort(self._values["time"], kind="stable")
         self._values = {name: values[order] for name, values in self._values.items()}
         ids = [str(cell or row + 1) for cell, row in zip(self._cells("id"), self._rows, strict=True)]
@@ -198,10 +242,13 @@ class _Jobs:
         return Workload(name, ids, values["time"], values["gpus"], models, values["length"], self._throughputs)
 
 
+def _stands_for_no_time(times: np.ndarray) -> np.ndarray:
+    """Among today's times, 0 is no value, and so is the start of 1970 in any time zone."""
+    return (times < _DAY) & (times > _LONG_AFTER_1970).any()
+
+
 def _gpus_in(resources: str) -> int:
     """The GPUs in one of Slurm's lists. It gives their total, their number by type, or both."""
-    if resources.endswith("+"):
-        raise ValueError(f"{resources} {_CUT_SHORT}")
     found = [match for part in resources.lower().split(",") if (match := _GPU_RESOURCE.fullmatch(part.strip()))]
     totals = [match for match in found if not match[1]]
     return sum(int(match[2] or 1) for match in totals or found)

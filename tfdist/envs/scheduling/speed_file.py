@@ -23,6 +23,7 @@ Measurement = tuple[int, int, int, float]
 
 MAX_ROWS_PER_MODEL = 2000
 _MAX_ROWS = 200_000
+_LONGEST_LINE = 100_000
 _EXAMPLE = "('vgg-16', 'dist_sync', 32, 1, 2, [3.1, 3.0], [], [])"
 _NAMES = {
     "model": ["model", "modelname"],
@@ -35,7 +36,7 @@ _NAMES = {
 def read_speed_file(path: str | Path) -> tuple[Measurement, ...]:
     """Parses a speed file. Blank lines, comments and the order of the lines do not matter."""
     with reading(path, max_megabytes=8) as text:
-        tuples = bool(re.search(r"""^\s*\(\s*u?['"\u2018\u201c]""", text, re.MULTILINE))
+        tuples = bool(re.search(r"""^[^\S\n]*\(\s*u?['"\u2018\u201c]""", text, re.MULTILINE))
         records = Records(list(_NAMES), "line 1", _tuple_rows(text), "line") if tuples else _table_records(text)
         table = Table(records, find_columns(records.header, _NAMES), _MAX_ROWS, "speeds")
         speeds: dict[tuple[int, int, int], float] = {}
@@ -87,7 +88,7 @@ def _tuple_rows(text: str) -> Rows:
 
 def _cells(line: str) -> list[str]:
     try:
-        fields = ast.literal_eval(line)
+        fields = ast.literal_eval(line) if len(line) <= _LONGEST_LINE else None
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         fields = None
     match fields:

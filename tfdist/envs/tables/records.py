@@ -12,8 +12,11 @@ from tfdist.envs.tables.text import letters, lines
 
 _DELIMITERS = ",;\t| "
 _MAX_TITLE_ROWS = 100
+_MAX_COLUMNS = 1000
 
 Rows = Iterator[tuple[int, list[str]]]
+# None stands for a row whose cells cannot be told apart.
+UncertainRows = Iterator[tuple[int, list[str] | None]]
 # From a candidate for the header to the needed columns that it lacks.
 Missing = Callable[[Sequence[str]], list[str]]
 
@@ -31,7 +34,7 @@ class Records(NamedTuple):
 
     header: list[str]
     header_place: str
-    rows: Rows
+    rows: UncertainRows
     noun: str = "row"
     decimal_mark: str | None = "."
 
@@ -64,6 +67,8 @@ def json_entries(text: str) -> list[dict[str, Any]]:
             document, end = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             raise ValueError(f"not valid JSON, which allows no comments or trailing commas. {error}") from None
+        except RecursionError:
+            raise ValueError("the JSON is nested too deeply for a list of records") from None
         documents.append(document)
     entries = documents
     if len(documents) == 1 and isinstance(document, list):
@@ -87,15 +92,20 @@ def json_records(entries: Sequence[dict[str, Any]], missing: Missing) -> Records
     header = list(spellings.values())
     if not entries:
         raise ValueError("the list is empty")
+    if len(header) > _MAX_COLUMNS:
+        raise ValueError(f"the entries have {len(header):,} different keys; the limit is {_MAX_COLUMNS:,}.")
     if absent := missing(header):
         raise NoHeaderError("the list", header, absent)
+    places = {name: place for place, name in enumerate(spellings)}
 
     def rows() -> Rows:
         for number, entry in enumerate(entries, start=1):
-            values = {names[key]: value for key, value in entry.items()}
-            if len(values) < len(entry):
+            if len({names[key] for key in entry}) < len(entry):
                 raise ValueError(f"entry {number}: a key appears twice")
-            yield number, [_cell(values.get(name)) for name in spellings]
+            cells = [""] * len(header)
+            for key, value in entry.items():
+                cells[places[names[key]]] = _cell(value)
+            yield number, cells
 
     return Records(header, "the list", rows(), "entry", None)
 
@@ -168,5 +178,14 @@ def _fixed_width_records(text: str, header_row: int) -> Records | None:
         return None
     starts = [0, *(dashes.start() for dashes in re.finditer("-+", top[1]))][2:]
     spans = list(map(slice, [0, *starts], [*starts, None]))
-    rows = ((number, [line[span] for span in spans]) for number, line in numbered)
+    if len(spans) > _MAX_COLUMNS:
+        return None
+
+    def cells(line: str) -> list[str]:
+        data = line.encode()
+        if len(line) < len(data) == len(top[1]):  # sacct pads a name such as "Müller" by its bytes.
+            return [data[span].decode(errors="replace") for span in spans]
+        return [line[span] for span in spans if span.start < len(line)]
+
+    rows = ((number, cells(line)) for number, line in numbered)
     return Records([top[0][span].strip() for span in spans], f"row {header_row}", rows)

@@ -1,6 +1,7 @@
 """The columns that a reader wants from a file, and an account of all that it leaves out."""
 
 import collections
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,8 @@ T = TypeVar("T")
 _NO_CONTENT = re.compile(r"[-=+:`\s\x1a]*")
 _TOTALS = ("total", "totals", "grandtotal", "sum")
 _MAX_LISTED_COLUMNS = 20
+_LONGEST_CELL = 1000
+_MAX_ODD_CELLS = 10_000
 
 
 def find_columns(header: Sequence[str], usual_names: Mapping[str, Sequence[str]]) -> dict[str, int]:
@@ -41,6 +44,7 @@ class Table:
         names: Each field's column as the file calls it.
         cells: Each field's cells, without surrounding spaces.
         decimal_mark: The file's, if its numbers tell it.
+        is_log: A program has logged the rows, so nobody can mend an odd cell. `parse_column` takes a few as blank.
     """
 
     def __init__(self, records: Records, columns: Mapping[str, int], max_rows: int, noun: str) -> None:
@@ -50,22 +54,29 @@ class Table:
             if letters(name) and list(map(letters, header)).count(letters(name)) > 1:
                 raise ValueError(f"{records.header_place}, column {name}: the column appears twice")
         self.cells: dict[str, list[str]] = {field: [] for field in columns}
+        self.is_log = False
+        self._unreadable: list[ValueError] = []
         self._header = header
         self._row_noun, self._noun = records.noun, noun
         self._numbers: list[int] = []
         self._skipped: dict[str, list[int]] = collections.defaultdict(list)
         self._fill(records, columns, max_rows)
         if not self._numbers:
-            raise ValueError(f"no {noun}")
+            raise ValueError(f"no {noun}" + (f". Skipped {self.skipped()}." if self._skipped else ""))
         numeric = (cells for field, cells in self.cells.items() if field not in ("id", "model"))
         self.decimal_mark = find_decimal_mark((cell for cells in numeric for cell in cells), records.decimal_mark)
 
     def _fill(self, records: Records, columns: Mapping[str, int], max_rows: int) -> None:
         width, needed = len(records.header), max(columns.values()) + 1
         targets = [(self.cells[field], place) for field, place in columns.items()]
+        # In a file without a header the columns are called 1, 2, 3, which may also be a row.
+        repeated_header = None if "".join(records.header).isdecimal() else records.header
         last: list[str] = []
         for number, cells in records.rows:
-            if _NO_CONTENT.fullmatch("".join(cells)) or cells == records.header:
+            if cells is None:
+                self._skipped["with too few or too many cells"].append(number)
+                continue
+            if _NO_CONTENT.fullmatch("".join(cells)) or cells == repeated_header:
                 continue
             if records.noun == "row" and cells[0].startswith("#"):
                 # #101 in a whole row is an id.
@@ -106,13 +117,25 @@ class Table:
         try:
             if not (cell := self.cell(field, row)):
                 raise ValueError("no value")
+            if len(cell) > _LONGEST_CELL:
+                raise ValueError(f"more than {_LONGEST_CELL:,} characters")
             return parser(cell)
         except (ValueError, OverflowError) as error:
             raise self.error(field, row, error) from None
 
-    def parse_column(self, field: str, rows: Iterable[int], parser: Callable[[str], float]) -> list[float]:
+    def parse_column(self, field: str, rows: Sequence[int], parser: Callable[[str], float]) -> list[float]:
         """Many cells, with NaN for the blank ones."""
-        return [float("nan") if is_blank(self.cell(field, row)) else self.parse(field, row, parser) for row in rows]
+        values, errors = [math.nan] * len(rows), []
+        for position, row in enumerate(rows):
+            try:
+                if not is_blank(self.cell(field, row)):
+                    values[position] = self.parse(field, row, parser)
+            except ValueError as error:
+                errors.append(error)
+                if not self.is_log or len(errors) > min(len(rows) / 2, _MAX_ODD_CELLS):
+                    raise errors[0] from None
+        self._unreadable += errors
+        return values
 
     def number(self, cell: str) -> float:
         """A parser for this file's numbers."""
@@ -152,6 +175,8 @@ class Table:
             parts.append(f"Columns: {', '.join(renamed)}.")
         if self._skipped:
             parts.append(f"Skipped {self.skipped()}.")
+        if self._unreadable:
+            parts.append(f"Unreadable cells count as blank: {len(self._unreadable):,} ({self._unreadable[0]}).")
         if ignored := [name for name in self._header if name and name not in self.names.values()]:
             more = len(ignored) - _MAX_LISTED_COLUMNS
             listed = ", ".join(ignored[:_MAX_LISTED_COLUMNS]) + (f" and {more} more" if more > 0 else "")

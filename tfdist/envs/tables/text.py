@@ -22,6 +22,8 @@ def reading(path: str | Path, max_megabytes: int) -> Iterator[str]:
         raise UserError(
             f"{path} is not UTF-8 text. Unpack it if it is compressed; from a spreadsheet, save it as CSV UTF-8."
         ) from None
+    except (ValueError, RuntimeError) as error:  # The name is no path, or starts with ~ and an unknown user.
+        raise UserError(f"cannot read {path}: {error}") from None
     if len(text) > limit:
         raise UserError(f"{path} is larger than the limit of {max_megabytes} MB.")
     if not text or text.isspace():
@@ -29,7 +31,9 @@ def reading(path: str | Path, max_megabytes: int) -> Iterator[str]:
     try:
         yield text
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path}: {error}") from None
+        problem = str(error)  # It may quote a cell or a header of any length.
+        problem = problem if len(problem) <= 1000 else f"{problem[:600]} ... {problem[-300:]}"
+        raise UserError(f"{path}: {problem}") from None
 
 
 def lines(text: str) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Durations and points in time, as seconds."""
 
 import datetime
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -8,6 +9,7 @@ import dateutil.parser
 
 from tfdist.envs.tables.numbers import is_blank, is_number
 from tfdist.envs.tables.table import Table
+from tfdist.envs.tables.zones import split_zone
 
 _DAY = 86400
 _SPELLINGS = {
@@ -27,6 +29,9 @@ _CLOCK = re.compile(r"(?:(\d+)(?:-| days?,? ))?(\d+):([0-5]\d)(?::([0-5]\d))?([.
 _QUANTITY = re.compile(r"(\d[\d.,]*)\s*([a-z]+),?\s*")
 _NUMERIC_DATE = re.compile(r"(\d{1,4})([./-]) ?(\d{1,2})\2 ?(\d{1,4})\.?(?:[ T,_]+(.*))?")
 _MONTH_NAME = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
+# What databases and programs write among dates for something that has not happened. It is read as 1970.
+_NO_DATE = re.compile(r"(0|-1)([.,]0*)?|0000-00-00.*|0001-01-01.*")
+_SAMPLED_CELLS = 9
 _NO_YEAR = datetime.datetime(4, 1, 1)
 _EPOCH = datetime.datetime(1970, 1, 1)
 
@@ -59,13 +64,19 @@ def parse_times(table: Table, fields: Sequence[str], rows: Sequence[int], form: 
         rows: Which of their cells.
         form: One of `UNITS` or `DATE_ORDERS`, if the user has said.
     """
-    cells = ((field, row, table.cell(field, row)) for field in fields for row in rows)
-    first = next((cell for _, _, cell in cells if not is_blank(cell)), "")
-    if not (_NUMERIC_DATE.fullmatch(first) or _MONTH_NAME.search(first) or re.match(r"\d{8}T\d", first)):
+    cells = (table.cell(field, row) for field in fields for row in rows)
+    written = (cell for cell in cells if not is_blank(cell) and not _NO_DATE.fullmatch(cell))
+    # Several cells decide, so that an odd first one does not.
+    are_dates = [_is_date(cell) for cell in itertools.islice(written, _SAMPLED_CELLS)]
+    if not are_dates or sum(are_dates) < len(are_dates) / 2:
         unit = UNITS.get(form or "")
         return [table.parse_column(f, rows, lambda text: parse_duration(text, table, unit)) for f in fields], False
     parser = _DateParser(form if form in DATE_ORDERS else _date_order(table, fields[0], rows))
     return [table.parse_column(field, rows, parser) for field in fields], True
+
+
+def _is_date(text: str) -> bool:
+    return bool(_NUMERIC_DATE.fullmatch(text) or _MONTH_NAME.search(text) or re.match(r"\d{8}T\d", text))
 
 
 def _date_order(table: Table, field: str, rows: Sequence[int]) -> str:
@@ -98,11 +109,17 @@ class _DateParser:
         self._first_zone: tuple[str, str] | None = None
 
     def __call__(self, text: str) -> float:
+        if _NO_DATE.fullmatch(text):
+            return 0.0
         self._zone = ""
+        local, known_zone = split_zone(text)
         try:
-            moment = self._parse(text)
-        except (ValueError, OverflowError):
-            raise ValueError(f"{text!r} is not a date such as 2025-03-01 08:00:00, as the column's first is") from None
+            moment = self._parse(local)
+            moment = moment.replace(tzinfo=known_zone) if known_zone else moment
+        except (ValueError, ArithmeticError):
+            raise ValueError(f"{text!r} is not a date such as 2025-03-01 08:00:00+01:00, as the others are") from None
+        if self._zone == "CDT":  # Wherever CST has a summer time, it is an hour ahead.
+            self._zone, moment = "CST", moment - datetime.timedelta(hours=1)
         zone = "an offset" if moment.tzinfo else self._zone
         self._first_zone = self._first_zone or (zone, text)
         if zone != self._first_zone[0]:
@@ -130,5 +147,7 @@ class _DateParser:
 
     def _offset(self, name: str | None, offset: int | None) -> int | None:
         """Names such as CST mean different offsets in different places, so they are only compared."""
+        if offset:  # `split_zone` has left it, so it is one such as CET+1, whose sign can be read both ways.
+            raise ValueError(name)
         self._zone = name or ""
         return offset
