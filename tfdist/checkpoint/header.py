@@ -23,7 +23,15 @@ _RUN_STATE: dict[str, Any] = {
     "tfdist/events": tuple[str, int],
     "tfdist/launch": tuple[Any, int],
     "tfdist/saved": list[_CHECKPOINT_ENTRY],
-    "eval/best": float,
+    "tfdist/history": {
+        "origin": str,
+        "origin_id": str,
+        "workers": int | None,
+        "last_step": int | None,
+        "changes": list[tuple[int, str, Any, Any]],
+        "finished": bool | None,
+    },
+    "eval/best": list[float],
 }
 _EPISODES = {"episodes": int, "recent_returns": list[float]}
 _GAMES = {
