@@ -24,12 +24,15 @@ class Script(gymnasium.Env):
     action_space = spaces.Discrete(2)
     number = 0
 
+    def __init__(self, mask=None):
+        self.info = {} if mask is None else {"action_mask": mask}
+
     def reset(self, *, seed=None, options=None):
-        return self.step(0)[0], {}
+        return self.step(0)[0], self.info
 
     def step(self, action):
         self.number += 1
-        return np.float32([self.number]), 1.0, self.number == 3, self.number == 6, {}
+        return np.float32([self.number]), 1.0, self.number == 3, self.number == 6, self.info
 
 
 def scripted_worker(**flags):
@@ -65,6 +68,20 @@ def test_targets_by_hand_with_an_ending_and_a_time_limit(flags, expected):
     rollout = worker._collect(greedy)
     assert rollout.observations.ravel().tolist() == [1, 2, 4, 5, 7, 8, 9]
     assert worker._targets(rollout, greedy).ravel().tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "mask", "expected"),
+    [
+        ({"algorithm": "one_step_q"}, [1, 0], [1 + 20 / 2, 1, 1 + 50 / 2, 1 + 60 / 2, 1 + 80 / 2, 1 + 90 / 2]),
+        ({"algorithm": "sarsa"}, [0, 1], [1 + 40 / 2, 1, 1 + 100 / 2, 1 + 120 / 2, 1 + 160 / 2, 1 + 180 / 2]),
+        ({"algorithm": "n_step_q", "double_q": True}, [0, 1], [1.5, 1, 31.5, 1 + 120 / 2, 46.5, 1 + 180 / 2]),
+        ({"algorithm": "pqn", "q_lambda": 0.0}, [0, 1], [1 + 2 / 2, 1, 1 + 5 / 2, 1 + 6 / 2, 1 + 8 / 2, 1 + 9 / 2]),
+    ],
+)
+def test_targets_value_only_the_actions_that_are_allowed(flags, mask, expected):
+    worker, greedy = scripted_worker(env_kwargs=f'{{"mask": {mask}}}', **flags), np.zeros(1)
+    assert worker._targets(worker._collect(greedy), greedy).ravel().tolist() == expected
 
 
 def test_sarsa_values_the_actions_that_it_goes_on_to_take():

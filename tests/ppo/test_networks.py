@@ -84,7 +84,7 @@ def test_a_masked_action_is_never_taken_and_the_best_of_the_others_is_learned(tm
     assert "its mask allows" in train(tmp_path, "Doors", "--total_steps=1280").err
     assert score(tmp_path, "--nogreedy", '--env_kwargs={"form": "method"}') > 1.9  # Chance has 1.5, the best 2.33.
     model = load_model(tmp_path)
-    assert [model.act([0], action_mask=mask)[0] for mask in ([1, 1, 0, 0], [1, 0, 1, 0], None)] == [1, 2, 3]
+    assert [model.act([0], action_mask=mask)[0] for mask in ([1, 1, 0, 0], [1, 0, 1, 0], [1] * 4)] == [1, 2, 3]
     assert {model.act([0], action_mask=[1, 0, 0, 0], greedy=False)[0] for _ in range(20)} == {0}
 
 

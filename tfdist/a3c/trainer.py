@@ -39,9 +39,17 @@ class A3C(ActorCriticSystem[A3CConfig]):
 
         def submit(first: int, steps: int) -> Future[Any]:
             updates, rate = math.ceil(steps / config.rollout_size), self.scheduled_rate(first, session.state)
-            return session.submit("learn", trains=self.group_names, step=first, updates=updates, learning_rate=rate)
+            return session.submit(
+                "learn",
+                trains=self.group_names,
+                step=first,
+                updates=updates,
+                learning_rate=rate,
+                statistics=self.statistics,
+            )
 
         result = self._budget.stream(session, submit, config.exchange_period * config.rollout_size, config.total_steps)
+        self.take_in(session, result["findings"])
         scalars = result["scalars"] | episodes.record(session.state, result["episodes"])
         scalars["train/learning_rate"] = self.scheduled_rate(session.step, session.state)
         return Report(result["steps"], result["steps"], scalars, episodes.progress(session.state))

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfdist.a3c.config import A3CConfig
 from tfdist.cluster.worker import WorkerContext
+from tfdist.envs import normalising
 from tfdist.nn.layout import Params
 from tfdist.rl import losses
 from tfdist.rl.actor_critic import moments
@@ -32,9 +33,12 @@ class A3CWorker(ActorCriticWorker[A3CConfig]):
         report = {"loss/policy": policy, "loss/value": value, "policy/entropy": tf.reduce_mean(entropies)}
         return policy + config.value_weight * value, report
 
-    def learn(self, step: int, updates: int, learning_rate: float) -> dict[str, Any]:
+    def learn(
+        self, step: int, updates: int, learning_rate: float, statistics: normalising.Statistics | None = None
+    ) -> dict[str, Any]:
         """Takes that many updates, from the global `step` on. Gives the ended episodes and the last one's scalars."""
         config = self.config
+        self.actors.begin_unit(statistics)
         episodes: list[Episode] = []
         for update in range(updates):
             samples, ended = self.collect(config.envs_per_worker, config.rollout_steps)
@@ -44,7 +48,8 @@ class A3CWorker(ActorCriticWorker[A3CConfig]):
             # The last push of the moments replaces the others, so they have seen one worker's share of the steps.
             self.follow_moments(rollout, seen=step // self.context.count + update * config.rollout_size)
             scalars = self._update({name: samples[name] for name in self._inputs}, np.float32(learning_rate))
-        return {"steps": updates * config.rollout_size, "episodes": episodes, "scalars": scalars}
+        steps = updates * config.rollout_size
+        return {"steps": steps, "episodes": episodes, "scalars": scalars, "findings": self.actors.findings()}
 
     def _step(self, batch: Params, rate: tf.Tensor) -> Params:
         return self.apply(self.differentiate(batch, self.config.rollout_steps), rate, self.config.max_grad_norm)

@@ -193,7 +193,7 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
             )
         if self.rollout_size % self.actors:
             raise UserError(f"--num_actors={self.num_actors}: must divide --train_frequency={self.train_frequency}")
-        if self.min_reward is not None and self.max_reward is not None and self.min_reward > self.max_reward:
+        if self.reward_bounds[0] > self.reward_bounds[1]:
             raise UserError(f"--min_reward={self.min_reward}: must be at most --max_reward={self.max_reward}")
         if not self.ep_end_choices:
             raise UserError("--ep_end_choices: must list at least one probability")
@@ -256,6 +256,12 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
     def updates_per_rollout(self) -> int:
         """Where the sizes do not divide, a minibatch runs on into the next pass."""
         return math.ceil(self.epochs * self.rollout_size / self.update_size)
+
+    @property
+    def reward_bounds(self) -> tuple[float, float]:
+        """The lowest and the highest reward for learning."""
+        low, high = self.min_reward, self.max_reward
+        return -math.inf if low is None else low, math.inf if high is None else high
 
     @property
     def has_target(self) -> bool:

@@ -9,10 +9,11 @@ import gymnasium
 import numpy as np
 
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.envs import atari, images, old_readings, wrappers
+from tfdist.envs import atari, images, key_order, old_readings, wrappers
 from tfdist.envs.making import closing_on_error, find_spec, is_atari, make_env
 from tfdist.envs.parts import Part, parts_read
-from tfdist.rl.rollouts import Actor, collect
+from tfdist.rl.distributions import sample
+from tfdist.rl.rollouts import Actor, Decision, collect
 
 _BACKGROUND_STEPS = 300
 
@@ -43,11 +44,14 @@ def make_environment(config: AsyncQConfig, *, training: bool, render_mode: str |
 
 
 def fit_to_environment(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQConfig:
-    """Fills in the number of actions and the shape of a frame."""
+    """Fills in the number of actions, the shape of a frame, and the order of its parts."""
     assert isinstance(env.action_space, gymnasium.spaces.Discrete) and env.observation_space.shape
     *frame_shape, depth = env.observation_space.shape
     return config.replace(
-        frame_shape=tuple(frame_shape), planes=depth // config.history_length, num_actions=int(env.action_space.n)
+        frame_shape=tuple(frame_shape),
+        planes=depth // config.history_length,
+        num_actions=int(env.action_space.n),
+        observation_keys=key_order.to_store(env, config.observation_keys),
     )
 
 
@@ -73,7 +77,11 @@ def measure_background(config: AsyncQConfig) -> np.ndarray:
     rng = np.random.default_rng(config.seed)
     with make_environment(config, training=False) as env:
         actions = env.get_wrapper_attr("action_space").n
-        rollout = collect([Actor(env, config.seed)], lambda _: (rng.integers(actions, size=1), {}), _BACKGROUND_STEPS)
+
+        def at_random(_: np.ndarray, allowed: np.ndarray | None = None) -> Decision:
+            return rng.integers(actions, size=1) if allowed is None else sample(allowed, rng.random(1)), {}
+
+        rollout = collect([Actor(env, config.seed)], at_random, _BACKGROUND_STEPS)
     return np.median(rollout.observations[::5, 0], axis=0).round().astype(np.float32)
 
 

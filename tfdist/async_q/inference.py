@@ -21,6 +21,7 @@ from tfdist.nn.layout import Params
 from tfdist.rl import acting, evaluation
 from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.model import Model, Serving, Trial
+from tfdist.rl.rollouts import Decision
 
 _ROUNDING_ERROR = 5e-5  # Of float32 near 255. It is less than the luminance's smallest step, 0.0002.
 
@@ -94,13 +95,12 @@ class AsyncQModel(Model[AsyncQConfig]):
             return {**choose(self._network(params, tf.cast(states, self._states.dtype))), "next_state": next_state}
 
         assert config.num_actions is not None
-        return acting.Acting(
-            policy,
-            acting.one_choice(config.num_actions, first),
-            parts,
+        distribution = acting.one_choice(config.num_actions, first)
+        state_size, left_out = (
             acting.stack_size(config.state_shape, length),
-            left_out=acting.not_included(config, parts, config.action_repeat),
+            acting.not_included(parts, config.action_repeat),
         )
+        return self.as_trained(acting.Acting(policy, distribution, parts, state_size, left_out=left_out))
 
     def _planes(self, part: Part, raw: tf.Tensor) -> tf.Tensor:
         """`environment._grey_planes` in a graph."""
@@ -118,8 +118,8 @@ class AsyncQModel(Model[AsyncQConfig]):
         rng = np.random.default_rng(trial.seed)
         q_values = Compiler(self._network, config.kernels).predictor(self._network, lambda: self._weights)
 
-        def policy(states: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-            return epsilon_greedy(q_values(states), config.play_exploration, rng), {}
+        def policy(states: np.ndarray, allowed: np.ndarray | None = None) -> Decision:
+            return epsilon_greedy(q_values(states), config.play_exploration, rng, allowed), {}
 
         render_mode = "rgb_array" if trial.record else "human" if config.display else None
         env = environment.make_environment(config, training=False, render_mode=render_mode)
@@ -130,4 +130,4 @@ class AsyncQModel(Model[AsyncQConfig]):
                 f"{config.env_name} gives {seen.planes} of {list(seen.frame_shape)}"
             )
         trial = dataclasses.replace(trial, seed=int(rng.integers(2**31)))
-        return evaluation.play(env, lambda: policy, trial, config.n_step)
+        return evaluation.play(env, lambda: policy, trial, config.n_step, self.statistics)

@@ -21,7 +21,7 @@ from tfdist.envs.wrappers import describe_reading
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam, Optimizer, RMSProp
 from tfdist.rl import episodes
-from tfdist.rl.monitoring import ModelSystem
+from tfdist.rl.findings import GymnasiumSystem
 from tfdist.training import restoring
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook, passed
@@ -41,8 +41,10 @@ def main(config: AsyncQConfig, hooks: Sequence[Hook] = ()) -> None:
     if config.job_name != "ps":
         if config.run_dir:
             config = config.replace(run_dir=str(directories.locate(config)))
-        # One that cannot work is refused before it has a folder and a cluster.
-        environment.make_environment(restoring.preview(AsyncQ, config), training=False).close()
+        # An environment that cannot work is refused before it has a folder and a cluster. With --init_from, that
+        # checkpoint has a say in which it is.
+        if not config.init_from:
+            environment.make_environment(restoring.preview(AsyncQ, config), training=False).close()
     train(AsyncQ, config, hooks=hooks)
 
 
@@ -69,7 +71,7 @@ class ExplorationWarningHook(Hook):
             )
 
 
-class AsyncQ(ModelSystem[AsyncQConfig]):
+class AsyncQ(GymnasiumSystem[AsyncQConfig]):
     """Each worker pulls the networks, learns from its own actors and pushes its change, with no lock or barrier.
 
     Attributes:
@@ -127,11 +129,12 @@ class AsyncQ(ModelSystem[AsyncQConfig]):
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         """The original's checkpoints and PQN's have no target network, which then starts as a copy."""
-        step = checkpoints.global_step(checkpoint)
+        step, checkpoint = checkpoints.global_step(checkpoint), super().restore(checkpoint, resuming)
         checkpoint = checkpoint.replace(arrays={**as_target(checkpoint.arrays), **checkpoint.arrays})
         return checkpoint if checkpoint.command else checkpoint.replace(step=step, env_steps=step)
 
     def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
+        arrays = super().checkpoint_arrays(session, arrays)
         return {**arrays, checkpoints.STEP: np.array(min(session.step, np.iinfo(np.int32).max), np.int32)}
 
     @property
@@ -150,9 +153,12 @@ class AsyncQ(ModelSystem[AsyncQConfig]):
         reads = [TARGET] if config.has_target else []
 
         def submit(first: int, steps: int) -> Future[Any]:
-            return session.submit("learn", reads=reads, trains=self.trained, step=first, steps=steps)
+            return session.submit(
+                "learn", reads=reads, trains=self.trained, step=first, steps=steps, statistics=self.statistics
+            )
 
         result = self._budget.stream(session, submit, config.exchange_period * config.rollout_size, config.max_step)
-        unit = Statistics(**result["statistics"])
+        self.take_in(session, result["findings"])
+        unit = Statistics(**result["counts"])
         scalars = episodes.record(session.state, result["episodes"], recent=unit.returns)
         return Report(unit.steps, unit.steps, scalars, episodes.progress(session.state), unit)

@@ -11,9 +11,11 @@ from tfdist.async_q.environment import make_environment
 from tfdist.async_q.learner import Batch, Learner
 from tfdist.async_q.legacy.report import Reporter, Statistics
 from tfdist.cluster.worker import Worker, WorkerContext
+from tfdist.envs import normalising
 from tfdist.rl.data_parallel import shuffled_batches
-from tfdist.rl.distributions import epsilon_greedy
-from tfdist.rl.rollouts import Actor, Rollout, collect
+from tfdist.rl.distributions import epsilon_greedy, greedy
+from tfdist.rl.findings import Actors
+from tfdist.rl.rollouts import Decision, Rollout, allowed_for, collect, stack_masks
 
 ONLINE, TARGET, UNTRAINED = "online", "target", "untrained"
 
@@ -26,35 +28,37 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         super().__init__(config, context)
         self._learner = Learner(config, context.replicas[ONLINE], *map(context.replicas.get, (TARGET, UNTRAINED)))
         self._floors = schedules.draw_floors(config, context.rng)
-        self._actors = []
+        self._actors = Actors()
         for index, seed in enumerate(context.rng.integers(2**31, size=config.actors).tolist()):
             shown = config.display and index == 0
             env = make_environment(config, training=True, render_mode="human" if shown else None)
-            self._actors.append(Actor(context.closing(env), seed))
+            self._actors.add(context.closing(env), seed)
         self._promised: np.ndarray | None = None  # The next actions, once Sarsa's targets have counted on them.
         self._reporter = Reporter(config.actors, config.corrected)
         self._warm_up()
 
-    def learn(self, step: int, steps: int) -> dict[str, Any]:
+    def learn(self, step: int, steps: int, statistics: normalising.Statistics | None = None) -> dict[str, Any]:
         """Learns from rollouts until it has taken `steps`, with the schedules starting at the global `step`."""
         self._learner.synchronise()
-        statistics, episodes = Statistics(), []
-        while statistics.steps < steps:
-            now = step + statistics.steps
+        self._actors.begin_unit(statistics)
+        counts, episodes = Statistics(), []
+        while counts.steps < steps:
+            now = step + counts.steps
             exploration = schedules.exploration(self.config, self._floors, now)
             learning_rate = schedules.learning_rate(self.config, now)
             rollout = self._collect(exploration)
             batches = self._batches(rollout, self._targets(rollout, exploration))
             loss, mean_q = np.mean([self._learner.update(batch, learning_rate) for batch in batches], axis=0).tolist()
-            statistics.add(self._reporter.count(rollout, loss, mean_q))
+            counts.add(self._reporter.count(rollout, loss, mean_q))
             episodes += rollout.episodes
-        return {"statistics": vars(statistics), "episodes": np.array(episodes)}
+        return {"counts": vars(counts), "episodes": np.array(episodes), "findings": self._actors.findings()}
 
     def _collect(self, exploration: np.ndarray) -> Rollout:
-        def policy(states: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        def policy(states: np.ndarray, allowed: np.ndarray | None = None) -> Decision:
             q = self._learner.acting_q(states)
             promised, self._promised = self._promised, None
-            return epsilon_greedy(q, exploration, self.context.rng) if promised is None else promised, {"q": q}
+            actions = epsilon_greedy(q, exploration, self.context.rng, allowed) if promised is None else promised
+            return actions, {"q": q}
 
         return collect(self._actors, policy, self.config.rollout_size // self.config.actors)
 
@@ -66,20 +70,20 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         if config.algorithm == "sarsa":
             a_t = self._next_actions(rollout, exploration)
         else:
-            a_t = (next_q(rollout, learner.online_q) if config.double_q else q_t).argmax(axis=2)
-        r_t = rollout.rewards
-        if config.min_reward is not None or config.max_reward is not None:
-            r_t = r_t.clip(config.min_reward, config.max_reward)
+            selector_t = next_q(rollout, learner.online_q) if config.double_q else q_t
+            a_t = greedy(selector_t, rollout.next_allowed(q_t.shape[2]))
+        r_t = rollout.rewards.clip(*config.reward_bounds)
         discount_t = np.where(rollout.terminated, 0, config.discount)
         return losses.lambda_targets(r_t, discount_t, q_t, a_t, rollout.terminated | rollout.truncated, q_lambda)
 
     def _next_actions(self, rollout: Rollout, exploration: np.ndarray) -> np.ndarray:
         """The action after each step. At a time limit, it is the one that the actor would have taken."""
         q, rng = self._learner.online_q, self.context.rng
-        self._promised = epsilon_greedy(q(rollout.observations[-1]), exploration, rng)
+        self._promised = epsilon_greedy(q(rollout.observations[-1]), exploration, rng, allowed_for(self._actors))
         actions = np.concatenate([rollout.actions[1:], self._promised[None]])
         for (t, n), observation in rollout.final_observations.items():
-            (actions[t, n],) = epsilon_greedy(q(observation[None]), exploration[n], rng)
+            allowed = stack_masks([rollout.final_allowed[t, n]])
+            (actions[t, n],) = epsilon_greedy(q(observation[None]), exploration[n], rng, allowed)
         return actions
 
     def _batches(self, rollout: Rollout, targets: np.ndarray) -> Iterator[Batch]:

@@ -50,4 +50,4 @@ class HealthReward(gymnasium.Wrapper):
         observation, score, terminated, truncated, info = self.env.step(action)
         gained = self._game.get_game_variable(self._variable) > before
         reward = -1.0 if self._game.is_player_dead() else float(gained)
-        return observation, reward, terminated, truncated, {**info, SCORE: score}
+        return observation, reward, terminated, truncated, {SCORE: score, **info}

@@ -15,7 +15,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 import tfdist.envs.registration  # noqa: F401  A task that the command spawns has not registered them yet.
-from tfdist.envs import atari, live
+from tfdist import watchdog
+from tfdist.envs import atari, key_order, live, masks, scores
 from tfdist.envs.checks import Checked
 from tfdist.envs.doom import DoomEndings
 from tfdist.envs.importing import find_callable, look_in_current_folder
@@ -80,7 +81,7 @@ def make_env(
     with closing_on_error(env):
         env = prepare(env) if prepare else env
         for wrapper_name, wrapper in zip(settings.env_wrappers, wrappers, strict=True):
-            with _blaming(f"--env_wrappers: {wrapper_name} cannot wrap {name}"):
+            with _blaming(f"--env_wrappers: {wrapper_name} cannot wrap {name}"), watchdog.timed("constructor"):
                 env = wrapper(env)
             if not isinstance(env, gymnasium.Env):
                 raise UserError(f"--env_wrappers: {wrapper_name} must return an environment, and gave {env!r}")
@@ -89,7 +90,8 @@ def make_env(
                 f"the network has {num_actions} actions, but those of {name} are {env.action_space}. "
                 "Name the environment that it was trained on with --env_name, and for UNREAL --env_type."
             )
-        env = Checked(env, name)
+        env = Checked(key_order.in_order(env, settings.observation_keys), name)
+        env = masks.with_masks_in_info(scores.with_own_score(env), settings.use_action_mask)
     clip = settings.atari_protocol if settings.clip_rewards is None else settings.clip_rewards
     lives = settings.atari_protocol if settings.episodic_life is None else settings.episodic_life
     return GameRules(env, episodic_lives=lives, life_cost=0, clip_rewards=clip) if clip or lives else env
@@ -256,6 +258,7 @@ def _make(spec: EnvSpec, arguments: dict[str, Any]) -> gymnasium.Env:
     # Given a spec instead of an id, Gymnasium does not warn that a newer version exists. Its two checking wrappers are
     # left out, since `Checked` and the actors do their work.
     try:
-        return gymnasium.make(dataclasses.replace(spec, disable_env_checker=True, order_enforce=False), **arguments)
+        with watchdog.timed("constructor"):
+            return gymnasium.make(dataclasses.replace(spec, disable_env_checker=True, order_enforce=False), **arguments)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise UserError(f"{spec.id} cannot be built: {error}") from error

@@ -1,48 +1,168 @@
-"""Action masks, in the two forms that environments give them: `info["action_mask"]` and `action_masks()`."""
+"""Action masks. An environment gives them as `info["action_mask"]`, from `action_masks()`, or in its observation.
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+`with_masks_in_info` turns the last two into the first, so an environment without masks costs a look into `info`.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 
+from tfdist import watchdog
+from tfdist.envs.chain import layers
+from tfdist.envs.images import leaves
 from tfdist.errors import UserError
 
-_KEY, _METHOD = "action_mask", "action_masks"
+MASK = "action_mask"
+_METHOD = "action_masks"
 
 
-def gives_masks(env: gymnasium.Env, seed: int) -> bool:
-    """Whether it has the method, or a reset gives the key."""
-    return env.has_wrapper_attr(_METHOD) or env.reset(seed=seed)[1].get(_KEY) is not None
+def choices_of(space: spaces.Space) -> list[int]:
+    """How many values each number of an action has. A continuous action has no choices."""
+    if isinstance(space, spaces.MultiBinary):
+        return [2] * int(np.prod(space.shape))
+    if isinstance(space, spaces.MultiDiscrete):
+        return np.ravel(space.nvec).tolist()
+    return [int(space.n)] if isinstance(space, spaces.Discrete) else []
 
 
-def checked(mask: Any, choices: Sequence[int]) -> np.ndarray:
-    """The mask as one row of booleans. For an action of several choices, it may be a row for each, or all in one."""
-    try:
-        row = np.concatenate([np.ravel(part) for part in mask]) if isinstance(mask, tuple | list) else np.ravel(mask)
-    except ValueError:
-        row = np.empty(0)
+def checked(mask: Any, choices: Sequence[int], bits: bool = False) -> np.ndarray:
+    """The mask as one row of booleans, with an entry for each value of each choice.
+
+    Args:
+        mask: Such a row, or anything that Gymnasium's `sample` takes. As there, a choice with nothing allowed takes its
+            first value.
+        choices: How many values each has.
+        bits: The actions are `MultiBinary`. Then a mask may have a number for each bit: 0, 1, or 2 for either.
+    """
+    row = _flat(mask)
+    if bits and len(row) == len(choices) and row.dtype.kind in "iuf":
+        if not np.isin(row, (0, 1, 2)).all():
+            raise UserError(f"an action mask holds 0, 1 or 2 for each bit of a MultiBinary, and this is {mask!r}")
+        return np.stack([row != 1, row != 0], axis=1).ravel()
     if len(row) != sum(choices) or row.dtype.kind not in "biuf":
         raise UserError(f"an action mask must have {sum(choices)} entries, one for each choice, and this is {mask!r}")
     allowed = row.astype(bool)
     if (allowed != row).any():
         raise UserError(f"an action mask holds 1 for what is allowed and 0 for what is not, and this is {mask!r}")
-    if not all(part.any() for part in (np.split(allowed, np.cumsum(choices)[:-1]) if choices[1:] else [allowed])):
+    if len(choices) == 1 and allowed.any():
+        return allowed
+    if row.dtype != np.int8 and not allowed.any():  # Only Gymnasium's own type gives this a meaning.
         raise UserError("the action mask allows no action, although the episode is not over")
+    firsts = np.cumsum([0, *choices[:-1]])
+    allowed[firsts] |= ~np.logical_or.reduceat(allowed, firsts)
     return allowed
 
 
+def _flat(mask: Any) -> np.ndarray:
+    is_nested = isinstance(mask, tuple | list) and len(mask) > 0 and not np.isscalar(mask[0])
+    try:
+        return np.concatenate([_flat(part) for part in mask]) if is_nested else np.ravel(mask)
+    except (TypeError, ValueError):
+        return np.empty(0)
+
+
 class Reader:
-    """Reads one environment's masks."""
+    """Reads one environment's masks.
 
-    def __init__(self, env: gymnasium.Env, choices: Sequence[int]) -> None:
-        self._name, self._choices = env.get_wrapper_attr("env_name"), choices
-        self._method = env.get_wrapper_attr(_METHOD) if env.has_wrapper_attr(_METHOD) else lambda: None
+    Attributes:
+        sizes: How many entries they have had, and 0 if there has been an action to choose without one.
+    """
 
-    def read(self, info: Mapping[str, Any]) -> np.ndarray:
-        """What is allowed after the reset or the step that gave `info`: everything, if it does not say."""
-        mask = info[_KEY] if _KEY in info else self._method()
+    def __init__(self, env: gymnasium.Env) -> None:
+        self._env, self._choices = env, choices_of(env.action_space)
+        self._bits = isinstance(env.action_space, spaces.MultiBinary)
+        self.sizes: set[int] = set()
+
+    def read(self, info: Mapping[str, Any]) -> np.ndarray | None:
+        """What is allowed after the reset or the step that gave `info`. None allows everything."""
+        if (mask := info.get(MASK)) is None or not self._choices:
+            self.sizes.add(0)
+            return None
+        self.sizes.add(len(_flat(mask)))
         try:
-            return np.ones(sum(self._choices), bool) if mask is None else checked(mask, self._choices)
+            return checked(mask, self._choices, self._bits)
         except UserError as error:
-            raise UserError(f"{self._name}: {error}. --nouse_action_mask ignores masks.") from None
+            name = self._env.get_wrapper_attr("env_name")
+            raise UserError(f"{name}: {error}. --nouse_action_mask ignores masks.") from None
+
+    def read_last(self, info: Mapping[str, Any]) -> np.ndarray | None:
+        """The same when an episode is over. Many environments then allow nothing, which says nothing of its value."""
+        with contextlib.suppress(UserError):
+            allowed = checked(info.get(MASK), self._choices, self._bits)
+            return allowed if _flat(info[MASK]).any() else None
+        return None
+
+
+def with_masks_in_info(env: gymnasium.Env, heeded: bool) -> gymnasium.Env:
+    """The environment, with any mask as `info["action_mask"]`; or, unless they are `heeded`, with none there."""
+    if not (choices := choices_of(env.action_space)):
+        return env
+    if not heeded:
+        return _Masks(env, lambda _: None)
+    if env.has_wrapper_attr(_METHOD):
+        source = env.get_wrapper_attr(_METHOD)
+    elif observing := [layer for layer in layers(env) if _mask_size(layer) and layer.action_space == env.action_space]:
+        # A wrapper may flatten the observation, or stack its masks, so the mask is read where it is still one.
+        fitting = [layer for layer in observing if _mask_size(layer) in (sum(choices), len(choices))]
+        source = _ObservedMask((fitting or observing)[0]).read
+    else:
+        return env
+
+    def find(info: Mapping[str, Any]) -> Any:
+        with watchdog.timed("step"):
+            return source() if info.get(MASK) is None else info[MASK]
+
+    return _Masks(env, find)
+
+
+def _mask_size(layer: gymnasium.Env) -> int:
+    space = getattr(layer, "observation_space", None)  # An environment may leave it to its wrapper.
+    if not isinstance(space, spaces.Dict) or MASK not in space.spaces:
+        return 0
+    return sum(int(np.prod(part.shape or ())) for _, part in leaves(space[MASK]))
+
+
+class _ObservedMask:
+    """Takes the place of a layer's `reset` and `step`, and keeps the mask of its last observation."""
+
+    def __init__(self, layer: gymnasium.Env) -> None:
+        self._reset, self._step = layer.reset, layer.step
+        self._observation: Any = {}
+        vars(layer).update(reset=self.reset, step=self.step)
+
+    def reset(self, *arguments: Any, **options: Any) -> Any:
+        self._observation, *_ = result = self._reset(*arguments, **options)
+        return result
+
+    def step(self, *arguments: Any, **options: Any) -> Any:
+        self._observation, *_ = result = self._step(*arguments, **options)
+        return result
+
+    def read(self) -> Any:
+        return self._observation.get(MASK)
+
+
+class _Masks(gymnasium.Wrapper):
+    """Sets `info["action_mask"]` to what `find` makes of `info`."""
+
+    def __init__(self, env: gymnasium.Env, find: Callable[[Mapping[str, Any]], Any]) -> None:
+        super().__init__(env)
+        self._find = find
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return observation, {**info, MASK: self._find(info)}
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        mask = None
+        if not (terminated or truncated):
+            mask = self._find(info)
+        elif truncated:  # Q-learning values what is allowed at a time limit, but an environment need not know that.
+            with contextlib.suppress(Exception):
+                mask = self._find(info)
+        return observation, reward, terminated, truncated, {**info, MASK: mask}

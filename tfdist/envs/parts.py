@@ -1,6 +1,6 @@
 """The parts of an observation that a network reads. A run stores them, so that its policy needs no environment."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import gymnasium
@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfdist.envs import atari
+from tfdist.envs.chain import layers
 from tfdist.envs.images import Layout, leaves
 from tfdist.envs.making import find_spec
 from tfdist.envs.settings import EnvSettings
@@ -74,7 +75,7 @@ def parts_read(env: gymnasium.Env, settings: EnvSettings) -> tuple[Part, ...]:
         return tuple(Part.of(keys, space) for keys, space in found.items())
     layout = env.get_wrapper_attr("image_layout")
     part = Part.of(layout.keys, found[layout.keys], layout)
-    shortcuts = {type(wrapper) for wrapper in _wrappers(env)} & {atari.StandardFrames, atari.GreyScreen}
+    shortcuts = set(map(type, layers(env))) & {atari.StandardFrames, atari.GreyScreen}
     if not shortcuts or settings.env_wrappers:
         return (part,)
     # These two ask the emulator for a grey screen, but whoever plays the game is given its observation.
@@ -83,12 +84,6 @@ def parts_read(env: gymnasium.Env, settings: EnvSettings) -> tuple[Part, ...]:
     if atari.StandardFrames in shortcuts:
         return (part._replace(shape=shape, screen=part.shape),)
     return (part._replace(shape=shape, layout=(0, 3, False)),)
-
-
-def _wrappers(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:
-    while isinstance(env, gymnasium.Wrapper):
-        yield env
-        env = env.env
 
 
 def stored(parts: Iterable[Any]) -> list[Part]:

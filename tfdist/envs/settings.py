@@ -1,10 +1,10 @@
 """The flags of every trainer that takes a Gymnasium environment."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from typing import Any, Self
 
+from tfdist import json_values
 from tfdist.envs import live
 from tfdist.errors import UserError
 from tfdist.settings import Settings, flag
@@ -16,6 +16,7 @@ class EnvSettings(Settings):
 
     Attributes:
         old_reading: The weights were trained under the rules of `old_readings`, and so keep them.
+        observation_keys: The keys that lead to each part of an observation, in the order that the network reads them.
     """
 
     env_kwargs: str = flag("", 'Arguments for the environment, as JSON: {"max_episode_steps": 200}.', sticky=True)
@@ -39,8 +40,15 @@ class EnvSettings(Settings):
     noop_max: int = flag(
         30, "With max-pooled Atari frames: the most frames without an action that start a game.", minimum=0, sticky=True
     )
+    use_action_mask: bool = flag(
+        True,
+        'Choose only among the actions that a mask allows: info["action_mask"], action_masks(), or the '
+        'observation\'s "action_mask".',
+        sticky=True,
+    )
 
     old_reading: bool = False
+    observation_keys: tuple[tuple[str, ...], ...] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,12 +62,12 @@ class EnvSettings(Settings):
     def env_arguments(self) -> dict[str, Any]:
         """`--env_kwargs`, parsed."""
         try:
-            arguments = json.loads(self.env_kwargs or "{}")
+            arguments = json_values.parse(self.env_kwargs or "{}")
         except ValueError:
             arguments = None
         if not isinstance(arguments, dict):
             raise UserError(
-                f"--env_kwargs={self.env_kwargs}: must be a JSON object, such as "
+                f"--env_kwargs={self.env_kwargs[:200]}: must be a JSON object, such as "
                 """--env_kwargs='{"max_episode_steps": 200, "continuous": true}'"""
             )
         return arguments
@@ -70,5 +78,14 @@ class EnvSettings(Settings):
         return super().outdated(stored) | ({"env_kwargs"} if is_another else set())
 
     def inherit(self, stored: Mapping[str, Any], *, same_run: bool = False) -> Self:
-        """A checkpoint that stores settings, but not its reading, is older than today's rules."""
-        return super().inherit(stored, same_run=same_run).replace(old_reading=stored.get("old_reading", bool(stored)))
+        """Weights always bring along how observations were read.
+
+        A checkpoint that stores settings, but not its reading, is older than today's rules.
+        """
+        settings, typed = super().inherit(stored, same_run=same_run), self.typed(stored)
+        # An actor-critic's parts begin with their keys, and are all that some of its runs store.
+        keys = typed.get("observation_keys") or [part[0] for part in typed.get("observation_parts", ()) if part[0]]
+        return settings.replace(
+            old_reading=stored.get("old_reading", bool(stored)),
+            observation_keys=tuple(tuple(map(str, path)) for path in keys),
+        )

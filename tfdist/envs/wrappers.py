@@ -7,6 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from tfdist.envs import masks
 from tfdist.envs.images import Layout
 from tfdist.errors import UserError
 
@@ -33,8 +34,8 @@ class GameRules(gymnasium.Wrapper):
 
         Args:
             env: An environment whose first action does nothing, if `random_start` is not 0.
-            action_repeat: Steps of `env` per step, with their rewards summed.
-            random_start: An episode begins with 1 to this many steps of the first action.
+            action_repeat: Steps of `env` per step, with their rewards summed. They stop when a mask forbids the action.
+            random_start: An episode begins with 1 to this many steps of the first action that is allowed.
             episodic_lives: A lost life ends the episode. `reset` then carries on with the same game.
             life_cost: What that takes from the reward.
             clip_rewards: The reward is its sign.
@@ -45,6 +46,7 @@ class GameRules(gymnasium.Wrapper):
         self._episodic_lives, self._life_cost = episodic_lives, life_cost
         self._clip_rewards = clip_rewards
         self._rng = np.random.default_rng()
+        self._masks = masks.Reader(env)
         self._observation: Any = None
         self._info: dict[str, Any] = {}
         self._between_lives = False
@@ -57,7 +59,9 @@ class GameRules(gymnasium.Wrapper):
             self._observation, self._info = self.env.reset(seed=seed, options=options)
             same_game = self._info.get(SAME_GAME, False)
         for _ in range(self._random_start and self._rng.integers(self._random_start) + 1):
-            self._observation, reward, terminated, truncated, self._info = self.env.step(0)
+            allowed = self._masks.read(self._info)
+            idle = 0 if allowed is None else int(allowed.argmax())
+            self._observation, reward, terminated, truncated, self._info = self.env.step(idle)
             if same_game:
                 score += self._info.get(SCORE, reward)
             if terminated or truncated:
@@ -69,7 +73,9 @@ class GameRules(gymnasium.Wrapper):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         lives = self._info.get("lives", 0)
         total, score = 0.0, 0.0
-        for _ in range(self._action_repeat):
+        for repeat in range(self._action_repeat):
+            if repeat and masks.MASK in self._info and not self._allows(action):
+                break
             self._observation, reward, terminated, truncated, self._info = self.env.step(action)
             total += float(reward)
             score += self._info.get(SCORE, reward)
@@ -84,6 +90,10 @@ class GameRules(gymnasium.Wrapper):
         if self._clip_rewards:
             total = float(np.sign(total))
         return self._observation, total - self._life_cost * life_lost, terminated or life_lost, truncated, info
+
+    def _allows(self, action: int) -> bool:
+        allowed = self._masks.read(self._info)
+        return allowed is None or bool(allowed[action])
 
 
 class Images(gymnasium.ObservationWrapper):

@@ -44,8 +44,11 @@ class GymPPO(ActorCriticSystem[GymConfig]):
             steps=steps,
             steps_before=session.step,
             learning_rate=self.scheduled_rate(session.step, session.state),
+            statistics=self.statistics,
         )
         results = session.wait(units)
+        for result in results:
+            self.take_in(session, result["findings"])
         ended = [episode for result in results for episode in result["episodes"]]
         scalars = results[0]["scalars"] | episodes.record(session.state, ended)
         return Report(steps * config.num_envs, steps * config.num_envs, scalars, episodes.progress(session.state))

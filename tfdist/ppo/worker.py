@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfdist.cluster.peers import Peers
 from tfdist.cluster.worker import WorkerContext
+from tfdist.envs import normalising
 from tfdist.nn.layout import Arrays, Params
 from tfdist.ppo.config import GymConfig
 from tfdist.rl import data_parallel
@@ -77,8 +78,17 @@ class GymWorker(ActorCriticWorker[GymConfig]):
         """Whether that many workers are quicker learning together."""
         return data_parallel.pays(self.network, self._batch_size, workers)
 
-    def iterate(self, peers: Peers, learners: str, steps: int, steps_before: int, learning_rate: float) -> Any:
+    def iterate(
+        self,
+        peers: Peers,
+        learners: str,
+        steps: int,
+        steps_before: int,
+        learning_rate: float,
+        statistics: normalising.Statistics | None = None,
+    ) -> Any:
         """Collects this worker's share of the rollout, and learns if it is among the `learners`."""
+        self.actors.begin_unit(statistics)
         idle = 1 if learners == "overlap" else 0
         envs = [0] * idle + [len(share) for share in np.array_split(range(self.config.num_envs), peers.count - idle)]
         samples, scalars = self.example(0), {}
@@ -99,7 +109,7 @@ class GymWorker(ActorCriticWorker[GymConfig]):
             else:
                 scalars = self._update(Peers(), samples, envs, steps, steps_before, learning_rate)
         data_parallel.push_once(peers, self.context)
-        return {"episodes": episodes, "scalars": scalars}
+        return {"episodes": episodes, "scalars": scalars, "findings": self.actors.findings()}
 
     def _update(
         self, learners: Peers, samples: Arrays, envs: list[int], steps: int, steps_before: int, learning_rate: float

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import cv2
@@ -15,13 +15,14 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.envs import masks
+from tfdist.envs.masks import MASK
+from tfdist.envs.normalising import Scaling
 from tfdist.envs.parts import Part, part_of
-from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
 from tfdist.rl.policies import Categorical, Distribution, restrict
 
-STATE, MASK, REWARD = "state", "action_mask", "reward"
+STATE, REWARD = "state", "reward"
 _EMULATOR_GREY = (0.2989, 0.5870, 0.1140)  # The weights of red, green and blue in ALE's grey screen.
 
 
@@ -35,18 +36,22 @@ class Acting:
         distribution: What the head means.
         parts: What it reads of an observation.
         state_size: The numbers that it carries from step to step. They are 0 at the start of an episode.
-        masked: Whether it was trained with masks, so that an export takes one.
+        mask_sizes: The sizes of the masks that it was trained with, and 0 if some of its steps had none.
         takes_reward: Whether it reads the last reward.
         left_out: What training did to observations or actions that this cannot do, in words.
+        scaling: What `NormalizeObservation` did to its observations.
+        reward_std: What `NormalizeReward` divided its rewards by.
     """
 
     policy: Callable[[Params, list[tf.Tensor], Params, Callable[[tf.Tensor], Params]], Params]
     distribution: Distribution
     parts: Sequence[Part]
     state_size: int = 0
-    masked: bool = False
+    mask_sizes: Collection[int] = ()
     takes_reward: bool = False
     left_out: Sequence[str] = ()
+    scaling: Scaling | None = None
+    reward_std: float = 1.0
 
     def __post_init__(self) -> None:
         if others := [part.name or "the observation" for part in self.parts if not part.dtype]:
@@ -58,13 +63,25 @@ class Acting:
         names = [re.sub(r"\W", "_", f"observation_{part.name}", flags=re.A).rstrip("_").lower() for part in self.parts]
         return [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
 
+    @property
+    def masked(self) -> bool:
+        """Whether it was trained with masks."""
+        return any(self.mask_sizes) and isinstance(self.distribution, Categorical)
+
+    @functools.cached_property
+    def _mask_parts(self) -> dict[str, int]:
+        """The inputs that hold the observation's own mask, with their sizes."""
+        named = zip(self.names, self.parts, strict=True)
+        sizes = {name: math.prod(part.shape) for name, part in named if part.keys[:1] == (MASK,)}
+        return sizes if self.masked and sum(sizes.values()) in self.mask_sizes else {}
+
     def inputs(self) -> dict[str, tf.TensorSpec]:
         """What an export takes."""
         specs = {name: tf.TensorSpec([None, *x.shape], x.dtype) for name, x in zip(self.names, self.parts, strict=True)}
         if self.state_size:
             specs[STATE] = tf.TensorSpec([None, self.state_size])
-        if self.masked and isinstance(self.distribution, Categorical):
-            specs[MASK] = tf.TensorSpec([None, self.distribution.width], tf.int8)  # The type of Gymnasium's masks.
+        if self.masked and not self._mask_parts:
+            specs[MASK] = tf.TensorSpec([None, max(self.mask_sizes)], tf.int8)  # The type of Gymnasium's masks.
         if self.takes_reward:
             specs[REWARD] = tf.TensorSpec([None])
         return specs
@@ -73,10 +90,22 @@ class Acting:
         """The outputs by name. `inputs` may have a mask even if `masked` is False."""
 
         def choose(head: tf.Tensor) -> Params:
-            head = restrict(head, tf.cast(inputs[MASK], tf.float32) > 0) if MASK in inputs else head
+            head = restrict(head, self._allowed(inputs))
             return {"action": self.distribution.serve(head if greedy else self.distribution.perturb(head))["actions"]}
 
-        return self.policy(params, [inputs[name] for name in self.names], inputs, choose)
+        raw = [inputs[name] for name in self.names]
+        if self.takes_reward:
+            inputs = {**inputs, REWARD: inputs[REWARD] / self.reward_std}
+        return self.policy(params, _normalised(raw, self.parts, self.scaling) if self.scaling else raw, inputs, choose)
+
+    def _allowed(self, inputs: Params) -> tf.Tensor | None:
+        """`masks.checked` in a graph."""
+        if not (sizes := {MASK: inputs[MASK].shape[1]} if MASK in inputs else self._mask_parts):
+            return None
+        mask = tf.concat([tf.reshape(tf.cast(inputs[name], tf.float32), [-1, n]) for name, n in sizes.items()], axis=1)
+        if mask.shape[1] != self.distribution.width:  # A bit may be 0 unless its number is 1, and 1 unless that is 0.
+            mask = tf.reshape(tf.stack([tf.abs(mask - 1), mask], axis=2), [-1, self.distribution.width])
+        return mask > 0
 
     def batch_of_one(self, observation: Any, state: Any, mask: Any, reward: float) -> dict[str, np.ndarray]:
         """The arguments of `model.act` as inputs, or an error that says what is wrong with them."""
@@ -85,13 +114,26 @@ class Acting:
             raise UserError("state must be None at the start of an episode, and then what the last call returned")
         if self.state_size:
             inputs[STATE] = np.zeros(self.state_size, np.float32) if state is None else state.astype(np.float32)
-        if mask is not None:
+        if (mask := self._mask_to_heed(observation, mask)) is not None:
             if not isinstance(self.distribution, Categorical):
                 raise UserError("action_mask is for discrete actions, and this policy's are continuous")
-            inputs[MASK] = masks.checked(mask, self.distribution.choices)
+            inputs[MASK] = masks.checked(mask, self.distribution.choices, self.distribution.is_bits)
         if self.takes_reward:
             inputs[REWARD] = np.array(reward, np.float32)
         return {name: array[None] for name, array in inputs.items()}
+
+    def _mask_to_heed(self, observation: Any, mask: Any) -> Any:
+        """`mask` is `...` if the caller has left it out, and None if the caller's environment has given none."""
+        if mask is not None and mask is not ...:
+            return mask
+        if self.masked and isinstance(observation, Mapping) and MASK in observation:
+            return observation[MASK]
+        if self.masked and not (mask is None and 0 in self.mask_sizes):
+            raise UserError(
+                "this policy was trained with action masks, and has never learnt to avoid what they forbid. Give act "
+                'the action_mask: info["action_mask"], or env.get_wrapper_attr("action_masks")(). All ones allow all.'
+            )
+        return None
 
 
 def one_choice(count: int, first: int = 0) -> Categorical:
@@ -99,9 +141,9 @@ def one_choice(count: int, first: int = 0) -> Categorical:
     return Categorical((), [(first, first + count - 1)])
 
 
-def not_included(settings: EnvSettings, parts: Sequence[Part], action_repeat: int = 1) -> list[str]:
-    """For `left_out`: what happens around a policy's steps, or in the user's own code."""
-    missing = [f"--env_wrappers={','.join(settings.env_wrappers)}"] if settings.env_wrappers else []
+def not_included(parts: Sequence[Part], action_repeat: int = 1) -> list[str]:
+    """For `left_out`: what happens around a policy's steps."""
+    missing = []
     if parts[0].screen:
         missing.append("holding each action for the frame skip, and taking the maximum of its last two frames")
     if action_repeat > 1:
@@ -166,6 +208,16 @@ def stacked(frames: tf.Tensor, state: tf.Tensor, length: int) -> tuple[tf.Tensor
     earlier = tf.reshape(state[:, 1 : 1 + kept] + (1 - begun) * repeated, [-1, *shape, depth * (length - 1)])
     stack = tf.concat([earlier, frames], axis=-1)
     return stack, tf.concat([tf.ones_like(begun), tf.reshape(stack[..., depth:], [-1, kept])], axis=1)
+
+
+def _normalised(tensors: Sequence[tf.Tensor], parts: Sequence[Part], scaling: Scaling) -> list[tf.Tensor]:
+    """`NormalizeObservation` takes one array. Where a network has several inputs, they lie end to end in it."""
+    results, start = [], 0
+    for x, part in zip(tensors, parts, strict=True):
+        own = slice(start, start := start + math.prod(part.shape))
+        mean, std, low, high = (np.ravel(array)[own].reshape(part.shape).astype(part.dtype) for array in scaling)
+        results.append(tf.minimum(tf.maximum((x - mean) / std, low), high))
+    return results
 
 
 def _checked(observation: Any, part: Part) -> np.ndarray:

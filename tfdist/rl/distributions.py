@@ -25,10 +25,19 @@ def sample(probs: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
     return (cumulative[:, :-1] <= uniforms[:, None] * cumulative[:, -1:]).sum(axis=1)
 
 
-def epsilon_greedy(q: np.ndarray, epsilon: np.ndarray | float, rng: np.random.Generator) -> np.ndarray:
-    """For each row of Q values, a uniform action with probability `epsilon`, or else the first best one."""
+def greedy(q: np.ndarray, allowed: np.ndarray | None = None) -> np.ndarray:
+    """The first of the best actions that are allowed, along the last axis."""
+    return (q if allowed is None else np.where(allowed, q, -np.inf)).argmax(axis=-1)
+
+
+def epsilon_greedy(
+    q: np.ndarray, epsilon: np.ndarray | float, rng: np.random.Generator, allowed: np.ndarray | None = None
+) -> np.ndarray:
+    """For each row of Q values, with probability `epsilon` any action that is allowed, or else the `greedy` one."""
     require_rank(2, q=q)
-    return np.where(rng.random(len(q)) < epsilon, rng.integers(q.shape[1], size=len(q)), q.argmax(axis=1))
+    explores = rng.random(len(q)) < epsilon
+    uniform = rng.integers(q.shape[1], size=len(q)) if allowed is None else sample(allowed, rng.random(len(q)))
+    return np.where(explores, uniform, greedy(q, allowed))
 
 
 def pick(values: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:

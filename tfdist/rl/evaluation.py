@@ -9,17 +9,22 @@ import numpy.typing as npt
 from tqdm import tqdm
 
 from tfdist.console import is_muted, say
+from tfdist.envs import normalising
 from tfdist.envs.wrappers import SAME_GAME, describe_reading
 from tfdist.errors import UserError
 from tfdist.rl import episodes
 from tfdist.rl.model import Trial
-from tfdist.rl.rollouts import Actor, Policy, as_commands, require_finite
+from tfdist.rl.rollouts import Actor, Policy, allowed_for, as_commands, ask, require_finite
 
 _DEFAULT_EPISODES = 10
 
 
 def play(
-    env: gymnasium.Env, new_policy: Callable[[], Policy], trial: Trial, max_steps: int
+    env: gymnasium.Env,
+    new_policy: Callable[[], Policy],
+    trial: Trial,
+    max_steps: int,
+    statistics: normalising.Statistics | None = None,
 ) -> Iterator[tuple[float, int, bool, float]]:
     """Yields each episode's score, its length, whether it was cut off, and its success or NaN. Then closes `env`.
 
@@ -28,11 +33,13 @@ def play(
         new_policy: Called before each episode, so that a policy with memory starts afresh.
         trial: What to play.
         max_steps: Where an episode is cut off, unless the trial says otherwise.
+        statistics: The run's, for its normalising wrappers.
     """
     with env:
         if trial.difficulty is not None:
             raise UserError("""--difficulty is for Thought-SC2's runs; here write --env_kwargs='{"difficulty": 2}'""")
         say(describe_reading(env))
+        normalising.freeze(env, statistics or {})
         actor = Actor(env, trial.seed)
         for episode in range(trial.episodes or _DEFAULT_EPISODES):
             if actor.length:
@@ -40,7 +47,7 @@ def play(
             policy, ended = new_policy(), None
             steps = range(trial.max_steps or max_steps)
             for _ in steps if is_muted.get() else tqdm(steps, f"episode {episode}", leave=False, disable=None):
-                actions, _ = policy(_batch_of_one(actor))
+                actions, _ = ask(policy, _batch_of_one(actor), allowed_for([actor]))
                 _, terminated, truncated = actor.step(as_commands(actions, actor)[0])
                 if trial.record:
                     trial.record(np.asarray(env.render()))

@@ -12,12 +12,15 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
+from tfdist.envs import normalising
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
 from tfdist.rl.acting import Acting
 from tfdist.settings import Settings
 
 C = TypeVar("C", bound=Settings)
+
+MASK_SIZES = "mask_sizes"  # In a run's state, if it has met a mask: all its `masks.Reader.sizes`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Model(abc.ABC, Generic[C]):
         system: `async_q`, `unreal`, `ppo` or `dl2`.
         checkpoint: What was loaded.
         config: The stored settings, or the original's defaults, under those that the caller gave (`config.given`).
+        statistics: Those of the normalising wrappers that it was trained under.
     """
 
     system: ClassVar[str]
@@ -60,6 +64,7 @@ class Model(abc.ABC, Generic[C]):
     def __init__(self, checkpoint: Checkpoint, config: C) -> None:
         self.checkpoint = checkpoint
         self.config = config
+        self.statistics = normalising.from_arrays(checkpoint.arrays)
 
     @classmethod
     @abc.abstractmethod
@@ -82,11 +87,25 @@ class Model(abc.ABC, Generic[C]):
         """What `act` computes, for a SavedModel too. It uses the weights of `serving`."""
         raise UserError(f"{self.checkpoint.path} cannot act on raw observations")
 
+    def as_trained(self, acting: Acting) -> Acting:
+        """A system's policy, with what its run found in a user's environment: masks, wrappers and their statistics."""
+        sizes = self.checkpoint.state.get(MASK_SIZES, acting.mask_sizes)
+        scaling = normalising.observation_scaling(self.statistics)
+        wrappers = getattr(self.config, "env_wrappers", ())
+        others = [name for name in wrappers if not (scaling and name.endswith(":NormalizeObservation"))]
+        return dataclasses.replace(
+            acting,
+            mask_sizes=sizes if getattr(self.config, "use_action_mask", True) else (),
+            scaling=scaling,
+            reward_std=normalising.reward_std(self.statistics),
+            left_out=[f"--env_wrappers={','.join(others)}", *acting.left_out] if others else acting.left_out,
+        )
+
     def act(
         self,
         observation: Any,
         state: np.ndarray | None = None,
-        action_mask: Any = None,
+        action_mask: Any = ...,
         *,
         reward: float = 0.0,
         greedy: bool | None = None,
@@ -94,9 +113,10 @@ class Model(abc.ABC, Generic[C]):
         """Chooses the action for one observation, both as the environment gives and takes them.
 
         Args:
-            observation: After any `--env_wrappers`.
+            observation: After any wrappers, but before `NormalizeObservation`, which this includes.
             state: What the last call returned, or None at the start of an episode.
-            action_mask: True for each action that may be chosen.
+            action_mask: In any form that an environment gives. A policy that was trained with masks needs one, unless
+                the observation has it. None allows everything, if the environment gave no mask at times in training.
             reward: What the last action earned. Only UNREAL's network reads it.
             greedy: False draws the action from the policy. By default it is the best one.
 
@@ -104,7 +124,7 @@ class Model(abc.ABC, Generic[C]):
             The action, and the state: recent frames and an LSTM's memory, or None for a policy that has neither.
 
         Raises:
-            UserError: An argument has the wrong shape, or values that its space does not have.
+            UserError: An argument has the wrong shape, or values that its space does not have; or a mask is missing.
         """
         acting, function = self._acting
         greedy = getattr(self.config, "greedy", True) if greedy is None else greedy

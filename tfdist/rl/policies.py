@@ -23,7 +23,7 @@ _FORBIDDEN = np.float32(-1e30)  # Its probability is exactly 0. Minus infinity w
 
 def restrict(logits: Any, allowed: Any) -> Any:
     """The logits of a policy that keeps to the allowed choices (Huang and Ontanon 2020, arXiv 2006.14171)."""
-    return ops.where(allowed, logits, _FORBIDDEN)
+    return logits if allowed is None else ops.where(allowed, logits, _FORBIDDEN)
 
 
 class Categorical:
@@ -38,6 +38,7 @@ class Categorical:
         edges = [0, *itertools.accumulate(self.choices)]
         self._parts = [slice(start, end) for start, end in itertools.pairwise(edges)]
         self.width: int = edges[-1]
+        self.is_bits = bool(shape) and set(self.choices) == {2}
 
     def choose(self, head: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         """A sample for each row; without `rng`, the most likely action."""

@@ -31,6 +31,8 @@ def write(serving: Serving, acting: Acting | None, target: Path) -> None:
         module.act = signatures["act"] = _signature(acting.function, acting.inputs(), module)
         if acting.state_size:
             notes.append("The state of act is zeros at the start of an episode, and then the last next_state.")
+        if acting.scaling:
+            notes.append("act includes NormalizeObservation, with the run's statistics. Do not apply it again.")
         if acting.left_out:
             notes.append(f"Training also did this, which act cannot include: {'; '.join(acting.left_out)}.")
     try:

@@ -5,6 +5,7 @@ import numpy as np
 from tfdist.nn.compiling import Compiler
 from tfdist.nn.layout import Arrays
 from tfdist.rl import distributions
+from tfdist.rl.policies import restrict
 from tfdist.rl.rollouts import Policy
 from tfdist.unreal.environment import Observation
 from tfdist.unreal.experience import zero_state
@@ -30,13 +31,13 @@ class Agent:
     def new_policy(self) -> Policy:
         """The agent as the evaluation loop takes it, for one episode."""
         self.reset()
-        return lambda observations: (np.array([self.act(observations[0])[0]]), {})
+        return lambda observations, allowed=None: (np.array([self.act(observations[0], allowed)[0]]), {})
 
-    def act(self, observation: Observation) -> tuple[int, np.ndarray, float]:
-        """An action, the probabilities it was drawn from, and the observation's value."""
+    def act(self, observation: Observation, allowed: np.ndarray | None = None) -> tuple[int, np.ndarray, float]:
+        """An action that is allowed, the probabilities it was drawn from, and the observation's value."""
         action_reward = observation.action_reward(self._network.num_actions, self._clip_rewards)
         logits, values, self._c, self._h = self._step(observation.frame[None], action_reward[None], self._c, self._h)
-        probs = distributions.softmax(logits)
+        probs = distributions.softmax(restrict(logits, allowed))
         return int(distributions.sample(probs, self._rng.random(1))[0]), probs[0], float(values[0])
 
     def pixel_q(self) -> np.ndarray:

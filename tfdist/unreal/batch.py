@@ -15,6 +15,7 @@ class Sequence(NamedTuple):
         rewards: [n], or [n, 20, 20] pixel changes.
         length: How many steps are real.
         terminal: Whether the last real step ended the episode, which makes the bootstrap 0.
+        allowed: [n + 1, A]: the environment's mask at each frame. None allows everything.
     """
 
     frames: np.ndarray
@@ -23,6 +24,7 @@ class Sequence(NamedTuple):
     rewards: np.ndarray
     length: np.ndarray
     terminal: np.ndarray
+    allowed: np.ndarray | None = None
 
 
 class RewardSample(NamedTuple):

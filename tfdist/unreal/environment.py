@@ -93,7 +93,8 @@ def _open(settings: AgentSettings, name: str) -> gymnasium.Env:
         by_size = (key for key, actions in lab.ACTION_SETS.items() if len(actions) == num_actions)
         level = lab.level_spec(name, settings.lab_actions or next(by_size, "six"), repeat)
         return make_env(level, settings, num_actions=num_actions)
-    return wrappers.GameRules(make_env(name, settings, num_actions=num_actions), action_repeat=repeat)
+    with closing_on_error(make_env(name, settings, num_actions=num_actions)) as env:
+        return wrappers.GameRules(wrappers.numbered_actions(env, "UNREAL"), action_repeat=repeat)
 
 
 def _frame(image: np.ndarray, channels: int) -> np.ndarray:

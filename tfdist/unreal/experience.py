@@ -1,5 +1,7 @@
 """One of the original's threads, less its network: an actor, an LSTM state and a replay buffer."""
 
+from collections.abc import Callable
+
 import gymnasium
 import numpy as np
 
@@ -20,15 +22,22 @@ class Experience:
     """Turns one actor's steps into batches. A rollout stops where its episode ends, so `collect` does not serve here.
 
     Attributes:
+        actor: What `new_actor` has made of the environment.
         state: The LSTM's c and h before the current observation.
         steps: How many steps it has taken for learning.
         dropped: How many records the replay buffer has refused.
     """
 
-    def __init__(self, config: UnrealConfig, env: gymnasium.Env, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        config: UnrealConfig,
+        env: gymnasium.Env,
+        rng: np.random.Generator,
+        new_actor: Callable[[gymnasium.Env, int], Actor] = Actor,
+    ) -> None:
         self._config = config
         self._rng = rng
-        self._actor = Actor(env, seed=int(rng.integers(2**31)))
+        self.actor = new_actor(env, int(rng.integers(2**31)))
         assert isinstance(env.action_space, gymnasium.spaces.Discrete)
         self._num_actions = int(env.action_space.n)
         self._replay = Replay(config.experience_history_size, self._num_actions, config.use_pixel_change)
@@ -48,7 +57,7 @@ class Experience:
 
     def inputs(self) -> tuple[np.ndarray, ...]:
         """What the network needs to choose an action: the frame, the previous action and reward, c and h."""
-        observation = self._actor.observation
+        observation = self.actor.observation
         return observation.frame, observation.action_reward(self._num_actions, self._config.corrected), *self.state
 
     def fill(self, probabilities: np.ndarray, state: tuple[np.ndarray, np.ndarray]) -> None:
@@ -62,15 +71,18 @@ class Experience:
 
     def begin_rollout(self) -> None:
         """Starts a rollout here. If it ends a game, that becomes `episode`."""
-        self._seen = [self._actor.observation]
+        self._seen = [self.actor.observation]
+        self._allowed = np.ones((self._config.local_t_max + 1, self._num_actions), bool)
         self._first_state = self.state
         self._ended = self._terminal = False
         self.episode: Episode | None = None
 
     def act(self, probabilities: np.ndarray, state: tuple[np.ndarray, np.ndarray]) -> None:
         """Takes a step of the rollout, given the network's outputs for `inputs`."""
+        if self.actor.allowed is not None:
+            self._allowed[len(self._seen) - 1] = self.actor.allowed
         terminated, truncated = self._step(probabilities, state)
-        self._seen.append(self._actor.observation)
+        self._seen.append(self.actor.observation)
         self.steps += 1
         if terminated or truncated:
             self._ended = True
@@ -85,8 +97,9 @@ class Experience:
         def sequence(pixel_changes: bool) -> Sequence:
             return replay.sequence(rng, config.local_t_max, pixel_changes=pixel_changes, corrected=config.corrected)
 
+        rollout = rollout_sequence(self._seen, self._terminal, config.local_t_max, self._num_actions, config.corrected)
         return Batch(
-            rollout_sequence(self._seen, self._terminal, config.local_t_max, self._num_actions, config.corrected),
+            rollout._replace(allowed=self._allowed),
             self._first_state,
             sequence(pixel_changes=True) if config.use_pixel_change else None,
             sequence(pixel_changes=False) if config.use_value_replay else None,
@@ -94,17 +107,17 @@ class Experience:
         )
 
     def _step(self, probabilities: np.ndarray, state: tuple[np.ndarray, np.ndarray]) -> tuple[bool, bool]:
-        before, self.state = self._actor.observation, state
+        before, allowed, self.state = self.actor.observation, self.actor.allowed, state
         (action,) = sample(probabilities[None], self._rng.random(1)).tolist()
-        _, terminated, truncated = self._actor.step(action)
+        _, terminated, truncated = self.actor.step(action)
         if self._config.replays:
-            ended = terminated or truncated
-            self.dropped += not self._replay.add(before, self._actor.observation, ended, truncated and not terminated)
+            ended, cut = terminated or truncated, truncated and not terminated
+            self.dropped += not self._replay.add(before, self.actor.observation, ended, cut, allowed)
         return terminated, truncated
 
     def _restart(self) -> Episode | None:
         self.state = zero_state()
-        return self._actor.restart()
+        return self.actor.restart()
 
 
 def zero_state() -> tuple[np.ndarray, np.ndarray]:

@@ -95,7 +95,9 @@ class UnrealModel(Model[UnrealConfig]):
         agent = Agent(
             self.network, self.weights, np.random.default_rng(trial.seed), config.kernels, clip_rewards=config.corrected
         )
-        outcomes = evaluation.play(make_environment(config), agent.new_policy, trial, _MAX_EPISODE_STEPS)
+        outcomes = evaluation.play(
+            make_environment(config), agent.new_policy, trial, _MAX_EPISODE_STEPS, self.statistics
+        )
         return evaluation.summarise(list(outcomes), env_id(config))
 
     def serving(self) -> Serving:
@@ -115,12 +117,14 @@ class UnrealModel(Model[UnrealConfig]):
         else:
             with make_environment(config) as env:
                 (part,), first = parts.parts_read(env, config), int(env.get_wrapper_attr("raw_action_space").start)
-        left_out = acting.not_included(config, [part], action_repeat(config))
+        left_out = acting.not_included([part], action_repeat(config))
         if config.health_reward:
             left_out.append("--health_reward")
         policy = functools.partial(self._act, part, first)
         distribution = acting.one_choice(self.network.num_actions, first)
-        return acting.Acting(policy, distribution, [part], 2 * UNITS + 1, takes_reward=True, left_out=left_out)
+        return self.as_trained(
+            acting.Acting(policy, distribution, [part], 2 * UNITS + 1, takes_reward=True, left_out=left_out)
+        )
 
     def _act(self, part: parts.Part, first: int, params: Params, raw: Any, inputs: Params, choose: Any) -> Params:
         assert part.image is not None

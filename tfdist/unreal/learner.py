@@ -10,6 +10,7 @@ from tfdist.nn.compiling import Compiler, fused
 from tfdist.nn.layout import Params
 from tfdist.nn.optimizers import clip_by_norm
 from tfdist.rl.distributions import softmax
+from tfdist.rl.policies import restrict
 from tfdist.unreal import losses
 from tfdist.unreal.batch import Batch
 from tfdist.unreal.config import UnrealConfig
@@ -33,10 +34,10 @@ class Learner:
         """Takes up what the replica has pulled."""
         self._step.refresh()
 
-    def act(self, inputs: Rows) -> Rows:
+    def act(self, inputs: Rows, allowed: np.ndarray | None = None) -> Rows:
         """The probabilities, value, c and h for each of `Experience.inputs`."""
         logits, *others = self._step(*map(np.array, zip(*inputs, strict=True)))
-        return list(zip(softmax(logits), *others, strict=True))
+        return list(zip(softmax(restrict(logits, allowed)), *others, strict=True))
 
     def gradient(self, batch: Batch, step: int) -> tuple[np.ndarray, Mapping[str, float]]:
         """The gradient of the loss at the global `step`, packed; and the loss's terms."""

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tfdist.rl import distributions
 from tfdist.rl.losses import actor_critic, squared_error
+from tfdist.rl.policies import restrict
 from tfdist.rl.returns import discounted_returns
 from tfdist.unreal.batch import Sequence
 
@@ -24,7 +25,7 @@ def a3c(
     logits: tf.Tensor, values: tf.Tensor, rollout: Sequence, gamma: float, entropy_beta: float
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The policy's loss and the value function's."""
-    probs, returns = tf.nn.softmax(logits[:-1]), n_step_returns(rollout, values[-1], gamma)
+    probs, returns = tf.nn.softmax(restrict(logits, rollout.allowed)[:-1]), n_step_returns(rollout, values[-1], gamma)
     log_probs, entropies = distributions.log_prob(probs, rollout.actions, _FLOOR), distributions.entropy(probs, _FLOOR)
     policy, value = actor_critic(log_probs, entropies, values[:-1], returns, entropy_beta)
     return _total(rollout, policy), 0.25 * _total(rollout, value)
@@ -32,7 +33,8 @@ def a3c(
 
 def pixel_control(q: tf.Tensor, sequence: Sequence, gamma: float) -> tf.Tensor:
     """n-step Q-learning in every cell of [n + 1, 20, 20, actions], with the cell's change as the reward."""
-    returns = n_step_returns(sequence, tf.reduce_max(q[-1], axis=-1), gamma)
+    allowed = None if sequence.allowed is None else tf.gather(sequence.allowed, sequence.length)
+    returns = n_step_returns(sequence, tf.reduce_max(restrict(q[-1], allowed), axis=-1), gamma)
     return 0.5 * _total(sequence, squared_error(distributions.pick(q[:-1], sequence.actions[:, None, None]), returns))
 
 

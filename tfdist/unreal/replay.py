@@ -24,12 +24,20 @@ class Replay:
         self._rewards = np.zeros(capacity, np.float32)
         self._terminals = np.zeros(capacity, bool)
         self._truncations = np.zeros(capacity, bool)
+        self._allowed = np.ones((capacity, num_actions), bool)
         self._changes = np.zeros((capacity if pixel_changes else 0, *frames.CELLS), np.float32)
 
     def __len__(self) -> int:
         return min(self._added, self._capacity)
 
-    def add(self, before: Observation, after: Observation, terminal: bool, truncated: bool = False) -> bool:
+    def add(
+        self,
+        before: Observation,
+        after: Observation,
+        terminal: bool,
+        truncated: bool = False,
+        allowed: np.ndarray | None = None,
+    ) -> bool:
         """Records a step, unless it ends an episode of one step, which is no use as a sequence. Says whether it did."""
         slot = self._added % self._capacity
         if terminal and self._terminals[slot - 1]:
@@ -38,6 +46,7 @@ class Replay:
         self._action_reward[slot] = before.action_reward(self._num_actions, clip=True)
         self._actions[slot], self._rewards[slot], self._terminals[slot] = after.action, clipped(after.reward), terminal
         self._truncations[slot] = truncated
+        self._allowed[slot] = True if allowed is None else allowed
         if len(self._changes):
             self._changes[slot] = frames.pixel_change(before.frame, after.frame)
         self._added += 1
@@ -63,6 +72,7 @@ class Replay:
             (self._changes if pixel_changes else self._rewards)[slots[:-1]],
             np.array(length, np.int32),
             np.array(terminal),
+            self._allowed[slots],
         )
 
     def reward_sample(self, rng: np.random.Generator, *, corrected: bool) -> RewardSample:

@@ -8,10 +8,11 @@ from typing import Any
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.console import say, show
+from tfdist.envs import key_order
 from tfdist.envs.wrappers import describe_reading
 from tfdist.nn.optimizers import RMSProp
 from tfdist.rl import episodes
-from tfdist.rl.monitoring import ModelSystem
+from tfdist.rl.findings import GymnasiumSystem
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook
 from tfdist.training.launch import train
@@ -38,7 +39,7 @@ _TAGS = {
 _RECENT_EPISODES = 20
 
 
-class Unreal(ModelSystem[UnrealConfig]):
+class Unreal(GymnasiumSystem[UnrealConfig]):
     """Asynchronous actor-learners that share one network and one RMSProp."""
 
     name = "unreal"
@@ -59,6 +60,7 @@ class Unreal(ModelSystem[UnrealConfig]):
         with make_environment(config) as env:
             say(describe_reading(env, frames.SHAPE))
             config = config.replace(num_actions=int(env.get_wrapper_attr("action_space").n))
+            config = config.replace(observation_keys=key_order.to_store(env, config.observation_keys))
         show(f"checkpoint loaded: {checkpoint.path}" if checkpoint else "Could not find old checkpoint")
         return config
 
@@ -71,7 +73,7 @@ class Unreal(ModelSystem[UnrealConfig]):
         return [Group(GROUP, weights, optimizer, on_ps, slot_name, asynchronous=True)]
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
-        checkpoint = checkpoints.modernised(checkpoint)
+        checkpoint = checkpoints.modernised(super().restore(checkpoint, resuming))
         show(f">>> global step set:  {checkpoint.step}")
         return checkpoint if checkpoint.command else checkpoint.replace(seconds=checkpoints.wall_time(checkpoint))
 
@@ -92,10 +94,11 @@ class Unreal(ModelSystem[UnrealConfig]):
 
     def step(self, session: Session) -> Report:
         def submit(*_: int) -> Future[Any]:
-            return session.submit("train", trains=[GROUP], step=session.step)
+            return session.submit("train", trains=[GROUP], step=session.step, statistics=self.statistics)
 
         longest = self.config.exchange_period * self.config.local_t_max
         result = self._budget.stream(session, submit, longest, self.last_step)
+        self.take_in(session, result["findings"])
         for steps, score, *_ in result["episodes"]:
             session.summaries.scalar("score", score, session.step + steps)
         ended = episodes.record(session.state, [episode for _, *episode in result["episodes"]])

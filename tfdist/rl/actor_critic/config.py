@@ -29,14 +29,11 @@ class ActorCriticConfig(EnvSettings, TrainingConfig):
         action_shape: The shape of one action in the environment.
         discrete: Whether each number of an action is a choice among integers.
         action_bounds: The lowest and the highest value of each of those numbers; None where there is no bound.
-        masked: Whether the environment says which choices are allowed, and is heeded.
+        masked: Whether a reset gives a mask that is heeded. Masks that only come later are heeded too.
         earlier_steps: What the running moments had seen when `--init_from` took them over.
     """
 
     env_name: str = flag("", "A Gymnasium id, or module:Id to import the module that registers it.", sticky=True)
-    use_action_mask: bool = flag(
-        True, 'Choose only among the actions that info["action_mask"] or action_masks() allows.', sticky=True
-    )
 
     network: str = flag(
         "",

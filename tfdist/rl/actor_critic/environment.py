@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from tfdist.envs import atari, doom, images, masks, old_readings, parts, wrappers
+from tfdist.envs import atari, doom, images, key_order, masks, old_readings, parts, wrappers
 from tfdist.envs.making import closing_on_error, find_spec, is_atari, is_doom, make_env
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
@@ -16,7 +16,7 @@ from tfdist.rl.actor_critic.config import ActorCriticConfig
 
 C = TypeVar("C", bound=ActorCriticConfig)
 
-# The network's inputs. STARTS is 1 at an episode's first step.
+# The network's inputs. STARTS is 1 at an episode's first step. Only a batch to learn from has MASKS.
 IMAGES, NUMBERS, MASKS, STARTS = "images", "numbers", "masks", "starts"
 _UNBOUNDED = 1e18  # Some environments write the largest float for "no bound".
 _ATARI_FRAMES = 4
@@ -57,7 +57,8 @@ def with_spaces(config: C, env: gymnasium.Env) -> C:
         action_shape=env.action_space.shape,
         discrete=discrete,
         action_bounds=_action_bounds(env.action_space, config.env_name),
-        masked=discrete and config.use_action_mask and masks.gives_masks(env, config.seed),
+        observation_keys=key_order.to_store(env, config.observation_keys),
+        masked=discrete and config.use_action_mask and env.reset(seed=config.seed)[1].get(masks.MASK) is not None,
     )
 
 
@@ -68,8 +69,6 @@ def input_types(config: ActorCriticConfig) -> dict[str, np.dtype]:
         types[IMAGES] = np.dtype((np.uint8, config.observation_shape))
     if config.num_numbers:
         types[NUMBERS] = np.dtype((np.float32, (config.numbers_beside,) if config.images else config.observation_shape))
-    if config.masked:
-        types[MASKS] = np.dtype((bool, (sum(_choices(config)),)))
     if config.lstm_size:
         types[STARTS] = np.dtype((np.float32, (1,)))
     return types
@@ -93,23 +92,19 @@ class _Records(gymnasium.Wrapper):
 
     def __init__(self, env: gymnasium.Env, config: ActorCriticConfig) -> None:
         super().__init__(env)
-        self._masks = masks.Reader(env, _choices(config)) if config.masked else None
         self._is_pair, self._has_starts = bool(config.numbers_beside), bool(config.lstm_size)
         self.observation_space = gymnasium.Space((), np.dtype(list(input_types(config).items()), align=True))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        return self._record(observation, info, first=True, last=False), info
+        return self._record(observation, first=True), info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        record = self._record(observation, info, first=False, last=terminated or truncated)
-        return record, reward, terminated, truncated, info
+        return self._record(observation, first=False), reward, terminated, truncated, info
 
-    def _record(self, observation: Any, info: dict[str, Any], first: bool, last: bool) -> np.ndarray:
+    def _record(self, observation: Any, first: bool) -> np.ndarray:
         fields = list(observation) if self._is_pair else [observation]
-        if self._masks:
-            fields.append(True if last else self._masks.read(info))
         if self._has_starts:
             fields.append(first)
         return np.array(tuple(fields), self.observation_space.dtype)
@@ -152,12 +147,6 @@ def _read_parts(env: gymnasium.Env, config: ActorCriticConfig, rule: images.Rule
     if was_flattened or not any(usable) or (all(usable) and not layouts):
         return wrappers.Numbers(env)
     return parts.Mixed(env, layouts, convert)
-
-
-def _choices(config: ActorCriticConfig) -> list[int]:
-    """How many values each number of a discrete action has."""
-    low, high = np.array(config.action_bounds, int).T
-    return (high - low + 1).tolist()
 
 
 def _make_atari(config: ActorCriticConfig, arguments: dict[str, Any], render_mode: str | None) -> gymnasium.Env:

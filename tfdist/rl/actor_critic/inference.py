@@ -20,7 +20,8 @@ from tfdist.rl.actor_critic.config import ActorCriticConfig
 from tfdist.rl.actor_critic.environment import IMAGES, NUMBERS, STARTS
 from tfdist.rl.actor_critic.network import STATES, ActorCritic
 from tfdist.rl.model import Model, Serving, Trial
-from tfdist.rl.rollouts import Policy
+from tfdist.rl.policies import restrict
+from tfdist.rl.rollouts import Decision, Policy
 
 _DEFAULT_MAX_STEPS = 27_000  # Half an hour of an Atari game, in which a greedy policy can get stuck for good.
 
@@ -80,21 +81,21 @@ class ActorCriticModel(Model[Any]):
         with closing_on_error(environment.make_environment(config, "rgb_array" if trial.record else None)) as env:
             config = environment.with_spaces(config, env)
             environment.require_fit(config, ActorCriticConfig.from_dict(self.checkpoint.settings))
-        network = self._network if config.masked == self.config.masked else ActorCritic(config)
+        network = self._network
         predictor = Compiler(network, config.kernels).predictor(network.step, lambda: self._weights)
         rng = None if config.greedy else np.random.default_rng([trial.seed, 1])  # Apart from the environment's.
 
         def new_policy() -> Policy:
             states = [np.zeros(1, network.inputs[STATES])] if config.lstm_size else []
 
-            def policy(observations: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+            def policy(observations: np.ndarray, allowed: np.ndarray | None = None) -> Decision:
                 heads, _, *states[:] = predictor(*environment.as_inputs(observations, config).values(), *states)
-                return network.distribution.for_env(network.distribution.choose(heads, rng)), {}
+                return network.distribution.for_env(network.distribution.choose(restrict(heads, allowed), rng)), {}
 
             return policy
 
         limit = (env.spec and env.spec.max_episode_steps) or _DEFAULT_MAX_STEPS
-        outcomes = evaluation.play(environment.for_network(env, config), new_policy, trial, limit)
+        outcomes = evaluation.play(environment.for_network(env, config), new_policy, trial, limit, self.statistics)
         return evaluation.summarise(list(outcomes), config.env_name)
 
     def serving(self) -> Serving:
@@ -110,14 +111,15 @@ class ActorCriticModel(Model[Any]):
         read = parts.stored(config.observation_parts)
         depth = sum(part.image.depth for part in read if part.image)
         frames = config.observation_shape[2] // depth if depth else 1
-        return acting.Acting(
+        policy = acting.Acting(
             functools.partial(self._act, read, frames),
             self._network.distribution,
             read,
             state_size=acting.stack_size(config.observation_shape, frames) + 2 * config.lstm_size,
-            masked=config.masked,
-            left_out=acting.not_included(config, read),
+            mask_sizes=[self._network.distribution.width] if config.masked else [],
+            left_out=acting.not_included(read),
         )
+        return self.as_trained(policy)
 
     def _serve(self, params: Params, **given: tf.Tensor) -> Params:
         inputs = {self._names[name]: x for name, x in given.items()}

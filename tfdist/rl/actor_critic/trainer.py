@@ -17,7 +17,7 @@ from tfdist.rl.actor_critic import environment, moments
 from tfdist.rl.actor_critic.config import ActorCriticConfig
 from tfdist.rl.actor_critic.network import ActorCritic
 from tfdist.rl.actor_critic.worker import MOMENTS, WEIGHTS
-from tfdist.rl.monitoring import ModelSystem
+from tfdist.rl.findings import GymnasiumSystem
 from tfdist.training.hooks import Hook
 from tfdist.training.launch import train
 
@@ -26,7 +26,7 @@ C = TypeVar("C", bound=ActorCriticConfig)
 _NO_ENVIRONMENT = "name an environment with --env_name, such as --env_name=CartPole-v1, or choose a --preset"
 
 
-class ActorCriticSystem(ModelSystem[C]):
+class ActorCriticSystem(GymnasiumSystem[C]):
     """A subclass gives `model_class`, `trained_group` and `step`. The global step counts environment steps.
 
     Attributes:

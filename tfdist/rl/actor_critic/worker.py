@@ -14,10 +14,13 @@ from tfdist.nn.optimizers import clip_by_norm
 from tfdist.nn.torso import SideEffects
 from tfdist.rl.actor_critic import environment, moments
 from tfdist.rl.actor_critic.config import ActorCriticConfig
+from tfdist.rl.actor_critic.environment import MASKS
 from tfdist.rl.actor_critic.network import STATES, ActorCritic
 from tfdist.rl.data_parallel import Statistics
+from tfdist.rl.findings import Actors
+from tfdist.rl.policies import restrict
 from tfdist.rl.returns import generalised_advantages
-from tfdist.rl.rollouts import Actor, Episode, collect
+from tfdist.rl.rollouts import Decision, Episode, collect
 
 C = TypeVar("C", bound=ActorCriticConfig)
 
@@ -37,10 +40,11 @@ class ActorCriticWorker(Worker[C], abc.ABC):
     """A subclass gives the loss, and the units of work.
 
     Samples are arrays by name, with a row for each step: the network's inputs, `old_heads`, `actions`, `advantages` and
-    `returns`. With an LSTM, each environment's steps lie together and in order.
+    `returns`, and for discrete actions `masks`. With an LSTM, each environment's steps lie together and in order.
 
     Attributes:
         predictor: The network for acting. Its `refresh` lets go of the weights, which an update then changes in place.
+        actors: A unit of work begins by giving them the run's statistics, and returns their findings.
     """
 
     def __init__(self, config: C, context: WorkerContext, envs: int) -> None:
@@ -51,7 +55,7 @@ class ActorCriticWorker(Worker[C], abc.ABC):
         self.compiler = Compiler(self.network, config.kernels)
         self.predictor = self.compiler.predictor(self.network.step, lambda: moments.for_acting(self._arrays()))
         self._policy = self.compiler.predictor(self.network.policy_step, self._arrays)
-        self._actors: list[Actor] = []
+        self.actors = Actors()
         self._states = np.zeros((0, 2 * config.lstm_size), np.float32)
         self._reserve(envs)
 
@@ -67,6 +71,8 @@ class ActorCriticWorker(Worker[C], abc.ABC):
             "actions": np.dtype((self.distribution.dtype, (len(self.config.action_bounds),))),
             **dict.fromkeys(("advantages", "returns"), np.dtype(np.float32)),
         }
+        if self.config.discrete:
+            types[MASKS] = np.dtype((bool, (self.distribution.width,)))
         return {name: np.zeros(rows, dtype) for name, dtype in types.items()}
 
     def collect(self, envs: int, steps: int) -> tuple[dict[str, np.ndarray], list[Episode]]:
@@ -77,17 +83,18 @@ class ActorCriticWorker(Worker[C], abc.ABC):
         self._reserve(envs)
         states = [self._states[:envs].copy()]  # Before each step, and after the last.
 
-        def policy(observations: np.ndarray) -> tuple[np.ndarray, Arrays]:
+        def policy(observations: np.ndarray, allowed: np.ndarray | None = None) -> Decision:
             if self.network.has_towers:  # The values can wait for one call on the whole rollout.
                 extras = {"old_heads": self._policy(*environment.as_inputs(observations, config).values())}
             else:
                 heads, values, *following = self._predict(observations, states[-1])
                 extras = {"old_heads": heads, "values": values}
                 states.extend(following)
+            extras["old_heads"] = restrict(extras["old_heads"], allowed)
             extras["actions"] = self.distribution.choose(extras["old_heads"], self.context.rng)
             return self.distribution.for_env(extras["actions"]), extras
 
-        rollout = collect(self._actors[:envs], policy, steps)
+        rollout = collect(self.actors[:envs], policy, steps)
         self._policy.refresh()
         self._states[:envs] = states[-1]
         if (values := rollout.extras.get("values")) is None:
@@ -108,6 +115,9 @@ class ActorCriticWorker(Worker[C], abc.ABC):
             "advantages": advantages.astype(np.float32),
             "returns": (advantages + values).astype(np.float32),
         }
+        if config.discrete:  # An environment may give its first mask at any time, and the update is compiled once.
+            everything = np.ones(samples["old_heads"].shape, bool)
+            samples[MASKS] = everything if rollout.allowed is None else rollout.allowed[:-1]
         if config.lstm_size:
             samples = {name: x.swapaxes(0, 1) for name, x in {**samples, STATES: np.array(states[:-1])}.items()}
         return {name: x.reshape(-1, *x.shape[2:]) for name, x in samples.items()}, rollout.episodes
@@ -140,9 +150,9 @@ class ActorCriticWorker(Worker[C], abc.ABC):
         return {**step.report, "train/gradient_norm": norm}
 
     def _reserve(self, envs: int) -> None:
-        while len(self._actors) < envs:
+        while len(self.actors) < envs:
             env = environment.for_network(self.context.closing(environment.make_environment(self.config)), self.config)
-            self._actors.append(Actor(env, int(self.context.rng.integers(2**31))))
+            self.actors.add(env, int(self.context.rng.integers(2**31)))
             self._states = np.pad(self._states, [(0, 1), (0, 0)])
 
     def _predict(self, observations: np.ndarray, states: Any) -> tuple[np.ndarray, ...]:

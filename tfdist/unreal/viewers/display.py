@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from tfdist.console import say, show
+from tfdist.envs import normalising
 from tfdist.envs.video import VideoWriter
 from tfdist.envs.wrappers import describe_reading
 from tfdist.errors import UserError
@@ -46,7 +47,9 @@ def main(config: DisplayConfig) -> None:
     )
     steps = config.steps or (None if windowed else _HEADLESS_STEPS)
     with contextlib.ExitStack() as stack:
-        actor = Actor(stack.enter_context(make_environment(model.config)), config.seed)
+        env = stack.enter_context(make_environment(model.config))
+        normalising.freeze(env, model.statistics)
+        actor = Actor(env, config.seed)
         say(describe_reading(actor.env, frames.SHAPE))
         sinks = [_png_files(Path(config.frame_save_dir).expanduser())] if config.frame_saving else []
         if video:
@@ -70,7 +73,7 @@ def play(agent: Agent, actor: Actor, settings: AgentSettings) -> Iterator[panels
         history = collections.deque([actor.observation.frame] * RP_FRAMES, maxlen=RP_FRAMES)
         ended = False
         while not ended:
-            action, probabilities, value = agent.act(actor.observation)
+            action, probabilities, value = agent.act(actor.observation, actor.allowed)
             _, terminated, truncated = actor.step(action)
             ended = terminated or truncated
             frame, _, reward = actor.observation

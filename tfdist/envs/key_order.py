@@ -1,0 +1,67 @@
+"""Keeps the keys of a `Dict` observation in the order that a network was trained with.
+
+Gymnasium holds two `Dict`s equal whatever the order of their keys, but flattens each in its own order.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import gymnasium
+from gymnasium import spaces
+
+from tfdist.envs.chain import layers, users_part
+from tfdist.envs.images import leaves
+
+Paths = Sequence[tuple[str, ...]]  # The keys that lead to each part of an observation.
+
+
+def in_order(env: gymnasium.Env, order: Paths) -> gymnasium.Env:
+    """The environment, declaring its keys in that order. Its own space stays as it is, since it may rely on that."""
+    flattener, space = _read(env)
+    if _paths(ordered := _ordered(space, order)) == _paths(space):
+        return env
+    if flattener:
+        flattener.func = functools.partial(spaces.flatten, ordered)
+        return env
+    env = gymnasium.Wrapper(env)
+    env.observation_space = ordered
+    return env
+
+
+def to_store(env: gymnasium.Env, order: Paths) -> Paths:
+    """The order in which a recipe's environment is read, if it was made with `order`. One array has none."""
+    _, space = _read(users_part(env))
+    return tuple(filter(None, _paths(_ordered(space, order))))
+
+
+def _read(env: gymnasium.Env) -> tuple[gymnasium.wrappers.FlattenObservation | None, spaces.Space]:
+    """The space whose order reaches the network, and the user's wrapper that flattens it, if one does."""
+    if not _has_parts(env.observation_space):
+        for layer in layers(env):
+            if isinstance(layer, gymnasium.wrappers.FlattenObservation) and _has_parts(layer.env.observation_space):
+                return layer, layer.env.observation_space
+    return None, env.observation_space
+
+
+def _has_parts(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Dict | spaces.Tuple)
+
+
+def _paths(space: spaces.Space) -> Paths:
+    return [tuple(map(str, keys)) for keys, _ in leaves(space)]
+
+
+def _ordered(space: spaces.Space, order: Paths) -> spaces.Space:
+    """A key that `order` does not have keeps its place."""
+
+    def inside(key: object, part: spaces.Space) -> spaces.Space:
+        return _ordered(part, [path[1:] for path in order if path[:1] == (str(key),)])
+
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([inside(index, part) for index, part in enumerate(space)])
+    if not isinstance(space, spaces.Dict):
+        return space
+    names = [path[0] for path in order if path]
+    known = iter(sorted((key for key in space if str(key) in names), key=lambda key: names.index(str(key))))
+    keys = [next(known) if str(key) in names else key for key in space]
+    return spaces.Dict([(key, inside(key, space[key])) for key in keys])
