@@ -103,9 +103,9 @@ class Acting:
         if not (sizes := {MASK: inputs[MASK].shape[1]} if MASK in inputs else self._mask_parts):
             return None
         mask = tf.concat([tf.reshape(tf.cast(inputs[name], tf.float32), [-1, n]) for name, n in sizes.items()], axis=1)
-        if mask.shape[1] != self.distribution.width:  # A bit may be 0 unless its number is 1, and 1 unless that is 0.
+        if mask.shape[1] < self.distribution.width:  # A bit may be 0 unless its number is 1, and 1 unless that is 0.
             mask = tf.reshape(tf.stack([tf.abs(mask - 1), mask], axis=2), [-1, self.distribution.width])
-        return mask > 0
+        return mask[:, : self.distribution.width] > 0  # Thought-SC2 may have only the first of a game's actions.
 
     def batch_of_one(self, observation: Any, state: Any, mask: Any, reward: float) -> dict[str, np.ndarray]:
         """The arguments of `model.act` as inputs, or an error that says what is wrong with them."""
@@ -117,7 +117,9 @@ class Acting:
         if (mask := self._mask_to_heed(observation, mask)) is not None:
             if not isinstance(self.distribution, Categorical):
                 raise UserError("action_mask is for discrete actions, and this policy's are continuous")
-            inputs[MASK] = masks.checked(mask, self.distribution.choices, self.distribution.is_bits)
+            is_wider = (size := max(self.mask_sizes, default=0)) > self.distribution.width
+            choices = [size] if is_wider else self.distribution.choices
+            inputs[MASK] = masks.checked(mask, choices, self.distribution.is_bits)
         if self.takes_reward:
             inputs[REWARD] = np.array(reward, np.float32)
         return {name: array[None] for name, array in inputs.items()}
