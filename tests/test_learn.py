@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -179,4 +180,4 @@ def test_a_script_without_a_guard_trains_its_own_objects_on_a_cluster_until_ctrl
         assert process.wait() == 0, process.output
     assert process.output.count("STARTED") == 1
     assert f"RESULT {json.dumps([7.0, True, True])}" in process.output
-    assert "REFUSED __main__:lambda-env must give a gymnasium.Env" in process.output
+    assert re.search(r"REFUSED __main__:lambda-env-\w+ must give a gymnasium.Env", process.output)

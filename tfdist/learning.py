@@ -1,9 +1,10 @@
 """`tfdist.learn`: any trainer as a function, from an environment to a model."""
 
+import contextlib
 import dataclasses
 import pkgutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,21 +51,44 @@ def learn(
     config = arguments.from_keywords(settings_class, trainer, settings)
     if not getattr(config, "is_train", True):
         raise UserError("is_train=False trains nothing. tfdist.load_model loads a run.")
-    if not config.names_its_folder:  # The environment may have been edited since the last call, under the same name.
-        pattern = f"runs/{trainer}/{STAMP}-seed{config.seed}"
-        config = config.overridden(run_dir=pattern.replace(STAMP, run_directory.new_stamp(pattern)))
-
-    function, witness, objects = COMMANDS[trainer].function, _RunDirHook(), _objects(settings)
-    if cluster := spec.resolve(config):
-        launcher.run(function, config, [*hooks, witness], _from_this_process(config) | objects)
-        if cluster.me and not cluster.leads:
-            sys.exit()
-    else:
-        with live.offering(objects):
-            pkgutil.resolve_name(function)(config, [*hooks, witness])
+    function, witness = COMMANDS[trainer].function, _RunDirHook()
+    handed_over = {flag: value for flag, value in settings.items() if _names_in(value)}
+    with _in_a_folder(trainer, config) as config:
+        if cluster := spec.resolve(config):
+            launcher.run(function, config, [*hooks, witness], _from_this_process(config) | _objects(settings))
+            if cluster.me and not cluster.leads:
+                sys.exit()
+        else:
+            pkgutil.resolve_name(function)(config.replace(**handed_over), [*hooks, witness])
     if witness.run_dir is None:
         raise KeyboardInterrupt
-    return load_model(witness.run_dir, **{name: value for name, value in settings.items() if _names_in(value)})
+    return load_model(witness.run_dir, trust_code=True, **handed_over)
+
+
+@contextlib.contextmanager
+def _in_a_folder(trainer: str, config: TrainingConfig) -> Iterator[TrainingConfig]:
+    """Gives a run without a folder a new one, since the environment may have been edited under the same name.
+
+    The folder is made at once, so that calls side by side get one each, and is removed if nothing is written there.
+    """
+    if config.names_its_folder:
+        yield config
+        return
+    pattern = f"runs/{trainer}/{STAMP}-seed{config.seed}"
+    while True:
+        folder = Path(pattern.replace(STAMP, run_directory.new_stamp(pattern)))
+        try:
+            folder.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise UserError(f"cannot use {folder} for the run: {error.strerror}") from None
+        break
+    try:
+        yield config.overridden(run_dir=str(folder))
+    finally:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
 
 
 class _RunDirHook(Hook):

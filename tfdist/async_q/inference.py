@@ -11,14 +11,14 @@ import tensorflow as tf
 from tfdist.async_q import environment
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.legacy import checkpoints
-from tfdist.async_q.network import QNetwork
+from tfdist.async_q.network import SCOPE, QNetwork
 from tfdist.checkpoint import Checkpoint
 from tfdist.envs import atari
 from tfdist.envs.parts import Part
 from tfdist.errors import UserError
 from tfdist.nn.compiling import Compiler
 from tfdist.nn.layout import Params
-from tfdist.rl import acting, evaluation
+from tfdist.rl import acting, evaluation, torsos
 from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.model import Model, Serving, Trial
 from tfdist.rl.rollouts import Decision
@@ -60,16 +60,13 @@ class AsyncQModel(Model[AsyncQConfig]):
         return self._run(states=converted)
 
     def describe(self) -> dict[str, Any]:
-        config = self.config
-        return {
-            "env_name": config.env_name,
-            "algorithm": config.algorithm,
-            "head": "dueling" if config.dueling else "plain",
-            "actions": config.num_actions,
-            "state_shape": list(config.state_shape),
-            "parameters": self._network.size,
-            "step": checkpoints.global_step(self.checkpoint),
-        }
+        return _facts(self.checkpoint, self.config, self._network.size)
+
+    @classmethod
+    def outline(cls, checkpoint: Checkpoint, config: AsyncQConfig) -> dict[str, Any]:
+        if not config.network:
+            return super().outline(checkpoint, config)
+        return _facts(checkpoint, config, torsos.stored_size(checkpoint.arrays, (f"{SCOPE}/",)))
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
         config = self.config.overridden(env_name=trial.env_name or self.config.env_name)
@@ -131,3 +128,15 @@ class AsyncQModel(Model[AsyncQConfig]):
             )
         trial = dataclasses.replace(trial, seed=int(rng.integers(2**31)))
         return evaluation.play(env, lambda: policy, trial, config.n_step, self.statistics)
+
+
+def _facts(checkpoint: Checkpoint, config: AsyncQConfig, parameters: int) -> dict[str, Any]:
+    return {
+        "env_name": config.env_name,
+        "algorithm": config.algorithm,
+        "head": "dueling" if config.dueling else "plain",
+        "actions": config.num_actions,
+        "state_shape": list(config.state_shape),
+        "parameters": parameters,
+        "step": checkpoints.global_step(checkpoint),
+    }

@@ -49,7 +49,8 @@ class ThreadExecutor(Executor):
 
     def greet(self, greeting: dict[str, Any]) -> list[Future[Any]]:
         def prepare(host: WorkerHost) -> Any:
-            return messages.result_of(host.prepare(**messages.decode(messages.encode(greeting["worker"]))))
+            # The settings are not encoded, since a name among them may carry the program's own object.
+            return messages.result_of(host.prepare(**greeting["worker"]))
 
         generators.seed(greeting["worker"]["entropy"])
         if tensorflow_setup.command_folder.get():

@@ -1,6 +1,7 @@
 """Holds an environment to its own spaces, and times its calls."""
 
 import math
+import weakref
 from typing import Any
 
 import gymnasium
@@ -13,6 +14,8 @@ from tfdist.envs.images import leaves
 from tfdist.errors import UserError
 
 _FULL_CHECKS = 20
+# The wrapper around each open environment, by the `id` of the unwrapped one.
+_open: "weakref.WeakValueDictionary[int, Checked]" = weakref.WeakValueDictionary()
 
 
 class Checked(gymnasium.Wrapper):
@@ -23,6 +26,11 @@ class Checked(gymnasium.Wrapper):
 
     def __init__(self, env: gymnasium.Env, name: str) -> None:
         super().__init__(env)
+        if _open.setdefault(id(env.unwrapped), self) is not self:
+            raise UserError(
+                f"{name} gave an environment that is in use already. Every actor and every evaluation needs its own, "
+                "so build a new one inside the function, as lambda: gymnasium.make(...) does."
+            )
         self.env_name = name
         self.read_space, self.raw_action_space = env.observation_space, env.action_space
         self._shape = env.observation_space.shape  # Neither a number nor a dictionary has one to compare.
@@ -75,6 +83,8 @@ class Checked(gymnasium.Wrapper):
             raise UserError(f"{self.env_name} cannot be drawn: {error}") from error
 
     def close(self) -> None:
+        if _open.get(id(self.unwrapped)) is self:
+            del _open[id(self.unwrapped)]
         try:
             with watchdog.timed("close"):
                 self.env.close()

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tfdist.envs import live
+from tfdist.envs import live, trust
 from tfdist.errors import UserError
 from tfdist.settings import suggest
 
@@ -23,8 +23,8 @@ def find_callable(flag: str, value: str) -> Callable[..., Any]:
     """The function or class that `value` names. Messages blame `flag`."""
     if handed_over := live.find(value):
         return handed_over
-    module_name, _, name = value.strip().rpartition(":")
-    module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
+    trust.require(flag, value)
+    module_name, name = trust.module_of(value), value.strip().rpartition(":")[2]
     if not module_name or not name:
         raise UserError(f"--{flag}={value}: write module:function, as in mine:schedule for a function in ./mine.py.")
     look_in_current_folder(module_name)

@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from tfdist.envs import trust
 from tfdist.errors import UserError
 
 _SIDE = 84
@@ -34,6 +35,7 @@ ACTION_SETS = {
 
 def level_spec(level: str, action_set: str, frame_skip: int) -> EnvSpec:
     """What `make_env` takes for a level, which has no Gymnasium id."""
+    trust.require("env_name", level)
     arguments = {"level": level, "action_set": action_set, "frame_skip": frame_skip}
     return EnvSpec("Lab", f"{__name__}:LabEnv", kwargs=arguments)
 

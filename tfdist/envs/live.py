@@ -1,24 +1,24 @@
 """Environments, wrappers and networks that a program hands over as Python objects.
 
 Settings are text, so each object goes by a name, and a checkpoint stores nothing but that name. What can be imported is
-`module:name`. Anything else is `__main__:name`, which has a meaning only while the program offers the object.
+`module:name`. Anything else is `__main__:name`, which has a meaning only where the program has the object.
 """
 
-import contextlib
 import os
 import pickle
-import sys
 import urllib.parse
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from tfdist.envs import keywords
+from tfdist.envs.fingerprints import fingerprint, is_global
 from tfdist.errors import UserError
 
 MAIN = "__main__"
 REGISTRY = "the registered environment"  # The name of a copy of Gymnasium's registry.
 FOLDER_VARIABLE = "TFDIST_LIVE_OBJECTS"  # Where `learn` leaves them for the processes that it starts.
-_offered: dict[str, Any] = {}
+_loaded: dict[str, Any] = {}
 
 
 class Name(str):
@@ -28,18 +28,19 @@ class Name(str):
 
     @classmethod
     def of(cls, thing: Any, role: str, *, by_import: bool = True) -> Self:
-        """Names `thing`. Its `role` tells apart two lambdas, or two closures of one function."""
+        """Names `thing`. Its `role` and its fingerprint tell apart two lambdas, or two closures of one function."""
         inner = getattr(thing, "func", thing)  # Of a functools.partial.
         word = getattr(inner, "__name__", type(inner).__name__).strip("<>")
-        module = getattr(thing, "__module__", "")
-        is_global = getattr(sys.modules.get(module), word, None) is thing
-        name = cls(f"{module}:{word}" if is_global and (by_import or module == MAIN) else f"{MAIN}:{word}-{role}")
+        if is_global(thing) and (by_import or thing.__module__ == MAIN):
+            name = cls(f"{thing.__module__}:{word}")
+        else:
+            name = cls(f"{MAIN}:{word}-{role}-{fingerprint(thing)}")
         name.thing = thing
         return name
 
 
 def named(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings with a `Name` in place of each class or function."""
+    """The settings with a `Name` in place of each class or function, and with `env_kwargs` as text."""
     settings = dict(settings)
     if not isinstance(env := settings.get("env_name"), str | None):
         if not callable(env):
@@ -62,18 +63,9 @@ def named(settings: Mapping[str, Any]) -> dict[str, Any]:
             Name.of(wrapper, f"wrapper{index}") if callable(wrapper) else wrapper
             for index, wrapper in enumerate(wrappers if isinstance(wrappers, list | tuple) else [wrappers])
         )
+    if isinstance(settings.get("env_kwargs"), Mapping):
+        settings["env_kwargs"] = keywords.to_text(settings["env_kwargs"])
     return settings
-
-
-@contextlib.contextmanager
-def offering(objects: Mapping[str, Any]) -> Iterator[None]:
-    """Inside the block, these names stand for these objects."""
-    _offered.update(objects)
-    try:
-        yield
-    finally:
-        for name in objects:
-            _offered.pop(name, None)
 
 
 def file_of(name: str, folder: str | Path) -> Path:
@@ -87,9 +79,9 @@ def find(name: str) -> Any:
         return name.thing
     # Not before it is needed: it may run TensorFlow, after which a process cannot fork.
     folder = os.environ.get(FOLDER_VARIABLE)
-    if folder and name not in _offered and file_of(name, folder).is_file():
-        _offered[name] = pickle.loads(file_of(name, folder).read_bytes())
-    return _offered.get(name)
+    if folder and name not in _loaded and file_of(name, folder).is_file():
+        _loaded[name] = pickle.loads(file_of(name, folder).read_bytes())
+    return _loaded.get(name)
 
 
 def missing(flag: str, name: str) -> UserError:

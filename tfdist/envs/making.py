@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 
 import tfdist.envs.registration  # noqa: F401  A task that the command spawns has not registered them yet.
 from tfdist import watchdog
-from tfdist.envs import atari, key_order, live, masks, scores
+from tfdist.envs import atari, key_order, live, masks, scores, trust
 from tfdist.envs.checks import Checked
 from tfdist.envs.doom import DoomEndings
 from tfdist.envs.importing import find_callable, look_in_current_folder
@@ -62,6 +62,7 @@ def make_env(
         UserError: The id is unknown or retired, its simulator is not installed, or the settings do not fit it.
     """
     spec, name = (find_spec(env_id), env_id) if isinstance(env_id, str) else (env_id, env_id.id)
+    trust.require("env_kwargs", settings.env_kwargs)
     wrappers = [find_callable("env_wrappers", wrapper) for wrapper in settings.env_wrappers]
     arguments = {**(defaults or {}), **settings.env_arguments()}
     if frame_size or settings.atari_protocol:
@@ -125,6 +126,7 @@ def find_spec(env_id: str) -> EnvSpec:
         return _spec_of(env_id, maker, takes_arguments=True)
     module, _, name = env_id.rpartition(":")
     if module:
+        trust.require("env_name", env_id)
         look_in_current_folder(module)
         _import(module, f"It should register {name}. Every machine needs it in the current folder or on PYTHONPATH.")
         if name not in gymnasium.registry and callable(maker := getattr(sys.modules[module], name, None)):

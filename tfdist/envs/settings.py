@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from tfdist import json_values
-from tfdist.envs import live
+from tfdist.envs import keywords, live
 from tfdist.errors import UserError
 from tfdist.settings import Settings, flag
 
@@ -62,15 +61,12 @@ class EnvSettings(Settings):
     def env_arguments(self) -> dict[str, Any]:
         """`--env_kwargs`, parsed."""
         try:
-            arguments = json_values.parse(self.env_kwargs or "{}")
+            return keywords.from_text(self.env_kwargs or "{}")
         except ValueError:
-            arguments = None
-        if not isinstance(arguments, dict):
             raise UserError(
                 f"--env_kwargs={self.env_kwargs[:200]}: must be a JSON object, such as "
                 """--env_kwargs='{"max_episode_steps": 200, "continuous": true}'"""
-            )
-        return arguments
+            ) from None
 
     def outdated(self, stored: Mapping[str, Any]) -> set[str]:
         """One environment's arguments mean nothing to another. One that a program handed over has to be named anew."""

@@ -75,6 +75,11 @@ class Model(abc.ABC, Generic[C]):
     def describe(self) -> dict[str, Any]:
         """The architecture and the training progress, for `tfdist inspect`."""
 
+    @classmethod
+    def outline(cls, checkpoint: Checkpoint, config: C) -> dict[str, Any]:
+        """`describe`, without importing any of the user's code. A model that may have a user's torso overrides it."""
+        return cls(checkpoint, config).describe()
+
     @abc.abstractmethod
     def evaluate(self, trial: Trial) -> dict[str, Any]:
         """Plays without a cluster. The result has at least the keys of `evaluation.summarise`."""

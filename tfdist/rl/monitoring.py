@@ -53,7 +53,8 @@ class ModelSystem(System[C]):
 
     @classmethod
     def _model(cls, checkpoint: Checkpoint) -> Model[Any]:
-        return cls.model_class(checkpoint, cls.model_class.config_class().inherit(checkpoint.settings, same_run=True))
+        config = cls.model_class.config_class(trust_code=True)  # The checkpoint is the running trainer's own.
+        return cls.model_class(checkpoint, config.inherit(checkpoint.settings, same_run=True))
 
 
 class _InScopes(dict[Layer, Callable[..., Any]]):

@@ -1,6 +1,7 @@
 """`--network`: the user's torso, for the trainers that take one."""
 
 import math
+import posixpath
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from gymnasium import spaces
 
 from tfdist.envs.importing import find_callable
 from tfdist.envs.parts import Part
+from tfdist.nn.layout import Arrays
 from tfdist.nn.torso import Torso
 
 
@@ -34,3 +36,10 @@ def split(parts: Sequence[Part], images: tf.Tensor | None, numbers: tf.Tensor | 
             pieces[part.name] = tf.reshape(numbers[:, column : column + size], [-1, *part.read_shape])
             column += size
     return pieces.get("", pieces)
+
+
+def stored_size(arrays: Arrays, scopes: tuple[str, ...]) -> int:
+    """How many weights a checkpoint holds in those scopes, for a torso that is not built. Slots are not counted."""
+    return sum(
+        x.size for name, x in arrays.items() if name.startswith(scopes) and posixpath.dirname(name) not in arrays
+    )

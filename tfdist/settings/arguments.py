@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -101,16 +100,7 @@ def from_keywords(settings_class: type[S], command: str, keywords: Mapping[str, 
 
 
 def _keyword_text(name: str, value: object) -> str:
-    if not isinstance(value, Mapping):
-        return flag_text(value)
-    if name != "env_kwargs":
-        return ",".join(f"{key}={item}" for key, item in value.items())
-    try:
-        return json.dumps(dict(value), default=lambda number: number.tolist())  # NumPy's.
-    except (AttributeError, TypeError, ValueError):
-        raise UserError(
-            f"env_kwargs must be JSON, and is {value!r}. Bind other arguments by functools.partial."
-        ) from None
+    return ",".join(f"{key}={item}" for key, item in value.items()) if isinstance(value, Mapping) else flag_text(value)
 
 
 def _set_by_script(settings_class: type[Settings]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from tfdist import json_values
 from tfdist.errors import UserError
+from tfdist.settings import stored_code
 from tfdist.settings.fields import FlagInfo, shell_flags, suggest
 
 _PROVENANCE = ("given", "inherited")
@@ -161,6 +162,7 @@ class Settings:
         outdated = (self.outdated(stored) if stored else set()) - self.given
         taken = carried.intersection(stored) - self.given - outdated
         values = {name: typed[name] for name in taken}
+        values = values if getattr(self, "trust_code", False) else stored_code.marked(values)
         values |= {name: defaults[name] for name in outdated & self.inherited}
         with blaming_stored({name: value for name, value in values.items() if value != defaults[name]}):
             settings = self.replace(inherited=(self.inherited - outdated) | taken, **values)

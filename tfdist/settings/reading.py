@@ -15,6 +15,9 @@ class ReadingSettings(Settings):
         (), "OLD=NEW,...: read the checkpoint's variables whose names begin with OLD as NEW.", per_task=True
     )
     ignore_unused: bool = flag(False, "Go on although the network leaves weights of the checkpoint out.", per_task=True)
+    trust_code: bool = flag(
+        False, "Import the modules that the checkpoint names, although you have not trained with them.", per_task=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

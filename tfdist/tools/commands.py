@@ -10,6 +10,7 @@ import numpy as np
 from tfdist.checkpoint import load
 from tfdist.cluster import devices
 from tfdist.console import say, show
+from tfdist.envs.trust import UntrustedError
 from tfdist.envs.video import VideoWriter
 from tfdist.errors import UserError
 from tfdist.rl.model import Model, Trial
@@ -47,6 +48,8 @@ def export(config: ReadingSettings, path: str, directory: str, model_flags: Sequ
     model = _model(config, path, model_flags, "export")
     try:
         acting = model.acting()
+    except UntrustedError:
+        raise
     except UserError as error:
         say(f"Warning: the export has no act signature for raw observations: {error}")
         acting = None
@@ -56,9 +59,8 @@ def export(config: ReadingSettings, path: str, directory: str, model_flags: Sequ
 def _model(config: ReadingSettings, path: str, model_flags: Sequence[str], command: str) -> Model[Any]:
     checkpoint = load(path, rename=config.rename, ignore_unused=config.ignore_unused)
     model_class = loading.require_model_class(checkpoint)
-    return loading.build_model(
-        model_class, checkpoint, arguments.parse_values(model_class.config_class, model_flags, command)
-    )
+    settings = arguments.parse_values(model_class.config_class, model_flags, command)
+    return loading.build_model(model_class, checkpoint, settings | {"trust_code": config.trust_code})
 
 
 def _choose_device(model: Model[Any]) -> devices.Scope:

@@ -68,8 +68,7 @@ def _network_facts(checkpoint: Checkpoint, settings_of: SettingsOf) -> dict[str,
         return {}
     settings = settings_of(model_class)
     try:
-        model = loading.build_model(model_class, checkpoint, settings)
-        return {"system": model.system, **model.describe()}
+        return {"system": model_class.system, **loading.outline(model_class, checkpoint, settings)}
     except loading.MISFITS as error:
         if checkpoint.command and not settings:  # tfdist writes no checkpoint that misfits its own settings.
             raise UserError(str(error)) from None

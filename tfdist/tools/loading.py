@@ -4,13 +4,16 @@ import contextlib
 import os
 import pkgutil
 import shlex
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 from tfdist.checkpoint import Checkpoint, load, names
 from tfdist.console import say
+from tfdist.envs import live
 from tfdist.errors import UserError
 from tfdist.rl.model import Model
+
+T = TypeVar("T")
 
 # By the command that stores its name in a checkpoint. An original's checkpoint goes to the first that recognises it.
 _MODELS = {
@@ -35,7 +38,12 @@ MISFITS = (UserError, ValueError, LookupError, TypeError)
 
 
 def load_model(
-    path: str | os.PathLike[str], *, rename: names.Rename = (), ignore_unused: bool = False, **settings: Any
+    path: str | os.PathLike[str],
+    *,
+    rename: names.Rename = (),
+    ignore_unused: bool = False,
+    trust_code: bool = False,
+    **settings: Any,
 ) -> Any:
     """Loads a checkpoint of any of the systems, written by tfdist or by an original.
 
@@ -43,7 +51,9 @@ def load_model(
         path: A directory, a prefix, or any file of a checkpoint.
         rename: `"OLD=NEW,..."`, or a mapping, of name prefixes.
         ignore_unused: Go on although the network leaves weights of the checkpoint out.
-        **settings: Flags of the command that trained it, for what shapes cannot tell. They win over stored settings.
+        trust_code: Import the modules that the checkpoint names, although this user has not trained with them.
+        **settings: Flags of the command that trained it, for what shapes cannot tell. They win over stored settings,
+            and take objects as those of `learn` do.
 
     Returns:
         A model whose `system` names the system and whose `predict` runs the network.
@@ -52,7 +62,7 @@ def load_model(
         UserError: There is no such checkpoint, it is damaged, or it fits no system.
     """
     checkpoint = load(path, rename=rename, ignore_unused=ignore_unused)
-    return build_model(require_model_class(checkpoint), checkpoint, settings)
+    return build_model(require_model_class(checkpoint), checkpoint, live.named(settings) | {"trust_code": trust_code})
 
 
 def model_class(checkpoint: Checkpoint) -> type[Model[Any]] | None:
@@ -96,10 +106,21 @@ def nearest_by_renaming(checkpoint: Checkpoint) -> tuple[type[Model[Any]], str] 
 
 def build_model(model: type[Model[Any]], checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Model[Any]:
     """The model, with `settings` over the stored ones."""
-    config = model.config_class.of(**settings).inherit(checkpoint.settings, same_run=True)
-    try:
-        built = model(checkpoint, config)
-    except (ValueError, LookupError, TypeError) as error:
-        raise UserError(f"the settings and variables of {checkpoint.path} describe no network: {error}") from error
+    built = _applied(model, model, checkpoint, settings)
     say(f"Loaded {checkpoint.path}.")
     return built
+
+
+def outline(model: type[Model[Any]], checkpoint: Checkpoint, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What that model would say of itself. None of the code that the settings name is imported."""
+    return _applied(model.outline, model, checkpoint, settings)
+
+
+def _applied(
+    function: Callable[[Checkpoint, Any], T], model: type[Model[Any]], checkpoint: Checkpoint, given: Mapping[str, Any]
+) -> T:
+    config = model.config_class.of(**given).inherit(checkpoint.settings, same_run=True)
+    try:
+        return function(checkpoint, config)
+    except (ValueError, LookupError, TypeError) as error:
+        raise UserError(f"the settings and variables of {checkpoint.path} describe no network: {error}") from error

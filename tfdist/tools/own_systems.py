@@ -1,10 +1,11 @@
-"""`evaluate` and `export` for a user's system. Its script offers them, since no checkpoint may name code to import."""
+"""`evaluate` and `export` for a user's system. Its script offers them, since only that has the system's code."""
 
 import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 from tfdist.checkpoint import Checkpoint, load
+from tfdist.envs import trust
 from tfdist.envs.video import VideoWriter
 from tfdist.errors import UserError
 from tfdist.rl.model import Serving
@@ -43,7 +44,9 @@ def _load(system: SystemClass, reading: ReadingSettings, path: str, flags: Seque
     if found.command not in (None, system.name):
         raise UserError(f"{found.path} is a checkpoint of {found.command}, not of {system.name}")
     config = system.config_class.of(**arguments.parse_values(system.config_class, flags, system.name))
-    config = system.configure(config.inherit(found.settings, same_run=True), found)
+    config = config.replace(trust_code=reading.trust_code).inherit(found.settings, same_run=True)
+    trust.require_all(config.as_dict())
+    config = system.configure(config, found)
     weights, slots = restoring.initial_values(system.groups(config))
     restored = restoring.fitted(system(config), weights, slots, found, resuming=found.command is not None)
     return restored.replace(arrays={name: restored.arrays[name] for name in weights}, settings=config.as_dict())

@@ -12,6 +12,7 @@ from tfdist.checkpoint import Checkpoint, finding, load, reading
 from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
 from tfdist.console import muted, say
+from tfdist.envs import trust
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.settings import registry
@@ -45,6 +46,7 @@ def preview(system_class: type[System[C]], config: C) -> C:
             "to continue it."
         )
     config = config.inherit(stored, same_run=True)
+    trust.require_all(config.as_dict())
     _require_room(config)
     return config
 
@@ -64,12 +66,14 @@ def restore(
         found = found.read_as(() if own and own.command else config.rename, config.ignore_unused)
     stored = found.settings if found and found.command == system_class.name else {}
     config = config.inherit(stored, same_run=own is not None)
+    trust.require_all(config.as_dict())
     with blaming_stored(config.inherited_values()):
         config = system_class.configure(config, found)
         config.check_combination()
     _require_room(config)
     system = system_class(config)
     groups = system_class.groups(system.config)
+    trust.remember(system.config.as_dict())
     weights, slots = initial_values(groups)
     if found is None:
         say(f"Starting from fresh weights in {path}.")

@@ -6,6 +6,7 @@ from tfdist.async_q.network import SCOPE
 from tfdist.checkpoint import Checkpoint
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
+from tfdist.settings import stored_code
 
 STEP = "step"
 
@@ -23,7 +24,8 @@ def fit_to_checkpoint(config: AsyncQConfig, checkpoint: Checkpoint) -> AsyncQCon
         held = ", ".join(sorted(arrays)[:4])
         raise UserError(f"{checkpoint.path} is not a checkpoint of async_q: it holds {held}.{hint}")
     if checkpoint.command is None:
-        config = config.with_defaults(**directories.settings_in_name(checkpoint.path.parent))
+        named = directories.settings_in_name(checkpoint.path.parent)
+        config = config.with_defaults(**(named if config.trust_code else stored_code.marked(named)))
     hidden_size, num_actions = arrays[output].shape
     config = config.with_defaults(dueling="adv_out" in output, hidden_size=hidden_size)
     if (kernel := arrays.get(f"{SCOPE}/l1/w")) is not None:

@@ -14,7 +14,7 @@ from tfdist.envs.making import closing_on_error
 from tfdist.errors import UserError
 from tfdist.nn.compiling import Compiler
 from tfdist.nn.layout import Params
-from tfdist.rl import acting, episodes, evaluation
+from tfdist.rl import acting, episodes, evaluation, torsos
 from tfdist.rl.actor_critic import environment, moments
 from tfdist.rl.actor_critic.config import ActorCriticConfig
 from tfdist.rl.actor_critic.environment import IMAGES, NUMBERS, STARTS
@@ -70,10 +70,15 @@ class ActorCriticModel(Model[Any]):
         return self._run(**inputs)
 
     def describe(self) -> dict[str, Any]:
-        config = self.config
-        facts = {"env_name": config.env_name, **environment.describe_spaces(config)}
-        facts |= {name: value for name in ("network", "lstm_size", "masked") if (value := getattr(config, name))}
-        return facts | {"parameters": self._network.size} | episodes.progress(self.checkpoint.state)
+        return _facts(self.checkpoint, self.config, self._network.size)
+
+    @classmethod
+    def outline(cls, checkpoint: Checkpoint, config: ActorCriticConfig) -> dict[str, Any]:
+        if not config.network:
+            return super().outline(checkpoint, config)
+        return _facts(
+            checkpoint, config, torsos.stored_size(checkpoint.arrays, ("torso/", "lstm/", "policy/", "value/"))
+        )
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
         config = self.config.overridden(env_name=trial.env_name or self.config.env_name)
@@ -156,6 +161,12 @@ class ActorCriticModel(Model[Any]):
         image = tf.round(acting.pixels(part, x))
         side = self.config.image_size
         return tf.round(acting.resized(image, lambda plane: environment.resize(plane[..., None], side)[..., 0]))
+
+
+def _facts(checkpoint: Checkpoint, config: ActorCriticConfig, parameters: int) -> dict[str, Any]:
+    facts = {"env_name": config.env_name, **environment.describe_spaces(config)}
+    facts |= {name: value for name in ("network", "lstm_size", "masked") if (value := getattr(config, name))}
+    return facts | {"parameters": parameters} | episodes.progress(checkpoint.state)
 
 
 def _going_on(inputs: Params) -> Params:

@@ -21,7 +21,8 @@ def load_viewed(settings: ViewerSettings) -> UnrealModel:
     if not UnrealModel.recognises(checkpoint):
         raise UserError(f"{checkpoint.path} is not an UNREAL checkpoint; tfdist inspect says what it is")
     given = {name: getattr(settings, name) for name in AgentSettings.flags() if name in settings.given}
-    model = UnrealModel(checkpoint, UnrealConfig.of(**given).inherit(checkpoint.settings, same_run=True))
+    config = UnrealConfig.of(trust_code=settings.trust_code, **given).inherit(checkpoint.settings, same_run=True)
+    model = UnrealModel(checkpoint, config)
     show(f"checkpoint loaded: {checkpoint.path}")
     return model
 
