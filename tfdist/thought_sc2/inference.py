@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.console import say
+from tfdist.envs import normalising
 from tfdist.envs.making import find_spec
 from tfdist.envs.parts import Part
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT
@@ -102,7 +103,7 @@ class ThoughtModel(Model[ModelConfig]):
             probs, _ = self._network(params, dict(zip(specs, raw, strict=True)))
             return choose(tf.math.log(probs + _NEVER))
 
-        return Acting(policy, one_choice(self.config.base_actions + self.config.act_space_add), parts)
+        return self.as_trained(Acting(policy, one_choice(self.config.base_actions + self.config.act_space_add), parts))
 
     def _serve(self, params: Params, **inputs: tf.Tensor) -> Params:
         probs, values = self._network(params, inputs)
@@ -140,7 +141,8 @@ class ThoughtModel(Model[ModelConfig]):
             max_agent_steps=self._step_limit("source_game", SourceGameConfig.max_agent_steps),
             num_for_update=trial.episodes or _DEFAULT_SLOW_GAMES,
         )
-        with contextlib.closing(arenas.open_arena(config, trial.max_steps)) as arena:
+        freeze = functools.partial(normalising.freeze, statistics=self.statistics)
+        with contextlib.closing(arenas.open_arena(config, trial.max_steps, prepare=freeze)) as arena:
             say(arenas.describe_reading(config))
             level = {"difficulty": config.level} if has_levels else {}
             return self._results(arena.play, trial, quick, env_name, **level)

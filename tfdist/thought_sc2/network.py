@@ -10,6 +10,7 @@ from tfdist.nn import init
 from tfdist.nn.layers import BatchNorm, Dense
 from tfdist.nn.layout import Params
 from tfdist.nn.network import Network, Weight
+from tfdist.rl.policies import restrict
 from tfdist.thought_sc2.config import AgentConfig
 from tfdist.thought_sc2.tower import Tower
 
@@ -18,6 +19,7 @@ OLD_POLICY = "MiniPolicyNN/old_policy"
 CONTROLLER = f"{POLICY}/policy_net/controller"
 VALUE_NET = f"{POLICY}/value_net"
 RESNET = f"{CONTROLLER}/Resnet"
+MASKS = "masks"  # An input that only samples from a user's environment have.
 HIDDEN = 64
 _ORIGINAL_LIMIT = 0.002
 _SHARE = f"{CONTROLLER}/AdaptiveWeight"
@@ -83,7 +85,7 @@ class ThoughtNetwork(Network):
             trunk = self._join(params, trunk, added, image)
         logits = tf.concat([layer(params, trunk) for layer in self._actions], axis=1)
         features = through(self._value_trunk, inputs["obs"]) if self._value_trunk else trunk
-        return tf.nn.softmax(logits), self._value(params, features)[:, 0]
+        return tf.nn.softmax(restrict(logits, inputs.get(MASKS))), self._value(params, features)[:, 0]
 
     def _join(self, params: Params, trunk: tf.Tensor, added: tf.Tensor, image: tf.Tensor) -> tf.Tensor:
         if self._sum == "Add":

@@ -20,6 +20,7 @@ class Played(NamedTuple):
         lengths: [games] actions taken.
         results: [games] 1, 0 or -1.
         final_values: [games] the value of the last observation, which counts after a draw.
+        scores: [games] the games' own, where a wrapper may have changed `rewards`.
     """
 
     inputs: Mapping[str, np.ndarray]
@@ -30,15 +31,17 @@ class Played(NamedTuple):
     lengths: np.ndarray
     results: np.ndarray
     final_values: np.ndarray
+    scores: np.ndarray | None = None
 
     def episodes(self) -> np.ndarray:
         """A row for each game: its score and its length."""
-        return np.column_stack([self.rewards.sum(axis=0), self.lengths])
+        return np.column_stack([self.rewards.sum(axis=0) if self.scores is None else self.scores, self.lengths])
 
     def games(self, chosen: slice) -> "Played":
         """Some of the games."""
         by_step = {name: getattr(self, name)[:, chosen] for name in ("actions", "probs", "values", "rewards")}
         by_game = {name: getattr(self, name)[chosen] for name in ("lengths", "results", "final_values")}
+        by_game["scores"] = None if self.scores is None else self.scores[chosen]
         return Played({name: array[:, chosen] for name, array in self.inputs.items()}, **by_step, **by_game)
 
 

@@ -14,7 +14,7 @@ from tfdist.rl.minibatches import MinibatchLoop
 from tfdist.thought_sc2 import losses, scaling
 from tfdist.thought_sc2.config import AgentConfig
 from tfdist.thought_sc2.legacy.console import show_decisions
-from tfdist.thought_sc2.network import ThoughtNetwork, old_name
+from tfdist.thought_sc2.network import MASKS, ThoughtNetwork, old_name
 from tfdist.thought_sc2.playing import Series
 from tfdist.thought_sc2.samples import Played, make_share
 
@@ -47,7 +47,8 @@ def rotation(jobs: list[dict[str, Any]]) -> np.ndarray:
 class AgentWorker(Worker[C], abc.ABC):
     """A subclass says where the games are played."""
 
-    def __init__(self, config: C, context: WorkerContext) -> None:
+    def __init__(self, config: C, context: WorkerContext, masked: bool = False) -> None:
+        """`masked` says that the samples have masks."""
         super().__init__(config, context)
         self._replicas = context.replicas
         self._network = ThoughtNetwork(config)
@@ -55,6 +56,8 @@ class AgentWorker(Worker[C], abc.ABC):
         self._act = compiler.function(self._forward).get_concrete_function(*self._network.inputs.values())
         example = {name: np.zeros([1, *spec.shape[1:]], np.float32) for name, spec in self._network.inputs.items()}
         example |= dict.fromkeys(("old_log_probs", "advantages", "returns"), np.zeros(1, np.float32))
+        if masked:
+            example[MASKS] = np.ones((1, config.base_actions + config.act_space_add), bool)
         self._example = {**example, "actions": np.zeros(1, np.int32)}
         self._loop = MinibatchLoop(self._step, compiler, self._example, config.batch_size, warm_up=self._learns_alone())
 

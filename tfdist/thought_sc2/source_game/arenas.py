@@ -4,7 +4,7 @@ import concurrent.futures
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -17,6 +17,7 @@ from tfdist.envs.making import find_spec, make_env
 from tfdist.envs.starcraft import spaces
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT, StarCraftSettings
 from tfdist.envs.thought_game import stand_in
+from tfdist.envs.wrappers import SCORE
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.rl.distributions import sample
@@ -29,10 +30,12 @@ from tfdist.thought_sc2.source_game.config import SourceGameConfig
 THOUGHT_GAME = "tfdist/ThoughtGame-v0"
 # The minimap is nearly all of a share's bytes, and the original keeps it in half precision too.
 _DTYPES = {"obs": np.float32, "obs_add": np.float32, "obs_map": np.float16}
+_NEVER = np.float32(1e-30)  # Added to every probability, so that the allowed ones cannot all have been rounded to 0.
+Prepare = Callable[[gymnasium.Env], None]
 
 
 def open_arena(
-    config: SourceGameConfig, max_steps: int | None = None, label: str = ""
+    config: SourceGameConfig, max_steps: int | None = None, label: str = "", prepare: Prepare = lambda _: None
 ) -> "StandInArena | GymnasiumArena":
     """The arena for `config.env_name`. Its `play` gives the games of each series, and `close` ends it.
 
@@ -40,13 +43,14 @@ def open_arena(
         config: The network's and the game's settings.
         max_steps: Replaces the limit on a game's decisions.
         label: What starts the line about each game of StarCraft II.
+        prepare: Is given each Gymnasium environment before its first game.
     """
     env_id = find_spec(config.env_name).id
     if env_id in (STARCRAFT, STAND_IN, THOUGHT_GAME) and not config.env_wrappers:
         config.require_protoss(env_id)
     if env_id == STAND_IN and not config.alters_env:
         return StandInArena(config, max_steps or stand_in.steps_in(config.max_agent_steps))
-    return GymnasiumArena(config, max_steps or config.max_agent_steps, label)
+    return GymnasiumArena(config, max_steps or config.max_agent_steps, label, prepare)
 
 
 def describe_reading(config: SourceGameConfig) -> str:
@@ -57,6 +61,8 @@ def describe_reading(config: SourceGameConfig) -> str:
 
 class StandInArena:
     """All games at once."""
+
+    mask_sizes: Collection[int] = ()
 
     def __init__(self, config: SourceGameConfig, max_steps: int) -> None:
         _require_fit(config, spaces.observation_space(), spaces.action_space())
@@ -76,9 +82,14 @@ class GymnasiumArena:
     """A thread for each environment, since StarCraft II's steps are spent waiting and its games differ in length.
 
     An environment stays on its thread from start to end. The first has the caller's.
+
+    Attributes:
+        mask_sizes: The `masks.Reader.sizes` of all games so far.
     """
 
-    def __init__(self, config: SourceGameConfig, max_steps: int, label: str) -> None:
+    def __init__(self, config: SourceGameConfig, max_steps: int, label: str, prepare: Prepare) -> None:
+        self.mask_sizes: set[int] = set()
+        self._prepare = prepare
         self._config = config
         self._max_steps = max_steps
         self._label = label
@@ -149,6 +160,7 @@ class GymnasiumArena:
         }
         env = self._own.env = make_env(config.env_name, config, defaults=options.get(self._id))
         _require_fit(config, env.observation_space, env.action_space)
+        self._prepare(env)
 
     def _play_one(self, policy: Policy, rng: np.random.Generator) -> Played | None:
         """A batch of one game, or None once the arena is stopping."""
@@ -159,12 +171,28 @@ class GymnasiumArena:
             inputs = self._observe(actor)
             probs, values = policy(inputs)
             if terminated or truncated or len(steps) == self._max_steps:
-                result = int(np.sign(reward)) if terminated else 0
-                return Played._make([*playing.stacked(steps), np.array([len(steps)]), np.array([result]), values])
+                self.mask_sizes |= actor.masks.sizes
+                result = int(np.sign(actor.info.get(SCORE, reward))) if terminated else 0
+                by_game = np.array([len(steps)]), np.array([result]), values, np.array([actor.score])
+                return Played._make([*playing.stacked(steps), *by_game])
+            allowed = self._allowed(actor, probs.shape[1])
+            if actor.allowed is not None:
+                probs = (probs + _NEVER) * allowed
+                probs /= probs.sum()
             action = sample(probs, rng.random(1))
             reward, terminated, truncated = actor.step(action.item())
-            steps.append((inputs, action, probs[0, action], values, np.array([reward])))
+            steps.append(({**inputs, network.MASKS: allowed}, action, probs[0, action], values, np.array([reward])))
         return None
+
+    def _allowed(self, actor: Actor, actions: int) -> np.ndarray:
+        """The mask as a batch of one. The environment may have more actions than the network."""
+        allowed = np.ones((1, actions), bool) if actor.allowed is None else actor.allowed[None, :actions]
+        if not allowed.any():
+            raise UserError(
+                f"the action mask of {self._config.env_name} allows none of the network's {actions} actions. Raise "
+                "--act_space_add."
+            )
+        return allowed
 
     def _observe(self, actor: Actor) -> Arrays:
         """Copies of the inputs that the network takes."""

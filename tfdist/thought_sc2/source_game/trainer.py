@@ -13,6 +13,7 @@ from tfdist.envs.settings import EnvSettings
 from tfdist.envs.starcraft.settings import STARCRAFT, StarCraftSettings
 from tfdist.errors import UserError
 from tfdist.rl import data_parallel
+from tfdist.rl.findings import GymnasiumSystem
 from tfdist.settings import suggest
 from tfdist.thought_sc2.legacy import checkpoints, files
 from tfdist.thought_sc2.legacy.console import IterationLogHook, WinRatesHook
@@ -40,7 +41,7 @@ def decayed_rates(minibatches: np.ndarray, config: SourceGameConfig) -> np.ndarr
     return (config.learning_rate * (floor + (1 - floor) * left)).astype(np.float32)
 
 
-class SourceGame(AgentTrainer[SourceGameConfig]):
+class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfig]):
     """The real-game trainer."""
 
     name = "source_game"
@@ -97,12 +98,18 @@ class SourceGame(AgentTrainer[SourceGameConfig]):
         return decayed_rates(minibatches, self.config)
 
     def collect(self, session: Session, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
+        shares = [{**share, "statistics": self.statistics} for share in shares]
         if self.config.exchange_period and self.config.training:  # Then any worker may update on any share.
-            return super().collect(session, shares, difficulty)
-        units = session.submit_each(
-            "collect_and_keep", reads=self._policy_groups, with_peers=True, shares=shares, difficulty=difficulty
-        )
-        return [share for result in session.wait(units) for share in result]
+            collected = super().collect(session, shares, difficulty)
+        else:
+            units = session.submit_each(
+                "collect_and_keep", reads=self._policy_groups, with_peers=True, shares=shares, difficulty=difficulty
+            )
+            collected = [share for result in session.wait(units) for share in result]
+        for share in collected:
+            if "findings" in share:
+                self.take_in(session, share["findings"])
+        return collected
 
     def update(self, session: Session, shares: Sequence[dict[str, Any]]) -> tuple[dict[str, Any], int]:
         return super().update(session, shares) if self.config.training else ({}, 0)

@@ -7,8 +7,9 @@ import numpy as np
 from tfdist.cluster.peers import Peers
 from tfdist.cluster.worker import WorkerContext
 from tfdist.console import say
+from tfdist.envs.normalising import Normalisers
 from tfdist.nn.layout import Arrays
-from tfdist.rl import data_parallel
+from tfdist.rl import data_parallel, findings
 from tfdist.thought_sc2 import scaling
 from tfdist.thought_sc2.playing import Series
 from tfdist.thought_sc2.samples import Played
@@ -21,14 +22,24 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
     """Plays in an arena, which it keeps from one iteration to the next."""
 
     def __init__(self, config: SourceGameConfig, context: WorkerContext) -> None:
+        self._normalisers = Normalisers(learning=config.training)
         # First, so that a missing game is reported without the wait for the compiler.
-        self._arena = context.closing(arenas.open_arena(config, label=f"worker {context.index}: "))
+        self._arena = context.closing(
+            arenas.open_arena(config, label=f"worker {context.index}: ", prepare=self._normalisers.share)
+        )
         if context.index == 0:
             say(arenas.describe_reading(config))
-        super().__init__(config, context)
+        super().__init__(config, context, masked=isinstance(self._arena, arenas.GymnasiumArena))
         loop = data_parallel.ParallelLoop(self._differentiate, self._apply, self._compiler, self._example)
         self._parallel_loop = context.closing(loop)
         self._kept: list[Arrays] = []
+
+    def collect(self, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
+        """The shares also bring the run's `statistics`, and the first takes this worker's `findings` back."""
+        self._normalisers.load(shares[0]["statistics"])
+        collected = super().collect([{name: share[name] for name in Series._fields} for share in shares], difficulty)
+        collected[0]["findings"] = findings.of_worker(self._normalisers, self._arena.mask_sizes)
+        return collected
 
     def _play(self, series: list[Series], difficulty: int) -> list[Played]:
         return self._arena.play(self.predict, series)  # It already has the run's one difficulty.
