@@ -13,7 +13,7 @@ from tfdist import jit
 SYSTEMS = {"async_q", "unreal", "ppo", "a3c", "thought_sc2", "dl2"}
 LAYERS = [
     {"console", "errors", "jit"},
-    {"limits", "plotting"},
+    {"limits", "plotting", "watchdog", "json_values"},
     {"settings"},
     {"nn", "envs", "checkpoint"},
     {"cluster"},
