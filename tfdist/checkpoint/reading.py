@@ -1,7 +1,6 @@
 """Reading V1 and V2 checkpoints."""
 
 import contextlib
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from tfdist.checkpoint import finding, partitions, writing
 from tfdist.checkpoint.format import HEADER_KEY, VERSION, VERSION_KEY, Checkpoint
+from tfdist.checkpoint.header import parse_header
 from tfdist.checkpoint.names import Rename
 from tfdist.console import say
 from tfdist.errors import UserError
@@ -22,6 +22,10 @@ _READ_ERRORS = (tf.errors.OpError, ValueError, RuntimeError, IndexError)
 
 class DamagedError(UserError):
     """A checkpoint's files are incomplete or corrupt."""
+
+
+class HeaderError(DamagedError):
+    """A checkpoint's files are whole, but its header is not one that tfdist wrote."""
 
 
 def load(
@@ -73,7 +77,7 @@ def read_header(prefix: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, *_READ_ERRORS):
         writing.finish_interrupted(prefix.parent)
         with writing.plain_path(prefix.parent) as directory:
-            return json.loads(tf.train.load_checkpoint(str(directory / prefix.name)).get_tensor(HEADER_KEY))
+            return parse_header(tf.train.load_checkpoint(str(directory / prefix.name)).get_tensor(HEADER_KEY))
     return {}
 
 
@@ -116,13 +120,15 @@ def read(prefix: Path, partition_strategy: partitions.Strategy = ()) -> Checkpoi
         raise DamagedError(f"the checkpoint {prefix} {what}") from None
     if not arrays:
         raise DamagedError(f"the checkpoint {prefix} holds no variables")
-    version = int(arrays.pop(VERSION_KEY, 0))
+    version = arrays.pop(VERSION_KEY, np.int32(0))
+    if version.shape or version.dtype.kind != "i":
+        raise HeaderError(f"the checkpoint {prefix} has no valid {VERSION_KEY}")
     if version > VERSION:
         raise UserError(f"{prefix} is in format {version}, and this tfdist reads up to {VERSION}: upgrade tfdist")
     if not version:
-        arrays = partitions.in_order_of_ids(prefix, reader, arrays, partition_strategy)
+        return Checkpoint(prefix, partitions.in_order_of_ids(prefix, reader, arrays, partition_strategy))
     try:
-        header = json.loads(arrays.pop(HEADER_KEY).item()) if version else {}
-        return Checkpoint(prefix, arrays, **header)
-    except (KeyError, ValueError, TypeError):
-        raise DamagedError(f"the checkpoint {prefix} has no valid {HEADER_KEY}") from None
+        header = parse_header(arrays.pop(HEADER_KEY, np.array(None)).item())
+    except ValueError as error:
+        raise HeaderError(f"the checkpoint {prefix} has no valid {HEADER_KEY} ({error})") from None
+    return Checkpoint(prefix, arrays, **header)
