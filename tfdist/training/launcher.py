@@ -13,13 +13,14 @@ import json
 import os
 import pickle
 import pkgutil
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
@@ -31,10 +32,9 @@ from tfdist.cluster.tensorflow_setup import as_command
 from tfdist.envs import live
 from tfdist.errors import ReportedError, TfdistError, UserError
 from tfdist.settings import registry
-from tfdist.training import notebook
+from tfdist.training import hook_memory, notebook
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook
-from tfdist.training.session import Session
 
 _POLL_SECONDS = 0.2
 # Until there is something to save, Ctrl-C ends the launcher without a traceback.
@@ -48,6 +48,7 @@ tfdist.cluster.tensorflow_setup.quiet_tensorflow()
 import {__name__}
 {__name__}.serve(folder, int(parent))
 """
+_SWEEPER = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1])"
 
 
 def run(trainer: str, config: TrainingConfig, hooks: Sequence[Hook], objects: Mapping[str, Any]) -> None:
@@ -59,14 +60,13 @@ def run(trainer: str, config: TrainingConfig, hooks: Sequence[Hook], objects: Ma
         hooks: They run as copies. The attributes that a copy has changed are then set on the original.
         objects: What `live.find` will find there.
     """
-    with tempfile.TemporaryDirectory(prefix="tfdist-") as name:
-        folder = Path(name)
+    with _private_folder() as (folder, lifeline):
         (folder / "objects").mkdir()
         for key, thing in objects.items():
             live.file_of(key, folder / "objects").write_bytes(_dumps(thing, key))
         (folder / "flags").write_bytes(_dumps(registry.snapshot(), "a flag of the script"))
         (folder / "job").write_bytes(_dumps((trainer, config, hooks), "a hook"))
-        status, signalled = _watch(folder)
+        status, signalled = _watch(folder, lifeline)
         if (folder / "hooks").exists():
             for (index, attribute), value in pickle.loads((folder / "hooks").read_bytes()).items():
                 vars(hooks[index])[attribute] = pickle.loads(value)
@@ -77,6 +77,22 @@ def run(trainer: str, config: TrainingConfig, hooks: Sequence[Hook], objects: Ma
             raise (UserError if status == UserError.exit_status else TfdistError)(cause)
         if status < 0 and not signalled:
             raise TfdistError(f"training was killed by {signal.Signals(-status).name}")
+
+
+@contextlib.contextmanager
+def _private_folder() -> Iterator[tuple[Path, int]]:
+    """A temporary folder and a descriptor. Should all who hold that be killed, a small process removes the folder."""
+    name = tempfile.mkdtemp(prefix="tfdist-")
+    argv = [sys.executable, "-I", "-S", "-c", _SWEEPER, name]
+    with subprocess.Popen(
+        argv, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
+    ) as sweeper:
+        assert sweeper.stdin is not None
+        try:
+            yield Path(name), sweeper.stdin.fileno()
+        finally:
+            shutil.rmtree(name, ignore_errors=True)
+            sweeper.kill()
 
 
 def can_send(thing: object) -> bool:
@@ -108,7 +124,7 @@ def _dumps(thing: object, what: str) -> bytes:
     return file.getvalue()
 
 
-def _watch(folder: Path) -> tuple[int, bool]:
+def _watch(folder: Path, lifeline: int) -> tuple[int, bool]:
     """Starts the launcher and waits for it. Returns its status, and whether a signal asked it to stop."""
     received: list[int] = []
     variables = {live.FOLDER_VARIABLE: str(folder / "objects")}
@@ -127,7 +143,9 @@ def _watch(folder: Path) -> tuple[int, bool]:
             relays.append(functools.partial(_relay_progress, folder / "progress", draw))
         stack.enter_context(signals.handling(received.append, signals.STOP))
         argv = [sys.executable, "-u", "-P", "-c", _PROGRAM, str(folder), str(os.getpid()), *map(str, sys.path)]
-        launcher = stack.enter_context(subprocess.Popen(argv, env=os.environ | variables, **redirected))
+        launcher = stack.enter_context(
+            subprocess.Popen(argv, env=os.environ | variables, pass_fds=[lifeline], **redirected)
+        )
         stack.callback(launcher.terminate)  # It saves, should anything here raise.
         passed_on = 0
         while launcher.returncode is None:
@@ -160,12 +178,18 @@ def serve(folder: str, parent: int) -> None:
     trainer, config, hooks = pickle.loads(Path(folder, "job").read_bytes())
     for hook in hooks:  # Where even the launcher cannot fork, they travel once more.
         ForkingPickler.register(type(hook), lambda hook: (pickle.loads, (_dumps(hook, "a hook"),)))
+    at_launch = _attributes(hooks)
     try:
         with as_command():
-            pkgutil.resolve_name(trainer)(config, [*hooks, _ChangesHook(hooks, Path(folder, "hooks"))])
+            pkgutil.resolve_name(trainer)(config, hooks)
     except TfdistError as error:
         Path(folder, "error").write_text(str(error))
         sys.exit(error.exit_status)
+    finally:
+        if os.getppid() == parent:
+            Path(folder, "hooks").write_bytes(pickle.dumps(dict(_attributes(hooks).items() - at_launch.items())))
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _stop_after(parent: int) -> None:
@@ -175,20 +199,11 @@ def _stop_after(parent: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-class _ChangesHook(Hook):
-    """Writes the attributes that the other hooks have changed, as far as plain pickle can."""
-
-    def __init__(self, hooks: Sequence[Hook], path: Path) -> None:
-        self._hooks, self._path = hooks, path
-        self._at_launch = self._attributes()
-
-    def end(self, session: Session) -> None:
-        self._path.write_bytes(pickle.dumps(dict(self._attributes().items() - self._at_launch.items())))
-
-    def _attributes(self) -> dict[tuple[int, str], bytes]:
-        pickled = {}
-        for index, hook in enumerate(self._hooks):
-            for name, value in getattr(hook, "__dict__", {}).items():
-                with contextlib.suppress(Exception):  # Such as an open file, or the session.
-                    pickled[index, name] = pickle.dumps(value)
-        return pickled
+def _attributes(hooks: Sequence[Hook]) -> hook_memory.Pickled:
+    """As far as plain pickle can. What cloudpickle sent back would replace the methods of the caller's classes."""
+    pickled = {}
+    for index, hook in enumerate(hooks):
+        for name, value in getattr(hook, "__dict__", {}).items():
+            with contextlib.suppress(Exception):  # Such as an open file.
+                pickled[index, name] = pickle.dumps(value)
+    return pickled
