@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfdist import UserError, load_checkpoint
+from tests.toy import Toy
+from tests.training.test_loop import train
+from tfdist import Group, Report, UserError, load_checkpoint
 
 v1 = tf.compat.v1
 ROWS = 31
@@ -31,7 +33,7 @@ def save(folder, uses, parts=3, axis=0, meta=False, version=2):
             session.run(v1.global_variables_initializer())
         session.run(update)
         saver = v1.train.Saver(write_version=version)
-        return saver.save(session, str(folder / "model.ckpt"), write_meta_graph=meta), session.run(seen)
+        return saver.save(session, str(folder / "model.ckpt-0"), write_meta_graph=meta), session.run(seen)
 
 
 @pytest.mark.parametrize(("parts", "version"), [(2, 2), (12, 2), (3, 1)])
@@ -65,3 +67,12 @@ def test_the_user_can_say_otherwise(tmp_path):
 def test_columns_that_were_partitioned_are_only_joined(tmp_path):
     prefix, seen = save(tmp_path, {"table": "whole"}, parts=2, axis=1)
     np.testing.assert_equal(dict(load_checkpoint(prefix).arrays), seen)
+
+
+def test_a_run_starts_from_the_order_that_its_flag_names(tmp_path):
+    prefix, seen = save(tmp_path, {"table": "div"})
+    groups = classmethod(lambda *_: [Group("count", {"table": np.zeros((ROWS, 4), np.float32)})])
+    system = type("Table", (Toy,), {"groups": groups, "step": lambda *_: Report()})
+    for run_dir, flags in {tmp_path / "warm": {"init_from": prefix}, tmp_path: {}}.items():
+        train(run_dir, system=system, steps=1, partition_strategy=("div",), **flags)
+        np.testing.assert_equal(load_checkpoint(run_dir).arrays["table"], seen["table"])

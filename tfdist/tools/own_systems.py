@@ -40,10 +40,12 @@ def _load(system: SystemClass, reading: ReadingSettings, path: str, flags: Seque
     """The weights as the system would train on from them, and its settings with the given flags over the stored."""
     if getattr(system, method).__func__ is getattr(System, method).__func__:
         raise UserError(f"{system.__name__} does not define `{method}`")
-    found = load(path, rename=reading.rename, ignore_unused=reading.ignore_unused)
+    config = system.config_class.of(**arguments.parse_values(system.config_class, flags, system.name))
+    found = load(
+        path, rename=reading.rename, ignore_unused=reading.ignore_unused, partition_strategy=config.partition_strategy
+    )
     if found.command not in (None, system.name):
         raise UserError(f"{found.path} is a checkpoint of {found.command}, not of {system.name}")
-    config = system.config_class.of(**arguments.parse_values(system.config_class, flags, system.name))
     config = config.replace(trust_code=reading.trust_code).inherit(found.settings, same_run=True)
     trust.require_all(config.as_dict())
     config = system.configure(config, found)

@@ -5,58 +5,64 @@ import contextlib
 import functools
 import io
 import math
-import multiprocessing
-import operator
 import threading
-import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.cluster import generators, host, messages, processes, signals, tensorflow_setup
-from tfdist.console import muted, say
-from tfdist.errors import DisconnectedError, TfdistError, UserError
-from tfdist.training.best import KeepBestHook
+from tfdist.cluster import generators, messages, processes
+from tfdist.console import say
+from tfdist.errors import TfdistError, UserError
+from tfdist.training import best, evaluators
+from tfdist.training.evaluators import Answer, EvaluatorProcess, Job, SystemClass
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.session import Report, Session
 from tfdist.training.system import System
 
 _MOST_WAITING = 8  # Each holds a copy of the weights.
 _CLIP_SIDE, _CLIP_FRAMES, _FRAME_MS = 240, 250, 40
+_OWED = "tfdist/owes_evaluation"  # In the state: whether snapshots were waiting, which a checkpoint does not hold.
 
 
 class Result(NamedTuple):
-    """An evaluation's scalars, its clip as a GIF, and why either is missing."""
+    """An evaluation's scalars, and its clip as a GIF."""
 
-    scalars: Mapping[str, float] = {}
-    clip: bytes | None = None
-    problem: str = ""
+    scalars: Answer
+    clip: Answer = Answer()
+
+    @property
+    def measure(self) -> str:
+        """The name of the scalar that chooses the best checkpoint."""
+        names = self.scalars.value or ["return"]
+        return "return" if "return" in names else next(iter(names))
+
+    @property
+    def rank(self) -> list[float] | None:
+        """Along a curriculum, any return at a harder level beats those before it. None if the evaluation failed."""
+        scalars = self.scalars.value or {}
+        score = scalars.get(self.measure, math.nan)
+        return [scalars.get("difficulty", 0), score] if math.isfinite(score) else None
 
 
-def evaluate(system: type[System[Any]], snapshot: Checkpoint, episodes: int, wants_clip: bool) -> Result:
-    """Plays the episodes, and then the start of one more for the clip, since drawing is slow."""
-    try:
-        with muted():
-            scalars = {name: float(value) for name, value in system.evaluate(snapshot, episodes).items()}
-    except (Exception, SystemExit):
-        return Result(problem=traceback.format_exc().rstrip())
-    try:
-        with muted():
-            return Result(scalars, _clip(system, snapshot) if wants_clip else None)
-    except (Exception, SystemExit) as error:  # A renderer may need a screen or a package that training does not.
-        return Result(scalars, problem=str(error) or type(error).__name__)
+def _evaluate(do: Callable[[Job], Answer], snapshot: Checkpoint, episodes: int, wants_clip: bool) -> Result:
+    """Plays the episodes, and then the start of one more for the clip: drawing is slow, and may fail by itself."""
+    scalars = do(functools.partial(_scalars, snapshot, episodes))
+    return Result(scalars, do(functools.partial(_clip, snapshot)) if wants_clip and scalars.value else Answer())
+
+
+def _scalars(snapshot: Checkpoint, episodes: int, system: SystemClass) -> Mapping[str, float]:
+    return {name: float(value) for name, value in system.evaluate(snapshot, episodes).items()}
 
 
 class _ClipIsFull(BaseException):
     """Ends the episode."""
 
 
-def _clip(system: type[System[Any]], snapshot: Checkpoint) -> bytes | None:
+def _clip(snapshot: Checkpoint, system: SystemClass) -> bytes | None:
     images: list[Image.Image] = []
 
     def record(pixels: np.ndarray) -> None:
@@ -74,111 +80,143 @@ def _clip(system: type[System[Any]], snapshot: Checkpoint) -> bytes | None:
     return gif.getvalue()
 
 
-class EvaluatorProcess:
-    """Calls `evaluate` in a child. Start it before TensorFlow, so that it can be forked."""
-
-    def __init__(self, system: type[System[Any]]) -> None:
-        self._pipe, far_end = multiprocessing.Pipe()
-        with far_end:
-            self._child = processes.Child("tfdist-eval", functools.partial(_serve, system, far_end))
-
-    def __call__(self, *arguments: Any) -> Result:
-        try:
-            self._pipe.send(arguments)
-            return self._pipe.recv()
-        except (EOFError, OSError):  # The next coordinator starts another.
-            self._child.wait(1)
-            raise DisconnectedError(f"the evaluator {self._child.fate}. --noeval_clip avoids its renderer.") from None
-
-
-def _serve(system: type[System[Any]], pipe: Connection) -> int:
-    tensorflow_setup.claim_devices(cores=1, gpu=None)
-    tensorflow_setup.one_blas_thread()
-    processes.tie_forks()
-    processes.start_reaper()
-    with signals.handling(lambda _: None, signals.STOP), contextlib.suppress(EOFError):  # It dies with its parent.
-        while arguments := pipe.recv():
-            pipe.send(evaluate(system, *arguments))
-    return 0
-
-
 class EvaluationHook(Hook):
     """Takes a snapshot every `--eval_every` steps and at the end. Each is reported at its own step once it is played.
 
     No worker plays them, since a synchronous round would wait for it. On a cluster the chief has a process for that,
-    and threads have one more thread. A lone worker has nobody to keep waiting, and keeps the caller's thread.
+    and threads have one more thread. A lone worker has nobody to keep waiting, and takes turns with them.
     """
 
-    def __init__(self, system: System[Any], process: EvaluatorProcess | None) -> None:
+    def __init__(self, system: System[Any], start: Checkpoint, process: EvaluatorProcess | None) -> None:
         self._system, self._config = type(system), system.config
         if not any("evaluate" in vars(base) for base in self._system.__mro__ if base is not System):
             raise UserError(f"--eval_every needs a System that overrides evaluate, and {system.name} does not")
         self._process = process
-        self._best = KeepBestHook("best", "eval/best", operator.gt)
+        self._best = best.KeepBestHook("best", "eval/best", self._beats)
+        self._measure = "return"
         self._failures = processes.RestartBudget(self._config.max_env_restarts)
         self._waiting: collections.deque[Checkpoint] = collections.deque()
         self._playing: Future[Result] | None = None
+        self._doubted: Checkpoint | None = None
+        self._task_has_changed = not best.is_same_task(start.settings, self._config.as_dict())
         self._wants_clip = self._config.eval_clip
         self._has_skipped = False
 
     def after_create_session(self, session: Session) -> None:
         self._best.after_create_session(session)
-        self._last_step = session.step
+        self._doubted = self._best_in_doubt(session)
+        # Weights that have not met this task are not played on it: the point would pass for one of the old task.
+        is_settled = session.summaries.has_evaluation or self._task_has_changed
+        self._last_step = session.step if is_settled else 0  # That of the latest snapshot.
+        if session.state.get(_OWED):
+            self._enqueue(session)
 
     def before_run(self, session: Session) -> None:
         self._best.before_run(session)
 
     def after_run(self, session: Session, report: Report) -> None:
-        is_last = session.finished and not session.in_flight
-        is_due = passed(session.env_steps - report.env_steps, session.env_steps, self._config.eval_every)
-        if (is_last or is_due) and session.step > self._last_step:
-            if is_last or len(self._waiting) < _MOST_WAITING:
-                self._waiting.append(session.snapshot())
-                self._last_step = session.step
+        if session.finished:  # The run is saved first, and then comes `finish`.
+            return
+        if passed(session.env_steps - report.env_steps, session.env_steps, self._config.eval_every):
+            if len(self._waiting) < _MOST_WAITING:
+                self._enqueue(session)
             elif not self._has_skipped:
                 self._has_skipped = True
                 say("Warning: evaluations fall behind, so some are skipped. Raise --eval_every or cut --eval_episodes.")
+        while self._waiting and self._play_next(session).done():
+            self._report_next(session)
+
+    def finish(self, session: Session) -> None:
+        """Waits for the snapshots, and for the last weights, which have a second try."""
+        self._enqueue(session)
+        has_tried = False
         while self._waiting:
-            self._playing = self._playing or self._start(session, self._waiting[0])
-            if not (is_last or self._playing.done()):
-                break
-            playing, self._playing = self._playing, None
-            self._report(session, self._waiting.popleft(), *session.wait([playing]))
+            snapshot, result = self._waiting[0], self._report_next(session, counts=not has_tried)
+            if result.rank is None and snapshot.step == session.step and not has_tried:
+                self._waiting.append(snapshot)
+                has_tried = True
+            elif result.scalars.has_hung and session._is_out_of_time:  # The others might each hang as long.
+                self._waiting = collections.deque(self._waiting, maxlen=1)
 
     def end(self, session: Session) -> None:
         self._best.end(session)
 
-    def _start(self, session: Session, snapshot: Checkpoint) -> Future[Result]:
-        function = self._process or functools.partial(evaluate, self._system)
-        play = functools.partial(function, snapshot, self._config.eval_episodes, self._wants_clip)
-        future: Future[Result] = Future()
-        if self._process or session.workers > 1:
-            threading.Thread(target=messages.fulfil, args=(future, play), daemon=True).start()
+    def _enqueue(self, session: Session) -> None:
+        if session.step > self._last_step:
+            if self._doubted and not self._waiting:
+                self._waiting.append(self._doubted)
+            self._waiting.append(session.snapshot())
+            self._last_step, session.state[_OWED] = session.step, True
+
+    def _best_in_doubt(self, session: Session) -> Checkpoint | None:
+        """The best checkpoint under today's settings, if it had others that may be part of a user's task."""
+        if self._best.best is None or self._system.evaluate.__module__.startswith("tfdist."):
+            return None
+        stored = self._best.on_disk(session)
+        is_in_doubt = stored and self._config.differences(stored.settings)
+        return stored.replace(settings=self._config.as_dict()) if stored and is_in_doubt else None
+
+    def _play_next(self, session: Session) -> Future[Result]:
+        """Starts the oldest snapshot, unless it has started."""
+        if self._playing:
+            return self._playing
+        patience = evaluators.Patience(self._config.step_timeout, lambda: session._is_out_of_time)
+        takes_turns = not self._process and session.workers == 1
+        if self._process:
+            do = functools.partial(self._process, patience)
+        elif takes_turns and threading.current_thread() is threading.main_thread():
+            do = functools.partial(evaluators.here, self._system, session._interruption, patience)
         else:
-            # A seed then gives the same run with evaluations and without, and a signal can end a long one.
-            with generators.preserved(), host.at_work():
+            do = functools.partial(evaluators.on_a_thread, self._system, patience)
+        wants_clip = self._wants_clip and self._waiting[0] is not self._doubted
+        play = functools.partial(_evaluate, do, self._waiting[0], self._config.eval_episodes, wants_clip)
+        future: Future[Result] = Future()
+        if takes_turns:
+            with generators.preserved():  # A seed then gives the same run with evaluations and without.
                 messages.fulfil(future, play)
+        else:
+            threading.Thread(target=messages.fulfil, args=(future, play), daemon=True).start()
+        self._playing = future
         return future
 
-    def _report(self, session: Session, snapshot: Checkpoint, result: Result) -> None:
-        when = f"after {snapshot.env_steps:,} environment steps"
-        measure = "return" if "return" in result.scalars else next(iter(result.scalars), "return")
-        if not math.isfinite(score := result.scalars.get(measure, math.nan)):
-            cause = result.problem or f'Its "{measure}" is missing or not finite: {result.scalars}'
-            if not self._failures.take():
-                raise TfdistError(f"the evaluation {when} failed, and --max_env_restarts is used up:\n{cause}")
-            say(f"Warning: the evaluation {when} failed:\n{cause}")
+    def _report_next(self, session: Session, counts: bool = True) -> Result:
+        (result,) = session.wait([self._play_next(session)])
+        snapshot, self._playing = self._waiting.popleft(), None
+        session.state[_OWED] = bool(self._waiting)
+        if snapshot is self._doubted:
+            self._doubted = None
+            self._best.measured_again(snapshot, result.rank or self._best.best)
+        elif result.rank is None:
+            self._report_failure(snapshot, result, counts)
+        else:
+            self._report(session, snapshot, result)
+        return result
+
+    def _report_failure(self, snapshot: Checkpoint, result: Result, counts: bool) -> None:
+        what, answer = f"the evaluation after {snapshot.env_steps:,} environment steps", result.scalars
+        if answer.has_hung:
+            say(f"Warning: {what} is given up: {answer.problem}.")
             return
-        step, scalars = snapshot.step - int(self._system.iterations), result.scalars
+        cause = answer.trace or answer.problem or f'Its "{result.measure}" is missing or not finite: {answer.value}'
+        if counts and not self._failures.take():
+            raise TfdistError(f"{what} failed, and --max_env_restarts is used up:\n{cause}")
+        say(f"Warning: {what} failed:\n{cause}")
+
+    def _report(self, session: Session, snapshot: Checkpoint, result: Result) -> None:
+        step, scalars = snapshot.step - int(self._system.iterations), result.scalars.value
+        self._measure = result.measure
+        self._best.offer(session, result.rank, snapshot)  # First, since a resume takes the line below for all of it.
         session.summaries.evaluation(step, snapshot.env_steps, {f"eval/{name}": scalars[name] for name in scalars})
-        if result.clip:
-            session.summaries.image("eval/clip", result.clip, step)
-        elif result.problem:
-            say(f"Evaluations will have no clip: {result.problem}")
-        self._wants_clip = bool(result.clip)
+        if result.clip.value:
+            session.summaries.image("eval/clip", result.clip.value, step)
+        elif result.clip.problem:
+            say(f"Evaluations will have no clip: {result.clip.problem}")
+        self._wants_clip = bool(result.clip.value)
         session.summaries.flush()
         session.state["evaluation"] = {"step": snapshot.step, **scalars}
-        shown = [f"{name} {scalars[name]:.5g}" for name in scalars if name == measure or name.endswith("_rate")]
-        say(f"Evaluation {when}: {', '.join(shown)}.")
-        # Along a curriculum, any return at a harder level beats those before it.
-        self._best.offer(session, [scalars.get("difficulty", 0), score], snapshot)
+        shown = [f"{name} {scalars[name]:.5g}" for name in scalars if name == result.measure or name.endswith("_rate")]
+        say(f"Evaluation after {snapshot.env_steps:,} environment steps: {', '.join(shown)}.")
+
+    def _beats(self, rank: list[float], other: list[float]) -> bool:
+        sign = -1 if best.lower_is_better(self._measure) else 1
+        return (rank[0], sign * rank[-1]) > (other[0], sign * other[-1])

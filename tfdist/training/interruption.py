@@ -5,7 +5,7 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -16,6 +16,7 @@ _GRACE_SECONDS = 2.0
 _SECOND_SIGNAL_SECONDS = 0.5
 _TICK_SECONDS = 0.2
 _LONGEST_GAP_SECONDS = 1.0
+_GIVE_UP = signal.SIGIO  # Not a signal that stops a run, since an environment may have taken those over.
 
 
 class Interruption:
@@ -30,6 +31,8 @@ class Interruption:
         self.restart = False
         self.signalled: int | None = None
         self._deadline: float | None = None
+        self._overdue: list[threading.Event] = []  # One for each open `giving_up`.
+        self._is_shielded = False
         self._handlers = contextlib.ExitStack()
         # A lone worker runs on this very thread, which only another signal can take back from a long unit.
         self._reminder = threading.Timer(_GRACE_SECONDS, signal.pthread_kill, [threading.get_ident(), signal.SIGTERM])
@@ -44,8 +47,50 @@ class Interruption:
 
     def check(self) -> None:
         """Raises `Abandoned` once the moment has passed."""
-        if self._deadline is not None and time.monotonic() >= self._deadline:
+        is_late = self._deadline is not None and time.monotonic() >= self._deadline
+        if is_late or any(overdue.is_set() for overdue in self._overdue):
             raise Abandoned
+
+    @contextlib.contextmanager
+    def giving_up(self, is_overdue: Callable[[], bool]) -> Iterator[threading.Event]:
+        """Raises `Abandoned` in the block once `is_overdue`, which another thread asks. Gives whether it was.
+
+        That is done by `check`, and failing that by a signal, which only the main thread can take.
+        """
+        overdue, done, caller = threading.Event(), threading.Event(), threading.current_thread()
+
+        def watch() -> None:
+            while not done.wait(_TICK_SECONDS):
+                if overdue.is_set():
+                    if caller is threading.main_thread() and caller.ident:
+                        signal.pthread_kill(caller.ident, _GIVE_UP)
+                    return
+                if is_overdue():
+                    overdue.set()
+
+        def on_signal(_: int) -> None:
+            if not self._is_shielded:
+                self.check()
+
+        watcher = threading.Thread(target=watch, daemon=True)
+        with contextlib.nullcontext() if self._overdue else signals.handling(on_signal, [_GIVE_UP]):
+            self._overdue.append(overdue)
+            watcher.start()
+            try:
+                yield overdue
+            finally:
+                self._overdue.remove(overdue)
+                done.set()
+                watcher.join()
+
+    @contextlib.contextmanager
+    def shielded(self) -> Iterator[None]:
+        """`giving_up` does not break into this block."""
+        self._is_shielded = True
+        try:
+            yield
+        finally:
+            self._is_shielded = False
 
     def wait(self, futures: Iterable[Future[Any]], every: bool) -> set[Future[Any]]:
         """Waits for all futures, or the first. Gives up soon after a request."""

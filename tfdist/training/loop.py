@@ -19,11 +19,13 @@ from tfdist.cluster.supervisor import Outcome
 from tfdist.console import say, show, surviving_closed_output
 from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
 from tfdist.training import hooks as standard
-from tfdist.training import restoring, saving, tf1_hooks
+from tfdist.training import restoring, saving, tf1_hooks, time_limit
 from tfdist.training.config import TrainingConfig
 from tfdist.training.describing import DescriptionHook
-from tfdist.training.evaluating import EvaluationHook, EvaluatorProcess
+from tfdist.training.evaluating import EvaluationHook
+from tfdist.training.evaluators import EvaluatorProcess
 from tfdist.training.flags_file import FlagsHook
+from tfdist.training.history import HistoryHook
 from tfdist.training.hook_memory import Carrier, HookMemory
 from tfdist.training.interruption import Interruption
 from tfdist.training.reporting import ProgressHook, SummarySaverHook
@@ -77,6 +79,8 @@ class Launch:
 
 # Given the settings and how many parameters are trained, from which a worker's device follows.
 Connect = Callable[[TrainingConfig, int], Executor]
+Saver = saving.CheckpointSaverHook
+_STOPPED = "tfdist/stopped"  # In the state: the launch that has trained all it will, and only waits for evaluations.
 
 
 def run(launch: Launch, connect: Connect, interruption: Interruption) -> Outcome:
@@ -87,7 +91,7 @@ def run(launch: Launch, connect: Connect, interruption: Interruption) -> Outcome
             interruption.listen([signals.LEAVE])
         with session._clock.running():
             _train_and_save(launch, session, hooks, saver)
-        if session.finished and not _is_out_of_time(launch, session):
+        if session.finished and not session._is_out_of_time:
             launch.directory.mark_finished()
         if not session.restarting:
             _print_summary(launch.named, session)
@@ -100,11 +104,14 @@ def run(launch: Launch, connect: Connect, interruption: Interruption) -> Outcome
     return Outcome.STOPPED
 
 
-def _train_and_save(launch: Launch, session: Session, hooks: Sequence[standard.Hook], saver: standard.Hook) -> None:
+def _train_and_save(launch: Launch, session: Session, hooks: Sequence[standard.Hook], saver: Saver) -> None:
     """However the steps end, every hook's `end` is called and the run is saved. Only a NaN is not worth keeping."""
     failures: list[BaseException] = []
     try:
-        _step_until_stopped(launch, session, [*hooks, saver])
+        with time_limit.enforced(session, saver):
+            _step_until_stopped(launch, session, [*hooks, saver])
+        if session.finished and launch.has_its_folder():
+            _finish_evaluations(launch, session, hooks, saver)
     except NotFiniteError:
         raise
     except Abandoned:
@@ -152,6 +159,22 @@ def _step_until_stopped(launch: Launch, session: Session, hooks: Sequence[standa
             raise failures[0]
 
 
+def _finish_evaluations(launch: Launch, session: Session, hooks: Sequence[standard.Hook], saver: Saver) -> None:
+    """Saves first, since the wait may be long. A run that is stopped in it is not finished: the next launch plays."""
+    if not (evaluation := next((hook for hook in hooks if isinstance(hook, EvaluationHook)), None)):
+        return
+    session.state[_STOPPED] = launch.token
+    next(hook for hook in hooks if isinstance(hook, SummarySaverHook)).write(session)
+    saver.save_for_now(session)
+    try:
+        evaluation.finish(session)
+    except Abandoned:
+        session._stop_requested = False
+        if session._interruption.signalled:
+            say("The last evaluation has not been played. Running again plays it.")
+        raise
+
+
 def _call_all(hooks: Iterable[standard.Hook], method: str, *arguments: object) -> list[BaseException]:
     """Returns what the hooks raised. One that fails does not keep a counted step from the summaries or the others."""
     failures = []
@@ -165,17 +188,9 @@ def _call_all(hooks: Iterable[standard.Hook], method: str, *arguments: object) -
     return failures
 
 
-def _is_out_of_time(launch: Launch, session: Session) -> bool:
-    """Whether `--max_seconds` ended the launch before the budget did, so that the next one has to go on."""
-    limit, last_step = launch.config.max_seconds, session.system.last_step
-    if limit is None or (last_step is not None and session.step >= last_step):
-        return False
-    return session.seconds >= launch.first_seconds.value + limit
-
-
 def _create_session(
     launch: Launch, connect: Connect, interruption: Interruption
-) -> tuple[Session, list[standard.Hook], standard.Hook]:
+) -> tuple[Session, list[standard.Hook], Saver]:
     directory = launch.named if Path.cwd() == launch.home else launch.directory  # Messages then use the user's name.
     try:
         system, groups, start, resumed = restoring.restore(
@@ -187,9 +202,9 @@ def _create_session(
         raise TfdistError(f"the checkpoints in {launch.named.path} were deleted during the run, so it cannot go on")
     signals.reclaim()  # `configure` may have built an environment.
     own = system.hooks()
-    carrier = launch.memory and Carrier(launch.memory, launch.hooks, system, own)
-    hooks = _all_hooks(launch, system, tf1_hooks.adapted([*own, *launch.hooks], groups, launch.token), start)
-    for hook in hooks:
+    carrier = Carrier(launch.memory, launch.hooks, system, own) if launch.memory else None
+    hooks, saver = _all_hooks(launch, system, tf1_hooks.adapted([*own, *launch.hooks], groups, launch.token), start)
+    for hook in [*hooks, saver]:
         hook.begin()
     if carrier:  # After `begin`, where a hook makes its lists and opens its files.
         carrier.recall(start.step)
@@ -215,31 +230,40 @@ def _create_session(
         interruption.request(restart=True)
         raise Abandoned
     session = Session(system, executor, launch.directory, start, resumed, interruption, carrier)
-    for hook in hooks:
+    session._time_limit = _time_limit(launch, start)
+    if session.state.pop(_STOPPED, None) == launch.token:
+        session.request_stop()
+    for hook in [*hooks, saver]:
         hook.after_create_session(session)
     session._remember_hooks()
     if not launch.has_trained:
         launch.first_seconds.value = start.seconds
-    return session, hooks[:-1], hooks[-1]
+    return session, hooks, saver
+
+
+def _time_limit(launch: Launch, start: Checkpoint) -> float | None:
+    """The run's training time at which `--max_seconds` ends this launch."""
+    first_seconds = launch.first_seconds.value if launch.has_trained else start.seconds
+    return None if launch.config.max_seconds is None else first_seconds + launch.config.max_seconds
 
 
 def _all_hooks(
     launch: Launch, system: System[Any], own: Sequence[standard.Hook], start: Checkpoint
-) -> list[standard.Hook]:
-    """The guard comes first, so that no hook saves a NaN; the saver last, so that it saves what the others did."""
+) -> tuple[list[standard.Hook], Saver]:
+    """The guard comes first, so that no hook saves a NaN; the saver runs last, so that it saves what the others did."""
     config = system.config
-    savers = [hook for hook in own if isinstance(hook, saving.CheckpointSaverHook)] or [saving.CheckpointSaverHook()]
+    savers = [hook for hook in own if isinstance(hook, Saver)] or [Saver()]
     hooks = [standard.NanGuardHook(), *(hook for hook in own if hook not in savers)]
     if system.last_step is not None:
         hooks.append(standard.StopAtStepHook(system.last_step))
-    if config.max_seconds is not None:
-        first_seconds = launch.first_seconds.value if launch.has_trained else start.seconds
-        hooks.append(standard.StopAfterTimeHook(first_seconds + config.max_seconds))
+    if (seconds := _time_limit(launch, start)) is not None:
+        hooks.append(standard.StopAfterTimeHook(seconds))
     if config.profile_step is not None and not launch.has_trained:
         hooks.append(standard.ProfilerHook(config.profile_step))
     if config.eval_every:
-        hooks.append(EvaluationHook(system, launch.evaluator))
-    return [*hooks, FlagsHook(), DescriptionHook(), SummarySaverHook(), ProgressHook(), savers[-1]]
+        hooks.append(EvaluationHook(system, start, launch.evaluator))
+    hooks += [HistoryHook(start, launch.workers), FlagsHook(), DescriptionHook(), SummarySaverHook(), ProgressHook()]
+    return hooks, savers[-1]
 
 
 def _print_summary(named: RunDirectory, session: Session) -> None:

@@ -30,12 +30,14 @@ class SummarySaverHook(Hook):
             self._scalars[tag].append(float(value))
         self._extras.update(report.extras)
         if session.system.iterations or session.seconds - self._seconds >= session.system.summary_secs:
-            self._write(session)
+            self.write(session)
 
     def end(self, session: Session) -> None:
-        self._write(session)
+        self.write(session)
+        session.summaries.complete_line()
 
-    def _write(self, session: Session) -> None:
+    def write(self, session: Session) -> None:
+        """Writes what has been reported since the last time."""
         summaries, seconds = session.summaries, session.seconds
         if session.step > self._step:
             for tag, values in self._scalars.items():

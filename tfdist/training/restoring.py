@@ -56,7 +56,7 @@ def restore(
 ) -> tuple[System[Any], Sequence[Group], Checkpoint, bool]:
     """The system, its groups, the values and counters that they start from, and whether those are the run's own."""
     path = directory.path
-    own = saving.newest(directory, system_class.checkpoint_name)
+    own = saving.newest(directory, system_class.checkpoint_name, config.partition_strategy)
     if own and own.command not in (None, system_class.name):
         raise UserError(f"{path} is a run of {own.command}, not of {system_class.name}: choose another --run_dir")
     if own and own.command is None:
@@ -118,7 +118,7 @@ def fitted(system: System[Any], weights: Arrays, slots: Arrays, found: Checkpoin
 def _initial(system_class: type[System[Any]], config: TrainingConfig) -> Checkpoint | None:
     if not config.init_from:
         return None
-    found = load(config.init_from)
+    found = load(config.init_from, partition_strategy=config.partition_strategy)
     if found.command not in (None, system_class.name):
         raise UserError(f"--init_from: {found.path} is a checkpoint of {found.command}, not of {system_class.name}")
     return found

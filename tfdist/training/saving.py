@@ -1,7 +1,8 @@
 """The numbered checkpoints of a run: when they are written, which are kept, and which one a launch resumes from."""
 
 import re
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tfdist.training.session import Session
 from tfdist.training.system import Report
 
 _RECOVERY_KEPT = 2
+_saving = threading.Lock()  # Another thread saves a run whose own is stuck.
 
 
 class CheckpointSaverHook(Hook):
@@ -41,9 +43,11 @@ class CheckpointSaverHook(Hook):
         self._max_to_keep = max_to_keep and max(max_to_keep, 2)
         self._sidecars = sidecars
         self._is_for_recovery = False  # Of the last checkpoint that this hook saved.
+        self._is_provisional = False
 
     def after_create_session(self, session: Session) -> None:
-        self._saved_step, self._saved_seconds = session.step, session.seconds
+        self._first_step = self._saved_step = session.step
+        self._saved_seconds, self._is_provisional = session.seconds, False
         if not session.resumed:
             self._save(session, keep=True)
 
@@ -56,19 +60,25 @@ class CheckpointSaverHook(Hook):
         if keep or seconds - self._saved_seconds >= session.config.recovery_secs:
             self._save(session, keep)
 
+    def save_for_now(self, session: Session) -> None:
+        """Saves before a long wait. `end` saves again, with what the hooks do in between."""
+        self.end(session)
+        self._is_provisional = session.step != self._first_step
+
     def end(self, session: Session) -> None:
-        keep = not session.restarting
-        if session.step != self._saved_step or (keep and self._is_for_recovery):
+        keep = self._is_provisional or not session.restarting
+        if session.step != self._saved_step or self._is_provisional or (keep and self._is_for_recovery):
             self._save(session, keep)
 
     def _save(self, session: Session, keep: bool) -> None:
         self._saved_step, self._saved_seconds, self._is_for_recovery = session.step, session.seconds, not keep
         sidecars: Mapping[str, str] = {}
-        try:
-            session.summaries.flush()
-            sidecars = self._sidecars(session) if self._sidecars else {}
-        finally:
-            self._write(session, keep, sidecars)
+        with _saving, session._interruption.shielded():
+            try:
+                session.summaries.flush()
+                sidecars = self._sidecars(session) if self._sidecars else {}
+            finally:
+                self._write(session, keep, sidecars)
 
     def _write(self, session: Session, keep: bool, sidecars: Mapping[str, str]) -> None:
         folder = session.run_dir
@@ -95,14 +105,14 @@ class CheckpointSaverHook(Hook):
         writing.write_state_file(folder, [entry["name"] for entry in ledger])
 
 
-def newest(directory: RunDirectory, checkpoint_name: str) -> Checkpoint | None:
+def newest(directory: RunDirectory, checkpoint_name: str, partition_strategy: Sequence[str] = ()) -> Checkpoint | None:
     """The checkpoint that a launch in this folder resumes from. None only if starting afresh overwrites nothing."""
     writing.finish_interrupted(directory.path)
     present = finding.in_directory(directory.path)
     pattern = re.compile(rf"{re.escape(checkpoint_name)}(\.tfdist\d*)?-\d+")
     numbered = reading.by_age([prefix for prefix in present if pattern.fullmatch(prefix.name)])
     if numbered:
-        found = reading.read_first(numbered)
+        found = reading.read_first(numbered, partition_strategy)
         for damaged in numbered[: numbered.index(found.path)]:  # Out of the way of the next launch, but not lost.
             for path in finding.files_of(damaged):
                 path.replace(f"{path}.damaged")

@@ -94,6 +94,7 @@ class Session:
         self._executor = executor
         self._interruption = interruption
         self._carrier = carrier
+        self._time_limit: float | None = None  # The `seconds` at which `--max_seconds` has passed.
         self._stop_requested = False
         self._in_flight: list[Future[Any]] = []
         self._earlier_seconds = start.seconds
@@ -103,6 +104,14 @@ class Session:
     def seconds(self) -> float:
         """Training time over all launches of the run, without their start-up or any time spent suspended."""
         return self._earlier_seconds + self._clock.read()
+
+    @property
+    def _is_out_of_time(self) -> bool:
+        """Whether `--max_seconds` has passed before the budget was used, so that the next launch has to go on."""
+        last_step = self.system.last_step
+        if self._time_limit is None or (last_step is not None and self.step >= last_step):
+            return False
+        return self.seconds >= self._time_limit
 
     def request_stop(self) -> None:
         """Ends the run after the current step."""

@@ -46,7 +46,7 @@ class Summaries:
         self._restored_step = current_step() if resumed else -1
         try:
             self._last_line = rewinding.rewind_metrics(run.metrics, self._restored_step)
-            rewinding.rewind_metrics(run.path / EVALUATIONS, self._restored_step)
+            self._last_evaluated = rewinding.rewind_metrics(run.path / EVALUATIONS, self._restored_step)
             self._rewind_events(run, files)
         except OSError as error:
             raise disk_error(error.filename or run.path, error) from None
@@ -109,11 +109,17 @@ class Summaries:
         summary = hparams_pb(values, trial_id=str(self._run.path))
         self._add(step=self._restored_step + 1, summary=_Summary.FromString(summary.SerializeToString()))
 
+    @property
+    def has_evaluation(self) -> bool:
+        """Whether `evaluations.jsonl` has a line for the current step."""
+        return self._last_evaluated == self._current_step()
+
     def evaluation(self, step: int, env_steps: int, scalars: Mapping[str, float]) -> None:
         """Adds scalars that were measured at an earlier step, with their own line of `evaluations.jsonl`."""
         for tag, value in scalars.items():
-            self._since_line.pop(tag, None)  # The next line of metrics has the latest.
-            self.scalar(tag, value, step)
+            self._since_line[tag] = [value]  # The next line of metrics has the latest.
+            self._add(step=step, summary=_Summary(value=[_Summary.Value(tag=tag, simple_value=value)]))
+        self._last_evaluated = step
         _append(self._run.path / EVALUATIONS, {"step": step, "env_steps": env_steps, **scalars})
 
     def write_line(self, values: Mapping[str, Any]) -> None:
@@ -129,6 +135,11 @@ class Summaries:
         self._since_line.clear()
         self._line = {"step": step, **values, **means}
         _append(self._run.metrics, self._line)
+
+    def complete_line(self) -> None:
+        """Adds the scalars that came after this step's line, such as its evaluation, to that line."""
+        if self._since_line and self._line.get("step") == self._current_step():
+            self.write_line({})
 
     def flush(self) -> None:
         """Makes the events so far visible to TensorBoard."""

@@ -142,7 +142,8 @@ class System(abc.ABC, Generic[C]):
             record: If given, it takes a uint8 RGB image of each step for a clip, and raises once it has enough.
 
         Returns:
-            Numbers for the tags `eval/...`. The highest `return`, or else first number, chooses the best checkpoint.
+            Numbers for the tags `eval/...`. The `return`, or else the first, chooses the best checkpoint: by its
+            highest value, or its lowest if it is named as a loss, an error, a JCT or a makespan.
         """
         raise NotImplementedError
 
