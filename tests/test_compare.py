@@ -1,7 +1,9 @@
 """`tfdist compare`."""
 
 import json
+import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,16 +12,19 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.helpers import metrics, tfdist
+from tests.toy import Config
+from tests.training.test_loop import Terminate, train
 from tfdist import checkpoint
 from tfdist.ppo.config import GymConfig
 from tfdist.tools import comparing
+from tfdist.training import history
 
 
-def write_run(path, score, command="ppo", evaluation=None, **settings):
+def write_run(path, score, command="ppo", evaluation=None, step=0, **settings):
     """Its return is 0 for nine tenths of 1,000 steps, and then `score` on average."""
     path.mkdir(parents=True)
-    stored = GymConfig(run_dir=str(path)).as_dict() | settings
-    checkpoint.write(checkpoint.Checkpoint(path / "model.ckpt-1000", {"w": np.zeros(1)}, command, stored))
+    stored = ({} if command == "dl2" else GymConfig(run_dir=str(path)).as_dict()) | settings
+    checkpoint.write(checkpoint.Checkpoint(path / "model.ckpt-1000", {"w": np.zeros(1)}, command, stored, step))
     returns = [0] * 8 + [score - 1, score + 1]
     lines = [{"step": i, "env_steps": 100 * i + 100, "episode/return": value} for i, value in enumerate(returns)]
     (path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"step": 10, "env')
@@ -74,3 +79,90 @@ def test_real_runs_and_what_is_no_run(tmp_path):
 def test_the_interquartile_mean_is_scipys(values):
     stats = pytest.importorskip("scipy.stats")
     assert comparing.interquartile_mean(np.array(values)) == pytest.approx(stats.trim_mean(values, 0.25), abs=1e-6)
+
+
+def labels(*argv):
+    groups = tfdist("compare", *argv, "--json").json()["groups"]
+    return {group["label"]: [Path(run["path"]).name for run in group["runs"]] for group in groups}
+
+
+def test_only_runs_of_one_experiment_are_pooled(tmp_path, monkeypatch):
+    def run(name, *hooks, **flags):
+        train(f"runs/{name}", hooks, **{"steps": 4, "seed": len(list(Path().glob("runs/*"))), **flags})
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Config, "default_workers", lambda _: 2)
+    run("fresh")
+    run("default", num_threads=None)
+    run("resumed", Terminate(), seed=7)
+    run("resumed", seed=7)
+    run("stopped", Terminate())
+    run("tuned", Terminate(), init_from="runs/fresh/model.ckpt-0", seed=8)
+    run("tuned", seed=8)
+    run("tuned_too", init_from=f"{tmp_path}/runs/fresh/model.ckpt-0")
+    run("changed", Terminate(), units=1, seed=9)
+    run("changed", units=4, seed=9)
+    run("grown", Terminate(), num_threads=1, seed=10)
+    run("grown", seed=10)
+    monkeypatch.setattr(Config, "default_workers", lambda _: 3)
+    run("larger", num_threads=None)
+    expected = {
+        "toy, 2 workers": ["default", "fresh", "resumed"],
+        "toy, 2 workers, unfinished": ["stopped"],
+        "toy, 2 workers, from runs/fresh/model.ckpt-0": ["tuned", "tuned_too"],
+        "toy, 2 workers, units 1 -> 4 at step 2": ["changed"],
+        "toy, 2 workers, workers 1 -> 2 at step 2": ["grown"],
+        "toy, 3 workers": ["larger"],
+    }
+    assert labels("runs", "--tag=count") == expected
+
+    for index in Path().glob("runs/*/*.index"):  # As a release that kept no history wrote them.
+        stored = checkpoint.load(index)
+        checkpoint.write(stored.replace(state={key: x for key, x in stored.state.items() if key != history.KEY}))
+    found = labels(*(f"runs/{name}" for name in ("fresh", "default", "tuned", "changed", "larger")), "--tag=count")
+    assert sorted(found.values()) == [["changed"], ["fresh", "default"], ["larger"], ["tuned"]]
+
+
+def test_runs_without_a_history_are_told_apart_by_their_budgets_and_spaces(tmp_path):
+    for name, (step, shape) in {"a": (1000, [4]), "b": (1000, [4]), "c": (1000, [6]), "d": (999, [4])}.items():
+        settings = {"env_name": "__main__:lambda-env", "total_steps": 1000, "observation_shape": shape}
+        write_run(tmp_path / name, 1, step=step, env_kwargs=f'{{"x": 1,{" " * ord(name)}"y": 2}}', **settings)
+    assert sorted(labels(tmp_path).values()) == [["a", "b"], ["c"], ["d"]]
+    assert "only the name of a lambda" in tfdist("compare", tmp_path).err
+
+
+def test_dl2_is_ranked_by_its_last_jct_with_the_lowest_first(tmp_path):
+    for name, jcts in {"slow": [2, 9], "fast": [8, 3]}.items():
+        write_run(tmp_path / name, 0, "dl2", learning_rate=jcts[0])
+        lines = [{"step": i, "env_steps": 99 + i, "val_jct": x, "PolicyLoss": -x} for i, x in enumerate(jcts)]
+        (tmp_path / name / "metrics.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    result = tfdist("compare", tmp_path, "--json").json()
+    assert (result["tag"], [group["mean"] for group in result["groups"]]) == ("val_jct", [3, 9])
+    rows = tfdist("compare", tmp_path, "--tag=PolicyLoss").out.splitlines()
+    assert "lower is better" in rows[0] and len(rows) == 3
+
+
+def test_long_and_many_labels_fit_the_plot(tmp_path):
+    for number in range(14):
+        write_run(tmp_path / str(number), number, env_name=f"$W_{number}$" * 30, gamma=1 / (number + 3))
+    tfdist("compare", tmp_path, f"--plot={tmp_path}/runs.png")
+    pixels = np.asarray(Image.open(tmp_path / "runs.png").convert("L"))
+    assert pixels[:, [0, -1]].min() == pixels[[0, -1]].min() == 255 and len(pixels) > 900
+
+
+def test_odd_files_get_a_message_and_nothing_is_imported(tmp_path, monkeypatch):
+    write_run(tmp_path / "good", 5, env_name="their_module:Env\ud800\n")
+    (tmp_path / "their_module.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    write_run(tmp_path / "mistyped", 1, seed="one")
+    write_run(tmp_path / "nameless", 1, command=None)
+    write_run(tmp_path / "lines", 7)
+    odd = [("-5", "1"), ('"x"', "1"), ("1e999", "1"), ("2000", "NaN"), ("2000", "9" * 400), ("2000", "[" * 10**5)]
+    with (tmp_path / "lines" / "metrics.jsonl").open("a") as file:
+        file.writelines(f'\n{{"env_steps": {steps}, "episode/return": {value}}}' for steps, value in odd)
+    os.mkfifo(tmp_path / "lines" / "evaluations.jsonl")
+    (tmp_path / "lines" / "events.out.tfevents.1").write_text("no events at all")
+    result = tfdist("compare", tmp_path, f"--plot={tmp_path}/runs.png")
+    assert [row.split()[-1] for row in result.out.encode().decode().splitlines()[1:]] == ["7", "5"]
+    assert result.err.count("leaving out") == 2
+    assert "is not a folder" in tfdist("compare", "x" * 5000, status=2).err

@@ -1,8 +1,14 @@
 """The file of a `--plot` flag."""
 
+import textwrap
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from tfdist.errors import UserError
+
+_LEGEND_COLUMNS = 120
+_MOST_LINES = 12  # Of one label.
 
 
 class PlotFile:
@@ -19,6 +25,21 @@ class PlotFile:
             raise UserError(f"--plot={path}: the name must end in an image format, such as .png, .svg or .pdf.")
         if not self._path.parent.is_dir():
             raise UserError(f"--plot={path}: there is no folder {self._path.parent}.")
+
+    def add_legend(self, entries: Mapping[str, Any]) -> None:
+        """Names the lines below the axes. Labels are wrapped to the figure's width, and it grows by their height."""
+        width, height = self.figure.get_size_inches()
+        for columns in range(_LEGEND_COLUMNS, 0, -10):
+            self.figure.legends.clear()
+            labels = [textwrap.fill(label, columns, break_on_hyphens=False, max_lines=_MOST_LINES) for label in entries]
+            plain = [label.replace("$", r"\$") for label in labels]  # Or it would be read as mathematics.
+            legend = self.figure.legend(
+                entries.values(), plain, loc="outside lower center", fontsize="small", frameon=False
+            )
+            box = legend.get_window_extent()
+            if box.width / self.figure.dpi < 0.95 * width:
+                break
+        self.figure.set_size_inches(width, height + box.height / self.figure.dpi)
 
     def write(self, dpi: int) -> None:
         """Saves the figure."""

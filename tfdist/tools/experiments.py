@@ -1,0 +1,209 @@
+"""Finding runs, and telling which of them are seeds of one experiment. Nothing that a run names is imported."""
+
+import collections
+import contextlib
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tfdist import json_values
+from tfdist.checkpoint import Checkpoint, finding, reading
+from tfdist.console import say
+from tfdist.errors import UserError
+from tfdist.settings.fields import flag_text, shell_flags
+from tfdist.tools import loading
+from tfdist.training import history
+from tfdist.training.best import comparable
+from tfdist.training.config import TrainingConfig
+from tfdist.training.run_directory import EVALUATIONS, METRICS
+
+_FINAL_SHARE = 0.1
+_LARGEST_VALUE = 1e300  # Sums of them must stay finite.
+_VALIDATIONS = re.compile(r"eval/|validation/|(best_)?val_|Central Val ")
+# A lambda or a closure whose name has no fingerprint of its code, and so may be any.
+_AMBIGUOUS_NAME = re.compile(r"__main__:\w+-(env|network|wrapper\d+)(,|$)")
+# For a run whose history does not say whether it is finished: the flags that count its steps.
+_BUDGETS = ("total_steps", "max_step", "max_time_step", "train_iters", "max_iters", "tot_num_steps")
+_HOLDS_SPACES = re.compile(r"shape|actions?_|_actions|discrete|observation|images|planes")
+
+
+class Trait(NamedTuple):
+    """Something that the runs of an experiment have in common: what is compared, and how a label puts it."""
+
+    value: str
+    text: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """A run's folder.
+
+    Attributes:
+        env_steps: Those of its newest checkpoint.
+        settings: The flags that can change the result, but for the seed.
+        traits: What else can, by a name of its own.
+        curves: By tag, rows of environment steps and a value. A run without an environment has its steps there.
+    """
+
+    path: Path
+    command: str
+    seed: int
+    env_steps: int
+    finished: bool
+    settings: Mapping[str, Any]
+    traits: Mapping[str, Trait]
+    curves: Mapping[str, np.ndarray]
+
+    def score(self, tag: str) -> float:
+        """The last evaluation; or for any other tag, which is noisier, the mean over the last tenth of the steps."""
+        steps, values = self.curves[tag].T
+        return float(values[-1] if _VALIDATIONS.match(tag) else values[steps >= (1 - _FINAL_SHARE) * steps[-1]].mean())
+
+    def end(self, tag: str) -> int:
+        return int(self.curves[tag][-1, 0])
+
+    def has_final(self, tag: str) -> bool:
+        """Whether its score is that of a finished run. The last evaluation comes after the last checkpoint."""
+        return self.finished and not (tag.startswith("eval/") and self.end(tag) < self.env_steps)
+
+
+def find_runs(folders: Sequence[str]) -> list[Run]:
+    """Those at or below the folders. One that cannot be read is left out, with a warning."""
+    found: dict[Path, Path] = {}
+    for folder in map(os.path.expanduser, folders):
+        if not os.path.isdir(folder):  # noqa: PTH112 (`Path.is_dir` raises for a name that is too long)
+            raise UserError(f"{folder} is not a folder")
+        for path in sorted(_run_folders(Path(folder), set())):
+            found.setdefault(path.resolve(), path)
+    runs = []
+    for path in found.values():
+        try:
+            runs.append(_read_run(path))
+        except (OSError, UserError) as error:
+            say(f"Warning: leaving out {path}: {error}.")
+    if not runs:
+        raise UserError(f"there is no run at or below {', '.join(folders)}. A run has {METRICS} and a checkpoint.")
+    return runs
+
+
+def grouped(runs: Sequence[Run], tag: str) -> dict[str, list[Run]]:
+    """The experiments, each by a label that has what tells it from the others of its command."""
+    traits = {run.path: _all_traits(run, tag) for run in runs}
+    groups = collections.defaultdict(list)
+    for run in runs:
+        own, others = traits[run.path], [traits[other.path] for other in runs if other.command == run.command]
+        names = [name for name in own if any(it.get(name, (None,))[0] != own[name].value for it in others)]
+        flags = " ".join([run.command, *(own[name].text for name in names if name in run.settings)])
+        label = ", ".join([flags, *(own[name].text for name in names if name not in run.settings and own[name].text)])
+        groups[run.command, *((name, own[name].value) for name in names)].append((label, run))
+    labelled: dict[str, list[Run]] = {}
+    for members in groups.values():
+        parts = _by_length([run for _, run in members], tag)
+        for part in parts:
+            label = members[0][0] + (f", at {part[0].end(tag):,} steps" if parts[1:] else "")
+            labelled[f"{label}, as {part[0].path}" if label in labelled else label] = part
+    return labelled
+
+
+def may_hide_differences(runs: Sequence[Run]) -> bool:
+    """Whether the runs have objects in common by name only."""
+    return len(runs) > 1 and _has_ambiguous_names(runs[0].settings)
+
+
+def _all_traits(run: Run, tag: str) -> dict[str, Trait]:
+    flags = {name: Trait(comparable(name, x), shell_flags({name: x})) for name, x in sorted(run.settings.items())}
+    state = "" if run.has_final(tag) else "unfinished"
+    return {**flags, **run.traits, "its state": Trait(state, state)}
+
+
+def _by_length(runs: Sequence[Run], tag: str) -> list[list[Run]]:
+    """Unfinished runs belong together only if they have come about as far, as under the same `--max_seconds`."""
+    if runs[0].has_final(tag):
+        return [list(runs)]
+    parts: list[list[Run]] = []
+    for run in sorted(runs, key=lambda run: run.end(tag)):
+        if not parts or run.end(tag) > 2 * parts[-1][0].end(tag):
+            parts.append([])
+        parts[-1].append(run)
+    return [sorted(part, key=lambda run: run.path) for part in parts]
+
+
+def _run_folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Follows links, as TensorBoard does, but not in circles."""
+    for parent, children, files in os.walk(folder, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            children.clear()
+        elif METRICS in files:
+            yield Path(parent)
+        seen.add(real)
+
+
+def _read_run(path: Path) -> Run:
+    """A flag that is newer than the run has its default. A user's own system is known only by what it stored."""
+    header = next(filter(None, map(reading.read_header, finding.in_directory(path))), None)
+    if not header or not header["command"]:
+        raise UserError("it has no checkpoint to tell its settings")
+    model = loading.model_class(Checkpoint(Path(), {}, header["command"]))
+    config_class = model.config_class if model else TrainingConfig
+    config_class.typed(header["settings"])  # Refuses a setting of the wrong type.
+    flags, values = config_class.flags(), config_class.defaults() | header["settings"]
+
+    def matters(name: str) -> bool:
+        if name.endswith("_seed") or name == "seed":
+            return False
+        return not (flags[name].per_task or flags[name].place or flags[name].inert) if name in flags else not model
+
+    settings = {name: value for name, value in values.items() if matters(name)}
+    past = history.read(path, header["state"])
+    changes = [
+        f"{name} {flag_text(old)} -> {flag_text(new)} at step {step:,}"
+        for step, name, old, new in past.changes
+        if (name == history.WORKERS or matters(name)) and comparable(name, old) != comparable(name, new)
+    ]
+    workers = _workers(past.workers, values)
+    traits = {
+        "its workers": Trait(workers, workers),
+        "its origin": Trait(past.origin_id, past.origin and f"from {past.origin}"),
+        "its changes": Trait(", ".join(changes), ", ".join(changes)),
+    }
+    if _has_ambiguous_names(settings):
+        spaces = {name: value for name, value in values.items() if name not in flags and _HOLDS_SPACES.search(name)}
+        traits["its spaces"] = Trait(json.dumps(spaces, sort_keys=True), "")
+    budget = next((values[name] for name in _BUDGETS if model and name in flags), 0)
+    finished = header["step"] >= (budget or 0) if past.finished is None else past.finished
+    curves = _read_curves(path / METRICS) | _read_curves(path / EVALUATIONS)
+    return Run(path, header["command"], int(values["seed"]), header["env_steps"], finished, settings, traits, curves)
+
+
+def _workers(recorded: int | None, settings: Mapping[str, Any]) -> str:
+    hosts = len(settings["worker_hosts"].split(",")) if settings["worker_hosts"] else None
+    count = recorded or hosts or settings["num_workers"] or settings["num_threads"]
+    return f"{count} worker{'s' * (count != 1)}" if count else "default workers"
+
+
+def _has_ambiguous_names(settings: Mapping[str, Any]) -> bool:
+    return any(_AMBIGUOUS_NAME.search(flag_text(value)) for value in settings.values())
+
+
+def _read_curves(path: Path) -> dict[str, np.ndarray]:
+    lines = []
+    for line in path.read_text("utf-8-sig", errors="replace").splitlines() if path.is_file() else ():
+        # A running trainer may be in mid-line, and another program may have added lines.
+        with contextlib.suppress(ValueError, LookupError, AttributeError, TypeError, OverflowError):
+            values = json_values.parse(line)
+            counts = int(values["env_steps"]), int(values.get("step", 0))
+            if 0 <= min(counts) <= max(counts) < 2**63:
+                lines.append((counts, values))
+    axis = 0 if any(counts[0] for counts, _ in lines) else 1
+    points = collections.defaultdict(list)
+    for counts, values in lines:
+        for tag, value in values.items():
+            if isinstance(value, int | float) and abs(value) < _LARGEST_VALUE:  # Which a NaN is not.
+                points[tag].append((counts[axis], value))
+    return {tag: np.array(rows, np.float64) for tag, rows in points.items()}
