@@ -84,7 +84,7 @@ def test_workers_that_have_too_few_threads_to_wait_for_each_other_are_refused(tm
 def test_a_taken_port_is_named(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as squatter:
         port = squatter.getsockname()[1]
-        result = tfdist("thought_game", f"--port_num={port}", f"--run_dir={tmp_path}", status=2)
+        result = tfdist("thought_game", f"--port_num={port}", "--open_ports", f"--run_dir={tmp_path}", status=2)
     assert f"tfdist: ps 0 cannot listen on port {port}: Address already in use" in result.err
 
 

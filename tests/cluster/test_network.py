@@ -10,9 +10,9 @@ def test_no_thread_is_still_ending_when_the_probes_return(monkeypatch):
     """The supervisor forks next. About one child in 200 then hung on a lock that such a thread held."""
     threads = set()
 
-    def probe(task, probe=network.probe):
+    def probe(task, private, probe=network.probe):
         threads.add(str(threading.get_native_id()))
-        return probe(task)
+        return probe(task, private)
 
     monkeypatch.setattr(network, "probe", probe)
     tasks = [network.Task("ps", index, "localhost", port) for index, port in enumerate(network.free_ports(4))]

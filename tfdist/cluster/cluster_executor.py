@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +13,12 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist import watchdog
-from tfdist.cluster import messages, network, rounds, tensorflow_setup
+from tfdist.cluster import fence, messages, rounds, tensorflow_setup
 from tfdist.cluster.executors import Executor, Names, Rows, Unit
 from tfdist.cluster.groups import Group
 from tfdist.cluster.network import Task
 from tfdist.cluster.silences import Silences
-from tfdist.cluster.spec import addresses
+from tfdist.cluster.spec import Cluster, addresses
 from tfdist.cluster.tensorflow_setup import THREADS_VARIABLE
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
@@ -30,10 +31,10 @@ _WAITING_CALLS = 2 * rounds.STARTED_AHEAD + 8
 class ClusterExecutor(Executor):
     """`ParameterServerStrategy` and `ClusterCoordinator` over the given tasks. A process can connect only once."""
 
-    def __init__(self, chief: Task, tasks: Sequence[Task], leader: Task, silences: Silences, *, warn: bool) -> None:
+    def __init__(self, chief: Task, tasks: Sequence[Task], cluster: Cluster, silences: Silences, *, warn: bool) -> None:
         super().__init__()
         self.tasks = tasks
-        self._leader = leader
+        self._leader = cluster.leader
         self._silences = silences
         self._heard: set[int] = set()
         self._workers = {task: device for task, device in _devices(tasks).items() if task.job == "worker"}
@@ -41,8 +42,9 @@ class ClusterExecutor(Executor):
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
             _prepare_to_connect(chief, tasks), task_type="chief", task_id=0, rpc_layer="grpc"
         )
-        with network.guarding(chief, warn=warn), messages.reaching_tasks():
-            self._strategy = tf.distribute.ParameterServerStrategy(resolver)
+        with messages.reaching_tasks():
+            connect = functools.partial(tf.distribute.ParameterServerStrategy, resolver)
+            self._strategy = fence.start_server(chief, cluster, connect, warn=warn)
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self._strategy)
         # `RemoteValue.get` blocks and has no timeout, so each result is awaited on a thread.
         self._pool = ThreadPoolExecutor(max(64, 4 * len(tasks)), "result")
@@ -122,14 +124,16 @@ class ClusterExecutor(Executor):
                 self._pool.submit(_tell, device, "end_rounds", self._token)
 
 
-def dismiss(chief: Task, tasks: Sequence[Task], leader: Task, why: str | int) -> int:
+def dismiss(chief: Task, tasks: Sequence[Task], cluster: Cluster, why: str | int) -> int:
     """Connects to tasks that were started by hand and tells them to leave: with an exit status, or with a complaint."""
     spec = _prepare_to_connect(chief, tasks)
-    with network.guarding(chief, warn=False):
-        tf.config.experimental_connect_to_cluster(spec, job_name="chief", make_master_device_default=False)
+    connect = functools.partial(
+        tf.config.experimental_connect_to_cluster, spec, "chief", make_master_device_default=False
+    )
+    fence.start_server(chief, cluster, connect, warn=False)
     with ThreadPoolExecutor(len(tasks)) as pool:
         for device in _devices(tasks).values():
-            pool.submit(_tell, device, "leave", {"leader": dataclasses.astuple(leader), "why": why})
+            pool.submit(_tell, device, "leave", {"leader": dataclasses.astuple(cluster.leader), "why": why})
     return 0
 
 
@@ -149,8 +153,10 @@ def sizing_spawned_tasks() -> Iterator[None]:
 
 
 def _prepare_to_connect(chief: Task, tasks: Sequence[Task]) -> tf.train.ClusterSpec:
-    network.prepare(chief, [chief, *tasks])
     prepare_coordinator()
+    # The first op starts the threads that will run a hook's ops, which must not descend from the private network's.
+    # Without it, connecting would also put off the start of the server until the fence has stopped looking for it.
+    tf.constant(0)
     return tf.train.ClusterSpec(addresses([chief, *tasks]))
 
 

@@ -58,6 +58,17 @@ class ClusterConfig(Settings):
         maximum=65535,
         per_task=True,
     )
+    open_ports: bool = flag(
+        False,
+        "Run a local cluster on the machine's own loopback, and not on a private network. Any user of the machine "
+        "can then run code as you.",
+        per_task=True,
+    )
+    allow_hosts: tuple[str, ...] = flag(
+        (),
+        "Names, addresses or networks such as 10.0.0.0/24 that may connect to this task, besides the cluster's hosts.",
+        per_task=True,
+    )
     device: str = flag(
         "auto",
         "Where workers compute. With auto, on a GPU if one works and the network is not small.",

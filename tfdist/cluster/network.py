@@ -1,4 +1,4 @@
-"""Tasks' addresses: finding free ports, asking whether a task answers on one, and keeping one private."""
+"""Tasks' addresses: finding free ports, and asking whether a task answers on one."""
 
 import contextlib
 import dataclasses
@@ -8,14 +8,16 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
-import psutil
-
-from tfdist.console import say
+from tfdist.cluster.private import PrivateNetwork
 from tfdist.errors import UserError
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 # HTTP/2's opening and an empty SETTINGS frame. The kernel accepts connections for a frozen process too, so a task only
 # counts as present once it has sent something back.
@@ -59,10 +61,14 @@ class Answer(enum.Enum):
     SILENT = enum.auto()
 
 
-def probe(task: Task) -> Answer:
-    """Asks whether a task's server is there."""
+def probe(task: Task, private: PrivateNetwork | None = None) -> Answer:
+    """Asks whether a task's server is there, on the machine's network or on a private one."""
+    address = task.host, task.port
     try:
-        with socket.create_connection((task.host, task.port), _PROBE_SECONDS) as connection:
+        with private.socket() if private else socket.create_connection(address, _PROBE_SECONDS) as connection:
+            if private:
+                connection.settimeout(_PROBE_SECONDS)
+                connection.connect(address)
             connection.sendall(_GREETING)
             return Answer.PRESENT if connection.recv(4096) else Answer.SILENT
     except ConnectionRefusedError:
@@ -71,22 +77,37 @@ def probe(task: Task) -> Answer:
         return Answer.SILENT
 
 
-def probe_all(tasks: Iterable[Task]) -> dict[Task, Answer]:
-    """Probes side by side. No thread outlives the call, so the caller may fork afterwards."""
-    tasks, threads = list(tasks), []
-    with ThreadPoolExecutor(64, initializer=lambda: threads.append(threading.get_native_id())) as pool:
-        answers = dict(zip(tasks, pool.map(probe, tasks), strict=True))
-    # Before Python 3.13 a joined thread may still be ending, for which it takes the lock of glibc's resolver. A child
-    # that is forked at that moment inherits the lock, and waits for ever when it looks up a name.
-    while any(Path(f"/proc/self/task/{thread}").exists() for thread in threads):
-        time.sleep(0.001)
-    return answers
+def probe_all(tasks: Iterable[Task], private: PrivateNetwork | None = None) -> dict[Task, Answer]:
+    """Probes side by side."""
+    tasks = list(tasks)
+    return dict(zip(tasks, side_by_side(lambda task: probe(task, private), tasks), strict=True))
 
 
-def free_ports(count: int) -> list[int]:
+def side_by_side(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Maps on threads. None outlives the call, so the caller may fork afterwards."""
+    threads: list[threading.Thread] = []
+    with ThreadPoolExecutor(64, initializer=lambda: threads.append(threading.current_thread())) as pool:
+        results = list(pool.map(function, items))
+    join_fully(threads)
+    return results
+
+
+def join_fully(threads: Iterable[threading.Thread]) -> None:
+    """Waits until the threads are gone.
+
+    Before Python 3.13 a joined thread may still be ending, for which it takes the lock of glibc's resolver. A child
+    that is forked at that moment inherits the lock, and waits for ever when it looks up a name.
+    """
+    for thread in threads:
+        thread.join()
+        while Path(f"/proc/self/task/{thread.native_id}").exists():
+            time.sleep(0.001)
+
+
+def free_ports(count: int, private: PrivateNetwork | None = None) -> list[int]:
     """Distinct ports that are free at this moment."""
     with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        sockets = [stack.enter_context(private.socket() if private else socket.socket()) for _ in range(count)]
         for candidate in sockets:
             candidate.bind(("", 0))
         return [candidate.getsockname()[1] for candidate in sockets]
@@ -114,11 +135,11 @@ def is_same_address(first: Task, second: Task) -> bool:
     return first.port == second.port and bool(spellings(first.host) & spellings(second.host))
 
 
-def _bind(task: Task, host: str) -> socket.socket:
+def _bind(task: Task) -> socket.socket:
     bound = socket.socket(socket.AF_INET6 if ":" in task.host else socket.AF_INET)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
-        bound.bind((host, task.port))
+        bound.bind(("", task.port))
     except OSError as error:
         bound.close()
         raise UserError(f"{task.name} cannot listen on port {task.port}: {error.strerror}") from None
@@ -129,15 +150,15 @@ def require_free(task: Task, patience: float = 0.0) -> None:
     """Raises `UserError` if the task's port stays taken. TensorFlow would only say that its server did not start."""
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
-        with contextlib.suppress(UserError), _bind(task, ""):
+        with contextlib.suppress(UserError), _bind(task):
             return
         time.sleep(0.1)
-    _bind(task, "").close()
+    _bind(task).close()
 
 
 @contextlib.contextmanager
-def standing_in(task: Task) -> Iterator[None]:
-    """Answers probes on a task's port while its server is not running."""
+def standing_in(task: Task, fencing: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+    """Answers probes on a task's port while its server is not running. It starts to listen inside `fencing`."""
     done = threading.Event()
 
     def answer() -> None:
@@ -146,8 +167,12 @@ def standing_in(task: Task) -> Iterator[None]:
                 connection.settimeout(_PROBE_SECONDS)
                 connection.sendall(connection.recv(len(_GREETING))[:1])
 
-    with _bind(task, task.host if task.is_loopback else "") as listener:
-        listener.listen()
+    require_free(task, patience=3)
+    is_dual = socket.has_dualstack_ipv6()
+    with fencing:
+        family = socket.AF_INET6 if is_dual else socket.AF_INET
+        listener = socket.create_server(("", task.port), family=family, dualstack_ipv6=is_dual, reuse_port=True)
+    with listener:
         listener.settimeout(0.05)
         thread = threading.Thread(target=answer)
         thread.start()
@@ -156,45 +181,6 @@ def standing_in(task: Task) -> Iterator[None]:
         finally:
             done.set()
             thread.join()
-
-
-@contextlib.contextmanager
-def guarding(task: Task, *, warn: bool = True) -> Iterator[None]:
-    """Confines the server that starts inside the block to the loopback device, if its address is a loopback one.
-
-    TensorFlow's server has no authentication and listens on every interface, whatever address it is given.
-    """
-    started, confined = threading.Event(), threading.Event()
-
-    def confine() -> None:
-        with contextlib.suppress(OSError, AttributeError, psutil.Error):  # SO_BINDTODEVICE is Linux's alone.
-            while True:
-                last_try = started.wait(0.005)
-                if _bind_to_loopback(task.port):
-                    confined.set()
-                if last_try or confined.is_set():
-                    return
-
-    thread = threading.Thread(target=confine)
-    if task.is_loopback:
-        thread.start()
-    try:
-        yield
-    finally:
-        started.set()
-    if task.is_loopback:
-        thread.join()
-    if warn and not confined.is_set():
-        say(f"Warning: whoever can reach port {task.port} ({task.name}) can run code as you. Fence it with a firewall.")
-
-
-def _bind_to_loopback(port: int) -> bool:
-    connections = psutil.Process().net_connections("tcp")
-    listeners = [item.fd for item in connections if item.status == psutil.CONN_LISTEN and item.laddr[1] == port]
-    for descriptor in listeners:
-        with socket.socket(fileno=os.dup(descriptor)) as listener:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-    return bool(listeners)
 
 
 def prepare(task: Task, peers: Iterable[Task]) -> None:

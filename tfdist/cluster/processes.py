@@ -21,7 +21,7 @@ import psutil
 from tqdm import tqdm
 
 from tfdist import console
-from tfdist.cluster import reaper, signals, tensorflow_setup
+from tfdist.cluster import private, reaper, signals, tensorflow_setup
 from tfdist.cluster.config import RESTART_WINDOW_SECONDS
 from tfdist.errors import ReportedError, TfdistError
 from tfdist.settings import registry
@@ -44,12 +44,13 @@ class Child:
     A fork shares the imported TensorFlow, which saves seconds and most of a task's memory.
     """
 
-    def __init__(self, name: str, function: Callable[[], int]) -> None:
+    def __init__(self, name: str, function: Callable[[], int], network: private.PrivateNetwork | None = None) -> None:
+        entrance = network.entrance if network else None
         context: Any = multiprocessing.get_context("fork" if tensorflow_setup.can_fork() else "spawn")
         self._ending = context.RawValue(_Ending, _NO_RESULT)
-        arguments = (name, function, os.getpid(), self._ending, registry.snapshot())
+        arguments = (name, function, os.getpid(), self._ending, registry.snapshot(), entrance)
         self._process = context.Process(target=_child_main, args=arguments, name=name)
-        with signals.blocked():
+        with signals.blocked(), private.spawning_into(entrance):
             self._process.start()
 
     @property
@@ -110,15 +111,23 @@ class Child:
         self._process.join()
 
 
-def _child_main(name: str, function: Callable[[], int], parent: int, ending: _Ending, flags: Any) -> NoReturn:
+def _child_main(
+    name: str, function: Callable[[], int], parent: int, ending: _Ending, flags: Any, entrance: private.Entrance | None
+) -> NoReturn:
     gc.freeze()  # Or the first collection would touch, and so copy, every page that is shared with the parent.
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     _prctl(_PR_SET_NAME, name.encode()[:15])
     tqdm.set_lock(threading.RLock())  # Its own is shared between forks, and one that is killed never releases it.
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
-    tensorflow_setup.quiet_tensorflow()
-    registry.adopt(flags)
-    run_and_exit(function, ending)
+
+    def run() -> int:
+        if entrance:
+            private.join(entrance)
+        threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+        tensorflow_setup.quiet_tensorflow()
+        registry.adopt(flags)
+        return function()
+
+    run_and_exit(run, ending)
 
 
 def _prctl(option: int, value: int | bytes) -> None:

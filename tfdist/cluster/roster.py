@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from tfdist.cluster import network, processes, signals
 from tfdist.cluster.config import ClusterConfig
+from tfdist.cluster.private import PrivateNetwork
 from tfdist.cluster.spec import Cluster, Task
 from tfdist.console import say
 from tfdist.errors import TfdistError, UserError
@@ -21,11 +22,12 @@ class Roster:
         answering: The tasks that answered the latest probe.
     """
 
-    def __init__(self, cluster: Cluster, config: ClusterConfig, serve: Serve) -> None:
+    def __init__(self, cluster: Cluster, config: ClusterConfig, serve: Serve, private: PrivateNetwork | None) -> None:
         self.answering: set[Task] = set()
         self._cluster = cluster
         self._config = config
         self._serve = serve
+        self._private = private
         self._children: dict[Task, processes.Child] = {}
         self._budgets = {task: processes.RestartBudget(config.max_restarts) for task in cluster.owned}
         # When each task that is thought to be alive counts as lost if it stays silent.
@@ -56,7 +58,7 @@ class Roster:
 
     def update(self) -> set[Task]:
         """Probes every task, and returns those that have just been lost. Owned ones are started again."""
-        answers = network.probe_all(self._cluster.servers)
+        answers = network.probe_all(self._cluster.servers, self._private)
         for task, until in list(self._exiled_until.items()):
             if answers[task] is network.Answer.REFUSED or time.monotonic() > until:
                 del self._exiled_until[task]
@@ -118,6 +120,6 @@ class Roster:
 
     def _start(self, task: Task) -> None:
         serve = functools.partial(self._serve, task, task in self._have_hung)
-        self._children[task] = processes.Child(f"tfdist-{task.job}{task.index}", serve)
+        self._children[task] = processes.Child(f"tfdist-{task.job}{task.index}", serve, self._private)
         self._answer_by[task] = time.monotonic() + self._config.startup_timeout
         self._starting.add(task)

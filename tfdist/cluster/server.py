@@ -15,6 +15,7 @@ import tensorflow as tf
 from tfdist import watchdog
 from tfdist.cluster import (
     devices,
+    fence,
     generators,
     hangs,
     messages,
@@ -102,7 +103,6 @@ class _Server:
 
     def _start(self) -> tuple[object, ...]:
         task, cluster = self._task, self._cluster
-        network.prepare(task, [*cluster.servers, cluster.leader])
         cores = cluster.cores_of(task)
         tensorflow_setup.claim_devices(cores, gpu=None)  # A worker takes its GPU once it knows the network.
         tensorflow_setup.one_blas_thread()
@@ -112,8 +112,8 @@ class _Server:
             device_count={"GPU": 0}, intra_op_parallelism_threads=cores, inter_op_parallelism_threads=max(2, cores)
         )
         spec = tf.train.ClusterSpec(addresses(cluster.servers))
-        with network.guarding(task):
-            server = tf.distribute.Server(spec, task.job, task.index, protocol="grpc", config=options)
+        start = functools.partial(tf.distribute.Server, spec, task.job, task.index, protocol="grpc", config=options)
+        server = fence.start_server(task, cluster, start)
         processes.tie_forks()
         return receiver, server
 

@@ -1,6 +1,7 @@
 """Which tasks a cluster has and which of them this process is, from flags, `TF_CONFIG` or Slurm."""
 
 import dataclasses
+import ipaddress
 import json
 import os
 import re
@@ -8,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tfdist import json_values
-from tfdist.cluster import network, schedulers
+from tfdist.cluster import network, private, schedulers
 from tfdist.cluster.config import ClusterConfig, usable_cores
 from tfdist.cluster.network import Task
 from tfdist.console import say
@@ -26,6 +27,8 @@ class Cluster:
         chief: A task that only coordinates. Without one, worker 0's process starts the coordinator beside its worker.
         me: The task that this process was started as; None if it starts them all.
         cores: What a scheduler has given each task.
+        is_private: Its tasks all start here, and are to have a network of their own.
+        guests: The hosts of `--allow_hosts`.
     """
 
     ps: tuple[Task, ...]
@@ -33,6 +36,8 @@ class Cluster:
     chief: Task | None = None
     me: Task | None = None
     cores: int | None = None
+    is_private: bool = False
+    guests: tuple[str, ...] = ()
 
     @property
     def servers(self) -> tuple[Task, ...]:
@@ -42,6 +47,11 @@ class Cluster:
     def leader(self) -> Task:
         """The task whose process supervises the run."""
         return self.chief or self.workers[0]
+
+    @property
+    def hosts(self) -> list[str]:
+        """Those that may connect to a task."""
+        return [*(task.host for task in (*self.servers, self.leader)), *self.guests]
 
     @property
     def leads(self) -> bool:
@@ -71,11 +81,37 @@ def addresses(tasks: Iterable[Task]) -> dict[str, list[str]]:
 
 
 def resolve(config: ClusterConfig) -> Cluster | None:
-    """The cluster that the flags, or else `TF_CONFIG`, or else `srun` describe. None means one process with no ports.
+    """The cluster that the run will have. None means one process, also for want of a private network."""
+    cluster = describe(config)
+    return None if cluster and cluster.is_private and not private.is_available() else cluster
+
+
+def describe(config: ClusterConfig) -> Cluster | None:
+    """The cluster that the flags, or else `TF_CONFIG`, or else `srun` ask for. None means one process with no ports.
 
     Raises:
         SystemExit: With status 0, in the evaluator task that Kubeflow or an Estimator's launcher may add.
     """
+    cluster = _find(config)
+    if cluster is None or cluster.me or config.open_ports:
+        return cluster and dataclasses.replace(cluster, guests=tuple(map(_guest, config.allow_hosts)))
+    # A private network has no address but this one.
+    ps, workers = (
+        tuple(dataclasses.replace(task, host=LOOPBACK) for task in job) for job in (cluster.ps, cluster.workers)
+    )
+    return dataclasses.replace(_cluster(ps, workers, None, None, ""), is_private=True)
+
+
+def _guest(text: str) -> str:
+    try:
+        return str(ipaddress.ip_network(text.strip(), strict=False))
+    except ValueError:
+        if re.fullmatch(r"[\w.-]+", text.strip()) and not re.fullmatch(r"[\d.\s]+", text):
+            return text.strip()
+    raise UserError(f"--allow_hosts: {text!r} is not a name, an address, or a network such as 10.0.0.0/24")
+
+
+def _find(config: ClusterConfig) -> Cluster | None:
     _leave_if_evaluator(config.job_name)
     job = _job(config.job_name, "--job_name") if config.job_name else None
     if config.num_workers == 0:

@@ -10,11 +10,13 @@ import enum
 import functools
 import signal
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tfdist.cluster import network, processes, schedulers, signals
 from tfdist.cluster.cluster_executor import dismiss
 from tfdist.cluster.config import ClusterConfig
+from tfdist.cluster.fence import Fence
+from tfdist.cluster.private import PrivateNetwork
 from tfdist.cluster.roster import Roster, Serve
 from tfdist.cluster.silences import Silences
 from tfdist.cluster.spec import Cluster, Task
@@ -43,19 +45,27 @@ Coordinate = Callable[[Task, Sequence[Task], Silences], int]
 class Supervisor:
     """Starts this process's share of the tasks, and one coordinator after another until the run ends."""
 
-    def __init__(self, cluster: Cluster, config: ClusterConfig, serve: Serve, coordinate: Coordinate) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        config: ClusterConfig,
+        serve: Serve,
+        coordinate: Coordinate,
+        private: PrivateNetwork | None,
+    ) -> None:
         self._cluster = cluster
         self._config = config
         self._coordinate = coordinate
         self._save_seconds = max(_SAVE_SECONDS, config.peer_timeout)
-        self._roster = Roster(cluster, config, serve)
+        self._roster = Roster(cluster, config, serve, private)
+        self._private = private
         self._budget = processes.RestartBudget(config.max_restarts)
         self._signals: list[float] = []  # When each arrived.
         self._first_signal: int | None = None
 
     def run(self) -> int:
         """Returns every task's exit status once no process is left, or raises why the run cannot go on."""
-        for task in [*self._cluster.owned, self._chief()]:
+        for task in [] if self._private else [*self._cluster.owned, self._chief()]:
             network.require_free(task)
         why: str | int = "the chief stopped with an error; its output has the cause"
         with signals.handling(self._on_signal, signals.STOP), surviving_closed_output():
@@ -73,14 +83,15 @@ class Supervisor:
         self._signals.append(time.monotonic())
 
     def _chief(self) -> Task:
-        port = self._config.chief_port or network.free_ports(1)[0]
+        port = self._config.chief_port or network.free_ports(1, self._private)[0]
         return self._cluster.chief or Task("chief", 0, self._cluster.leader.host, port)
 
     def _coordinate_to_the_end(self) -> Outcome:
         first = True
         while members := self._gather(first):
             chief, silences = self._chief(), Silences(len(self._cluster.workers), self._config.step_timeout)
-            coordinator = processes.Child("tfdist-chief", functools.partial(self._coordinate, chief, members, silences))
+            coordinate = functools.partial(self._coordinate, chief, members, silences)
+            coordinator = processes.Child("tfdist-chief", coordinate, self._private)
             try:
                 changed = self._watch(coordinator, chief, members, silences)
             except BaseException:
@@ -115,8 +126,7 @@ class Supervisor:
         patience = getattr(self._config, name)
         began = announced = time.monotonic()
         viable_since = float("inf")
-        # While no coordinator runs, the other tasks must still hear a separate chief, or they would leave.
-        with network.standing_in(cluster.chief) if cluster.chief else contextlib.nullcontext():
+        with self._standing_in():
             while not self._signals:
                 roster.update()
                 now = time.monotonic()
@@ -131,7 +141,8 @@ class Supervisor:
                     return members
                 needed = [task for task in missing if task.job == "ps"] or missing
                 if not viable and now - began > patience and not any(map(roster.is_starting, needed)):
-                    advice = "Start it, or correct its address." if first else "Start all tasks again to resume."
+                    start = "Start it, correct its address, or see --allow_hosts."
+                    advice = start if first else "Start all tasks again to resume."
                     raise TfdistError(f"{_list(needed)} did not answer within {patience:g} s (--{name}). {advice}")
                 if now - announced > (3 if announced == began else 15):
                     limit = viable_since + self._config.peer_timeout if viable else began + patience
@@ -139,6 +150,15 @@ class Supervisor:
                     announced = now
                 time.sleep(0.1)
         return []
+
+    @contextlib.contextmanager
+    def _standing_in(self) -> Iterator[None]:
+        """While no coordinator runs, the other tasks must still hear a separate chief, or they would leave."""
+        with contextlib.ExitStack() as stack:
+            if chief := self._cluster.chief:
+                fence = stack.enter_context(contextlib.closing(Fence(chief, self._cluster.hosts)))
+                stack.enter_context(network.standing_in(chief, fence.around(warn=False)))
+            yield
 
     def _watch(self, coordinator: processes.Child, chief: Task, members: Sequence[Task], silences: Silences) -> bool:
         """Returns when the coordinator has ended or must be killed: True if that is because the tasks changed."""
@@ -166,7 +186,7 @@ class Supervisor:
                 return True
             if not coordinator.is_alive:
                 return False
-            if network.probe(chief) is network.Answer.PRESENT:
+            if network.probe(chief, self._private) is network.Answer.PRESENT:
                 heard, starting_until = time.monotonic(), 0.0
             elif time.monotonic() < starting_until and not coordinator.is_frozen:
                 heard = time.monotonic()  # It opens its port only once it has read the checkpoint.
@@ -192,7 +212,7 @@ class Supervisor:
             answers = network.probe_all(task for task in foreign if not self._roster.is_exiled(task))
             if not (present := [task for task, answer in answers.items() if answer is network.Answer.PRESENT]):
                 return
-            tell = functools.partial(dismiss, self._chief(), present, self._cluster.leader, why)
+            tell = functools.partial(dismiss, self._chief(), present, self._cluster, why)
             messenger = processes.Child("tfdist-chief", tell)
             messenger.wait(patience)
             messenger.end()

@@ -18,6 +18,7 @@ from tfdist.cluster.config import usable_cores
 from tfdist.cluster.executors import Executor
 from tfdist.cluster.host import catching_exit
 from tfdist.cluster.network import Task
+from tfdist.cluster.private import PrivateNetwork, UnavailableError
 from tfdist.cluster.server import serve
 from tfdist.cluster.silences import Silences
 from tfdist.cluster.spec import Cluster
@@ -50,7 +51,7 @@ def train(system: type[System[Any]], config: TrainingConfig, *, hooks: Sequence[
         SystemExit: A scheduler's signal has stopped the run, which is saved. The status tells it that work is left.
     """
     tf1_hooks.require_usable(hooks)
-    cluster = spec.resolve(config)
+    cluster = spec.describe(config)
     if cluster and cluster.me and not cluster.leads:
         tensorflow_setup.quiet_tensorflow()
         processes.run_and_exit(functools.partial(serve, system, config, cluster, cluster.me))
@@ -61,14 +62,32 @@ def train(system: type[System[Any]], config: TrainingConfig, *, hooks: Sequence[
             expected = restoring.preview(system, config)
             directory = stack.enter_context(run_directory.claim(system.name, config))
             identity = directory.path.stat()
-        cluster = spec.resolve(expected)  # The number of workers may follow from stored settings.
+        cluster = spec.describe(expected)  # The number of workers may follow from stored settings.
         workers = len(cluster.workers) if cluster else config.num_threads or expected.default_workers()
+        private = _private_network(stack) if cluster and cluster.is_private else None
+        if cluster and cluster.is_private and not private:
+            cluster, config = None, config.overridden(num_workers=0, num_threads=workers)
         first_seconds = multiprocessing.RawValue("d", -1.0)
         launch = loop.Launch(system, config, directory, home, identity, hooks, workers, uuid.uuid4().hex, first_seconds)
         if cluster:
             launch = dataclasses.replace(launch, memory=stack.enter_context(hook_memory.kept_for(hooks)))
-        if status := _on_cluster(launch, cluster, bool(expected.eval_every)) if cluster else _on_threads(launch):
+        status = _on_cluster(launch, cluster, private, bool(expected.eval_every)) if cluster else _on_threads(launch)
+        if status:
             raise SystemExit(status)
+
+
+def _private_network(stack: contextlib.ExitStack) -> PrivateNetwork | None:
+    """A local cluster's network. Says why if there can be none."""
+    try:
+        private = stack.enter_context(PrivateNetwork())
+        private.require_entry()
+    except UnavailableError as error:
+        say(
+            f"Training in one process, since a cluster cannot have a private network here ({error}). "
+            "--open_ports starts one all the same, through which any user of this machine can run code as you."
+        )
+        return None
+    return private
 
 
 def _on_threads(launch: loop.Launch) -> int:
@@ -148,22 +167,22 @@ class _RescueHook(Hook):
         processes.run_and_exit(save)
 
 
-def _on_cluster(launch: loop.Launch, cluster: Cluster, evaluates: bool) -> int:
+def _on_cluster(launch: loop.Launch, cluster: Cluster, private: PrivateNetwork | None, evaluates: bool) -> int:
     if cluster.me is None:
         say(f"Starting a local cluster of {len(cluster.ps)} ps and {len(cluster.workers)} worker(s).")
     serve_task = functools.partial(serve, launch.system, launch.config, cluster)
-    coordinate = functools.partial(_coordinate, launch, cluster.leader, evaluates)
+    coordinate = functools.partial(_coordinate, launch, cluster, evaluates)
     with sizing_spawned_tasks() if cluster.me is None else contextlib.nullcontext():
-        return Supervisor(cluster, launch.config, serve_task, coordinate).run()
+        return Supervisor(cluster, launch.config, serve_task, coordinate, private).run()
 
 
 def _coordinate(
-    launch: loop.Launch, leader: Task, evaluates: bool, chief: Task, tasks: Sequence[Task], silences: Silences
+    launch: loop.Launch, cluster: Cluster, evaluates: bool, chief: Task, tasks: Sequence[Task], silences: Silences
 ) -> Outcome:
     """The body of a coordinator's process."""
 
     def connect(*_: object) -> ClusterExecutor:
-        executor = ClusterExecutor(chief, tasks, leader, silences, warn=not launch.has_trained)
+        executor = ClusterExecutor(chief, tasks, cluster, silences, warn=not launch.has_trained)
         _kept.append(executor)
         return executor
 

@@ -1,0 +1,203 @@
+"""The private network of a local cluster, whose ports no other process of the machine can reach.
+
+TensorFlow's server takes no credentials, so anyone who can connect can run ops as its user. But on Linux each thread
+belongs to a network namespace, and a new thread to that of its creator. So every task starts its server from one thread
+that has joined the cluster's namespace. gRPC opens its connections on its own threads, which all descend from that one.
+The main thread stays on the machine's network, with the environments and the hooks.
+
+Only root may join a network namespace outright. Anyone else first enters a user namespace, in which their ids are what
+they were. A process can do that only while it has one thread. The supervisor enters neither, since it may be a user's
+program: it probes with sockets that `keeper` makes.
+"""
+
+import contextlib
+import ctypes
+import multiprocessing.reduction
+import multiprocessing.spawn
+import os
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from tfdist.cluster import signals, tensorflow_setup
+from tfdist.errors import TfdistError, UserError
+
+T = TypeVar("T")
+
+_CAPABILITIES_V3 = 0x20080522
+_CAPABILITIES_BYTES = 24
+_inside: ThreadPoolExecutor | None = None
+_spawning = threading.Lock()
+
+
+class UnavailableError(Exception):
+    """This process cannot have a private network. The text says why."""
+
+
+class Entrance(NamedTuple):
+    """What a child needs to join: the descriptors of the namespaces, and the capabilities that it is to keep."""
+
+    capabilities: bytes
+    net: int
+    user: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        descriptors = [multiprocessing.reduction.DupFd(number) for number in self[1:] if number is not None]
+        return _inherited, (self.capabilities, descriptors)
+
+
+def _inherited(capabilities: bytes, descriptors: Sequence[Any]) -> Entrance:
+    return Entrance(capabilities, *(descriptor.detach() for descriptor in descriptors))
+
+
+class PrivateNetwork(contextlib.ExitStack):
+    """A network that has only a loopback device. It lasts until it is closed and its last task has ended.
+
+    Raises:
+        UnavailableError: The system has no such networks, or forbids them.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        if sys.platform != "linux":
+            raise UnavailableError("only Linux has network namespaces")
+        self._lock = threading.Lock()
+        try:
+            self.entrance = self._start_keeper()
+        except OSError as error:
+            self.close()
+            reason = error.strerror or error
+            raise UnavailableError(f"this system or container does not allow namespaces: {reason}") from None
+
+    def _start_keeper(self) -> Entrance:
+        self._keeper, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self.enter_context(self._keeper).settimeout(None)
+        argv = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
+        with theirs, signals.blocked():  # A scheduler signals every process, and the run needs this one until it ends.
+            process = subprocess.Popen(argv, stdin=theirs, stdout=subprocess.DEVNULL, start_new_session=True)
+        self.callback(self.enter_context(process).kill)
+        complaint, descriptors, _, _ = socket.recv_fds(self._keeper, 1024, 2)
+        for descriptor in descriptors:
+            self.callback(os.close, descriptor)
+            os.set_inheritable(descriptor, False)
+        if not descriptors:
+            raise OSError(complaint.decode())
+        capabilities = ctypes.create_string_buffer(_CAPABILITIES_BYTES)
+        _call("capget", _capabilities_header(), capabilities)
+        entrance = Entrance(capabilities.raw, *descriptors)
+        if entrance.user is not None:
+            _map_ids(Path(f"/proc/{process.pid}"))
+        return entrance
+
+    def require_entry(self) -> None:
+        """Raises `UnavailableError` unless a forked task can enter. A library may start a thread in every fork."""
+        if self.entrance.user is None or not tensorflow_setup.can_fork():
+            return
+        if (child := os.fork()) == 0:
+            os._exit(ctypes.CDLL(None).setns(self.entrance.user, 0) != 0)
+        if os.waitpid(child, 0)[1]:
+            raise UnavailableError("a library of this program starts a thread in every new process")
+
+    def socket(self) -> socket.socket:
+        """A new TCP socket of this network."""
+        with self._lock, contextlib.suppress(ConnectionError):
+            self._keeper.send(b".")
+            for descriptor in socket.recv_fds(self._keeper, 1, 1)[1]:
+                os.set_inheritable(descriptor, False)
+                return socket.socket(fileno=descriptor)
+        raise TfdistError("the process that keeps the cluster's network was killed. Run again to resume.")
+
+
+def is_available() -> bool:
+    """Whether a local cluster of this process would get a private network."""
+    if is_joined():
+        return True
+    with contextlib.suppress(UnavailableError), PrivateNetwork():
+        return True
+    return False
+
+
+def _map_ids(keeper: Path) -> None:
+    """Keeps every id as it is, if this process may map them all, as root may. Otherwise, keeps the user's own two."""
+    for name, own in (("uid_map", os.geteuid()), ("gid_map", os.getegid())):
+        ranges = [line.split() for line in Path("/proc/self", name).read_text().splitlines()]
+        try:
+            (keeper / name).write_text("".join(f"{first} {first} {count}\n" for first, _, count in ranges))
+        except PermissionError:
+            (keeper / "setgroups").write_text("deny")  # The groups that the user is in still open their files.
+            (keeper / name).write_text(f"{own} {own} 1\n")
+
+
+@contextlib.contextmanager
+def spawning_into(entrance: Entrance | None) -> Iterator[None]:
+    """A process that this thread spawns inside the block enters the user namespace before it imports anything.
+
+    The imports start threads, and multiprocessing offers no step ahead of them but its command line.
+    """
+    if entrance is None or entrance.user is None:
+        yield
+        return
+
+    def command_line(**keywords: Any) -> list[str]:
+        argv = plain(**keywords)
+        if threading.get_ident() == thread:
+            program = argv.index("-c") + 1
+            argv[program] = f"import ctypes; ctypes.CDLL(None).setns({entrance.user}, 0); {argv[program]}"
+        return argv
+
+    with _spawning:
+        plain, thread = multiprocessing.spawn.get_command_line, threading.get_ident()
+        multiprocessing.spawn.get_command_line = command_line
+        try:
+            yield
+        finally:
+            multiprocessing.spawn.get_command_line = plain
+
+
+def join(entrance: Entrance) -> None:
+    """Gives a new process the thread on which `inside` runs. Call it before any other thread starts."""
+    global _inside
+
+    def drop_capabilities() -> None:
+        """Entering a user namespace gives a thread all of them, with which it could write a read-only file."""
+        if entrance.user is not None:
+            _call("capset", _capabilities_header(), entrance.capabilities)
+
+    try:
+        if entrance.user is not None and not os.path.samestat(
+            os.fstat(entrance.user), Path("/proc/self/ns/user").stat()
+        ):
+            _call("setns", entrance.user, 0)
+        _inside = ThreadPoolExecutor(1, "private")
+        inside(lambda: _call("setns", entrance.net, 0))
+        inside(drop_capabilities)
+        drop_capabilities()
+    except OSError as error:
+        raise UserError(
+            f"a task cannot join the cluster's private network: {error.strerror}. Give --num_workers=0, or "
+            "--open_ports if you trust every user of this machine."
+        ) from None
+
+
+def is_joined() -> bool:
+    """Whether this process is a task on a private network."""
+    return _inside is not None
+
+
+def inside(function: Callable[[], T]) -> T:
+    """Calls `function` on the cluster's network: the private one if this process has joined it, else the machine's."""
+    return _inside.submit(function).result() if _inside else function()
+
+
+def _capabilities_header() -> ctypes.Array[ctypes.c_uint32]:
+    return (ctypes.c_uint32 * 2)(_CAPABILITIES_V3, 0)
+
+
+def _call(name: str, *arguments: object) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), name)(*arguments):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
