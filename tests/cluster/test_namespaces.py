@@ -1,18 +1,21 @@
 """Clusters over real network hosts, made of network namespaces. These need root and iproute2."""
 
 import contextlib
+import ctypes
 import os
-import re
-import shlex
 import shutil
+import socket
 import subprocess
-import sys
+import threading
+from pathlib import Path
 
-import psutil
 import pytest
 
+import tfdist
 from tests.cluster.running import assert_one_curve, next_line, start_toy
-from tests.helpers import ROOT, wait_until
+from tests.helpers import wait_until
+from tests.toy import Config
+from tfdist.cluster import fence, network, spec
 
 
 class Hosts(contextlib.ExitStack):
@@ -38,17 +41,28 @@ class Hosts(contextlib.ExitStack):
     def prefix(self, host):
         return ["ip", "netns", "exec", self.names[host]]
 
-    def can_connect(self, host, address, port):
-        code = f"import socket; s = socket.socket(); s.settimeout(3); print(s.connect_ex(({address!r}, {port})))"
-        return int(subprocess.check_output([*self.prefix(host), sys.executable, "-S", "-c", code])) == 0
+    @contextlib.contextmanager
+    def entered(self, host):
+        """Puts this thread on that host for the block."""
+        with Path("/proc/thread-self/ns/net").open() as home, Path("/run/netns", self.names[host]).open() as there:
+            assert ctypes.CDLL(None).setns(there.fileno(), 0) == 0
+            try:
+                yield
+            finally:
+                assert ctypes.CDLL(None).setns(home.fileno(), 0) == 0
+
+    def can_connect(self, host, address, port, patience=0.3):
+        with self.entered(host), contextlib.suppress(OSError), socket.create_connection((address, port), patience):
+            return True
+        return False
 
 
 @pytest.mark.slow
 def test_five_hosts_train_and_survive_partitions(tmp_path):
     addresses = [f"192.0.2.{i + 1}:2222" for i in range(5)]
     flags = [f"--worker_hosts={','.join(addresses[:3])}", f"--ps_hosts={','.join(addresses[3:])}", "--units=6"]
-    flags += ["--pause=0.05", "--recovery_secs=0.5", "--control="]
-    with Hosts(5) as hosts:
+    flags += ["--pause=0.05", "--recovery_secs=0.5", "--control=", "--chief_port=2223", "--allow_hosts=192.0.2.7"]
+    with Hosts(7) as hosts:
         tasks = []
         for i, (job, index) in enumerate([("worker", 0), ("worker", 1), ("worker", 2), ("ps", 0), ("ps", 1)]):
             (folder := tmp_path / str(i)).mkdir()
@@ -56,7 +70,8 @@ def test_five_hosts_train_and_survive_partitions(tmp_path):
             tasks.append(hosts.enter_context(start_toy(folder, *flags, *own, namespace=hosts.names[i])))
         chief, folder = tasks[0], tmp_path / "0"
         next_line(folder, chief, lambda line: line["step"] > 10 and set(line["by"]) == {0, 1, 2})
-        assert "whoever can reach port 2222 (ps 0) can run code" in tasks[3].output
+        for address, port in [("192.0.2.1", 2222), ("192.0.2.1", 2223), ("192.0.2.4", 2222)]:
+            assert [hosts.can_connect(host, address, port, 1) for host in (1, 5, 6)] == [True, False, True]
 
         hosts.ip(-1, "link set port1 down")
         next_line(folder, chief, lambda line: line["workers"] == 2 and set(line["by"]) == {0, 2})
@@ -75,8 +90,8 @@ def test_five_hosts_train_and_survive_partitions(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_loopback_cluster_refuses_other_hosts(tmp_path):
-    flags = ["--num_workers=1", "--pause=0.05"]
+def test_open_ports_are_still_closed_to_other_hosts(tmp_path):
+    flags = ["--num_workers=1", "--pause=0.05", "--open_ports"]
     with Hosts(2) as hosts, start_toy(tmp_path, *flags, namespace=hosts.names[0]) as process:
         next_line(tmp_path, process)
         sockets = subprocess.check_output([*hosts.prefix(0), "ss", "-Hltn"], text=True)
@@ -84,25 +99,81 @@ def test_a_loopback_cluster_refuses_other_hosts(tmp_path):
         assert len(ports) == 3  # The ps, the worker and the coordinator.
         assert [hosts.can_connect(0, "127.0.0.1", port) for port in ports] == [True] * 3
         assert [hosts.can_connect(1, "192.0.2.1", port) for port in ports] == [False] * 3
-        assert "Warning" not in process.output
 
-        # The refusals mean something only if an ordinary server can be reached.
-        code = "import socket, time; s = socket.create_server(('', 2222)); time.sleep(100)"
-        server = psutil.Popen([*hosts.prefix(0), sys.executable, "-S", "-c", code])
-        hosts.callback(server.kill)
-        assert wait_until(lambda: hosts.can_connect(1, "192.0.2.1", 2222), 20)
+        with hosts.entered(0):  # The refusals mean something only if an ordinary server can be reached.
+            hosts.enter_context(socket.create_server(("", 2222)))
+        assert hosts.can_connect(1, "192.0.2.1", 2222)
 
 
-def test_the_manuals_firewall_lets_only_the_clusters_hosts_in():
-    if not shutil.which("nft"):
-        pytest.skip("the rules need nftables")
-    rules = re.findall(r"^nft .*", (ROOT / "docs" / "clusters.md").read_text(), re.MULTILINE)
-    listen = "import socket, sys; server = socket.create_server(('', 2222)); print(flush=True); sys.stdin.read()"
-    with Hosts(3) as hosts:
-        command = [*hosts.prefix(0), sys.executable, "-S", "-c", listen]
-        server = hosts.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
-        server.stdout.readline()
-        assert hosts.can_connect(2, "192.0.2.1", 2222)
-        for rule in rules:
-            subprocess.run([*hosts.prefix(0), *shlex.split(rule.replace("10.0.0.0/29", "192.0.2.2/32"))], check=True)
-        assert [hosts.can_connect(host, "192.0.2.1", 2222) for host in range(3)] == [True, True, False]
+@pytest.fixture
+def hosts(monkeypatch):
+    """Four, with this thread on the first."""
+    monkeypatch.setattr(fence, "REFRESH_SECONDS", 0.05)
+    with Hosts(4) as hosts, hosts.entered(0):
+        yield hosts
+
+
+def stand_in(hosts, admitted):
+    """The stand-in for a chief on the first host. It is fenced as any task is."""
+    chief = network.Task("chief", 0, "192.0.2.1", 2222)
+    fenced = hosts.enter_context(contextlib.closing(fence.Fence(chief, [chief.host, *admitted])))
+    hosts.enter_context(network.standing_in(chief, fenced.around()))
+
+
+def who_can_connect(hosts, address="192.0.2.1"):
+    return [host for host in range(4) if hosts.can_connect(host, address, 2222)]
+
+
+def test_a_fence_admits_its_own_host_and_the_listed_addresses_of_both_versions(hosts):
+    for i in range(4):
+        hosts.ip(i, f"address add 2001:db8:{i // 3}::{i + 1}/32 dev eth0 nodad")
+    many = [f"198.18.{i // 100}.{2 * (i % 100)}" for i in range(500)]
+    stand_in(hosts, ["192.0.2.2/31", "2001:db8::2", "2001:db8:1::/48", *many])
+    assert who_can_connect(hosts) == [0, 1, 2]
+    assert who_can_connect(hosts, "2001:db8::1") == [0, 1, 3]
+
+
+def test_a_fence_follows_a_name_that_comes_late_moves_and_goes(hosts, monkeypatch):
+    answer, look_up = socket.gaierror(socket.EAI_NONAME, "unknown"), socket.getaddrinfo
+
+    def name_server(host, *arguments, **keywords):
+        if host == "pod" and isinstance(answer, Exception):
+            raise answer
+        return look_up(answer if host == "pod" else host, *arguments, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", name_server)
+    stand_in(hosts, ["pod"])
+    busy, gone = socket.gaierror(socket.EAI_AGAIN, "busy"), answer
+    for answer, admitted in [(gone, [0]), ("192.0.2.2", [0, 1]), ("192.0.2.3", [0, 2]), (busy, [0, 2]), (gone, [0])]:  # noqa: B007
+        wait_until(lambda admitted=admitted: who_can_connect(hosts) == admitted, 20)
+
+
+def test_no_stranger_gets_in_before_the_fence_has_found_the_server(hosts, monkeypatch):
+    has_knocked, find = threading.Event(), fence._listeners
+    monkeypatch.setattr(fence, "_listeners", lambda port: has_knocked.wait() and find(port))
+    fenced = hosts.enter_context(
+        contextlib.closing(fence.Fence(network.Task("ps", 0, "192.0.2.1", 2222), ["192.0.2.2"]))
+    )
+    for i in range(2):
+        hosts.ip(2 * i, f"address add 2001:db8::{i + 1}/64 dev eth0 nodad")
+    with fenced.around():
+        hosts.enter_context(
+            socket.create_server(("", 2222), family=socket.AF_INET6, dualstack_ipv6=True, reuse_port=True)
+        )
+        early = [hosts.can_connect(2, address, 2222, 0.05) for address in ("192.0.2.1", "2001:db8::1") * 8]
+        has_knocked.set()
+    assert not any(early) and who_can_connect(hosts) == [0, 1]
+
+
+def test_a_host_that_sends_from_an_unlisted_address_names_the_remedy(hosts, monkeypatch):
+    monkeypatch.setattr(fence, "say", (said := []).append)
+    hosts.ip(0, "address add 198.51.100.1/24 dev eth0")
+    stand_in(hosts, ["192.0.2.2", "198.51.100.2"])
+    wait_until(lambda: said[1:], 20)
+    assert "reaches 198.51.100.2 from 198.51.100.1" in said[1] and "--allow_hosts=198.51.100.1" in said[1]
+
+
+@pytest.mark.parametrize("text", ["10.0.0.0/33", "10.0.0", "node:2222"])
+def test_a_guest_that_is_no_host_is_refused(text):
+    with pytest.raises(tfdist.UserError, match="--allow_hosts"):
+        spec.describe(Config.of(open_ports=True, allow_hosts=("node", text)))

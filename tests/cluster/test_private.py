@@ -88,8 +88,8 @@ def test_where_namespaces_are_forbidden_one_process_trains_and_says_why(as_a_use
         argv = [*as_a_user[:-1], "unshare", "-Ur", "sh", "-c", forbid, "sh", as_a_user[-1], "-m", "tests.toy"]
         with Process([*argv, "--num_workers=3", "--steps=1", "--run_dir=run"], folder / "log", cwd=folder) as process:
             assert process.wait() == 0, process.output
+        assert "Training in one process" in process.output and "does not allow namespaces" in process.output
         (line,) = metrics(folder / "run")
-    assert "Training in one process" in process.output and "does not allow namespaces" in process.output
     assert line["workers"] == 3 and set(line["pids"]) == {line["chief"]}
 
 
