@@ -88,7 +88,11 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
     )
 
     max_step: int = flag(80_000_000, "Global step at which training stops and the learning rate is 0.", minimum=0)
-    learning_rate: float = flag(0.0007, "Learning rate at step 0. It falls linearly.", minimum=0)
+    learning_rate: float = flag(
+        0.0007,
+        "Learning rate at step 0. It falls linearly. For vectors, a budget of few updates raises the default.",
+        minimum=0,
+    )
     optimizer: str = flag(
         "rmsprop",
         "The default is adam for PQN, and for a short budget unless RMSProp is tuned.",

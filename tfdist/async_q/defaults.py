@@ -12,6 +12,7 @@ _ROLLOUT_STEPS = {"n_step_q": 5, "pqn": 32}
 _EXPLORING_SHARE = 5  # Exploration falls over at most the first fifth of a budget.
 _TARGET_COPIES = 200
 _MOST_ACTORS = 64
+_LARGEST_RATE = 0.004
 _OF_RMSPROP = {"learning_rate", "decay", "epsilon", "momentum"}  # Whoever set one of these meant it for RMSProp.
 
 
@@ -29,6 +30,11 @@ def with_recipe(config: AsyncQConfig, *, follow_budget: bool = True) -> AsyncQCo
         config = config.with_defaults(decay=0.999, epsilon=1e-8)
     if not is_short:
         return config
+    if config.optimizer == "adam" and not config.images:
+        # Adam moves a weight by about the learning rate in an update. With few updates at the usual rate, the values
+        # would never grow to the size of the rewards, and the first weights would decide which action looks best.
+        updates = max(1, config.max_step // config.rollout_size * config.updates_per_rollout)
+        config = config.with_defaults(learning_rate=max(config.learning_rate, min(1 / updates, _LARGEST_RATE)))
     # The original's epsilon makes RMSProp's steps tiny. A small one needs weights that are scaled to their layers.
     return config.with_defaults(
         ep_end_t=max(1, config.max_step // _EXPLORING_SHARE),
