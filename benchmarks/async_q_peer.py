@@ -39,7 +39,7 @@ class Torso(BaseFeaturesExtractor):
 
 def breakout() -> gymnasium.Env:
     """Grey frames with their channel axis first."""
-    game = make_environment(AsyncQConfig(history_length=1, corrected=True), training=True)
+    game = make_environment(AsyncQConfig(history_length=1), training=True)
     return gymnasium.wrappers.TransformObservation(
         game, functools.partial(np.transpose, axes=(2, 0, 1)), gymnasium.spaces.Box(0, 255, (1, 84, 84), np.uint8)
     )

@@ -74,3 +74,13 @@ class Catch(gymnasium.Env):
 
 
 CATCH = register("Catch-v0", Catch)
+
+
+class Wager(Constant):
+    """One step. Action 0 pays 1, and action 1 pays 100 half the time."""
+
+    def step(self, action):
+        return 0, 100.0 * self.np_random.integers(2) if action else 1.0, True, False, {}
+
+
+WAGER = register("Wager-v0", Wager)

@@ -135,6 +135,13 @@ def test_schedules_follow_the_budget_except_under_the_original_preset(flags, sch
     assert [line.partition("Try ")[2].rstrip(".") for line in lines] == warnings
 
 
+def test_a_short_run_prefers_a_large_mean_to_a_sure_small_reward(tmp_path):
+    flags = ["--algorithm=pqn", f"--env_name={tasks.WAGER}", "--max_step=4000", "--hidden_size=16"]
+    tfdist("async_q", *flags, "--num_workers=0", "--num_threads=1", f"--run_dir={tmp_path}")
+    sure, risky = load_model(tmp_path).predict([[1]])["q"][0]
+    assert risky > max(sure, 1) + 0.5
+
+
 def test_another_algorithm_has_its_own_folder_and_a_time_limit_warns(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     flags = ["--algorithm=sarsa", "--env_name=CartPole-v1", "--num_workers=0", "--num_threads=1", "--max_seconds=0"]

@@ -10,7 +10,7 @@ from gymnasium import spaces, wrappers
 from gymnasium.envs.registration import EnvSpec
 
 from tests.envs import own
-from tests.helpers import metrics, tfdist, untrained
+from tests.helpers import Process, metrics, tfdist, untrained
 from tfdist import UserError, load_checkpoint, load_model
 from tfdist.envs import key_order, normalising
 from tfdist.envs.checks import Checked
@@ -122,6 +122,26 @@ def test_statistics_are_saved_resumed_and_frozen_and_act_includes_them(trainer, 
         assert exported(observation=tf.constant(raw))["action"].numpy().tolist() == best
         tuned = load_checkpoint(untrained(tmp_path / "tuned", "ppo", f"--init_from={run_dir}"))
         assert tuned.arrays[f"{OBSERVATIONS}/count"] == arrays[f"{OBSERVATIONS}/count"]
+
+
+@pytest.mark.slow
+def test_unreal_keeps_its_reward_statistics_and_act_applies_them(tmp_path):
+    own.train("unreal", tmp_path, "Cards", "--env_wrappers=gymnasium.wrappers:NormalizeReward", steps=32, picture=True)
+    assert metrics(tmp_path)[-1]["episode/return"] == 20
+    model, frame = load_model(tmp_path), np.zeros((84, 84, 3), np.uint8)
+    std = np.sqrt(model.checkpoint.arrays["tfdist/wrappers/NormalizeReward_0/variance"])
+    c, h = model.predict([frame], [[1, 0, 0, 0, 0, 2 / std]])["state"]
+    _, state = model.act(frame[:16, :16], None, [1] * 5, reward=2.0)
+    assert std > 2 and state[:-1] == pytest.approx(np.ravel([c, h]), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_cluster_pools_its_workers_statistics(tmp_path):
+    flags = [*own.TRAINERS["ppo"].format(steps=128).split(), f"--env_name={OWN}:normalised_ramp", "--num_workers=2"]
+    with Process.tfdist(*flags, f"--run_dir={tmp_path / 'run'}", log=tmp_path / "log") as process:
+        assert process.wait() == 0, process.output
+    # Each of the four environments has taken 32 steps, and has been reset four times.
+    assert load_checkpoint(tmp_path / "run").arrays[f"{OBSERVATIONS}/count"] == pytest.approx(128 + 16, abs=0.01)
 
 
 def test_act_refuses_where_it_cannot_follow_the_wrappers():
