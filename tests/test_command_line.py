@@ -86,6 +86,8 @@ def test_written_flags_read_back(tmp_path_factory, name, rate, sizes):
         ("thought_game --parallel=0", "--parallel=0: must be at least 1"),
         ("thought_game --learning_rate=nan", "must be a finite number"),
         ("thought_game --use_bn=maybe", "must be true or false"),
+        ("thought_game --nouse_bn=true", "--nouse_bn takes no value"),
+        ("thought_game --flagfile=~nobody_at_all/flags", "there is no such home folder"),
         ("thought_game --preset=tune", "Did you mean tuned?"),
         ("thought_game --flagfile=absent.txt", "cannot read the flagfile absent.txt"),
         ("thought_game train_iters=3", "unexpected argument 'train_iters=3'"),

@@ -195,6 +195,16 @@ def test_a_job_with_a_table_is_measured_in_iterations(read):
         read(text, throughputs={"resnet50": {1: 2.0}})
 
 
+def test_a_row_that_looks_like_the_numbers_of_the_columns_is_a_job(read):
+    assert len(read("1,2,3\n4,2,3\n", "submit_time=1", "gpus=2", "duration=3")[0]) == 2
+
+
+@pytest.mark.parametrize("case", [("1,2,3", "gpus=2", "duration=3"), (SWF, "submit_time=")])
+def test_a_file_without_a_header_needs_its_columns_too(read, case):
+    with pytest.raises(UserError, match="has no column submit_time"):
+        read(*case)
+
+
 def test_a_workload_past_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(workload_file, "MAX_JOBS", 1)
     with pytest.raises(UserError, match="more than 1 jobs, which is the limit"):

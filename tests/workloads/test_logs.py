@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.workloads.test_files import FIXED_WIDTH
 from tfdist.envs.gpu_cluster.loading import load_workloads
 from tfdist.envs.gpu_cluster.settings import WorkloadSettings
 
@@ -159,3 +160,13 @@ def test_any_other_odd_sacct_row_is_skipped_and_named(read, odd):
 def test_a_dump_that_is_cut_off_keeps_its_whole_rows(read):
     jobs, said = read(*sacct(), "804|last|2025-10-26T04:0")
     assert len(jobs) == 3 and "1 with too few or too many cells (row 5)" in said
+
+
+@pytest.mark.parametrize("name", ["1.5b", "c++"])
+def test_a_name_in_place_of_the_id_is_no_step_and_is_not_cut_short(read, name):
+    assert read(*sacct(COLUMNS[1:], JobName=name))[0][name] == (3600, 1, 600)
+
+
+def test_a_line_break_in_a_fixed_width_dump_loses_only_its_job(read):
+    jobs, said = read(FIXED_WIDTH.replace("my job", "my\njob"))
+    assert jobs == {"502": (0, 1, 1200)} and "row 3" in said

@@ -16,6 +16,7 @@ _BOOLEAN_WORDS = {"true", "false", "t", "f", "1", "0"}
 _MAX_FLAGFILES = 100
 _MAX_FLAGFILE_BYTES = 4 << 20
 _MAX_ARGUMENTS = 20_000
+_LONGEST_NAME = 100  # For an unknown name, absl looks for similar ones by recursion over its letters.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,12 +77,16 @@ def rewrite(argv: Sequence[str], vocabulary: Vocabulary, command: str, *, keep_u
             continue
         spelling, equals, value = argument.lstrip("-").partition("=")
         key, text = normal(spelling), value if equals else None
-        negated = vocabulary.find(spelling[2:].lstrip("-_")) if key.startswith("no") and text is None else None
+        if not 0 < len(key) <= _LONGEST_NAME:
+            raise UserError(f"{argument[:80]!r} is no flag; a flag is written --name=value")
+        negated = vocabulary.find(spelling.strip()[2:].lstrip("-_")) if key.startswith("no") else None
         if name := vocabulary.find(spelling):
             if text is None and name in vocabulary.switches:
                 text = _boolean_word(queue) or "true"
             result.known.append((name, _value(name, text, queue)))
         elif negated and negated in vocabulary.switches:
+            if text is not None:
+                raise UserError(f"--{key} takes no value: write --no{negated}, or --{negated}=true or false")
             result.known.append((negated, "false"))
         elif key in ("flagfile", "preset"):
             text = _value(key, text, queue)

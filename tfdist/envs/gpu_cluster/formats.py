@@ -33,10 +33,14 @@ def workload_records(text: str, columns: Columns) -> Records:
                 entries = list(map(sacct.json_job, entries))
             return json_records(entries, columns.missing)
         if columns.width:
-            return headerless_records(text, columns.width)
-        if _is_swf(text):
-            return Records(["id", "submit_time", "duration", "gpus"], "line 1", _swf_rows(text), "line")
-        return sacct.parsable_records(text, columns) or find_records(text, columns.missing)
+            records = headerless_records(text, columns.width)
+        elif _is_swf(text):
+            records = Records(["id", "submit_time", "duration", "gpus"], "line 1", _swf_rows(text), "line")
+        else:
+            records = sacct.parsable_records(text, columns) or find_records(text, columns.missing)
+        if absent := columns.missing(records.header):
+            raise NoHeaderError(records.header_place, records.header, absent)
+        return records
     except NoHeaderError as error:
         found = f" It has {', '.join(filter(None, map(str.strip, error.header)))}." if error.header else ""
         if "arrvtime" in map(letters, error.header):

@@ -60,7 +60,8 @@ class _Jobs:
         # The columns of starts and ends are reported as ignored unless they have decided something.
         self._used = {"end_time"} if "Unknown" in table.cells.get("end_time", ()) else set()
         # In this spelling the names are sacct's own.
-        table.is_log = table.names["submit_time"] == "Submit" and table.names.get("id") in ("JobID", "JobIDRaw")
+        names = set(table.names.values())
+        table.is_log = "Submit" in names and bool(names & {"JobID", "JobIDRaw", "AllocTRES", "ReqTRES", "AllocGRES"})
 
     @property
     def _rows(self) -> list[int]:
@@ -86,7 +87,8 @@ class _Jobs:
 
     def skip_steps_and_unfinished(self) -> None:
         from_sacct = not {"submit", "elapsed", *RESOURCE_LISTS}.isdisjoint(map(letters, self._table.names.values()))
-        if from_sacct:
+        has_ids = "name" not in letters(self._table.names.get("id", ""))  # A job may be called 1.5b or c++.
+        if from_sacct and has_ids:
             ids = self._cells("id")
             jobs = set(ids)
             # 501.0 without 501 is an id that has been through a spreadsheet.
@@ -94,9 +96,8 @@ class _Jobs:
             self._skip(steps, "as job steps")
         ends = zip(self._cells("state"), self._cells("end_time"), strict=True)
         self._skip([state.lower() in _UNFINISHED or end == "Unknown" for state, end in ends], "as pending or running")
-        if from_sacct:
-            for field in ("id", "gpus"):
-                self._refuse(np.array([cell.endswith("+") for cell in self._cells(field)]), field, _CUT_SHORT)
+        for field in ("id", "gpus") if from_sacct and has_ids else ("gpus",):
+            self._refuse(np.array([cell.endswith("+") for cell in self._cells(field)]), field, _CUT_SHORT)
 
     def read_gpus(self, capacity: int) -> None:
         table, name = self._table, letters(self._table.names["gpus"])

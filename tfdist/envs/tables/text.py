@@ -15,7 +15,8 @@ def reading(path: str | Path, max_megabytes: int) -> Iterator[str]:
     limit = max_megabytes * 2**20
     try:
         with Path(path).expanduser().open(encoding="utf-8-sig") as file:
-            text = file.read(limit + 1)
+            # In pieces, because one read reserves memory for as much as it asks for.
+            text = "".join(file.read(2**20) for _ in range(max_megabytes + 1))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
