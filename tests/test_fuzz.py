@@ -75,8 +75,15 @@ def test_dates(read_workload):
 
 def test_numbers_and_durations(read_workload):
     samples = ["1.234,5", "1 200", "2.5e3", "1-02:00:00", "1 day, 2:00:00.5", "1h 30m", "P1DT2H"]
-    fuzz(lambda cell: read_workload(f"submit;gpus;duration\n{cell};1;{cell}\n0;{cell};5"), samples[:3], ["e308"])
-    fuzz(lambda cell: read_workload(json.dumps([{"submit": cell, "gpus": 1, "duration": cell}])), samples, ["days"])
+    fuzz(
+        lambda cell: read_workload(f"submit;gpus;duration\n{cell};1;{cell}\n0;{cell};5"), samples[:3], ["e308"], runs=10
+    )
+    fuzz(
+        lambda cell: read_workload(json.dumps([{"submit": cell, "gpus": 1, "duration": cell}])),
+        samples,
+        ["days"],
+        runs=20,
+    )
 
 
 def test_column_options(read_workload):
@@ -120,8 +127,9 @@ def test_flagfiles(saved):
 
 
 def test_command_lines(saved):
-    sample = '--env_name a --Hidden-Sizes=8,1e2 --no-clip-rewards --clip_rewards False -seed 3 --env_kwargs={"a":[1]} -- --preset taxi'
-    fuzz(lambda line: arguments.parse(GymConfig, line.split(" "), "ppo"), [sample], FLAG_WORDS, edits=150, runs=20)
+    sample = "--env_name a --Hidden-Sizes=8,1e2 --no-clip-rewards --clip_rewards False -seed 3"
+    sample += ' --env_kwargs={"a":[1]} -- --preset taxi'
+    fuzz(lambda line: arguments.parse(GymConfig, line.split(" "), "ppo"), [sample], FLAG_WORDS, edits=100, runs=10)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import datetime
 import re
 import zoneinfo
 
+_PLAIN = re.compile(r"\d{4}-\d\d-\d\d[ T][\d:.]+")
 _OFFSET = re.compile(
     r"""(?: \(?(?<![a-z/])(?:GMT|UTC?)\ ? | (?P<time>:\d\d(?:[.,]\d+)?|\s) )
         (?P<sign>[-+\u2212]) (?P<hours>0?\d|1[0-4]) (?::?(?P<minutes>[0-5]\d))? (?![\d.:]) \)?
@@ -40,6 +41,8 @@ _ABBREVIATION = re.compile(rf"\(?(?<![a-z])({'|'.join(_HOURS)})(?![a-z]| ?[-+]\d
 
 def split_zone(text: str) -> tuple[str, datetime.tzinfo | None]:
     """The date without its zone, and the zone if the text tells its offset from UTC."""
+    if _PLAIN.fullmatch(text):  # Most dates are, and a log may have millions.
+        return text, None
     if found := _OFFSET.search(text):
         offset = datetime.timedelta(hours=int(found["hours"]), minutes=int(found["minutes"] or 0))
         zone: datetime.tzinfo = datetime.timezone(offset if found["sign"] == "+" else -offset)
