@@ -36,8 +36,8 @@ def test_imports_point_one_way():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 imported += [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
         for top, second, *_ in (f"{name}.".split(".") for name in imported):
-            assert top != "keras", path
-            assert (top, second) != ("tensorflow", "python") or path.name == "tensorflow_setup.py", path  # Says why.
+            assert top != "keras" or path.name == "seeding.py", path  # These files say why.
+            assert (top, second) != ("tensorflow", "python") or path.name in ("tensorflow_setup.py", "seeding.py"), path
             assert part != "envs" or top != "tensorflow", path
             assert top != "tfdist" or second in ("", part) or level[second] < level[part], (path, second)
 

@@ -90,14 +90,97 @@ def test_a_module_updates_its_own_state_in_training():
 
 
 @pytest.mark.parametrize("build", [normalised, Module])
-def test_the_seed_fixes_the_names_and_the_fresh_weights_and_nothing_else(build):
-    before = random.getstate(), tf.compat.v1.get_seed(0)
-    networks = [network_of(build, seed=seed)[0] for seed in (1, 1, 2)]
-    state = random.getstate()
-    first, again, other = (network.initial_weights(0) for network in networks)
+def test_the_seed_fixes_the_names_and_the_fresh_weights(build):
+    first, again, other = (network_of(build, seed=seed)[0].initial_weights(0) for seed in (1, 1, 2))
     np.testing.assert_equal(first, again)
     assert first.keys() == other.keys() and any((first[name] != other[name]).any() for name in first)
-    assert (random.getstate(), tf.compat.v1.get_seed(0)) == (state, before[1])
+
+
+class Drawing(keras.layers.Layer):
+    """Draws from every global generator as it is built."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift = random.random() + np.random.rand() + float(tf.random.uniform([]) + keras.random.uniform([]))
+
+    def call(self, x):
+        return x + self.shift
+
+
+def test_building_leaves_the_callers_generators_alone_and_draws_the_same_constants_everywhere():
+    def draws(interruption):
+        keras.utils.set_random_seed(3)
+        first = Drawing().shift
+        interruption()
+        return first, Drawing().shift
+
+    try:
+        assert draws(lambda: network_of(Drawing)) == draws(lambda: None)
+        assert len({float(network_of(Drawing)[1]({}, tf.zeros([1, 2]))[0, 0]) for _ in range(2)}) == 1
+    finally:
+        tf.random.set_seed(None)
+
+
+class AlwaysNoisy(keras.layers.Layer):
+    def __init__(self, own_generator):
+        super().__init__()
+        self.generator = keras.random.SeedGenerator(1) if own_generator else None
+
+    def call(self, x):
+        return x + keras.random.normal(tf.shape(x), seed=self.generator)
+
+
+class Dropping(tf.Module):
+    def __call__(self, x, training):
+        return tf.nn.dropout(x, 0.5) if training else x
+
+
+NOISY = {
+    "dropout": (lambda: keras.layers.Dropout(0.5), True),
+    "stateful op": (Dropping, True),
+    "noise while acting": (lambda: AlwaysNoisy(True), False),
+    "unseeded noise": (lambda: AlwaysNoisy(False), False),
+}
+
+
+@pytest.mark.parametrize("kind", NOISY)
+def test_noise_is_fresh_in_every_pass_and_follows_the_seed(kind):
+    build, training = NOISY[kind]
+
+    def passes(seed):
+        network, torso = network_of(build, shape=(64,))
+        compiler = Compiler(network, "auto", np.random.default_rng(seed))
+        function = compiler.function(lambda x: torso({}, x, effects=SideEffects() if training else None))
+        return [function(tf.ones([1, 64])).numpy().tolist() for _ in range(2)]
+
+    first = passes(1)
+    assert first[0] != first[1] and first == passes(1) != passes(2)
+
+
+class Pair(keras.layers.Layer):
+    def __init__(self, frozen):
+        super().__init__()
+        self.a, self.b = (self.add_weight((2,), "ones", name=name, trainable=name != frozen) for name in "ab")
+
+    def call(self, x):
+        return self.a * x + self.b
+
+
+class PairModule(tf.Module):
+    def __init__(self, frozen):
+        self.a, self.b = (tf.Variable(tf.ones(2), name=name, trainable=name != frozen) for name in "ab")
+
+    def __call__(self, x):
+        return self.a * x + self.b
+
+
+@pytest.mark.parametrize("kind", [Pair, PairModule])
+@pytest.mark.parametrize("frozen", [None, "a", "b"])
+def test_freezing_a_variable_renames_none(kind, frozen):
+    network, torso = network_of(lambda: kind(frozen))
+    assert list(network.weights) == ["torso/0_a", "torso/1_b"]
+    assert [name[-1] for name in network.untrained] == list(frozen or "")
+    assert torso({"torso/0_a": tf.fill([2], 2.0), "torso/1_b": tf.ones(2)}, X[:1]).numpy().tolist() == [[3, 5]]
 
 
 def test_xla_is_kept_from_convolutions_and_from_what_it_cannot_compile():

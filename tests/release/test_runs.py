@@ -1,6 +1,7 @@
 """What users stored with a release loads, predicts the same and resumes."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -37,11 +38,16 @@ def test_its_flags_parse_to_the_same_values(name):
     assert probes.values(config, EXPECTED[name]["flags"]) == EXPECTED[name]["flags"]
 
 
+def by_role(weights):
+    """In order, without the numbers of a torso's weights. A new run may number a frozen one differently."""
+    return sorted(((re.sub(r"torso/\d+_", "torso/", key), x) for key, x in weights.items()), key=lambda pair: pair[0])
+
+
 def test_its_seed_draws_the_same_fresh_weights(name):
     fresh = probes.fresh_weights(runs.RUNS[name].command, *runs.RUNS[name].argv)
-    assert fresh.keys() == EXPECTED[name]["fresh"].keys()
-    for key, (norm, projection) in EXPECTED[name]["fresh"].items():
-        assert fresh[key] == pytest.approx([norm, projection], abs=1e-4 * norm), key
+    pairs = zip(by_role(fresh), by_role(EXPECTED[name]["fresh"]), strict=True)
+    for (key, drawn), (old_key, (norm, projection)) in pairs:
+        assert (key, drawn) == (old_key, pytest.approx([norm, projection], abs=1e-4 * norm))
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=[] if n in QUICK else pytest.mark.slow) for n in runs.RUNS])

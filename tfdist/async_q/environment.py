@@ -90,7 +90,7 @@ def raw_parts(config: AsyncQConfig) -> tuple[Sequence[Part], int, float]:
     with contextlib.closing(make_environment(config, training=False)) as env:
         first = int(env.get_wrapper_attr("raw_action_space").start)
         if not _shows_the_screen(config):
-            return parts_read(env, config), first, _scale(env.get_wrapper_attr("read_space"))
+            return parts_read(env, config), first, _scale(env.get_wrapper_attr("read_space"), config)
         shape = (*env.get_wrapper_attr("ale").getScreenDims(), 3)
         return [Part((), shape, "uint8", layout=(0, 3, False))], first, 1
 
@@ -106,10 +106,12 @@ def _shows_the_screen(config: AsyncQConfig) -> bool:
 def _frames(env: gymnasium.Env, config: AsyncQConfig) -> gymnasium.Env:
     if layout := old_readings.async_q(env) if config.old_reading else images.find_image(env):
         return wrappers.Images(env, layout, functools.partial(_grey_planes, colour=layout.channels == 3, config=config))
-    return wrappers.Numbers(env, (-1, 1), scale=_scale(env.observation_space))
+    return wrappers.Numbers(env, (-1, 1), scale=_scale(env.observation_space, config))
 
 
-def _scale(space: gymnasium.Space[Any]) -> float:
+def _scale(space: gymnasium.Space[Any], config: AsyncQConfig) -> float:
+    if config.network and not config.old_torso:  # To a user's torso, bytes may be ids.
+        return 1
     return 255 if space.dtype == np.uint8 and np.all(getattr(space, "high", 0) == 255) else 1
 
 

@@ -113,7 +113,7 @@ class AsyncQModel(Model[AsyncQConfig]):
     def play(self, config: AsyncQConfig, trial: Trial) -> Iterator[tuple[float, int, bool, float]]:
         """`evaluation.play` of whole games, in which a lost life neither costs nor ends anything."""
         rng = np.random.default_rng(trial.seed)
-        q_values = Compiler(self._network, config.kernels).predictor(self._network, lambda: self._weights)
+        q_values = Compiler(self._network, config.kernels, rng).predictor(self._network, lambda: self._weights)
 
         def policy(states: np.ndarray, allowed: np.ndarray | None = None) -> Decision:
             return epsilon_greedy(q_values(states), config.play_exploration, rng, allowed), {}

@@ -33,12 +33,17 @@ class Learner:
     """
 
     def __init__(
-        self, config: AsyncQConfig, online: Replica, target: Replica | None, untrained: Replica | None = None
+        self,
+        config: AsyncQConfig,
+        online: Replica,
+        target: Replica | None,
+        untrained: Replica | None = None,
+        rng: np.random.Generator | None = None,
     ) -> None:
-        """`untrained` holds the weights of a user's torso that no gradient trains."""
+        """`untrained` holds the weights of a user's torso that no gradient trains, and `rng` seeds its noise."""
         self._clip_norm, self._online, self._untrained = config.clip_norm, online, untrained
         self._network = network = QNetwork.of(config)
-        self._compiler = compiler = Compiler(network, config.kernels)
+        self._compiler = compiler = Compiler(network, config.kernels, rng)
         self.acting_q = compiler.predictor(network, self._snapshot, keep=config.updates_per_rollout == 1)
         self.online_q = compiler.predictor(network, self._snapshot)
         self.target_q = compiler.predictor(network, lambda: from_target(target.snapshot())) if target else self.online_q

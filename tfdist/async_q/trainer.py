@@ -120,6 +120,7 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
             slot_name="tfdist/optimizer/{variable}/{slot}",
             power_name="tfdist/optimizer/{power}",
             asynchronous=True,
+            constraints=network.constraints,
         )
         others = {
             TARGET: as_target(online) if config.has_target else {},

@@ -26,7 +26,8 @@ class AsyncQWorker(Worker[AsyncQConfig]):
     def __init__(self, config: AsyncQConfig, context: WorkerContext) -> None:
         config = config.shared_among(context.count)
         super().__init__(config, context)
-        self._learner = Learner(config, context.replicas[ONLINE], *map(context.replicas.get, (TARGET, UNTRAINED)))
+        replicas = context.replicas
+        self._learner = Learner(config, replicas[ONLINE], replicas.get(TARGET), replicas.get(UNTRAINED), context.rng)
         self._floors = schedules.draw_floors(config, context.rng)
         self._actors = Actors()
         for index, seed in enumerate(context.rng.integers(2**31, size=config.actors).tolist()):

@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from tfdist.nn.layout import Arrays
+from tfdist.nn.layout import Arrays, Constraints
 from tfdist.nn.optimizers import Optimizer
 
 MIN_PART_BYTES = 2**20
@@ -28,6 +28,7 @@ class Group:
             merged by the rules of `cluster.merging`, in place of that sum, which overshoots with many workers.
         sparse: The variables are tables with the same rows, of which a unit pulls and pushes only those that it names.
             The optimiser runs on the ps.
+        constraints: By a weight's name, a function that is applied to it after every update, as a Keras constraint is.
     """
 
     name: str
@@ -38,11 +39,14 @@ class Group:
     power_name: str = "{group}/{power}"
     asynchronous: bool = False
     sparse: bool = False
+    constraints: Constraints = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         rows = {np.shape(array)[:1] for array in self.weights.values()}
         if self.sparse and (len(rows) != 1 or () in rows):
             raise ValueError(f"the variables of the sparse group {self.name!r} must have the same number of rows")
+        if self.sparse and self.constraints:
+            raise ValueError(f"the sparse group {self.name!r} is updated by rows, and so cannot have constraints")
 
     @property
     def slots(self) -> dict[str, float]:

@@ -61,6 +61,10 @@ class Replica:
         else:
             *slots, powers = self._state
             optimizer.apply(self.weights, slots, tf.unstack(powers) if optimizer.powers else [], gradient, rate)
+            if constraints := self._group.constraints:
+                params = self.params()
+                params |= {name: constrain(params[name]) for name, constrain in constraints.items()}
+                self.weights.assign(self.layout.pack(params), read_value=False)
             if optimizer.powers:
                 powers.assign(powers * list(optimizer.powers.values()), read_value=False)
         self._updates.assign_add(1.0, read_value=False)

@@ -145,6 +145,7 @@ class SharedGroup:
         else:
             change, *slots, powers = vectors
             self._scatter(lambda name, piece: self.weights[name].assign_add(piece, read_value=False), change)
+            self._constrain()
             for variables, vector in zip(self.slots.values(), slots, strict=True):
                 self._overwrite(variables, vector)
             if self.group.powers:
@@ -164,6 +165,7 @@ class SharedGroup:
             variables[name].assign(merging.mean_square(local, pulled, variables[name], decay), read_value=False)
 
         self._scatter(add_change, change, pulled[0])
+        self._constrain()
         for (slot, variables), local, before in zip(self.slots.items(), slots, pulled[1:], strict=False):
             if (decay := self.group.optimizer.mean_squares.get(slot)) is None:
                 self._overwrite(variables, local)
@@ -180,6 +182,16 @@ class SharedGroup:
             optimizer.apply(self.weights[part], self._slots_of(part), powers, piece, learning_rate)
 
         self._scatter(update, gradient)
+        self._constrain()
+
+    def _constrain(self) -> None:
+        """Each worker's change keeps a weight within its bounds, but the sum of several need not."""
+        for name, constrain in self.group.constraints.items():
+            parts = self._parts[name]
+            with tf.device(self.weights[next(iter(parts))].device):
+                whole = constrain(tf.concat([self.weights[part].read_value() for part in parts], axis=0))
+            for part, rows in parts.items():
+                self.weights[part].assign(whole[rows] if len(parts) > 1 else whole, read_value=False)
 
     def _begin_step(self) -> tuple[Optimizer, list[tf.Tensor]]:
         """The optimiser and this step's powers. Those on the ps move on to the next step's."""

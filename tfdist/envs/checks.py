@@ -1,6 +1,8 @@
 """Holds an environment to its own spaces, and times its calls."""
 
+import functools
 import math
+import operator
 import weakref
 from typing import Any
 
@@ -14,6 +16,7 @@ from tfdist.envs.images import leaves
 from tfdist.errors import UserError
 
 _FULL_CHECKS = 20
+_EXACT = 2**24  # Up to here, float32 holds every integer.
 # The wrapper around each open environment, by the `id` of the unwrapped one.
 _open: "weakref.WeakValueDictionary[int, Checked]" = weakref.WeakValueDictionary()
 
@@ -97,6 +100,28 @@ class Checked(gymnasium.Wrapper):
             if fault := _fault(observation, keys, space):
                 where = "".join(f"[{key!r}]" for key in keys)
                 raise UserError(f"{self.env_name} gave an observation{where} {fault}; its space is {space}")
+
+
+def with_exact_integers(env: gymnasium.Env, name: str) -> gymnasium.Env:
+    """For a user's torso: refuses an integer that float32 would round, since it may be an id."""
+    boxes = {keys: space for keys, space in leaves(env.observation_space) if isinstance(space, spaces.Box)}
+    wide = [
+        keys
+        for keys, box in boxes.items()
+        if np.issubdtype(box.dtype, np.integer) and (int(box.high.max()) > _EXACT or int(box.low.min()) < -_EXACT)
+    ]
+
+    def check(observation: Any) -> Any:
+        for keys in wide:
+            array = np.asarray(functools.reduce(operator.getitem, keys, observation))
+            if (array.astype(np.float32).astype(array.dtype) != array).any():
+                raise UserError(
+                    f"{name} gave an integer above {_EXACT:,}, which the float32 input of --network would round. "
+                    "Number the ids from 0, or declare the space as floats if rounding does no harm."
+                )
+        return observation
+
+    return gymnasium.wrappers.TransformObservation(env, check, env.observation_space) if wide else env
 
 
 def _fault(observation: Any, keys: tuple[Any, ...], space: spaces.Space) -> str | None:

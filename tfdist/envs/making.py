@@ -17,7 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 import tfdist.envs.registration  # noqa: F401  A task that the command spawns has not registered them yet.
 from tfdist import watchdog
 from tfdist.envs import atari, key_order, live, masks, scores, trust
-from tfdist.envs.checks import Checked
+from tfdist.envs.checks import Checked, with_exact_integers
 from tfdist.envs.doom import DoomEndings
 from tfdist.envs.importing import find_callable, look_in_current_folder
 from tfdist.envs.settings import EnvSettings
@@ -93,6 +93,8 @@ def make_env(
             )
         env = Checked(key_order.in_order(env, settings.observation_keys), name)
         env = masks.with_masks_in_info(scores.with_own_score(env), settings.use_action_mask)
+        if ":" in getattr(settings, "network", "") and not settings.old_torso:
+            env = with_exact_integers(env, name)
     clip = settings.atari_protocol if settings.clip_rewards is None else settings.clip_rewards
     lives = settings.atari_protocol if settings.episodic_life is None else settings.episodic_life
     return GameRules(env, episodic_lives=lives, life_cost=0, clip_rewards=clip) if clip or lives else env

@@ -15,6 +15,7 @@ class EnvSettings(Settings):
 
     Attributes:
         old_reading: The weights were trained under the rules of `old_readings`, and so keep them.
+        old_torso: The weights are of a user's torso that got its integers scaled, and numbers its frozen weights last.
         observation_keys: The keys that lead to each part of an observation, in the order that the network reads them.
     """
 
@@ -47,6 +48,7 @@ class EnvSettings(Settings):
     )
 
     old_reading: bool = False
+    old_torso: bool = False
     observation_keys: tuple[tuple[str, ...], ...] = ()
 
     def __post_init__(self) -> None:
@@ -83,5 +85,6 @@ class EnvSettings(Settings):
         keys = typed.get("observation_keys") or [part[0] for part in typed.get("observation_parts", ()) if part[0]]
         return settings.replace(
             old_reading=stored.get("old_reading", bool(stored)),
+            old_torso=stored.get("old_torso", ":" in typed.get("network", "")),
             observation_keys=tuple(tuple(map(str, path)) for path in keys),
         )

@@ -38,8 +38,14 @@ class Compiler:
         xla: Whether they run under XLA.
     """
 
-    def __init__(self, network: Network, kernels: str) -> None:
-        """`kernels` is the flag: "auto" uses those of `nn.cpu` where they pay, and "tensorflow" never does."""
+    def __init__(self, network: Network, kernels: str, rng: np.random.Generator | None = None) -> None:
+        """`kernels` is the flag: "auto" uses those of `nn.cpu` where they pay, and "tensorflow" never does.
+
+        Any noise in the network, such as dropout, follows from `rng`.
+        """
+        if rng is not None:
+            for layer in network.layers:
+                layer.seed_noise(rng)
         self._gpu = gpu = on_gpu()
         self.xla = all(layer.compilable and (gpu or not layer.convolves) for layer in network.layers)
         self._layers = network.layers

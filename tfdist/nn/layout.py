@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import numpy.typing as npt
@@ -10,6 +10,7 @@ import tensorflow as tf
 
 Arrays = Mapping[str, np.ndarray]
 Params = Mapping[str, tf.Tensor]
+Constraints = Mapping[str, Callable[[tf.Tensor], tf.Tensor]]
 
 _ALIGNMENT = 64
 

@@ -8,6 +8,7 @@ import abc
 import contextlib
 import contextvars
 import math
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +16,7 @@ import numpy as np
 
 from tfdist import limits
 from tfdist.nn.init import Initializer, Shape
-from tfdist.nn.layout import Params
+from tfdist.nn.layout import Constraints, Params
 
 Substitutes = Mapping["Layer", Callable[..., Any]]
 _substitutes: contextvars.ContextVar[Substitutes] = contextvars.ContextVar("substitutes")
@@ -34,18 +35,23 @@ class Layer(abc.ABC):
     Attributes:
         weights: By checkpoint name, in the order in which `forward` takes them.
         untrained: The names of those that no gradient trains.
+        constraints: For some weights, a function that puts them back within their bounds after an update.
         convolves: Whether it has convolutions, on which XLA's CPU code is slow.
         compilable: Whether XLA can compile it at all.
     """
 
     weights: dict[str, Weight]
     untrained: Set[str] = frozenset()
+    constraints: Constraints = types.MappingProxyType({})
     convolves = False
     compilable = True
 
     @abc.abstractmethod
     def forward(self, *arguments: Any, **options: Any) -> Any:
         """The layer's definition, in TensorFlow. It takes the inputs, and then the weights."""
+
+    def seed_noise(self, rng: np.random.Generator) -> None:  # noqa: B027 (most layers have none)
+        """Makes the random numbers of later traces, such as dropout's, follow from `rng`."""
 
     def __call__(self, params: Params, *inputs: Any, **options: Any) -> Any:
         forward = _substitutes.get({}).get(self, self.forward)
@@ -81,6 +87,11 @@ class Network:
     def untrained(self) -> set[str]:
         """The names of the weights that belong in a group without an optimiser."""
         return {name for layer in self.layers for name in layer.untrained}
+
+    @property
+    def constraints(self) -> Constraints:
+        """Those of all layers, for the group that trains them."""
+        return {name: constraint for layer in self.layers for name, constraint in layer.constraints.items()}
 
     @property
     def size(self) -> int:

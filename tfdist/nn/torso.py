@@ -1,29 +1,20 @@
-"""A user's own Keras model or `tf.Module`, as a layer.
+"""A user's own Keras model or `tf.Module`, as a layer."""
 
-Keras cannot train on parameter servers. But its `stateless_call` is a function of weights, and that is all that a
-layer is. The model's own variables only say what the weights are, and how they start.
-"""
-
-import contextlib
-import copy
 import dataclasses
 import functools
-import inspect
 import math
-import random
-import re
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist.errors import UserError
+from tfdist.nn import seeding, stateless
 from tfdist.nn.network import Layer, Weight
 
 _ROWS = 3  # In the batch on which a model is tried.
-_building = threading.Lock()  # Initialisers draw from the process's generators, and workers may be threads.
+_LARGEST_SEED = 2**31 - 1
 
 
 @dataclasses.dataclass
@@ -33,168 +24,165 @@ class SideEffects:
     Attributes:
         updates: New values for weights that no gradient trains, such as batch normalisation's statistics.
         penalty: The sum of the layers' own losses, such as regularisers.
+        seeds: Those of its noise. A pass that is given them drops the same units.
     """
 
     updates: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
     penalty: Any = 0.0
+    seeds: tf.Tensor | None = None
 
 
 class Torso(Layer):
     """From a batch of inputs, or a dictionary of them, to features [N, outputs].
 
     Weights are named by their place in the model, since Keras's own names count every layer that a process has made.
+
+    Attributes:
+        mixes_rows: Whether a training pass depends on its whole batch, as with batch normalisation.
+        is_repeatable: Whether a training pass gives the features that acting gave.
     """
 
-    def __init__(self, name: str, build: Callable[[], Any], inputs: Any, seed: int, culprit: str) -> None:
+    def __init__(
+        self, name: str, build: Callable[[], Any], inputs: Any, seed: int, culprit: str, frozen_last: bool = False
+    ) -> None:
         """Builds the model and tries it.
 
         Args:
             name: The start of the weights' checkpoint names.
             build: Makes the model.
             inputs: A `tf.TensorSpec`, or a dictionary of them, with a first axis of None.
-            seed: Fixes the fresh weights.
+            seed: Fixes the fresh weights, and any constant that the model draws, which all workers must agree on.
             culprit: What messages blame.
+            frozen_last: Number the weights in Keras's order, as some checkpoints do.
         """
-        self._build, self._inputs, self._seed = build, inputs, seed
+        self._inputs = inputs
+        self._noise: tf.random.Generator | None = None
+        self._op_seed: int | None = None
         try:
-            with _building:
-                self._model = self._new_model()
-            self._declare(name)
-            self._examine()
+            with seeding.seeded(seed):
+                self._model = self._new_model(build, seed, frozen_last)
+                self._declare(name)
+                self._examine_graphs()
+                self._examine_outputs()
         except Exception as error:  # The user's code may raise anything.
             cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
             raise UserError(f"{culprit}: {cause}") from error
 
+    def seed_noise(self, rng: np.random.Generator) -> None:
+        if any(self._draws.values()):
+            self._op_seed = int(rng.integers(_LARGEST_SEED))
+            self._noise = tf.random.Generator.from_seed(self._op_seed, alg="philox")
+
     def forward(self, inputs: Any, *weights: tf.Tensor, effects: SideEffects | None = None) -> tf.Tensor:
         """With `effects` the model is in training mode, and they are filled in."""
-        model, by_name = self._model, dict(zip(self.weights, weights, strict=True))
-
-        def value(variable: Any) -> tf.Tensor:
-            if name := self._names.get(id(variable)):
-                return tf.cast(by_name[name], variable.dtype)
-            if effects is None:
-                return tf.zeros(variable.shape, variable.dtype)
-            return tf.cast(tf.random.uniform(variable.shape, maxval=2**31 - 1, dtype=tf.int32), variable.dtype)
-
-        features, state, losses = model.stateless_call(
-            [value(variable) for variable in model.trainable_variables],
-            [value(variable) for variable in model.non_trainable_variables],
-            inputs,
-            training=effects is not None,
-            return_losses=True,
-        )
+        training = effects is not None
+        seeds = effects.seeds if effects and effects.seeds is not None else self._new_seeds(training)
+        run = self._with_op_seed if self._has_op_state and tf.inside_function() else self._model
+        result = run(inputs, weights, tf.unstack(seeds), training)
         if effects is not None:
-            effects.penalty += sum(tf.cast(loss, tf.float32) for loss in losses)
-            for variable, new in zip(model.non_trainable_variables, state, strict=True):
-                if name := self._names.get(id(variable)):
-                    effects.updates[name] = tf.cast(new, tf.float32)
-        return tf.reshape(tf.cast(features, tf.float32), [-1, self.outputs])
+            effects.seeds = seeds
+            effects.penalty += result.penalty
+            after = dict(zip(self.weights, result.weights, strict=True))
+            effects.updates |= {name: value for name, value in after.items() if name in self.untrained}
+        return tf.reshape(result.output, [-1, self.outputs])
 
-    def _new_model(self) -> Any:
+    def _new_seeds(self, training: bool) -> tf.Tensor:
+        shape = [len(self._model.seeds), 2]
+        if not self._draws[training]:
+            return tf.zeros(shape, tf.int32)
+        return (self._noise or tf.random).uniform(shape, minval=0, maxval=_LARGEST_SEED, dtype=tf.int32)
+
+    def _with_op_seed(self, inputs: Any, weights: Any, seeds: Sequence[tf.Tensor], training: bool) -> stateless.Pass:
+        """Ops such as `tf.nn.dropout` keep their own state, and take their seeds from the graph that they are in.
+
+        In a new graph for each pass, two passes that always run together draw the same numbers.
+        """
+
+        def seeded_pass(*arguments: Any) -> stateless.Pass:
+            tf.compat.v1.set_random_seed(self._op_seed)
+            return self._model(*arguments, training=training)
+
+        return tf.function(seeded_pass, autograph=False)(inputs, weights, seeds)
+
+    def _new_model(self, build: Callable[[], Any], seed: int, frozen_last: bool) -> stateless.StatelessModel:
         if tf.keras.backend.backend() != "tensorflow":
             raise UserError(f"Keras is set to {tf.keras.backend.backend()}: set KERAS_BACKEND=tensorflow")
-        made = self._build()
-        if not (isinstance(made, tf.keras.Layer | tf.Module) and callable(made)):
-            raise UserError(f"the function must return a Keras model or a callable tf.Module, and gave {made!r}")
-        features = _call(made, self._zeros(), training=False)  # Many models make their variables at the first call.
+        with seeding.as_keras_generator(generator := tf.keras.random.SeedGenerator(seed % _LARGEST_SEED)):
+            made = build()
+            if not (isinstance(made, tf.keras.Layer | tf.Module) and callable(made)):
+                raise UserError(f"the function must return a Keras model or a callable tf.Module, and gave {made!r}")
+            features = stateless.call(made, self._batch(), False)  # Many models make their variables at the first call.
         if not tf.is_tensor(features) or features.shape[:1] != [_ROWS]:
             got = list(features.shape) if tf.is_tensor(features) else f"a {type(features).__name__}"
             raise UserError(f"the model must give one tensor with a row for each observation, and gave {got}")
         self.outputs: int = math.prod(features.shape[1:])
-        return _as_keras(made)
+        return stateless.StatelessModel(made, generator, frozen_last)
 
-    def _zeros(self) -> Any:
-        return tf.nest.map_structure(lambda spec: tf.zeros([_ROWS, *spec.shape[1:]]), self._inputs)
+    def _batch(self, others: float = 0.0) -> Any:
+        """A row of zeros, and then rows of that value."""
+
+        def rows(spec: tf.TensorSpec) -> tf.Tensor:
+            return tf.concat([tf.zeros([1, *spec.shape[1:]]), tf.fill([_ROWS - 1, *spec.shape[1:]], others)], axis=0)
+
+        return tf.nest.map_structure(rows, self._inputs)
 
     def _declare(self, scope: str) -> None:
-        """The seeds of dropout and the like are not among Keras's `weights`. Each pass draws its own."""
-        self.weights, self._names = {}, {}
-        for index, variable in enumerate(self._model.weights):
-            name = self._names[id(variable)] = f"{scope}/{index}_{variable.name}"
-            self.weights[name] = Weight(tuple(variable.shape), functools.partial(self._initial_value, index))
-        self.untrained = {self._names[id(variable)] for variable in self._model.non_trainable_weights}
+        variables = {f"{scope}/{index}_{variable.name}": variable for index, variable in enumerate(self._model.weights)}
+        self.weights = {name: Weight(tuple(x.shape), lambda *_, x=x: x.numpy()) for name, x in variables.items()}
+        self.untrained = {name for name, variable in variables.items() if not variable.trainable}
+        constraints = {name: self._model.constraint(x) for name, x in variables.items() if x.trainable}
+        self.constraints = {name: constraint for name, constraint in constraints.items() if constraint}
 
-    def _examine(self) -> None:
-        """Traces a training pass, to see how it should be compiled."""
+    def _try(self, inputs: Any, weights: list[tf.Tensor], training: bool) -> stateless.Pass:
+        return self._model(inputs, weights, [tf.zeros([2], tf.int32)] * len(self._model.seeds), training)
 
-        def training_pass(inputs: Any, weights: list[tf.Tensor]) -> Any:
+    def _examine_graphs(self) -> None:
+        """Traces both kinds of pass, to see whether they draw random numbers and how they should be compiled."""
+
+        def with_gradients(inputs: Any, weights: list[tf.Tensor]) -> Any:
             with tf.GradientTape() as tape:
                 tape.watch(weights)
-                features = self.forward(inputs, *weights, effects=SideEffects())
+                features = self._try(inputs, weights, training=True).output
             return features, tape.gradient(features, weights, unconnected_gradients="zero")
 
-        zeros = self._zeros(), [tf.zeros(weight.shape) for weight in self.weights.values()]
-        function = tf.function(training_pass, jit_compile=True, autograph=False)
-        traced = function.get_concrete_function(*zeros)
-        if traced.variables:
-            raise UserError(f"the variable {traced.variables[0].name} is not the model's own: make it an attribute")
-        graph = traced.graph.as_graph_def()
-        nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
-        self.convolves = any("Conv" in node.op for node in nodes)
+        zeros = self._batch(), [tf.zeros(weight.shape) for weight in self.weights.values()]
+        learning = tf.function(with_gradients, jit_compile=True, autograph=False)
+        acting = tf.function(functools.partial(self._try, training=False), autograph=False)
+        nodes = {
+            True: _nodes(learning.get_concrete_function(*zeros)),
+            False: _nodes(acting.get_concrete_function(*zeros)),
+        }
+        self._draws = {training: any(map(_is_random, found)) for training, found in nodes.items()}
+        self._has_op_state = any("seed2" in node.attr for found in nodes.values() for node in found)
+        self.convolves = any("Conv" in node.op for node in nodes[True])
+        self.compilable = not self._has_op_state  # XLA ignores the seeds of such ops.
         try:
-            function.experimental_get_compiler_ir(*zeros)(stage="hlo")
+            learning.experimental_get_compiler_ir(*zeros)(stage="hlo")
         except (ValueError, tf.errors.OpError):
             self.compilable = False
 
-    def _initial_value(self, index: int, *_: Any) -> np.ndarray:
-        return self._initial_values[index]
-
-    @functools.cached_property
-    def _initial_values(self) -> list[np.ndarray]:
-        with _building, _seeded(self._seed):
-            return [variable.numpy() for variable in self._new_model().weights]
-
-
-def _as_keras(model: Any) -> Any:
-    """A Keras layer around either kind of model. In a `tf.Module`, Keras's variables stand in for TensorFlow's."""
-    found = {id(item): item for item in _contents(model)}
-    layers = {key: item for key, item in found.items() if isinstance(item, tf.keras.Layer)}
-    stand_ins = {
-        key: tf.keras.Variable(item.numpy(), trainable=item.trainable, name=re.sub(r".*/|:\d+$", "", item.name))
-        for key, item in found.items()
-        if isinstance(item, tf.Variable)
-    }
-
-    class Adapter(tf.keras.Layer):
-        def __init__(self) -> None:
-            super().__init__(autocast=False)
-            self.parts = [*stand_ins.values(), *layers.values()]
-            self.built = True
-
-        def call(self, inputs: Any, training: bool = False) -> Any:
-            # A new copy for each trace, since a method that is a `tf.function` would keep the last one's weights.
-            return _call(copy.deepcopy(model, layers | stand_ins), inputs, training)
-
-    return Adapter()
+    def _examine_outputs(self) -> None:
+        """Sees whether training differs from acting, and whether the first row's features depend on the other rows."""
+        weights = [tf.cast(variable.value, tf.float32) for variable in self._model.weights]
+        alone, beside = (self._try(self._batch(others), weights, training=True) for others in (0.0, 1.0))
+        acted = self._try(self._batch(1.0), weights, training=False)
+        keeps_state = not all(map(_are_close, weights, beside.weights))
+        self.mixes_rows = keeps_state or not (self._has_op_state or _are_close(alone.output[0], beside.output[0]))
+        is_plain = not (self.mixes_rows or any(self._draws.values()))
+        self.is_repeatable = is_plain and _are_close(acted.output, beside.output)
 
 
-def _call(model: Any, inputs: Any, training: bool) -> Any:
-    has_modes = isinstance(model, tf.keras.Layer) or "training" in inspect.signature(model.__call__).parameters
-    return model(inputs, training=training) if has_modes else model(inputs)
+def _nodes(traced: Any) -> list[Any]:
+    """All the ops of a traced function."""
+    if traced.variables:
+        raise UserError(f"the variable {traced.variables[0].name} is not the model's own: make it an attribute")
+    graph = traced.graph.as_graph_def()
+    return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
 
 
-def _contents(item: Any) -> Iterator[Any]:
-    """Whatever a module holds, in its attributes and in those of the modules inside it."""
-    seen, pending = set(), [item]
-    while pending:
-        item = pending.pop(0)
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, tf.Module):
-            pending += tf.nest.flatten({name: x for name, x in vars(item).items() if not name.startswith("_self_")})
-        else:
-            yield item
+def _is_random(node: Any) -> bool:
+    return "seed2" in node.attr or any(word in node.op for word in ("Random", "Multinomial", "TruncatedNormal"))
 
 
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Inside the block, the process's generators follow from `seed`."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
-        stack.callback(tf.random.set_seed, tf.compat.v1.get_seed(0)[0])
-        random.seed(seed)
-        np.random.seed(seed)
-        tf.random.set_seed(seed)
-        yield
+def _are_close(first: tf.Tensor, second: tf.Tensor) -> bool:
+    return np.allclose(first, second, equal_nan=True)

@@ -3,11 +3,12 @@
 import math
 
 from tfdist.cluster.groups import Group
+from tfdist.console import say
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam
 from tfdist.ppo.config import GymConfig
 from tfdist.ppo.inference import GymModel
-from tfdist.ppo.worker import GymWorker
+from tfdist.ppo.worker import GymWorker, possible_learners
 from tfdist.rl import data_parallel, episodes
 from tfdist.rl.actor_critic.trainer import ActorCriticSystem
 from tfdist.rl.actor_critic.worker import WEIGHTS
@@ -35,7 +36,11 @@ class GymPPO(ActorCriticSystem[GymConfig]):
     def step(self, session: Session) -> Report:
         config, left = self.config, self.config.total_steps - session.step
         steps = max(min(config.rollout_steps, math.ceil(left / config.num_envs)), config.whole_steps)
-        self._learners = self._learners or data_parallel.choose(session, config.learners)
+        if self._learners is None:
+            possible = possible_learners(config.learners, self.network)
+            if (config.learners, possible) == ("all", "one"):
+                say("The torso normalises over its batch, so one worker takes every minibatch whole.")
+            self._learners = data_parallel.choose(session, possible)
         units = session.submit_each(
             "iterate",
             trains=self.group_names,

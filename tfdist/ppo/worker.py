@@ -12,10 +12,12 @@ from tfdist.cluster.peers import Peers
 from tfdist.cluster.worker import WorkerContext
 from tfdist.envs import normalising
 from tfdist.nn.layout import Arrays, Params
+from tfdist.nn.torso import SideEffects
 from tfdist.ppo.config import GymConfig
 from tfdist.rl import data_parallel
 from tfdist.rl.actor_critic import moments
-from tfdist.rl.actor_critic.worker import ActorCriticWorker
+from tfdist.rl.actor_critic.network import ActorCritic
+from tfdist.rl.actor_critic.worker import WEIGHTS, ActorCriticWorker, Step
 from tfdist.rl.losses import clipped_surrogate, squared_error
 from tfdist.rl.minibatches import MinibatchLoop
 from tfdist.rl.rollouts import Episode
@@ -36,6 +38,11 @@ def sequence_batches(
     return (firsts[chosen][..., None] + np.arange(length)).reshape(len(chosen), -1)
 
 
+def possible_learners(learners: str, network: ActorCritic) -> str:
+    """The flag `--learners`. A torso with batch normalisation has to see each minibatch whole, on one worker."""
+    return "one" if learners != "overlap" and network.torso and network.torso.mixes_rows else learners
+
+
 class GymWorker(ActorCriticWorker[GymConfig]):
     """Holds its share of the environments, and does an iteration's update or its part of it."""
 
@@ -43,7 +50,10 @@ class GymWorker(ActorCriticWorker[GymConfig]):
         super().__init__(config, context, envs=math.ceil(config.num_envs / context.count))
         samples, length = config.num_envs * config.rollout_steps, config.whole_steps
         self._batch_size = min(config.batch_size, samples) // length * length
-        example = self.example(length)
+        example, torso = self.example(length), self.network.torso
+        # The weights that collected the rollout, for a torso whose old policy has to be computed again.
+        self._old = tf.Variable(context.replicas[WEIGHTS].weights) if torso and not torso.is_repeatable else None
+        learners = possible_learners(config.learners, self.network)
         differentiate = functools.partial(self.differentiate, length=length)
         apply = functools.partial(self.apply, max_norm=config.max_grad_norm)
         self._loop = MinibatchLoop(
@@ -52,10 +62,23 @@ class GymWorker(ActorCriticWorker[GymConfig]):
             example,
             self._batch_size,
             chunk=min(_LARGEST_CHUNK, math.ceil(config.epochs * samples / self._batch_size)),
-            warm_up=data_parallel.learns_alone(context, config.learners, self.sharing_pays(context.count)),
+            warm_up=data_parallel.learns_alone(context, learners, self.sharing_pays(context.count)),
         )
         self._parallel_loop = context.closing(data_parallel.ParallelLoop(differentiate, apply, self.compiler, example))
-        self._waiting: tuple[Arrays, list[int], int, int] | None = None  # With overlap: a rollout not yet learnt from.
+        # With overlap: a rollout that has not been learnt from yet, as the arguments of `_update`.
+        self._waiting: tuple[Arrays, tf.Tensor | None, list[int], int, int] | None = None
+
+    def differentiate(self, batch: Params, length: int, seeds: tf.Tensor | None = None) -> Step:
+        """Dropout and batch normalisation make the policy in training another than the one that acted.
+
+        The ratio should measure only what the update has changed. So the old weights go through the same pass, with
+        the same units dropped and the same minibatch, and take the place of the heads that acting gave.
+        """
+        if self._old is not None:
+            old, effects = self.context.replicas[WEIGHTS].layout.unpack(self._old.read_value()), SideEffects()
+            batch = {**batch, "old_heads": self.network({**old, **self.params()[1]}, batch, length, effects).head}
+            seeds = effects.seeds
+        return super().differentiate(batch, length, seeds)
 
     def loss(self, batch: Params, head: tf.Tensor, values: tf.Tensor, std: Any) -> tuple[tf.Tensor, Params]:
         config = self.config
@@ -96,25 +119,35 @@ class GymWorker(ActorCriticWorker[GymConfig]):
         if envs[peers.rank]:
             samples, episodes = self.collect(envs[peers.rank], steps)
         self.predictor.refresh()
+        collector = None if self._old is None else self.context.replicas[WEIGHTS].weights.read_value()
         waiting, self._waiting = self._waiting, None
         if waiting and learners == "overlap":
             scalars = self._update(Peers(), *waiting, learning_rate)
 
         if learners == "all" or peers.count == 1:
-            scalars = self._update(peers, samples, envs, steps, steps_before, learning_rate)
+            scalars = self._update(peers, samples, collector, envs, steps, steps_before, learning_rate)
         elif parts := peers.gather(samples):
             samples = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(samples)}
             if learners == "overlap":
-                self._waiting = samples, envs, steps, steps_before
+                self._waiting = samples, collector, envs, steps, steps_before
             else:
-                scalars = self._update(Peers(), samples, envs, steps, steps_before, learning_rate)
+                scalars = self._update(Peers(), samples, collector, envs, steps, steps_before, learning_rate)
         data_parallel.push_once(peers, self.context)
         return {"episodes": episodes, "scalars": scalars, "findings": self.actors.findings()}
 
     def _update(
-        self, learners: Peers, samples: Arrays, envs: list[int], steps: int, steps_before: int, learning_rate: float
+        self,
+        learners: Peers,
+        samples: Arrays,
+        collector: tf.Tensor | None,
+        envs: list[int],
+        steps: int,
+        steps_before: int,
+        learning_rate: float,
     ) -> dict[str, Any]:
         """Runs every epoch. Returns scalars by tag, most of them from the last minibatch."""
+        if self._old is not None:
+            self._old.assign(collector)
         config, scalars = self.config, {"train/learning_rate": learning_rate}
         rollout = data_parallel.statistics(learners, {"advantages": samples["advantages"], **moments.measured(samples)})
         _, mean, variance = rollout["advantages"]

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
@@ -14,14 +15,14 @@ from tfdist.nn.layout import Arrays
 from tfdist.nn.torso import Torso
 
 
-def own_torso(scope: str, network: str, space: spaces.Box | spaces.Dict, seed: int) -> Torso:
+def own_torso(scope: str, network: str, space: spaces.Box | spaces.Dict, seed: int, frozen_last: bool) -> Torso:
     """The layer that the flag's function makes for that space."""
     function = find_callable("network", network)
     if isinstance(space, spaces.Dict):
         inputs: Any = {name: tf.TensorSpec([None, *(box.shape or ())]) for name, box in space.items()}
     else:
         inputs = tf.TensorSpec([None, *space.shape])
-    return Torso(scope, lambda: function(space), inputs, seed, f"--network={network}, given {space}")
+    return Torso(scope, lambda: function(space), inputs, seed, f"--network={network}, given {space}", frozen_last)
 
 
 def split(parts: Sequence[Part], images: tf.Tensor | None, numbers: tf.Tensor | None) -> Any:
@@ -36,6 +37,13 @@ def split(parts: Sequence[Part], images: tf.Tensor | None, numbers: tf.Tensor | 
             pieces[part.name] = tf.reshape(numbers[:, column : column + size], [-1, *part.read_shape])
             column += size
     return pieces.get("", pieces)
+
+
+def integer_columns(parts: Sequence[Part]) -> np.ndarray:
+    """Which of the flattened numbers are integers or one-hot. They may be ids, so a torso gets them as they are."""
+    numbers = [part for part in parts if not part.image]
+    are_integers = [bool(part.dtype) and np.dtype(part.dtype).kind in "biu" for part in numbers]
+    return np.repeat(are_integers, [math.prod(part.read_shape) for part in numbers])
 
 
 def stored_size(arrays: Arrays, scopes: tuple[str, ...]) -> int:

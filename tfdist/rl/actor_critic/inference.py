@@ -87,7 +87,8 @@ class ActorCriticModel(Model[Any]):
             config = environment.with_spaces(config, env)
             environment.require_fit(config, ActorCriticConfig.from_dict(self.checkpoint.settings))
         network = self._network
-        predictor = Compiler(network, config.kernels).predictor(network.step, lambda: self._weights)
+        compiler = Compiler(network, config.kernels, np.random.default_rng([trial.seed, 2]))
+        predictor = compiler.predictor(network.step, lambda: self._weights)
         rng = None if config.greedy else np.random.default_rng([trial.seed, 1])  # Apart from the environment's.
 
         def new_policy() -> Policy:

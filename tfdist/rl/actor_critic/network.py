@@ -49,6 +49,7 @@ class ActorCritic(Network):
     Attributes:
         distribution: What the head means.
         inputs: The type and shape of each input, for one step. Pixels stay bytes until the first layer.
+        torso: The user's, if there is one.
     """
 
     def __init__(self, config: ActorCriticConfig) -> None:
@@ -59,7 +60,7 @@ class ActorCritic(Network):
         )
         self.inputs = input_types(config)
         self._trunks: dict[str, list[Layer]] = {}
-        self._torso: Torso | None = None
+        self.torso: Torso | None = None
         self._lstm: LSTM | None = None
         self.has_towers = has_towers = not (config.network or config.images or config.lstm_size)
         size = config.num_numbers if has_towers else self._add_torso() if config.network else self._add_trunks()
@@ -116,9 +117,12 @@ class ActorCritic(Network):
             seen[NUMBERS] = ops.reshape(seen[NUMBERS], [-1, config.num_numbers])
         if moments.has(params, moments.OBSERVATIONS):
             mean, std = moments.mean_and_std(params, moments.OBSERVATIONS)
-            seen[NUMBERS] = ops.clip((seen[NUMBERS] - mean) / std, -_LARGEST_INPUT, _LARGEST_INPUT)
-        if self._torso:
-            return self._torso(params, torsos.split(self._parts, seen.get(IMAGES), seen.get(NUMBERS)), effects=effects)
+            standardised = ops.clip((seen[NUMBERS] - mean) / std, -_LARGEST_INPUT, _LARGEST_INPUT)
+            if self.torso and not config.old_torso:
+                standardised = tf.where(torsos.integer_columns(self._parts), seen[NUMBERS], standardised)
+            seen[NUMBERS] = standardised
+        if self.torso:
+            return self.torso(params, torsos.split(self._parts, seen.get(IMAGES), seen.get(NUMBERS)), effects=effects)
         features = [chain(self._trunks.get(name, []), params, x) for name, x in seen.items()]
         return features[0] if len(features) == 1 else ops.concat(features, axis=1)
 
@@ -139,8 +143,8 @@ class ActorCritic(Network):
         if config.images and len(self._parts) == 1:  # It may have been stacked.
             self._parts = [self._parts[0]._replace(layout=(0, config.observation_shape[2], False))]
         space = parts.torso_space(self._parts, config.observation_shape[:2])
-        self._torso = self.add(torsos.own_torso("torso", config.network, space, config.seed))
-        return self._torso.outputs
+        self.torso = self.add(torsos.own_torso("torso", config.network, space, config.seed, config.old_torso))
+        return self.torso.outputs
 
     def _add_trunks(self) -> int:
         config, size = self._config, 0

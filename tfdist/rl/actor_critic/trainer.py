@@ -1,6 +1,7 @@
 """What an actor-critic's chief does whatever its algorithm: read the environment, and declare the variables."""
 
 import abc
+import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -35,7 +36,8 @@ class ActorCriticSystem(GymnasiumSystem[C]):
 
     def __init__(self, config: C) -> None:
         super().__init__(config)
-        has_others = moments.initial(config) or ActorCritic(config).untrained
+        self.network = ActorCritic(config)
+        has_others = moments.initial(config) or self.network.untrained
         self.group_names = [WEIGHTS, MOMENTS] if has_others else [WEIGHTS]
 
     @classmethod
@@ -77,7 +79,7 @@ class ActorCriticSystem(GymnasiumSystem[C]):
         network = ActorCritic(config)
         weights = network.initial_weights(config.seed)
         others = moments.initial(config) | {name: weights.pop(name) for name in sorted(network.untrained)}
-        trained = cls.trained_group(config, weights)
+        trained = dataclasses.replace(cls.trained_group(config, weights), constraints=network.constraints)
         return [trained, Group(MOMENTS, others)] if others else [trained]
 
     @property

@@ -52,7 +52,7 @@ class ActorCriticWorker(Worker[C], abc.ABC):
         super().__init__(config, context)
         self.network = ActorCritic(config)
         self.distribution = self.network.distribution
-        self.compiler = Compiler(self.network, config.kernels)
+        self.compiler = Compiler(self.network, config.kernels, context.rng)
         self.predictor = self.compiler.predictor(self.network.step, lambda: moments.for_acting(self._arrays()))
         self._policy = self.compiler.predictor(self.network.policy_step, self._arrays)
         self.actors = Actors()
@@ -127,12 +127,19 @@ class ActorCriticWorker(Worker[C], abc.ABC):
         if replica := self.context.replicas.get(MOMENTS):
             replica.assign(moments.merged(replica.arrays(), self.config.earlier_steps + seen, rollout))
 
-    def differentiate(self, batch: Params, length: int) -> Step:
-        """The gradient of `loss`, in a graph. With an LSTM, the rows are sequences of that length."""
+    def params(self) -> tuple[Params, Params]:
+        """The weights that gradients train, and the others."""
         replicas = self.context.replicas
-        trained = replicas[WEIGHTS].params()
-        params = {**trained, **(replicas[MOMENTS].params() if MOMENTS in replicas else {})}
-        effects, (_, std) = SideEffects(), moments.mean_and_std(params, moments.RETURNS)
+        return replicas[WEIGHTS].params(), replicas[MOMENTS].params() if MOMENTS in replicas else {}
+
+    def differentiate(self, batch: Params, length: int, seeds: tf.Tensor | None = None) -> Step:
+        """The gradient of `loss`, in a graph. With an LSTM, the rows are sequences of that length.
+
+        `seeds` repeats the noise of another pass through the user's torso.
+        """
+        trained, others = self.params()
+        params = {**trained, **others}
+        effects, (_, std) = SideEffects(seeds=seeds), moments.mean_and_std(params, moments.RETURNS)
         with tf.GradientTape() as tape:
             tape.watch(trained)
             head, values, _ = self.network(params, batch, length, effects)
