@@ -191,11 +191,20 @@ class _Sample(NamedTuple):
 
 def _sample(root: psutil.Process) -> _Sample:
     """CPU-seconds are by process name. Processes of one name, such as simulators, are added up."""
-    now, mb, cpu = time.time(), 0.0, collections.defaultdict(float)
+    now, mb, cpu, insider = time.time(), 0.0, collections.defaultdict(float), root.pid
     with contextlib.suppress(psutil.Error):
         for process in [root, *root.children(recursive=True)]:
             with contextlib.suppress(psutil.Error):
                 name = "launcher" if process is root else process.name().removeprefix("tfdist-")
                 cpu[name] += sum(process.cpu_times()[:2])
                 mb += process.memory_full_info().pss / 1e6
-    return _Sample(now, mb, dict(cpu), psutil.net_io_counters(pernic=True)["lo"].bytes_sent / 1e6)
+                if "".join(process.cmdline()).endswith("keeper.py"):
+                    insider = process.pid
+    return _Sample(now, mb, dict(cpu), _loopback_mb(insider))
+
+
+def _loopback_mb(pid: int) -> float:
+    """What has passed the loopback device of a process's network. A local cluster's keeper is on its private one."""
+    with contextlib.suppress(OSError):
+        return int(Path(f"/proc/{pid}/net/dev").read_text().split(" lo:")[1].split()[0]) / 1e6
+    return 0.0
