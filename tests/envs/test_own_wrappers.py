@@ -169,7 +169,7 @@ def test_keys_in_another_order_give_the_same_result(command, tmp_path):
 
 
 def test_a_run_that_stores_only_its_parts_is_read_in_their_order():
-    stored = {"observation_parts": [[["right"], [1], "float32"], [["left"], [1], "float32"]]}
+    stored = {"observation_parts": [[[key], [1], "float32", [], [], []] for key in ("right", "left")]}
     assert GymConfig().inherit(stored).observation_keys == (("right",), ("left",))
 
 

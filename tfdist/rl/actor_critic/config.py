@@ -16,6 +16,9 @@ _FIXED_BY_WEIGHTS = (
     *("normalize_observations", "normalize_returns"),
 )
 
+# The fields of an `envs.parts.Part`, against which a checkpoint's are checked.
+StoredPart = tuple[tuple[Any, ...], tuple[int, ...], str, tuple[tuple[int, int], ...], tuple[Any, ...], tuple[int, ...]]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ActorCriticConfig(EnvSettings, TrainingConfig):
@@ -81,7 +84,7 @@ class ActorCriticConfig(EnvSettings, TrainingConfig):
     observation_shape: tuple[int, ...] = ()
     images: bool = False
     numbers_beside: int = 0
-    observation_parts: tuple[tuple[Any, ...], ...] = ()
+    observation_parts: tuple[StoredPart, ...] = ()
     action_shape: tuple[int, ...] = ()
     discrete: bool = True
     action_bounds: tuple[tuple[float | None, float | None], ...] = ()
