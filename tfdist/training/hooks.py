@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tfdist.cluster import private
 from tfdist.console import say, show
 from tfdist.training.session import NotFiniteError, Report, Session
 
@@ -117,7 +118,8 @@ class ProfilerHook(Hook):
         try:
             if session.tasks:
                 targets = ",".join(f"grpc://{task.address}" for task in session.tasks)
-                tf.profiler.experimental.client.trace(targets, directory, int(1000 * self._SECONDS))
+                trace = tf.profiler.experimental.client.trace  # It opens connections of its own.
+                private.inside(lambda: trace(targets, directory, int(1000 * self._SECONDS)))
             else:
                 with tf.profiler.experimental.Profile(directory):
                     time.sleep(self._SECONDS)
