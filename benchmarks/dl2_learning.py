@@ -21,7 +21,9 @@ from tfdist import cli
 
 TEST_SEED = 9973
 TUNED = ["--preset=tuned"]
-ORIGINAL = ["--training_mode=SL+RL", "--tot_num_steps=6200"]
+# The authors' experiments imitate DRF for 200 steps, and then take 6,000 of RL.
+AFTER_DRF = ["--preset=original", "--training_mode=SL+RL", "--tot_num_steps=6200"]
+FROM_SCRATCH = ["--preset=original", "--tot_num_steps=30000", "--val_interval=1000", "--val_dataset=3"]
 
 
 class Experiment(NamedTuple):
@@ -33,13 +35,15 @@ class Experiment(NamedTuple):
 
 
 EXPERIMENTS = {
+    "plain": Experiment("large", False, []),
     "small": Experiment("small", True, TUNED),
     "small_builtin": Experiment("small", False, TUNED),
     "large": Experiment("large", True, TUNED),
-    "large_builtin": Experiment("large", False, TUNED),
     "no_imitation": Experiment("small", True, [*TUNED, "--training_mode=RL", "--tot_num_steps=9500"]),
-    "original": Experiment("small", True, ORIGINAL),
-    "original_corrected": Experiment("small", True, [*ORIGINAL, "--corrected"]),
+    "original": Experiment("small", True, AFTER_DRF),
+    "original_corrected": Experiment("small", True, [*AFTER_DRF, "--corrected"]),
+    "scratch": Experiment("large", False, FROM_SCRATCH),
+    "scratch_corrected": Experiment("large", False, [*FROM_SCRATCH, "--corrected"]),
 }
 
 
@@ -68,6 +72,9 @@ def run(experiment: Experiment, seed: int, speed_file: str, run_dir: Path) -> di
     for name, mode in (("after_imitation", "sl"), ("last", "rl")):
         if saved := list(run_dir.glob(f"policy_{mode}_*.index")):
             figures[name] = jcts(simulator, max(saved, key=lambda path: path.stat().st_mtime))["DL2"]
+    if "--preset=original" in experiment.recipe:
+        lines = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+        figures["validations"] = {line["step"]: round(line["val_jct"], 1) for line in lines if "val_jct" in line}
     if experiment.size == "small" and experiment.recipe == TUNED:
         figures["on_large"] = jcts(["--preset=large", *speeds], run_dir)
     return figures

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tests.legacy import original
 from tfdist.dl2.config import LearningSettings
 from tfdist.envs.scheduling.models import find_model
 from tfdist.envs.scheduling.traces import Job
@@ -35,7 +36,8 @@ def random_weights(network, seed=0):
 def recorded_settings(record, speed_file, **values):
     """The settings under which the original wrote a record."""
     values |= {name.lower(): value for name, value in record["params"].items()}
-    return LearningSettings.of(speed_file=speed_file if values["real_speed_trace"] else None, **values).resolved()
+    speed_file = speed_file if values["real_speed_trace"] else None
+    return original(LearningSettings, "dl2", speed_file=speed_file, **values).resolved()
 
 
 def recorded_trace(record):

@@ -159,7 +159,7 @@ def test_two_agents_imitate(tmp_path, flags):
 def test_the_actor_critic_learns_on_two_asynchronous_agents(tmp_path):
     agents = ["--nosynchronous", "--num_agents=2", "--num_threads=2", "--learning_rate=0.002"]
     budget = ["--tot_num_steps=300", "--val_interval=100", "--replay_memory_size=512", "--mini_batch_size=64"]
-    train(tmp_path, *agents, *budget, "--val_dataset=8")
+    train(tmp_path, "--preset=original", *agents, *budget, "--val_dataset=8")
     untrained, *trained = validations(tmp_path / "rl_validation.txt").values()
     assert min(trained) < 0.9 * untrained
 
@@ -239,7 +239,7 @@ def test_compare_reports_a_scheduler_that_does_not_finish(run):
 
 
 def test_compare_runs_the_originals_checkpoint(speed_file):
-    flags = ["--preset=small", f"--speed_file={speed_file}", "--val_dataset=1", "--json"]
+    flags = ["--preset=original", "--preset=small", f"--speed_file={speed_file}", "--val_dataset=1", "--json"]
     result = tfdist("dl2_compare", *flags, f"--checkpoint={legacy('dl2/sl_small')}").json()
     # The original measured 44.9 and 47.0, the second with other random draws.
     assert result["DRF"]["jct"] == pytest.approx(44.9, abs=0.05)

@@ -46,7 +46,7 @@ def samples(*rewards):
     ],
 )
 def test_teachers_labels(values, labels):
-    _, actions = Teacher(tiny(max_num_workers=2, **values), LONG_JOBS, rng()).teach_slot()
+    _, actions = Teacher(tiny(max_num_workers=2, **{"corrected": False} | values), LONG_JOBS, rng()).teach_slot()
     assert actions.tolist() == labels
 
 
@@ -72,9 +72,9 @@ def test_complete_labels_teach_skip_and_a_subset_shows_the_same_states():
 @pytest.mark.parametrize(
     ("values", "least", "most"),
     [
-        ({"inject_samples": False}, 0, 0),
-        ({}, 0.5, 0.9),
-        ({"corrected": True}, 0.03, 0.12),
+        ({}, 0, 0),
+        ({"corrected": False}, 0.5, 0.9),
+        ({"inject_samples": True}, 0.03, 0.12),
         ({"inject_samples": False, "epsilon_greedy": True}, 0.3, 0.55),
     ],
 )

@@ -9,13 +9,13 @@ import tensorflow as tf
 import tfdist
 from tests.dl2.support import random_weights, rng, tiny
 from tests.helpers import save_with_tf1
-from tests.legacy import legacy
+from tests.legacy import legacy, original
 from tfdist.cluster.groups import Group
 from tfdist.cluster.replica import Replica
 from tfdist.dl2 import losses
 from tfdist.dl2.acting.folded_policy import fold
 from tfdist.dl2.bidding.learning import QLearning, bidding_loss
-from tfdist.dl2.config import POLICY, VALUE
+from tfdist.dl2.config import POLICY, VALUE, DL2Config
 from tfdist.dl2.methods import method_of, network_of
 from tfdist.envs.scheduling.traces import generate_traces
 from tfdist.errors import UserError
@@ -75,16 +75,33 @@ def test_imitation_loss_counts_an_empty_label_in_the_mean(function, expected):
     assert float(loss) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("corrected", "taken"), [(False, 0.2), (True, 0.5)])
-def test_the_policy_gradient_uses_the_stored_probabilities_unless_corrected(corrected, taken):
-    logits = tf.constant([[0.0, 0.0, 7.0]])
+def policy_gradient(stored_probs, advantages, corrected):
+    """For samples that took action 0, to which the network gives half of what the mask leaves."""
+    logits = tf.constant([[0.0, 0.0, 7.0]] * len(advantages))
     with tf.GradientTape() as tape:
         tape.watch(logits)
-        loss, _ = losses.policy_loss(
-            logits, tf.constant([[0.2, 0.8, 0]]), [0], tf.constant([3.0]), 0.0, 1e-6, corrected
-        )
-    assert float(loss) == pytest.approx(-3 * math.log(taken))
-    np.testing.assert_allclose(tape.gradient(loss, logits), [[-3 * (1 - taken), 3 * (1 - taken), 0]], rtol=1e-6)
+        stored = tf.constant([[prob, 1 - prob, 0] for prob in stored_probs])
+        loss, _ = losses.policy_loss(logits, stored, [0] * len(logits), tf.constant(advantages), 0.0, 1e-6, corrected)
+    return float(loss), tape.gradient(loss, logits).numpy()
+
+
+def test_the_originals_policy_gradient_uses_the_stored_probabilities():
+    loss, gradient = policy_gradient([0.2], [3.0], corrected=False)
+    assert loss == pytest.approx(-3 * math.log(0.2))
+    np.testing.assert_allclose(gradient, [[-3 * 0.8, 3 * 0.8, 0]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("advantages", [[1.0, 1.0, -1.0, -1.0], [70.0, 70.0, 50.0, 50.0]])
+def test_the_corrected_policy_gradient_is_clipped_and_ignores_the_rewards_scale(advantages):
+    loss, gradient = policy_gradient([0.5, 0.2, 0.5, 0.8], advantages, corrected=True)
+    # The ratios are 1, 2.5, 1 and 0.625, of which the second and the last have moved far enough.
+    assert loss == pytest.approx(-(1 + 1.2 - 1 - 0.8) / 4, abs=1e-6)
+    np.testing.assert_allclose(gradient, np.outer([-1, 0, 1, 0], [0.5, -0.5, 0]) / 4, atol=1e-6)
+
+
+@pytest.mark.parametrize(("stored_probs", "advantages"), [([0.5], [3.0]), ([0.0, 1e-20], [1.0, -1.0])])
+def test_the_corrected_policy_gradient_is_finite_for_one_sample_and_for_unlikely_actions(stored_probs, advantages):
+    assert np.isfinite(policy_gradient(stored_probs, advantages, corrected=True)[1]).all()
 
 
 def test_bidding_moves_towards_the_best_allowed_next_value():
@@ -137,7 +154,9 @@ def test_flags_that_contradict_a_checkpoint_are_refused(tmp_path):
 @pytest.mark.parametrize("folder", ["sl_small", "sl_large", "rl_large"])
 def test_the_originals_outputs_losses_and_gradients(folder):
     golden = dict(np.load(legacy(f"dl2/{folder}/golden.npz")))
-    models = [tfdist.load_model(path) for path in sorted(legacy(f"dl2/{folder}").glob("*.index"))]
+    preset = original(DL2Config, "dl2")
+    settings = {name: getattr(preset, name) for name in preset.given}
+    models = [tfdist.load_model(path, **settings) for path in sorted(legacy(f"dl2/{folder}").glob("*.index"))]
     for model in models:
         [(name, output)] = model.predict(golden["states"]).items()
         np.testing.assert_allclose(output, golden[name], atol=1e-5)

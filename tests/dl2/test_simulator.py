@@ -109,8 +109,8 @@ def test_impossible_jobs_are_refused(trace, values, message):
 def test_a_failed_measurement_stalls_a_job_unless_corrected(tmp_path):
     speeds = write_speeds(tmp_path / "speeds.txt", [(1, 1, 50), (2, 2, 0), (3, 3, 90)])
     with pytest.raises(UserError, match=r"FIFO never finishes job 1 .* 2 workers and 2 ps"):
-        run("FIFO", [job(1)], speed_file=speeds, max_num_workers=2)
-    corrected = tiny(speed_file=speeds, max_num_workers=2, corrected=True)
+        run("FIFO", [job(1)], speed_file=speeds, max_num_workers=2, corrected=False)
+    corrected = tiny(speed_file=speeds, max_num_workers=2)
     assert speed_table(corrected)[6, 2, 2] == pytest.approx(70)
     with pytest.raises(UserError, match=r"job 1 \(wlm\) has no speed"):
         run("FIFO", [job(1, "wlm")], speed_file=speeds)
@@ -121,8 +121,8 @@ def test_a_failed_measurement_stalls_a_job_unless_corrected(tmp_path):
     [
         ({}, 500, (6, 40), 121),
         ({"large_scale": False}, 96, (6, 20), 61),
-        ({"testbed": True}, 6, (6, 20), 61),
-        ({"testbed": True, "corrected": True}, 6, (6, 4), 13),
+        ({"testbed": True, "corrected": False}, 6, (6, 20), 61),
+        ({"testbed": True}, 6, (6, 4), 13),
         ({"large_scale": False, "cluster_num_nodes": 7, "ps_worker": False, "type_binary": True}, 7, (8, 20), 21),
     ],
 )

@@ -59,6 +59,7 @@ def test_imitation_matches_the_teacher_and_rl_beats_it(run):
     assert jcts[200] == pytest.approx(teacher, rel=0.02)
     assert jcts[260] < 0.985 * teacher
     assert load_checkpoint(run_dir / "best").state["validation_jct"] == pytest.approx(min(jcts.values()))
+    assert load_checkpoint(run_dir).state["episodes"] == 60 * 16 * 2
 
 
 def test_the_suggested_comparison_and_evaluate_agree(run):

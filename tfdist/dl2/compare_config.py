@@ -19,6 +19,9 @@ class CompareConfig(PolicySettings, WorkloadSettings, ReadingSettings):
     The window and network flags matter only for a checkpoint of the original.
     """
 
+    corrected: bool = flag(
+        True, "Repair the original's defects that change results. With --checkpoint: as its run did.", sticky=True
+    )
     trace: str | None = flag(None, "Your own jobs for the original's simulator. Without it, generated traces.")
     checkpoint: str | None = flag(None, "A policy to run beside the baselines. A run's folder means its best.")
     scheduler: tuple[str, ...] = flag((), "With --workload: your own schedulers, each as module:function.")

@@ -83,6 +83,8 @@ class PolicySettings(EnvSettings):
         return self.num_neurons_per_fcn or (128 if self.bidding else max(rows * columns * 2 // 3, 1))
 
 
+# PPO's ratio assumes that the policy drew the actions, and that every sample is replayed as often. Both break that.
+_OFF_WHEN_CORRECTED = ("inject_samples", "priority_replay")
 _SL_STEPS = 100000
 _SL_DEFAULTS = {
     "learning_rate": 0.005,
@@ -151,7 +153,9 @@ class LearningSettings(PolicySettings):
     epsilon_greedy: bool = flag(False, "Take random actions, ever more rarely.")
     varying_epsilon: bool = flag(True, "Agents with higher numbers take more random actions.")
     epsilon: float = flag(0.1, "Epsilon follows --annealing_temperature.", inert=True)
-    inject_samples: bool = flag(True, "In training, overrule the policy where a job's tasks look unbalanced.")
+    inject_samples: bool = flag(
+        True, "In training, overrule the policy where a job's tasks look unbalanced. With --corrected: false."
+    )
     job_resr_balance: bool = flag(True, "Injection also helps the job with the fewest tasks.")
     varying_ps_worker_ratio: bool = flag(True, "Injection draws the ratio that it tolerates, 3 to 7. False: 5.")
     varying_skip_num_workers: bool = flag(True, "Injection draws the workers after which it skips. False: 8.")
@@ -169,13 +173,26 @@ class LearningSettings(PolicySettings):
 
     replay_memory_size: int = flag(8192, "Samples in an agent's memory.", minimum=1, maximum=2**24)
     random_fill_memory: bool = flag(False, "Store only one minibatch of each slot's samples.")
-    priority_replay: bool = flag(True, "In RL, replay surprising samples more often.")
+    priority_replay: bool = flag(True, "In RL, replay surprising samples more often. With --corrected: false.")
     priority_memory_sort_reward: bool = flag(True, "A new sample's priority follows from its reward.")
     mean_reward_baseline: bool = flag(True, "Measure rewards against their mean in the memory.")
     priority_memory_evict_priority: bool = flag(False, "Overwrite the sample of lowest priority, not the oldest.")
     priority_memory_sort_weighted_reward_gradients: bool = flag(False, "Another order of priority.", inert=True)
 
     sl_defaults: tuple[str, ...] = tuple(_SL_DEFAULTS)
+
+    @classmethod
+    def from_constants(cls, constants: dict[str, Any]) -> dict[str, Any]:
+        values = super().from_constants(constants)
+        # Every file of the original's has these on, so that is nobody's choice. Those that tfdist wrote have CORRECTED.
+        unchosen = [name for name in _OFF_WHEN_CORRECTED if str(values.get(name)) == "True"]
+        if unchosen and "corrected" not in values:
+            say(
+                f"The corrected actor-critic leaves out {' and '.join(map(str.upper, unchosen))}. A flag turns each on."
+            )
+            values = {name: value for name, value in values.items() if name not in unchosen}
+        # The file is meant for the actor-critic even if it names only the cluster. A learner's flag says so.
+        return {"value_net": True} | values if values.keys() & cls.spellings().keys() else values
 
     def outdated(self, stored: Mapping[str, Any]) -> set[str]:
         names, imitated = super().outdated(stored), stored.get("training_mode") == "SL"
@@ -184,6 +201,8 @@ class LearningSettings(PolicySettings):
         default_budget = _SL_STEPS if imitated else LearningSettings.tot_num_steps
         if self.changes("training_mode", stored) and stored.get("tot_num_steps") == default_budget:
             names.add("tot_num_steps")
+        if self.changes("corrected", stored) and not stored.get("bidding"):
+            names.update(_OFF_WHEN_CORRECTED)
         return names
 
     def resolved(self) -> Self:
@@ -210,6 +229,8 @@ class LearningSettings(PolicySettings):
         # Checkpoints without `sl_defaults` store RL's default wherever the user chose nothing.
         unchosen = tuple(name for name in self.sl_defaults if name not in self.given and name not in self.non_default())
         settings = settings.replace(sl_defaults=unchosen)
+        if self.corrected:
+            settings = settings.with_defaults(**dict.fromkeys(_OFF_WHEN_CORRECTED, False))
         if self.training_mode == "SL+RL":
             return settings.with_defaults(sl_steps=max(min(self.sl_steps, self.tot_num_steps // 2), 1))
         return settings.phase("SL").with_defaults(tot_num_steps=_SL_STEPS) if self.training_mode == "SL" else settings
@@ -278,7 +299,6 @@ class DL2Config(LearningSettings, GeneralSettings, TrainingConfig):
     val_seed: int | None = flag(None, "Seeds the validation traces. Default: --seed.", minimum=0, maximum=MAX_SEED)
     trace_seed: int = flag(103, "Traces follow --seed.", inert=True)
     randomness: bool = flag(False, "Draw --seed at random. flags.txt records it.", kept=False)
-    corrected: bool = flag(False, "Repair the original's defects that change results.", sticky=True)
 
     val_dataset: int = flag(10, "Validation traces. With 0 there is no validation.", minimum=0, maximum=MAX_TRACES)
     skip_first_val: bool = flag(False, "Do not validate before the first step.")

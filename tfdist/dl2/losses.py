@@ -2,8 +2,11 @@
 
 import tensorflow as tf
 
+from tfdist.rl.losses import clipped_surrogate
+
 # A logit that gives no probability, and is finite so that gradients stay so.
 NEVER = -1e9
+_CLIP_RANGE = 0.2
 
 
 def negative_entropy(probs: tf.Tensor, epsilon: float) -> tf.Tensor:
@@ -28,17 +31,24 @@ def policy_loss(
     entropy_epsilon: float,
     corrected: bool,
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """mean(-advantage ln y[action]) + entropy_weight * negative entropy of y; and that negative entropy.
+    """The policy's loss, with its entropy bonus; and the negative entropy.
 
-    The original puts the probabilities that were stored with the action in place of y, and sends the gradient through
-    the current network. `corrected` takes y from the current network, under the stored mask.
+    The original minimises -advantage ln y[action], where y is what was stored with the action, and sends the gradient
+    through the current network. Nothing then tells it how far it has moved, and it ends up deterministic. `corrected`
+    takes y from the current network, under the stored mask, and uses PPO's loss, which stops pushing an action once
+    its probability is far from the stored one.
     """
+    stored = tf.where(stored_probs > 0, tf.math.log(stored_probs), NEVER)
+    chosen, advantages = tf.one_hot(actions, logits.shape[1]), tf.stop_gradient(advantages)
     if corrected:
         log_probs = tf.nn.log_softmax(tf.where(stored_probs > 0, logits, NEVER))
+        new, old = (tf.reduce_sum(chosen * each, axis=1) for each in (log_probs, stored))
+        # Rewards follow the number of running jobs, so the critic's errors have no steady scale or centre.
+        standardised = (advantages - tf.reduce_mean(advantages)) / (tf.math.reduce_std(advantages) + 1e-8)
+        losses = clipped_surrogate(new, old, standardised, _CLIP_RANGE)
     else:
         # Equal to the stored logarithms, but with the derivative of the logits.
-        stored = tf.where(stored_probs > 0, tf.math.log(stored_probs), NEVER)
         log_probs = tf.nn.log_softmax(stored + (logits - tf.stop_gradient(logits)))
-    taken = tf.reduce_sum(tf.one_hot(actions, logits.shape[1]) * log_probs, axis=1)
+        losses = -advantages * tf.reduce_sum(chosen * log_probs, axis=1)
     entropy = negative_entropy(tf.exp(log_probs), entropy_epsilon)
-    return -tf.reduce_mean(tf.stop_gradient(advantages) * taken) + entropy_weight * entropy, entropy
+    return tf.reduce_mean(losses) + entropy_weight * entropy, entropy

@@ -13,7 +13,9 @@ from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
 from tfdist.console import say
 from tfdist.dl2 import loading
+from tfdist.dl2.collapse import CollapseHook
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
+from tfdist.dl2.default_learner import with_default_learner
 from tfdist.dl2.general.trainer import GeneralDL2
 from tfdist.dl2.inference import DL2Model
 from tfdist.dl2.learning import schedules
@@ -52,10 +54,10 @@ class DL2(ModelSystem[DL2Config]):
     config_class = DL2Config
     model_class = DL2Model
     worker_class = DL2Worker
+    summary_secs = 0.0  # Each exchange has a line of its own, so that no figure is averaged into a later one.
 
     def __init__(self, config: DL2Config) -> None:
         super().__init__(config)
-        self._validation = ValidationHook(config)
         self._budget = StepBudget()
 
     @classmethod
@@ -72,6 +74,12 @@ class DL2(ModelSystem[DL2Config]):
 
     @classmethod
     def configure(cls, config: DL2Config, checkpoint: Checkpoint | None) -> DL2Config:
+        if checkpoint and checkpoint.command and config.changes("bidding", checkpoint.settings):
+            raise UserError(
+                f"{checkpoint.path} was trained with --bidding={not config.bidding}, and the other learner cannot go "
+                "on from it. Start afresh, in another --run_dir."
+            )
+        config = with_default_learner(config, checkpoint)
         cluster = spec.resolve(config)
         config = config.with_defaults(num_agents=len(cluster.workers) if cluster else config.num_threads or 1)
         if config.randomness and "seed" in config.inherited:  # A run draws once.
@@ -115,8 +123,10 @@ class DL2(ModelSystem[DL2Config]):
         return schedules.rates_at(self.config, step)[0]
 
     def hooks(self) -> Sequence[Hook]:
-        validation = [self._validation] if self.config.val_dataset else []
-        return [OriginalFilesHook(), TagsHook(), *validation, CheckpointSaverHook(max_to_keep=2)]
+        config = self.config
+        validation = [ValidationHook(config)] if config.val_dataset else []
+        guard = [] if config.bidding or config.training_mode == "SL" else [CollapseHook()]
+        return [OriginalFilesHook(), TagsHook(), *validation, *guard, CheckpointSaverHook(max_to_keep=2)]
 
     def evaluation_command(self, run_dir: str) -> str:
         return f"tfdist dl2_compare --checkpoint={run_dir} {self.config.comparison_flags()}"
@@ -143,8 +153,9 @@ class DL2(ModelSystem[DL2Config]):
         return Report(
             steps=steps,
             env_steps=sum(result["decisions"] for result in results),
-            scalars=central_scalars(config, session.step, results) | episodes.record(session.state, finished),
-            extras={"mode": mode, **self._validation.latest},
+            scalars=central_scalars(config, range(session.step, session.step + steps), results)
+            | episodes.record(session.state, finished),
+            extras={"mode": mode},
             data=results,
         )
 

@@ -1,7 +1,6 @@
 """Measuring the policy against the baselines during training, and keeping the best one."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,8 @@ from tfdist.console import say, show
 from tfdist.dl2 import losses
 from tfdist.dl2.acting.actor import Actor, Decisions
 from tfdist.dl2.acting.teacher import Teacher
-from tfdist.dl2.config import POLICY, DL2Config
+from tfdist.dl2.best import JCT, BestJCTHook
+from tfdist.dl2.config import POLICY, DL2Config, PolicySettings
 from tfdist.dl2.legacy.files import LogFiles
 from tfdist.dl2.loading import BEST
 from tfdist.dl2.methods import network_of
@@ -22,15 +22,13 @@ from tfdist.envs.scheduling.settings import SimulatorSettings
 from tfdist.envs.scheduling.simulation import UnfinishedError, mean_figures, run_baseline
 from tfdist.envs.scheduling.traces import Trace, generate_traces
 from tfdist.nn.layout import Arrays
-from tfdist.training.best import KeepBestHook
 from tfdist.training.session import Session
-from tfdist.training.system import Report
 
 _BASELINES = ("DRF", "SRTF", "FIFO", "Tetris", "Optimus")
 _TAGS = {"jct": "Central Val JCT", "makespan": "Central Val Makespan", "reward": "Central Val Reward"}
-_JCT = "validation_jct"
-# The settings that a JCT depends on, apart from the policy.
-_CONDITIONS = {*SimulatorSettings().as_dict(), "seed", "val_seed", "val_dataset"} - {"speed_file"}
+_TASK = SimulatorSettings().as_dict().keys() - {"speed_file"}
+# The settings that a JCT depends on, apart from the weights.
+_CONDITIONS = PolicySettings().as_dict().keys() - {"speed_file"} | {"validation_seed", "val_dataset"}
 _DECISIONS_PER_EXAMPLE = 50
 _MAX_LOSS_SAMPLES = 2048
 
@@ -87,35 +85,25 @@ class ImitationLoss:
         return float(losses.imitation_loss(probs, self._actions, self._config.sl_loss_function))
 
 
-class ValidationHook(KeepBestHook):
-    """Validates at the start, on a schedule, between the phases and at the end, and keeps the best policy.
-
-    Attributes:
-        latest: The latest JCT and the best, for the progress bar.
-    """
+class ValidationHook(BestJCTHook):
+    """Validates at the start, on a schedule, between the phases and at the end, and keeps the best policy."""
 
     def __init__(self, config: DL2Config) -> None:
-        super().__init__(BEST, _JCT, operator.lt, rank_of_file=self._jct_of)
-        self._config = config
+        super().__init__(config, _TASK)
         self._traces = validation_traces(config)
         self._imitation_loss: ImitationLoss | None = None
-        self.latest: dict[str, float] = {}
 
     def after_create_session(self, session: Session) -> None:
         self._logs = LogFiles(session)
-        self._validated_step = session.step
         super().after_create_session(session)
-        if session.step == 0:
+        if session.step == 0 and (self.best is None or not session.resumed):
             self._compare_with_baselines(session)
 
-    def after_run(self, session: Session, report: Report) -> None:
+    def _is_due(self, before: int, step: int) -> bool:
         config = self._config
-        if report.steps and config.is_due(session.step, config.phase(config.mode_after(session.step - 1)).val_interval):
-            self._validate(session)
+        return config.is_due(step, config.phase(config.mode_after(before)).val_interval)
 
     def end(self, session: Session) -> None:
-        if session.finished and session.step > self._validated_step:
-            self._validate(session)
         super().end(session)
         if session.finished and self.best not in (None, math.inf):
             path = session.files.checkpoint(session.run_dir / BEST)
@@ -144,7 +132,6 @@ class ValidationHook(KeepBestHook):
         step, summaries = session.step, session.summaries
         mode = self._config.mode_after(max(step - 1, 0))
         config, weights = self._config.phase(mode), session.read(POLICY)
-        self._validated_step = step
         if mode == "SL":
             self._imitation_loss = self._imitation_loss or ImitationLoss(config, self._traces)
             summaries.scalar("Central Val Loss", self._imitation_loss(weights))
@@ -164,8 +151,7 @@ class ValidationHook(KeepBestHook):
         self._logs.append(f"{mode.lower()}_validation.txt", f"step {step}: {' '.join(map(str, figures.values()))}")
         self._logs.append("DL2_JCTs.txt", str({"step": step, "jcts": [result["job_jcts"] for result in results]}))
         self._write_first_trace(session, results[0])
-        self.offer(session, figures["jct"])
-        self.latest = {"val_jct": figures["jct"], "best_val_jct": self.best}
+        self._record(session, figures["jct"])
         self._tell(f"{mode} step {step}: validation JCT {figures['jct']:.3f}, best {self.best:.3f}")
         return figures
 
@@ -186,7 +172,7 @@ class ValidationHook(KeepBestHook):
         """Measured again if the file was validated under other conditions."""
         stored = DL2Config.from_dict(best.settings)
         if all(getattr(stored, name) == getattr(self._config, name) for name in _CONDITIONS):
-            return best.state[_JCT]
+            return best.state[JCT]
         return float(np.mean([result.get("jct", math.inf) for result in self._play(self._config, best.arrays)]))
 
     def _tell(self, message: str) -> None:

@@ -44,7 +44,12 @@ def compare(config: CompareConfig) -> Comparison:
     else:
         generated = generate_traces(settings, config.seed, config.val_dataset)
         traces = {f"generated-{number}": trace for number, trace in enumerate(generated, start=1)}
-    outcomes, failures = _play(settings, list(traces.values()))
+    weights: Mapping[str, np.ndarray] = {}
+    if settings.checkpoint is not None:
+        from tfdist.dl2.loading import load_policy  # Only a checkpoint needs TensorFlow.
+
+        settings, weights = load_policy(settings.checkpoint, settings, list(traces.values()))
+    outcomes, failures = _play(settings, list(traces.values()), weights)
 
     results = {
         name: [_result(settings, *trace, run) for trace, run in zip(traces.items(), runs, strict=True)]
@@ -55,13 +60,13 @@ def compare(config: CompareConfig) -> Comparison:
     return Comparison(results, figures, _table(figures, bound), failures, "slots")
 
 
-def _play(settings: CompareConfig, traces: Sequence[Trace]) -> tuple[dict[str, list[Outcome]], list[str]]:
+def _play(
+    settings: CompareConfig, traces: Sequence[Trace], weights: Mapping[str, np.ndarray]
+) -> tuple[dict[str, list[Outcome]], list[str]]:
     names = [*HEURISTICS, *PLANNERS]
-    if settings.checkpoint is not None:
-        from tfdist.dl2.loading import load_policy  # Only a checkpoint needs TensorFlow.
+    if weights:
         from tfdist.dl2.playing import run_policy
 
-        settings, weights = load_policy(settings.checkpoint, settings, traces)
         names.append("DL2")
     outcomes, failures = {}, []
     for name in names:

@@ -1,6 +1,5 @@
 """The chief's side of training on the general cluster: imitation of a heuristic, then RL."""
 
-import operator
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.console import show
 from tfdist.dl2 import loading
+from tfdist.dl2.best import BestJCTHook
 from tfdist.dl2.config import POLICY, DL2Config
 from tfdist.dl2.general import search
 from tfdist.dl2.general.episodes import load_episodes
@@ -27,7 +27,6 @@ from tfdist.nn.optimizers import Adam
 from tfdist.rl import episodes
 from tfdist.rl.monitoring import ModelSystem
 from tfdist.settings.fields import shell_flags
-from tfdist.training.best import KeepBestHook
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
@@ -44,6 +43,7 @@ class GeneralDL2(ModelSystem[DL2Config]):
     config_class = DL2Config
     model_class = GeneralModel
     worker_class = GeneralWorker
+    summary_secs = 0.0  # Each step has a line of its own, so that no figure is averaged into a later one.
 
     def __init__(self, config: DL2Config) -> None:
         super().__init__(config)
@@ -119,8 +119,9 @@ class GeneralDL2(ModelSystem[DL2Config]):
         noises = np.array([search.noise(seed, self._layout.size) for seed in seeds])
         gradient = self._layout.unpack_arrays(search.search_gradient(noises, results[..., 0]))
         session.apply_gradients(POLICY, gradient, self.scheduled_rate(session.step, session.state))
-        scalars = {"train/jct": results[..., 0].mean(), **episodes.record(session.state, results[..., 1:])}
-        return Report(1, int(results[..., 2].sum()), scalars, {"mode": "RL", **self._validation.latest})
+        played = results[..., 1:].reshape(-1, 2)
+        scalars = {"train/jct": results[..., 0].mean(), **episodes.record(session.state, played)}
+        return Report(1, int(results[..., 2].sum()), scalars, {"mode": "RL"})
 
     def _draw(self, rng: np.random.Generator, count: int) -> list[Episode]:
         """Episodes, none of them twice if there are enough."""
@@ -132,17 +133,12 @@ class GeneralDL2(ModelSystem[DL2Config]):
         return range(min(change, self.last_step)) if step < change else range(change, self.last_step)
 
 
-class _ValidationHook(KeepBestHook):
-    """Plays the held-out episodes on a schedule, after imitation and at the end, and keeps the best policy.
-
-    Attributes:
-        latest: The latest mean JCT and the best, for the progress bar.
-    """
+class _ValidationHook(BestJCTHook):
+    """Plays the held-out episodes on a schedule, after imitation and at the end, and keeps the best policy."""
 
     def __init__(self, config: DL2Config, workloads: Sequence[Workload]) -> None:
-        super().__init__(loading.BEST, "validation_jct", operator.lt, rank_of_file=lambda best: self._jct(best.arrays))
-        self._config, self._workloads = config, workloads
-        self.latest: dict[str, float] = {}
+        super().__init__(config, WorkloadSettings.flags())
+        self._workloads = workloads
 
     def after_create_session(self, session: Session) -> None:
         super().after_create_session(session)
@@ -152,11 +148,8 @@ class _ValidationHook(KeepBestHook):
             show(f"{name}: validation JCT {jct:,.1f} s")
             self._validate(session)
 
-    def after_run(self, session: Session, report: Report) -> None:
-        config, step = self._config, session.step
-        ends_a_phase = step in (config.phase_start("RL"), config.tot_num_steps)
-        if ends_a_phase or passed(step - report.steps, step, config.val_interval):
-            self._validate(session)
+    def _is_due(self, before: int, step: int) -> bool:
+        return step == self._config.phase_start("RL") or passed(before, step, self._config.val_interval)
 
     def end(self, session: Session) -> None:
         super().end(session)
@@ -166,10 +159,12 @@ class _ValidationHook(KeepBestHook):
 
     def _validate(self, session: Session) -> None:
         jct = self._jct(session.read(POLICY))
-        self.offer(session, jct)
-        self.latest = {"val_jct": jct, "best_val_jct": self.best}
+        self._record(session, jct)
         session.summaries.scalar("validation/jct", jct)
         show(f"step {session.step}: validation JCT {jct:,.1f} s, best {self.best:,.1f} s")
+
+    def _jct_of(self, best: Checkpoint) -> float:
+        return self._jct(best.arrays)
 
     def _jct(self, weights: Arrays) -> float:
         return summarise(run_policy(self._config, weights, self._workloads))["mean_jct"]

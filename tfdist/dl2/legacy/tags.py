@@ -1,5 +1,6 @@
 """The original's TensorBoard tags for training. A point is the mean over one exchange of weights."""
 
+import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -61,16 +62,16 @@ def describe_episode(config: DL2Config, number: int, outcome: Outcome) -> dict[s
     return episode
 
 
-def central_scalars(config: DL2Config, step: int, results: Sequence[Result]) -> dict[str, float]:
-    """The means over all agents of the exchange that began at `step`."""
-    mode = config.mode_after(step)
+def central_scalars(config: DL2Config, steps: range, results: Sequence[Result]) -> dict[str, float]:
+    """The means over all agents of the exchange that took `steps`."""
+    mode = config.mode_after(steps.start)
     scalars = _means(results, _CENTRAL, with_episodes=mode == "RL")
-    if mode == "RL":
-        step -= config.phase_start(mode)
+    if mode == "RL" and steps:
+        of_rl = [step - config.phase_start(mode) for step in steps]
         if not config.bidding:
-            scalars["Entropy Weight"] = schedules.entropy_weight(config, step)
+            scalars["Entropy Weight"] = statistics.fmean(schedules.entropy_weight(config, step) for step in of_rl)
         if config.epsilon_greedy:
-            scalars["Epsilon Greedy"] = schedules.epsilon(config, step)
+            scalars["Epsilon Greedy"] = statistics.fmean(schedules.epsilon(config, step) for step in of_rl)
     return scalars
 
 
@@ -82,31 +83,31 @@ def _means(results: Sequence[Result], tags: Mapping[str, str], with_episodes: bo
 
 
 class TagsHook(Hook):
-    """Writes the central tags, each agent's, and the histograms."""
+    """Writes the learning rate, each agent's tags, and the histograms. The central tags are the report's scalars."""
 
     def after_run(self, session: Session, report: Report) -> None:
         config, before = session.config, session.step - report.steps
         mode = config.mode_after(before)
-        for tag, value in report.scalars.items():
-            session.summaries.scalar(tag, value)
         if passed(before, session.step, config.disp_interval):
             rate, _ = schedules.rates_at(config, session.step - 1)
             session.summaries.scalar("Learning rate", rate)
         if config.experiment_name:
             return
-        for result in report.data:
-            if result["agent"] < config.num_record_agents:
-                self._write_agent(session, mode, result)
+        for agent in sorted({result["agent"] for result in report.data}):
+            if agent < config.num_record_agents:
+                # With more shares than workers, an agent has several results.
+                results = [result for result in report.data if result["agent"] == agent]
+                self._write_agent(session, mode, f"SAgent {agent} ", results)
         if passed(before, session.step, config.visual_gw_interval):
             self._write_histograms(session, config.trained_scopes(mode), report.data)
 
-    def _write_agent(self, session: Session, mode: str, result: Result) -> None:
-        summaries, prefix = session.summaries, f"SAgent {result['agent']} "
-        for tag, value in _means([result], _PER_AGENT[mode], with_episodes=True).items():
+    def _write_agent(self, session: Session, mode: str, prefix: str, results: Sequence[Result]) -> None:
+        summaries = session.summaries
+        for tag, value in _means(results, _PER_AGENT[mode], with_episodes=True).items():
             summaries.scalar(prefix + tag, value)
         if mode == "RL":
-            summaries.histogram(prefix + "Output", result["output"])
-            for episode in filter(lambda episode: "curves" in episode, result["episodes"]):
+            summaries.histogram(prefix + "Output", results[-1]["output"])
+            for episode in (episode for result in results for episode in result["episodes"] if "curves" in episode):
                 name = f"{prefix}Trace {episode['trace']} Step {session.step} "
                 summaries.histogram(name + "JCT", episode["job_jcts"])
                 for tag, values in episode["curves"].items():

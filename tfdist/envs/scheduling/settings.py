@@ -40,7 +40,7 @@ class SimulatorSettings(Settings):
 
     large_scale: bool = flag(True, "The large cluster and workload. False gives the small ones.")
     testbed: bool = flag(False, "A cluster of 6 nodes with 10 short jobs.")
-    corrected: bool = flag(False, "Repair the original's defects that change results.")
+    corrected: bool = flag(True, "Repair the original's defects that change results.")
 
     cluster_num_nodes: int = flag(500, "Nodes. Small: 96; testbed: 6.", minimum=1, maximum=MAX_NODES)
     num_resr_slots: int = flag(8, "CPUs, and GPUs, in a node.", minimum=1, maximum=1024)
@@ -116,7 +116,11 @@ class EnvSettings(SimulatorSettings):
     """What a learned scheduler sees and may do. A trained policy depends on the sticky ones."""
 
     sched_window_size: int = flag(
-        40, "Jobs that the network sees at once. Small and testbed: 20.", minimum=1, maximum=MAX_WINDOW, sticky=True
+        40,
+        "Jobs that the network sees at once. Small: 20; testbed: 4, or 20 with --nocorrected.",
+        minimum=1,
+        maximum=MAX_WINDOW,
+        sticky=True,
     )
     job_sort_priority: str = flag(
         "Arrival",
