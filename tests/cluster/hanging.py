@@ -2,6 +2,7 @@
 
 import os
 
+import ale_py  # noqa: F401 (or the first constructor would import it, on the clock)
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import tfdist

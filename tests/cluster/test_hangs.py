@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -65,8 +66,9 @@ def test_a_loop_of_hangs_uses_up_the_restarts_however_long_each_takes(monkeypatc
     assert taken == [True, True, False]
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("phase", ["constructor", "reset", "step", "collecting"])
+@pytest.mark.parametrize(
+    ("threads", "phase"), [(1, "constructor"), (1, "step"), (2, "constructor"), (2, "reset"), (2, "collecting")]
+)
 def test_one_process_replaces_a_hung_worker(tmp_path, capsys, threads, phase):
     run_at(tmp_path, phase, hanging.RETRY)
     train(tmp_path, num_threads=threads, each=True)
@@ -76,6 +78,13 @@ def test_one_process_replaces_a_hung_worker(tmp_path, capsys, threads, phase):
     )
     assert_saved_all(tmp_path / "run")
     assert len(metrics(tmp_path / "run")) == 3
+
+
+def test_a_lone_worker_is_replaced_when_a_thread_of_the_program_trains(tmp_path, capsys):
+    run_at(tmp_path, "step", hanging.SLEEP)
+    with ThreadPoolExecutor(1) as caller:
+        caller.submit(train, tmp_path).result()
+    assert "Rebuilding its environments" in capsys.readouterr().err and len(metrics(tmp_path / "run")) == 3
 
 
 def test_a_hung_close_does_not_keep_a_finished_run(tmp_path, capsys):

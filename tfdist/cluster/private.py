@@ -79,7 +79,7 @@ class PrivateNetwork(contextlib.ExitStack):
         self.enter_context(self._keeper).settimeout(None)
         argv = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
         with theirs, signals.blocked():  # A scheduler signals every process, and the run needs this one until it ends.
-            process = subprocess.Popen(argv, stdin=theirs, stdout=subprocess.DEVNULL, start_new_session=True)
+            process = subprocess.Popen(argv, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True)
         self.callback(self.enter_context(process).kill)
         complaint, descriptors, _, _ = socket.recv_fds(self._keeper, 1024, 2)
         for descriptor in descriptors:

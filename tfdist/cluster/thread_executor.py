@@ -144,7 +144,7 @@ class ThreadExecutor(Executor):
         return self._give(functools.partial(unit[0], unit[1], message))
 
     def _start_each(self, unit: Unit, by_rank: Sequence[np.ndarray]) -> list[Future[Any]]:
-        return [self._give(functools.partial(*unit, message), index) for index, message in enumerate(by_rank)]
+        return [self._give(functools.partial(unit[0], unit[1], message), rank) for rank, message in enumerate(by_rank)]
 
     def _start_rounds(self) -> None:
         rounds.start_on_threads([host.open_mailbox(self._token) for host in self._hosts])
