@@ -57,19 +57,17 @@ class ClusterExecutor(Executor):
         super().create(groups, values)
 
     def greet(self, greeting: dict[str, Any]) -> list[Future[Any]]:
-        asking = ThreadPoolExecutor(self.workers, "activity")
+        asking, firsts = ThreadPoolExecutor(self.workers, "activity"), []
+        for task, device in self._workers.items():
+            ask = functools.partial(asking.submit, self._ask, task.index, device)
+            firsts.append(ask())
+            self._watch(task.index, itertools.chain(firsts[-1:], iter(ask, None)).__next__)
+        # Every worker answers once before anything else is done. Later its constructor may hold its Python's lock, and
+        # TensorFlow holds this one's while it registers a function with a silent worker, so nobody could name that.
+        for first in firsts:
+            first.result()
         signed = {**greeting, "leader": dataclasses.astuple(self._leader), "token": self._token}
-
-        def greet(task: Task, device: str) -> Any:
-            if task.job == "worker":
-                # It must have answered once before it builds anything, which may hold Python's lock for long.
-                first = asking.submit(self._ask, task.index, device)
-                later = (asking.submit(self._ask, task.index, device) for _ in itertools.count())
-                self._watch(task.index, itertools.chain([first], later).__next__)
-                first.result()
-            return _tell(device, "greet", signed)
-
-        return [self._pool.submit(greet, task, device) for task, device in _devices(self.tasks).items()]
+        return [self._pool.submit(_tell, device, "greet", signed) for device in _devices(self.tasks).values()]
 
     def _ask(self, index: int, device: str) -> Any:
         activity, history = _tell(device, "activity", watchdog.history())
