@@ -97,6 +97,7 @@ def test_every_reader_refuses_a_header_of_the_wrong_shape(edited, change, messag
         (setting(env_kwargs="[" * 100_000), "must be a JSON object"),
         (setting(observation_shape=[-1]), ""),
         (setting(action_bounds=[]), ""),
+        (setting(action_shape=[-1]), ""),
     ],
 )
 def test_every_reader_refuses_settings_that_describe_no_network(edited, change, message):

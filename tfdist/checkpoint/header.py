@@ -45,7 +45,6 @@ _GAMES = {
 _SCHEDULING = {
     "recent_returns": list[Any],  # Released runs on the general cluster have a list for each step.
     "validation_jct": float,
-    "dl2_collapsed_steps": int,
     "SL_episodes": int,
     "RL_episodes": int,
     "dl2_log_lengths": dict[str, int],

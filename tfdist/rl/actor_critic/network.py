@@ -54,6 +54,8 @@ class ActorCritic(Network):
 
     def __init__(self, config: ActorCriticConfig) -> None:
         super().__init__()
+        if min(config.action_shape, default=1) < 1 or math.prod(config.action_shape) != len(config.action_bounds):
+            raise ValueError(f"actions of shape {config.action_shape} cannot have {len(config.action_bounds)} bounds")
         self._config, actions = config, (config.action_shape, config.action_bounds)
         self.distribution: Distribution = (
             Categorical(*actions) if config.discrete else Gaussian(*actions, start_inside=not config.old_reading)
