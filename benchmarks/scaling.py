@@ -200,12 +200,13 @@ def thought_game(options: Options) -> Figures:
 
 
 def dl2_speed(options: Options) -> Figures:
-    """The same for plain `tfdist dl2`, validation included. A second run shows what the validation costs."""
+    """The same for `tfdist dl2 --preset=original`, validation included. A second run shows what the validation costs."""
     from dl2_speed import ORIGINAL_RATE
 
     with on_cores(2):
-        run = measure.run(["dl2", *options.flags], options.seconds, warmup=10)
-        unvalidated = measure.run(["dl2", "--val_dataset=0", *options.flags], options.seconds, warmup=10)
+        run = measure.run(["dl2", "--preset=original", *options.flags], options.seconds, warmup=10)
+        flags = ["--preset=original", "--val_dataset=0", *options.flags]
+        unvalidated = measure.run(["dl2", *flags], options.seconds, warmup=10)
     figures = run.beside(ORIGINAL_RATE)
     return figures | {"without_validation": unvalidated.beside(ORIGINAL_RATE), "met": figures["scaled"] >= 60}
 

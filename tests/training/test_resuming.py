@@ -95,7 +95,7 @@ def test_dl2_leaves_imitations_defaults_behind_and_keeps_what_was_chosen():
     assert (imitation.learning_rate, imitation.tot_num_steps) == (0.005, 100_000)
     assert dl2(stored(imitation)) == imitation
     assert dl2(stored(imitation), training_mode="RL") == dl2(training_mode="RL", val_interval=7)
-    first_format = stored(DL2Config(training_mode="SL", val_interval=7, tot_num_steps=100_000))
+    first_format = stored(DL2Config(training_mode="SL", val_interval=7, tot_num_steps=100_000, inject_samples=False))
     del first_format["sl_defaults"]
     assert dl2(first_format) == imitation
 
