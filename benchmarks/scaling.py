@@ -200,7 +200,7 @@ def thought_game(options: Options) -> Figures:
 
 
 def dl2_speed(options: Options) -> Figures:
-    """The same for `tfdist dl2 --preset=original`, validation included. A second run shows what the validation costs."""
+    """The same for `tfdist dl2 --preset=original`, validation included. A second run shows what that costs."""
     from dl2_speed import ORIGINAL_RATE
 
     with on_cores(2):

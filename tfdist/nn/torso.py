@@ -98,9 +98,9 @@ class Torso(Layer):
         In a new graph for each pass, two passes that always run together draw the same numbers.
         """
 
-        def seeded_pass(*arguments: Any) -> stateless.Pass:
+        def seeded_pass(inputs: Any, weights: Any, seeds: Sequence[tf.Tensor]) -> stateless.Pass:
             tf.compat.v1.set_random_seed(self._op_seed)
-            return self._model(*arguments, training=training)
+            return self._model(inputs, weights, seeds, training=training)
 
         return tf.function(seeded_pass, autograph=False)(inputs, weights, seeds)
 
