@@ -61,7 +61,10 @@ def test_it_plays_and_resumes(name, tmp_path):
     assert "afresh" not in result.err and "fresh weights" not in result.err
     assert after.step == expected["resumed_step"] > before.step
     assert after.env_steps >= before.env_steps and after.seconds > before.seconds
-    kept = {key: value for key, value in before.settings.items() if key not in ("run_dir", run.budget)}
+    # The first release stored RL's defaults in a run that imitated with those of SL.
+    unused = after.settings["sl_defaults"] if before.settings.get("training_mode") == "SL" else ()
+    folders = ("run_dir", "checkpoint_dir", "log_file")
+    kept = {key: value for key, value in before.settings.items() if key not in (run.budget, *folders, *unused)}
     assert {key: after.settings[key] for key in kept} == kept
     assert all_lines[: len(lines)] == lines
     assert {key for line in all_lines[len(lines) :] for key in line} >= set(expected["metrics"])
