@@ -61,11 +61,16 @@ def in_a_fresh_folder(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_objects_train_and_a_checkpoint_holds_only_their_names():
-    hook, doubled = Returns(), functools.partial(gymnasium.wrappers.TransformReward, func=lambda reward: 2 * reward)
+    def double(reward):
+        Path(f"saw_{reward:.0f}").touch()
+        return 2 * reward
+
+    hook, doubled = Returns(), functools.partial(gymnasium.wrappers.TransformReward, func=double)
     model = tfdist.learn(
         "ppo", lambda prize: Coin(prize), env_kwargs={"prize": np.int64(3)}, env_wrappers=doubled, hooks=[hook], **TINY
     )
-    assert (hook.seen, model.checkpoint.step) == ([6, 6], 32)
+    assert (hook.seen, model.checkpoint.step) == ([3, 3], 32)  # Scores are the game's own.
+    assert Path("saw_3").exists()
     assert model.predict([[0, 0]])["actions"][0] in (0, 1)
     (run,) = Path("runs/ppo").iterdir()
     assert "--env_name=module:name" in helpers.tfdist("evaluate", run, status=2).err

@@ -21,6 +21,10 @@ HEADER_KEY = "tfdist/header"
 _LISTED = 8
 
 
+class UnusedWeightsError(UserError):
+    """A checkpoint holds a whole network, and other weights besides."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """A checkpoint in memory. One that an original wrote has only `path` and `arrays`.
@@ -100,7 +104,8 @@ class Checkpoint:
         listing = _listed([f"{name} {list(np.shape(self.arrays[name]))}" for name in unused])
         problem = f"the checkpoint {self.path} has weights that the network does not use: {listing}."
         if not self.ignore_unused:
-            raise UserError(f"{problem} Without them it is another network. To go on anyway, add --ignore_unused.")
+            advice = "Without them it is another network. To go on anyway, add --ignore_unused."
+            raise UnusedWeightsError(f"{problem} {advice}")
         say(f"Warning: {problem}")
 
     def rename_hint(self, wanted: names.Shapes) -> str:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from tfdist.checkpoint import Checkpoint, finding, reading
-from tfdist.checkpoint.format import HEADER_KEY
+from tfdist.checkpoint.format import HEADER_KEY, UnusedWeightsError
 from tfdist.errors import UserError
 from tfdist.rl.model import Model
 from tfdist.tools import loading
@@ -70,7 +70,8 @@ def _network_facts(checkpoint: Checkpoint, settings_of: SettingsOf) -> dict[str,
     try:
         return {"system": model_class.system, **loading.outline(model_class, checkpoint, settings)}
     except loading.MISFITS as error:
-        if checkpoint.command and not settings:  # tfdist writes no checkpoint that misfits its own settings.
+        # tfdist writes no checkpoint that misfits its own settings, but a user may have added weights to one.
+        if checkpoint.command and not settings and not isinstance(error, UnusedWeightsError):
             raise UserError(str(error)) from None
         return {"nearly": model_class.system, "problem": str(error)}
 
