@@ -145,3 +145,17 @@ def test_under_app_run_workers_read_the_scripts_flags_and_sum_with_each_other(tm
     assert f"WORKER {json.dumps(['a # b', 1])}" in process.output
     assert "a worker's debug line" in process.output
     assert '--greeting="a # b"\n' in (tmp_path / "runs" / "toy" / "flags.txt").read_text()
+
+
+def test_verbosity_silences_every_tasks_progress_and_keeps_the_warnings(tmp_path):
+    (tmp_path / "empty.txt").touch()
+    flags = ["--preset=cartpole", "--total_steps=512", "--num_workers=1", f"--flagfile={tmp_path / 'empty.txt'}"]
+    outputs = []
+    for index, extra in enumerate([[], ["--verbosity=-1"]]):
+        command = [sys.executable, "-m", "tfdist", "ppo", *flags, *extra, f"--run_dir=run{index}"]
+        with Process(command, tmp_path / f"log{index}.txt", cwd=tmp_path, fork=True) as process:
+            assert process.wait() == 0, process.output
+        outputs.append(process.output)
+    for line in ("Starting a local cluster", "Starting from fresh weights", "worker 0 computes on"):
+        assert [line in output for output in outputs] == [True, False]
+    assert all("holds no flags" in output and "Finished at step" in output for output in outputs)

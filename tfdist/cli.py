@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import tfdist
 from tfdist.cluster.tensorflow_setup import as_command
-from tfdist.console import say, show
+from tfdist.console import log, show
 from tfdist.errors import ReportedError, TfdistError, UserError
 from tfdist.settings import Settings, arguments, suggest
 
@@ -143,10 +143,10 @@ def _exit_status(work: Callable[[], None]) -> int:
         work()
     except TfdistError as error:
         if not isinstance(error, ReportedError):
-            say(f"tfdist: {error}")
+            log.error(f"tfdist: {error}")
         return error.exit_status
     except KeyboardInterrupt:
-        say("tfdist: interrupted")
+        log.error("tfdist: interrupted")
         return 130
     except BrokenPipeError:  # As in `tfdist dl2 --help | head`.
         sys.stdout = None

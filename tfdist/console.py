@@ -1,20 +1,34 @@
-"""Lines for the user: results on standard output, everything else on standard error."""
+"""Lines for the user: results go to standard output, and all else through the logger "tfdist" to standard error."""
 
 import contextlib
 import contextvars
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
 _on_closed: list[Callable[[], None]] = []
-is_muted = contextvars.ContextVar("is_muted", default=False)
+_is_muted = contextvars.ContextVar("_is_muted", default=False)
 
 
-def say(message: str) -> None:
-    """Writes progress or a warning."""
-    if not is_muted.get():
-        _write(message, sys.stderr)
+class _PlainHandler(logging.Handler):
+    """Writes a message as it is, with no time or place before it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _write(("Warning: " if record.levelno == logging.WARNING else "") + self.format(record), sys.stderr)
+
+
+log = logging.getLogger("tfdist")
+log.setLevel(log.level or logging.INFO)
+log.addHandler(_PlainHandler())
+log.addFilter(lambda record: not _is_muted.get())
+log.propagate = False
+
+
+def shows_progress() -> bool:
+    """Whether to draw progress bars, which go with the messages of level INFO."""
+    return log.isEnabledFor(logging.INFO) and not _is_muted.get()
 
 
 def show(message: str) -> None:
@@ -25,11 +39,11 @@ def show(message: str) -> None:
 @contextlib.contextmanager
 def muted() -> Iterator[None]:
     """Inside the block, this thread's progress and warnings are dropped."""
-    token = is_muted.set(True)
+    token = _is_muted.set(True)
     try:
         yield
     finally:
-        is_muted.reset(token)
+        _is_muted.reset(token)
 
 
 @contextlib.contextmanager

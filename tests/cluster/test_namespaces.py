@@ -166,11 +166,11 @@ def test_no_stranger_gets_in_before_the_fence_has_found_the_server(hosts, monkey
 
 
 def test_a_host_that_sends_from_an_unlisted_address_names_the_remedy(hosts, monkeypatch):
-    monkeypatch.setattr(fence, "say", (said := []).append)
+    monkeypatch.setattr(fence.log, "warning", (said := []).append)
     hosts.ip(0, "address add 198.51.100.1/24 dev eth0")
     stand_in(hosts, ["192.0.2.2", "198.51.100.2"])
-    wait_until(lambda: said[1:], 20)
-    assert "reaches 198.51.100.2 from 198.51.100.1" in said[1] and "--allow_hosts=198.51.100.1" in said[1]
+    wait_until(lambda: said, 20)
+    assert "reaches 198.51.100.2 from 198.51.100.1" in said[0] and "--allow_hosts=198.51.100.1" in said[0]
 
 
 @pytest.mark.parametrize("text", ["10.0.0.0/33", "10.0.0", "node:2222"])

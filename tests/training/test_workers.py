@@ -153,7 +153,7 @@ def test_a_hung_worker_is_named_while_the_others_train_on(tmp_path, monkeypatch)
         return tfdist.Report()
 
     monkeypatch.setattr(executors, "STALL_SECONDS", 0.3)
-    monkeypatch.setattr(executors, "say", said.append)
+    monkeypatch.setattr(executors.log, "info", said.append)
     train(tmp_path, system=with_worker(Hanging, step=step, iterations=False), max_seconds=5)
     assert wait_until(lambda: [line for line in said if "worker 1," in line and " in collect, at " in line], 0)
 

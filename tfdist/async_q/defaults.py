@@ -3,7 +3,7 @@
 from typing import Any
 
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.console import say
+from tfdist.console import log
 
 _OF_ALGORITHM: dict[str, dict[str, Any]] = {
     "pqn": {"optimizer": "adam", "learning_rate": 5e-4, "clip_norm": 10.0, "minibatch_size": 64, "epochs": 2},
@@ -50,12 +50,12 @@ def warn_of_long_schedules(config: AsyncQConfig) -> None:
     budget = config.max_step
     floors = config.ep_end_choices if config.ep_end is None else [config.ep_end]
     if 0 < budget < config.ep_end_t and config.ep_start > min(floors):
-        say(
-            f"Warning: exploration falls over --ep_end_t={config.ep_end_t} steps, and the run ends at "
+        log.warning(
+            f"exploration falls over --ep_end_t={config.ep_end_t} steps, and the run ends at "
             f"--max_step={budget}, while actions are still random. Try --ep_end_t={max(1, budget // _EXPLORING_SHARE)}."
         )
     if 0 < budget <= config.target_q_update_step and config.has_target:
-        say(
-            f"Warning: with --target_q_update_step={config.target_q_update_step}, the target network keeps its first "
+        log.warning(
+            f"with --target_q_update_step={config.target_q_update_step}, the target network keeps its first "
             f"weights until --max_step={budget}. Try --target_q_update_step={max(1, budget // _TARGET_COPIES)}."
         )

@@ -16,7 +16,7 @@ from tfdist.async_q.network import BACKGROUND, QNetwork, as_target
 from tfdist.async_q.worker import ONLINE, TARGET, UNTRAINED, AsyncQWorker
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.envs.wrappers import describe_reading
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam, Optimizer, RMSProp
@@ -65,8 +65,8 @@ class ExplorationWarningHook(Hook):
         config = session.config
         (share,) = schedules.exploration(config, np.zeros(1), session.step)
         if session.finished and session.step < config.max_step and share > _MOSTLY:
-            say(
-                f"Warning: {share:.0%} of actions are still random, since exploration falls over "
+            log.warning(
+                f"{share:.0%} of actions are still random, since exploration falls over "
                 f"--ep_end_t={config.ep_end_t} steps. For a short run, give its length as --max_step."
             )
 
@@ -97,7 +97,7 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
             config = environment.with_reward_bounds(environment.fit_to_environment(config, env), env)
             if checkpoint is None:
                 config = environment.with_suitable_defaults(config, env)
-            say(describe_reading(env, config.state_shape))
+            log.info(describe_reading(env, config.state_shape))
         # A run that the original began stores no settings, and goes on with the original's schedules and optimiser.
         config = defaults.with_recipe(config, follow_budget=checkpoint is None or checkpoint.command is not None)
         defaults.warn_of_long_schedules(config)

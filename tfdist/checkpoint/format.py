@@ -12,7 +12,7 @@ import numpy as np
 
 from tfdist.checkpoint import names
 from tfdist.checkpoint.header import FIELDS
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import UserError
 
 VERSION = 1
@@ -106,7 +106,7 @@ class Checkpoint:
         if not self.ignore_unused:
             advice = "Without them it is another network. To go on anyway, add --ignore_unused."
             raise UnusedWeightsError(f"{problem} {advice}")
-        say(f"Warning: {problem}")
+        log.warning(problem)
 
     def rename_hint(self, wanted: names.Shapes) -> str:
         """A sentence, after a space, with the `--rename` that gives the wanted names and shapes. Or nothing."""

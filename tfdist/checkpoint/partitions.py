@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import UserError
 
 Strategy = str | Iterable[str] | Mapping[str, str]
@@ -63,7 +63,7 @@ def in_order_of_ids(prefix: Path, reader: Any, arrays: Mapping[str, np.ndarray],
         how = 'with "mod", the default of embedding_lookup' if order == "mod" else 'whole or with "div"'
         other = f"--partition_strategy={variable}={'div' if order == 'mod' else 'mod'}"
         remedy = f" If it was not, give {other}, or that keyword to load_checkpoint." if "name" in reason else ""
-        say(f"{variable} has {counts[variable]} partitions. It is read as used {how}, {reason}.{remedy}")
+        log.info(f"{variable} has {counts[variable]} partitions. It is read as used {how}, {reason}.{remedy}")
         if order == "mod":
             ordered |= {
                 name: _interleaved(arrays[name], counts[name]) for name in counts if variables[name] == variable

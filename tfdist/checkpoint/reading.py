@@ -14,7 +14,7 @@ from tfdist.checkpoint import finding, partitions, writing
 from tfdist.checkpoint.format import HEADER_KEY, VERSION, VERSION_KEY, Checkpoint
 from tfdist.checkpoint.header import parse_header
 from tfdist.checkpoint.names import Rename
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import UserError
 
 _READ_ERRORS = (tf.errors.OpError, ValueError, RuntimeError, IndexError)
@@ -57,7 +57,7 @@ def read_first(prefixes: Sequence[Path], partition_strategy: partitions.Strategy
             errors.append(error)
             continue
         for skipped in errors:
-            say(f"Warning: {skipped}. Falling back to {prefix}.")
+            log.warning(f"{skipped}. Falling back to {prefix}.")
         return checkpoint
     raise errors[0]
 

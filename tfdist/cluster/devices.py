@@ -14,7 +14,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from tfdist.cluster.tensorflow_setup import CUDA_DRIVER, show_gpu
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import UserError
 
 Scope = Callable[[], contextlib.AbstractContextManager[object]]
@@ -58,8 +58,8 @@ def choose(request: str, parameters: int, rank: int, name: str) -> Scope:
     if request == "gpu" and device == "CPU:0":
         raise UserError(f"--device=gpu, but {fault or 'no NVIDIA GPU is visible (see nvidia-smi)'}")
     if fault and rank == 0:
-        say(f"Warning: {fault}")
-    say(f"{name} computes on {words}.")
+        log.warning(fault)
+    log.info(f"{name} computes on {words}.")
     return functools.partial(tf.device, device) if visible else contextlib.nullcontext
 
 

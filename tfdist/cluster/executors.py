@@ -16,7 +16,7 @@ from tfdist.cluster.groups import Group
 from tfdist.cluster.network import Task
 from tfdist.cluster.shared import SharedGroup
 from tfdist.cluster.tables import ROWS, SharedTable
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import DisconnectedError
 from tfdist.nn.layout import Arrays
 
@@ -105,7 +105,7 @@ class Executor(abc.ABC):
                     return
                 mark, looks = now, looks + 1 if now == mark else 0
                 if mark is not None and looks and looks % _LOOKS == 0:
-                    say(f"Still waiting for worker {index}, after {looks * STALL_SECONDS / _LOOKS:.0f} s {where}.")
+                    log.info(f"Still waiting for worker {index}, after {looks * STALL_SECONDS / _LOOKS:.0f} s {where}.")
 
         threading.Thread(target=watch, daemon=True).start()
 

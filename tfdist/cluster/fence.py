@@ -20,7 +20,7 @@ import psutil
 from tfdist.cluster import network, private
 from tfdist.cluster.network import Task
 from tfdist.cluster.spec import Cluster
-from tfdist.console import say
+from tfdist.console import log
 
 T = TypeVar("T")
 Addresses = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -110,9 +110,11 @@ class Fence:
         if self._listeners and not failures:
             self._refresher.start()
             if warn:
-                say(f"Only the cluster's hosts can reach {port}, but any user of those can run code as you through it.")
+                log.info(
+                    f"Only the cluster's hosts can reach {port}, but any user of those can run code as you through it."
+                )
         elif warn:
-            say(f"Warning: whoever can reach {port} can run code as you. Fence it with a firewall.")
+            log.warning(f"whoever can reach {port} can run code as you. Fence it with a firewall.")
 
     def close(self) -> None:
         """Lets go of the port."""
@@ -154,8 +156,8 @@ class Fence:
         for host, found in self._found.items():
             sources = [source for peer in found if peer.num_addresses == 1 and (source := _source_towards(peer))]
             if sources and not any(source in addresses for source in sources for addresses in [*listed, *_LOOPBACK]):
-                say(
-                    f"Warning: {self._task.name} reaches {host} from {sources[0]}, which is not the address of a host "
+                log.warning(
+                    f"{self._task.name} reaches {host} from {sources[0]}, which is not the address of a host "
                     f"of the cluster, so it will be shut out. Give every task --allow_hosts={sources[0]}."
                 )
                 return

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from tfdist import watchdog
 from tfdist.cluster import processes, reaper, signals
-from tfdist.console import say
+from tfdist.console import log
 
 _LOOK_SECONDS = 0.2
 
@@ -59,7 +59,7 @@ def exiting(who: str) -> OnHang:
     """The remedy in a process that another can replace."""
 
     def on_hang(_: int, call: watchdog.Call) -> NoReturn:
-        say(f"{who} {call}.")
+        log.warning(f"{who} {call}.")
         processes.run_and_exit(lambda: processes.HUNG_STATUS)
 
     return on_hang

@@ -20,7 +20,7 @@ from tfdist.cluster.processes import RestartBudget, release_free_memory
 from tfdist.cluster.replica import Replica, no_changes
 from tfdist.cluster.tables import TableReplica
 from tfdist.cluster.worker import Blueprint, Worker, WorkerContext
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
 
 T = TypeVar("T")
@@ -219,15 +219,15 @@ class WorkerHost:
             raise TfdistError(f"{name} failed, and {spent}. Its last error:\n{trace}") from None
         if type(error) not in self._shown:
             self._shown.add(type(error))
-            say(trace)
-        say(f"{name}: {type(error).__name__}: {error}. Rebuilding its environments.")
+            log.error(trace)
+        log.warning(f"{name}: {type(error).__name__}: {error}. Rebuilding its environments.")
 
     def _count_hang(self, call: watchdog.Call) -> None:
         if not self._budget.take(call.seconds):
             spent = f"--max_env_restarts={self._config.max_env_restarts} is used up"
             raise TfdistError(f"worker {self._index} {call}, and {spent}. Raise --step_timeout if it is only slow.")
         watchdog.be_patient()
-        say(f"worker {self._index} {call}. Rebuilding its environments.")
+        log.warning(f"worker {self._index} {call}. Rebuilding its environments.")
 
 
 def _is_a_bug(error: BaseException, worker_class: type) -> bool:

@@ -176,17 +176,17 @@ def _outcome_of(function: Callable[[], int]) -> tuple[int, str]:
     try:
         return function(), ""
     except TfdistError as error:
-        console.say(f"tfdist: {error}")
+        console.log.error(f"tfdist: {error}")
         return error.exit_status, str(error)
     except SystemExit as error:
         if isinstance(error.code, int | None):
             return (error.code or 0) % 256, ""
-        console.say(str(error.code))
+        console.log.error(str(error.code))
         return 1, str(error.code)
     except BrokenPipeError:
         return 128 + signal.SIGPIPE, ""
     except BaseException as error:
-        console.say(traceback.format_exc().rstrip())
+        console.log.error(traceback.format_exc().rstrip())
         return 1, f"{type(error).__name__}: {error}"
 
 

@@ -8,7 +8,7 @@ from tfdist.cluster import network, processes, signals
 from tfdist.cluster.config import ClusterConfig
 from tfdist.cluster.private import PrivateNetwork
 from tfdist.cluster.spec import Cluster, Task
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import TfdistError, UserError
 
 Serve = Callable[[Task, bool], int]  # Runs a task, given whether an earlier process of it has hung.
@@ -100,7 +100,7 @@ class Roster:
         self.answering.discard(task)
         self._starting.discard(task)
         if self.is_foreign(task):
-            say(f"{task} {fate}.")
+            log.warning(f"{task} {fate}.")
             return
         child = self._children.pop(task)
         child.end()
@@ -109,14 +109,14 @@ class Roster:
         if has_hung := has_hung or child.has_hung:
             self._have_hung.add(task)
         if self._budgets[task].take(self._config.hang_seconds if has_hung else 0.0):
-            say(f"{task} {fate}; starting it again.")
+            log.warning(f"{task} {fate}; starting it again.")
             self._start(task)
             return
         spent = f"{task} {fate}, and --max_restarts={self._config.max_restarts} is used up"
         others = [other for other in self._cluster.workers if other in self._children]
         if task.job == "ps" or not others:
             raise TfdistError(f"{spent}. Run again to resume from the newest checkpoint.")
-        say(f"{spent}; leaving it out.")
+        log.warning(f"{spent}; leaving it out.")
 
     def _start(self, task: Task) -> None:
         serve = functools.partial(self._serve, task, task in self._have_hung)

@@ -31,7 +31,7 @@ from tfdist.cluster.host import WorkerHost, catching_exit
 from tfdist.cluster.network import Task
 from tfdist.cluster.spec import Cluster, addresses
 from tfdist.cluster.worker import Blueprint
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import TfdistError, UserError
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class _Server:
             self._resources = self._start()  # Destroying a running server blocks for ever.
             threading.Thread(target=self._leave_if_stuck, daemon=True).start()
             if not self._supervised:
-                say(f"{self._task} is waiting for the chief, {self._cluster.leader}.")
+                log.info(f"{self._task} is waiting for the chief, {self._cluster.leader}.")
                 threading.Thread(target=self._watch_chief, daemon=True).start()
             trimmed = time.monotonic()
             while (now := time.monotonic()) < self._leave_at:

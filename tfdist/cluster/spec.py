@@ -12,7 +12,7 @@ from tfdist import json_values
 from tfdist.cluster import network, private, schedulers
 from tfdist.cluster.config import ClusterConfig, usable_cores
 from tfdist.cluster.network import Task
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import UserError
 
 LOOPBACK = "127.0.0.1"
@@ -145,7 +145,7 @@ def _find(config: ClusterConfig) -> Cluster | None:
 
 def _leave_if_evaluator(job: object) -> None:
     if str(job).strip().lower() == "evaluator":
-        say("This task is an evaluator, and has nothing to do: the workers evaluate, with --eval_every.")
+        log.info("This task is an evaluator, and has nothing to do: the workers evaluate, with --eval_every.")
         raise SystemExit(0)
 
 

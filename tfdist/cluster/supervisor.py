@@ -20,7 +20,7 @@ from tfdist.cluster.private import PrivateNetwork
 from tfdist.cluster.roster import Roster, Serve
 from tfdist.cluster.silences import Silences
 from tfdist.cluster.spec import Cluster, Task
-from tfdist.console import say, surviving_closed_output
+from tfdist.console import log, surviving_closed_output
 from tfdist.errors import TfdistError
 
 _POLL_SECONDS = 0.5
@@ -108,14 +108,14 @@ class Supervisor:
             if self._signals:
                 if result is None and coordinator.killed_by != signals.LEAVE:
                     raise TfdistError("stopped before it had saved. Running again resumes from the newest checkpoint.")
-                say("Stopped. Running again resumes from the newest checkpoint.")
+                log.info("Stopped. Running again resumes from the newest checkpoint.")
                 break
             if not changed:
                 has_hung = coordinator.has_hung or result == Outcome.HUNG
                 what = "has hung" if has_hung else "lost the cluster" if result else coordinator.fate
                 if not self._budget.take(self._config.hang_seconds if has_hung else 0.0):
                     raise TfdistError(f"the coordinator {what}, and --max_restarts is used up. Run again to resume.")
-                say(f"The coordinator {what}; starting another.")
+                log.warning(f"The coordinator {what}; starting another.")
             first = False
         return Outcome.STOPPED
 
@@ -137,7 +137,7 @@ class Supervisor:
                 expected = [task for task in missing if roster.is_starting(task) or (first and roster.is_foreign(task))]
                 if viable and (not expected or now - viable_since > self._config.peer_timeout):
                     if missing:
-                        say(f"Training without {_list(missing)}. A worker rejoins as soon as it answers.")
+                        log.warning(f"Training without {_list(missing)}. A worker rejoins as soon as it answers.")
                     return members
                 needed = [task for task in missing if task.job == "ps"] or missing
                 if not viable and now - began > patience and not any(map(roster.is_starting, needed)):
@@ -146,7 +146,7 @@ class Supervisor:
                     raise TfdistError(f"{_list(needed)} did not answer within {patience:g} s (--{name}). {advice}")
                 if now - announced > (3 if announced == began else 15):
                     limit = viable_since + self._config.peer_timeout if viable else began + patience
-                    say(f"Waiting up to {max(0, limit - now):.0f} s more for {_list(missing)}.")
+                    log.info(f"Waiting up to {max(0, limit - now):.0f} s more for {_list(missing)}.")
                     announced = now
                 time.sleep(0.1)
         return []
@@ -177,11 +177,11 @@ class Supervisor:
                 lost = {silent}
             joined = [task for task in self._cluster.workers if task in self._roster.answering and task not in members]
             if any(task.job == "ps" for task in lost):
-                say("The variables went with it. Training goes on from the newest checkpoint once it is back.")
+                log.warning("The variables went with it. Training goes on from the newest checkpoint once it is back.")
                 return True
             if lost or joined:
                 if joined:
-                    say(f"Taking in {_list(joined)}.")
+                    log.info(f"Taking in {_list(joined)}.")
                 coordinator.end(self._save_seconds)
                 return True
             if not coordinator.is_alive:
@@ -191,7 +191,7 @@ class Supervisor:
             elif time.monotonic() < starting_until and not coordinator.is_frozen:
                 heard = time.monotonic()  # It opens its port only once it has read the checkpoint.
             elif time.monotonic() - heard > self._config.peer_timeout:
-                say("The coordinator is silent.")
+                log.warning("The coordinator is silent.")
                 return False
 
     def _stop(self, coordinator: processes.Child) -> None:

@@ -3,7 +3,7 @@
 import collections
 import statistics
 
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.dl2.config import DL2Config
 from tfdist.dl2.loading import BEST
 from tfdist.training.hooks import Hook
@@ -36,7 +36,7 @@ class CollapseHook(Hook):
             best = session.files.checkpoint(session.run_dir / BEST)
             kept = f"{best} keeps the best policy" if config.val_dataset else "With --val_dataset=0 no best is kept"
             remedy = "Try a lower --learning_rate, or" if config.corrected else "Train with --corrected, or with"
-            say(
+            log.warning(
                 f"The policy has collapsed, so the run stops at step {session.step:,}. For {_WINDOW_STEPS} steps it "
                 f"has been all but certain of every action, which leaves it nothing to learn from. {kept}. {remedy} "
                 "--preset=tuned, in another --run_dir."

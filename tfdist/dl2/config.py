@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.dl2.general.config import GeneralSettings
 from tfdist.envs.scheduling.settings import HEURISTICS, EnvSettings, SimulatorSettings
 from tfdist.errors import UserError
@@ -56,7 +56,7 @@ class PolicySettings(EnvSettings):
         for name in ("job_arrival_pattern", "job_len_pattern"):
             if values.get(name) == "Ali_Trace":
                 values[name] = getattr(cls, name)
-                say(f"{name.upper()} is Ali_Trace, which DL2's authors never released. Using {values[name]}.")
+                log.info(f"{name.upper()} is Ali_Trace, which DL2's authors never released. Using {values[name]}.")
         return values
 
     def resolved(self) -> Self:
@@ -187,7 +187,7 @@ class LearningSettings(PolicySettings):
         # Every file of the original's has these on, so that is nobody's choice. Those that tfdist wrote have CORRECTED.
         unchosen = [name for name in _OFF_WHEN_CORRECTED if str(values.get(name)) == "True"]
         if unchosen and "corrected" not in values:
-            say(
+            log.info(
                 f"The corrected actor-critic leaves out {' and '.join(map(str.upper, unchosen))}. A flag turns each on."
             )
             values = {name: value for name, value in values.items() if name not in unchosen}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.dl2.config import DL2Config, LearningSettings
 from tfdist.envs.scheduling.settings import SimulatorSettings
 from tfdist.settings import flagfiles
@@ -34,10 +34,12 @@ def with_default_learner(config: DL2Config, checkpoint: Checkpoint | None) -> DL
         return config
     values = _tuned_flags()
     if borrows_bidder:
-        say("The checkpoint is a bidding policy, so this run trains it by the RL of --preset=tuned.")
+        log.info("The checkpoint is a bidding policy, so this run trains it by the RL of --preset=tuned.")
         values["training_mode"] = "RL"
     else:
-        say("No learner was chosen, so this run uses --preset=tuned. --preset=original is the original's actor-critic.")
+        log.info(
+            "No learner was chosen, so this run uses --preset=tuned. --preset=original is the original's actor-critic."
+        )
     if "tot_num_steps" in settled:
         values["sl_steps"] = max(min(values["sl_steps"], config.tot_num_steps // 2), 1)
     return config.overridden(**{name: value for name, value in values.items() if name not in settled})

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfdist.checkpoint import Checkpoint, finding, reading
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.dl2.compare_config import CompareConfig
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
 from tfdist.dl2.legacy.checkpoints import AnySettings, fitted
@@ -93,12 +93,12 @@ def load_policy(
     settings = widened(adopt(settings, checkpoint), traces)
     weights = network_of(settings).take(checkpoint)
     checkpoint.require_all_used(weights)
-    say(f"Loaded {checkpoint.path}.")
+    log.info(f"Loaded {checkpoint.path}.")
     if checkpoint.command == COMMAND:
         trained = DL2Config.from_dict(checkpoint.settings)
         if (trained.measurements, trained.real_speed_trace) != (settings.measurements, settings.real_speed_trace):
             which = f"--speed_file={trained.speed_file}" if trained.measurements else "another speed model"
-            say(f"Warning: this policy was trained with {which}, which these flags do not use.")
+            log.warning(f"this policy was trained with {which}, which these flags do not use.")
         if checkpoint.path.name == BEST and settings.trace is None and settings.seed == trained.validation_seed:
-            say(f"Warning: this checkpoint was chosen on the traces of seed {settings.seed}. Use another --seed.")
+            log.warning(f"this checkpoint was chosen on the traces of seed {settings.seed}. Use another --seed.")
     return settings, weights

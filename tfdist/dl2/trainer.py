@@ -11,7 +11,7 @@ import numpy as np
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.dl2 import loading
 from tfdist.dl2.collapse import CollapseHook
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
@@ -104,7 +104,7 @@ class DL2(ModelSystem[DL2Config]):
             if loading.holds(checkpoint, group.name):
                 network_of(self.config, group.name).take(checkpoint)
             else:
-                say(f"{checkpoint.path} has no {group.name}, which therefore starts from fresh weights.")
+                log.info(f"{checkpoint.path} has no {group.name}, which therefore starts from fresh weights.")
                 arrays |= group.weights
         return loading.using(checkpoint.replace(arrays=arrays), self.config.trained_scopes("RL"))
 
@@ -145,7 +145,7 @@ class DL2(ModelSystem[DL2Config]):
             results = session.wait(self._submit(session, session.step, steps, share) for _ in range(config.num_agents))
         steps = max(result["steps"] for result in results)
         if not steps and not session.should_stop:
-            say(f"An agent has played its traces {config.tot_train_epochs} times, which is --tot_train_epochs.")
+            log.info(f"An agent has played its traces {config.tot_train_epochs} times, which is --tot_train_epochs.")
             session.request_stop()
         mode = config.mode_after(session.step)
         session.state[f"{mode}_episodes"] = self._episodes(session) + sum(result["played"] for result in results)

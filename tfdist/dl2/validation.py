@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.console import say, show
+from tfdist.console import log, show
 from tfdist.dl2 import losses
 from tfdist.dl2.acting.actor import Actor, Decisions
 from tfdist.dl2.acting.teacher import Teacher
@@ -141,7 +141,7 @@ class ValidationHook(BestJCTHook):
             numbers = range(len(self._traces))
             results = session.wait(session.submit("validate", reads=[POLICY], mode=mode, number=n) for n in numbers)
         if error := next((result["error"] for result in results if "error" in result), None):
-            say(f"Validation at step {step} failed: {error}")
+            log.warning(f"Validation at step {step} failed: {error}")
             summaries.text("validation error", error)
             return {}
 

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfdist import watchdog
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.envs.images import leaves
 from tfdist.errors import UserError
 
@@ -92,7 +92,7 @@ class Checked(gymnasium.Wrapper):
             with watchdog.timed("close"):
                 self.env.close()
         except watchdog.HungError as error:  # Nothing more is needed of it, so the run can go on.
-            say(f"Warning: {self.env_name} is left open, since {error}.")
+            log.warning(f"{self.env_name} is left open, since {error}.")
 
     def _check(self, observation: Any) -> None:
         self._full_checks = max(self._full_checks - 1, 0)

@@ -3,7 +3,7 @@
 import math
 
 from tfdist.cluster.groups import Group
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam
 from tfdist.ppo.config import GymConfig
@@ -39,7 +39,7 @@ class GymPPO(ActorCriticSystem[GymConfig]):
         if self._learners is None:
             possible = possible_learners(config.learners, self.network)
             if (config.learners, possible) == ("all", "one"):
-                say("The torso normalises over its batch, so one worker takes every minibatch whole.")
+                log.info("The torso normalises over its batch, so one worker takes every minibatch whole.")
             self._learners = data_parallel.choose(session, possible)
         units = session.submit_each(
             "iterate",

@@ -17,7 +17,7 @@ from tfdist.cluster.config import usable_cores
 from tfdist.cluster.peers import Peers
 from tfdist.cluster.tensorflow_setup import inter_op_threads
 from tfdist.cluster.worker import WorkerContext
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.nn import ops
 from tfdist.nn.compiling import Compiler, on_gpu
 from tfdist.nn.layers import BatchNorm, Conv2D
@@ -45,13 +45,15 @@ def choose(session: Session, learners: str, pools: bool = False) -> str:
         return "one"
     if pools and not session.tasks and session.workers > (inter_op_threads() or usable_cores()):
         if learners == "all":
-            say(f"TensorFlow has too few threads here for {session.workers} learners, so one takes the same steps.")
+            log.info(
+                f"TensorFlow has too few threads here for {session.workers} learners, so one takes the same steps."
+            )
         return "one"
     if learners != "auto":
         return learners
     if not all(session.wait(session.submit_each("sharing_pays", workers=session.workers))):
         return "one"
-    say(f"The {session.workers} workers share every minibatch. --learners=one leaves the learning to the first.")
+    log.info(f"The {session.workers} workers share every minibatch. --learners=one leaves the learning to the first.")
     return "all"
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 from tqdm import tqdm
 
-from tfdist.console import is_muted, say
+from tfdist.console import log, shows_progress
 from tfdist.envs import normalising
 from tfdist.envs.wrappers import SAME_GAME, describe_reading
 from tfdist.errors import UserError
@@ -38,7 +38,7 @@ def play(
     with env:
         if trial.difficulty is not None:
             raise UserError("""--difficulty is for Thought-SC2's runs; here write --env_kwargs='{"difficulty": 2}'""")
-        say(describe_reading(env))
+        log.info(describe_reading(env))
         normalising.freeze(env, statistics or {})
         actor = Actor(env, trial.seed)
         for episode in range(trial.episodes or _DEFAULT_EPISODES):
@@ -46,7 +46,7 @@ def play(
                 actor.restart()
             policy, ended = new_policy(), None
             steps = range(trial.max_steps or max_steps)
-            for _ in steps if is_muted.get() else tqdm(steps, f"episode {episode}", leave=False, disable=None):
+            for _ in tqdm(steps, f"episode {episode}", leave=False, disable=None) if shows_progress() else steps:
                 actions, _ = ask(policy, _batch_of_one(actor), allowed_for([actor]))
                 _, terminated, truncated = actor.step(as_commands(actions, actor)[0])
                 if trial.record:
@@ -66,8 +66,8 @@ def summarise(outcomes: npt.ArrayLike, env_name: str, **more: Any) -> dict[str, 
     """The result of an evaluation, from rows like `play`'s (success is optional) and a system's own keys."""
     scores, lengths, cut_off, *successes = np.asarray(outcomes, np.float64).T
     if cut_off.any():
-        say(
-            f"Warning: {cut_off.sum():.0f} of {len(scores)} episodes were cut off before their end, and their returns "
+        log.warning(
+            f"{cut_off.sum():.0f} of {len(scores)} episodes were cut off before their end, and their returns "
             "are those so far. --max_episode_steps sets the limit."
         )
     return {

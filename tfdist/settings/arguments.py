@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from absl import flags
 
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.settings import Settings, constants, flagfiles, registry, spelling, suggest
 from tfdist.settings.fields import flag_text
@@ -150,7 +150,7 @@ def _settings(settings_class: type[S], own: dict[str, flags.Flag[Any]]) -> S:
         if flag.present or not flag.using_default_value:
             given[name] = value
             if settings_class.flags()[name].inert:
-                say(f"--{name} is accepted for old scripts and has no effect.")
+                log.info(f"--{name} is accepted for old scripts and has no effect.")
         else:
             defaults[name] = value
     declared = settings_class.defaults()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.settings.base import Settings
 from tfdist.settings.fields import flag_text
@@ -74,7 +74,7 @@ def warn_if_unused(command: str, settings_class: type[Settings], read: Sequence[
     for path in map(Path, _FILES.get(command, ())):
         with contextlib.suppress(UserError):  # It is absent, or another program's.
             if settings_class.spellings().keys() & set(re.findall(r"^\w+", read_text(path).lower(), re.MULTILINE)):
-                say(f"{path} is here and is not used. --flagfile={path} reads it.")
+                log.info(f"{path} is here and is not used. --flagfile={path} reads it.")
 
 
 def read_constants(path: Path, settings_class: type[Settings]) -> list[str]:
@@ -98,11 +98,11 @@ def read_constants(path: Path, settings_class: type[Settings]) -> list[str]:
     if not arguments:
         raise UserError(f"{path} sets none of this command's flags")
     if unknown:
-        say(f"{path}: skipped what is imported or derived: {', '.join(dict.fromkeys(unknown))}.")
+        log.info(f"{path}: skipped what is imported or derived: {', '.join(dict.fromkeys(unknown))}.")
     if left := [f"--{names[name.lower()]}" for name in dict.fromkeys(unknown) if name.lower() in names]:
-        say(f"{path}: so it does not set {', '.join(left)}.")
+        log.info(f"{path}: so it does not set {', '.join(left)}.")
     if unused:
-        say(f"{path}: skipped what is no flag of this command: {', '.join(unused)}.")
+        log.info(f"{path}: skipped what is no flag of this command: {', '.join(unused)}.")
     return arguments
 
 

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.settings.fields import flag_text, suggest
 
@@ -51,7 +51,7 @@ def read_flagfile(path: Path) -> list[str]:
             number = text.count("\n", 0, match.start()) + 1
             raise UserError(f"{path}, line {number}: expected --name=value, found {match[0].strip()[:80]!r}") from None
     if not arguments:
-        say(f"Warning: {path} holds no flags.")
+        log.warning(f"{path} holds no flags.")
     return arguments
 
 

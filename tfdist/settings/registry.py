@@ -8,6 +8,7 @@ from typing import Any
 
 from absl import flags, logging
 
+from tfdist.console import log
 from tfdist.settings.base import Settings
 from tfdist.settings.fields import flag_text
 
@@ -174,6 +175,9 @@ def adopt(parent: Mapping[str, tuple[Any, int]] | None) -> None:
 
 
 def use_logging_flags() -> None:
-    """Routes logging through absl, as `app.run` does, if any of its flags was given."""
-    if any(flag.present for flag in FLAGS.get_flags_for_module(logging)):
+    """Routes logging through absl, as `app.run` does, if any of its flags was given. `--verbosity` reaches tfdist's."""
+    given = {flag.name for flag in FLAGS.get_flags_for_module(logging) if flag.present}
+    if given:
         logging.use_absl_handler()
+    if "verbosity" in given:
+        log.setLevel(logging.converter.absl_to_standard(logging.get_verbosity()))

@@ -10,7 +10,7 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.envs import normalising
 from tfdist.envs.making import find_spec
 from tfdist.envs.parts import Part
@@ -143,7 +143,7 @@ class ThoughtModel(Model[ModelConfig]):
         )
         freeze = functools.partial(normalising.freeze, statistics=self.statistics)
         with contextlib.closing(arenas.open_arena(config, trial.max_steps, prepare=freeze)) as arena:
-            say(arenas.describe_reading(config))
+            log.info(arenas.describe_reading(config))
             level = {"difficulty": config.level} if has_levels else {}
             return self._results(arena.play, trial, quick, env_name, **level)
 

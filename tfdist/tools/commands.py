@@ -9,7 +9,7 @@ import numpy as np
 
 from tfdist.checkpoint import load
 from tfdist.cluster import devices
-from tfdist.console import say, show
+from tfdist.console import log, show
 from tfdist.envs.trust import UntrustedError
 from tfdist.envs.video import VideoWriter
 from tfdist.errors import UserError
@@ -51,7 +51,7 @@ def export(config: ReadingSettings, path: str, directory: str, model_flags: Sequ
     except UntrustedError:
         raise
     except UserError as error:
-        say(f"Warning: the export has no act signature for raw observations: {error}")
+        log.warning(f"the export has no act signature for raw observations: {error}")
         acting = None
     exporting.write(model.serving(), acting, target)
 

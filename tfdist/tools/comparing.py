@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.console import say, show
+from tfdist.console import log, show
 from tfdist.errors import UserError
 from tfdist.plotting import PlotFile
 from tfdist.settings import suggest
@@ -37,7 +37,7 @@ def compare(config: Comparison, *folders: str) -> None:
         )
     for run in runs:
         if tag not in run.curves:
-            say(f"Warning: leaving out {run.path}, which has no {tag}.")
+            log.warning(f"leaving out {run.path}, which has no {tag}.")
     groups = experiments.grouped([run for run in runs if tag in run.curves], tag)
     rows = [_describe(label, members, tag) for label, members in groups.items()]
     rows.sort(key=lambda row: row["mean"], reverse=not lower_is_better(tag))
@@ -76,9 +76,9 @@ def bootstrap(values: np.ndarray, statistic: Callable[..., np.ndarray]) -> list[
 def _describe(label: str, runs: Sequence[Run], tag: str) -> dict[str, Any]:
     scores, ends = np.array([run.score(tag) for run in runs]), [run.end(tag) for run in runs]
     if len({run.seed for run in runs}) < len(runs):
-        say(f"Warning: runs of {_printable(label)} share a seed, so its intervals may be too narrow.")
+        log.warning(f"runs of {_printable(label)} share a seed, so its intervals may be too narrow.")
     if experiments.may_hide_differences(runs):
-        say(f"Warning: the runs of {_printable(label)} store only the name of a lambda, so theirs may differ.")
+        log.warning(f"the runs of {_printable(label)} store only the name of a lambda, so theirs may differ.")
     return {
         "label": label,
         "runs": [

@@ -14,7 +14,7 @@ import numpy as np
 
 from tfdist import json_values
 from tfdist.checkpoint import Checkpoint, finding, reading
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.settings.fields import flag_text, shell_flags
 from tfdist.tools import loading
@@ -86,7 +86,7 @@ def find_runs(folders: Sequence[str]) -> list[Run]:
         try:
             runs.append(_read_run(path))
         except (OSError, UserError) as error:
-            say(f"Warning: leaving out {path}: {error}.")
+            log.warning(f"leaving out {path}: {error}.")
     if not runs:
         raise UserError(f"there is no run at or below {', '.join(folders)}. A run has {METRICS} and a checkpoint.")
     return runs

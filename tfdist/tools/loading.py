@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tfdist.checkpoint import Checkpoint, load, names
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.envs import live
 from tfdist.errors import UserError
 from tfdist.rl.model import Model
@@ -107,7 +107,7 @@ def nearest_by_renaming(checkpoint: Checkpoint) -> tuple[type[Model[Any]], str] 
 def build_model(model: type[Model[Any]], checkpoint: Checkpoint, settings: Mapping[str, Any]) -> Model[Any]:
     """The model, with `settings` over the stored ones."""
     built = _applied(model, model, checkpoint, settings)
-    say(f"Loaded {checkpoint.path}.")
+    log.info(f"Loaded {checkpoint.path}.")
     return built
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tfdist.checkpoint import Checkpoint, finding, reading
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.nn.layout import Arrays
 from tfdist.training.hooks import Hook
 from tfdist.training.own_files import LEDGER
@@ -128,7 +128,7 @@ class KeepBestHook(Hook):
         if self._is_unsaved and (session.resumed or LEDGER in session.state):
             if self._is_of_another_task and (stored := self.on_disk(session)):
                 session.save(name := self._names_aside(session)[-1], snapshot=stored)
-                say(f"The task has changed. The checkpoint {self._name} of the earlier one is kept as {name}.")
+                log.info(f"The task has changed. The checkpoint {self._name} of the earlier one is kept as {name}.")
             self._is_unsaved = self._is_of_another_task = False
             session.state[self._key] = self.best
             session.save(self._name, self._select, self._snapshot)

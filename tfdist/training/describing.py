@@ -3,7 +3,7 @@
 import textwrap
 import zlib
 
-from tfdist.console import muted, say
+from tfdist.console import log, muted
 from tfdist.settings.fields import flag_text
 from tfdist.settings.flagfiles import flag_line
 from tfdist.training.hooks import Hook
@@ -52,7 +52,7 @@ def _write_graph(session: Session) -> None:
         with muted():
             graph = session.system.graph(session.snapshot())
     except (TypeError, ValueError, RuntimeError) as error:  # A user's network may defy tracing.
-        say(f"Warning: TensorBoard will have no graph: {error}")
+        log.warning(f"TensorBoard will have no graph: {error}")
     else:
         if graph is not None:
             session.summaries.graph(graph)

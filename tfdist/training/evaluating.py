@@ -15,7 +15,7 @@ from PIL import Image
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster import generators, messages, processes
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import TfdistError, UserError
 from tfdist.training import best, evaluators
 from tfdist.training.evaluators import Answer, EvaluatorProcess, Job, SystemClass
@@ -122,7 +122,7 @@ class EvaluationHook(Hook):
                 self._enqueue(session)
             elif not self._has_skipped:
                 self._has_skipped = True
-                say("Warning: evaluations fall behind, so some are skipped. Raise --eval_every or cut --eval_episodes.")
+                log.warning("evaluations fall behind, so some are skipped. Raise --eval_every or cut --eval_episodes.")
         while self._waiting and self._play_next(session).done():
             self._report_next(session)
 
@@ -195,12 +195,12 @@ class EvaluationHook(Hook):
     def _report_failure(self, snapshot: Checkpoint, result: Result, counts: bool) -> None:
         what, answer = f"the evaluation after {snapshot.env_steps:,} environment steps", result.scalars
         if answer.has_hung:
-            say(f"Warning: {what} is given up: {answer.problem}.")
+            log.warning(f"{what} is given up: {answer.problem}.")
             return
         cause = answer.trace or answer.problem or f'Its "{result.measure}" is missing or not finite: {answer.value}'
         if counts and not self._failures.take():
             raise TfdistError(f"{what} failed, and --max_env_restarts is used up:\n{cause}")
-        say(f"Warning: {what} failed:\n{cause}")
+        log.warning(f"{what} failed:\n{cause}")
 
     def _report(self, session: Session, snapshot: Checkpoint, result: Result) -> None:
         step, scalars = snapshot.step - int(self._system.iterations), result.scalars.value
@@ -210,12 +210,12 @@ class EvaluationHook(Hook):
         if result.clip.value:
             session.summaries.image("eval/clip", result.clip.value, step)
         elif result.clip.problem:
-            say(f"Evaluations will have no clip: {result.clip.problem}")
+            log.warning(f"Evaluations will have no clip: {result.clip.problem}")
         self._wants_clip = bool(result.clip.value)
         session.summaries.flush()
         session.state["evaluation"] = {"step": snapshot.step, **scalars}
         shown = [f"{name} {scalars[name]:.5g}" for name in scalars if name == result.measure or name.endswith("_rate")]
-        say(f"Evaluation after {snapshot.env_steps:,} environment steps: {', '.join(shown)}.")
+        log.info(f"Evaluation after {snapshot.env_steps:,} environment steps: {', '.join(shown)}.")
 
     def _beats(self, rank: list[float], other: list[float]) -> bool:
         sign = -1 if best.lower_is_better(self._measure) else 1

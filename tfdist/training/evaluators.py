@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tfdist import watchdog
 from tfdist.cluster import hangs, host, messages, processes, signals, tensorflow_setup
-from tfdist.console import muted, say
+from tfdist.console import log, muted
 from tfdist.errors import Abandoned, DisconnectedError
 from tfdist.training.interruption import Interruption
 from tfdist.training.system import System
@@ -58,7 +58,7 @@ class _Lookout:
             return call
         if is_stalled and not self._has_told:
             self._has_told = True
-            say(f"Still waiting for the evaluation, after {call.seconds:.0f} s at {call.place}.")
+            log.info(f"Still waiting for the evaluation, after {call.seconds:.0f} s at {call.place}.")
         return None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist.cluster import private
-from tfdist.console import say, show
+from tfdist.console import log, show
 from tfdist.training.session import NotFiniteError, Report, Session
 
 
@@ -49,7 +49,9 @@ class StopAtStepHook(Hook):
 
     def after_create_session(self, session: Session) -> None:
         if session.step >= self._last_step:
-            say(f"The run is at step {session.step:,} and its budget is {self._last_step:,}: nothing is left to do.")
+            log.info(
+                f"The run is at step {session.step:,} and its budget is {self._last_step:,}: nothing is left to do."
+            )
             session.request_stop()
 
     def after_run(self, session: Session, report: Report) -> None:
@@ -124,6 +126,6 @@ class ProfilerHook(Hook):
                 with tf.profiler.experimental.Profile(directory):
                     time.sleep(self._SECONDS)
         except tf.errors.OpError as error:
-            say(f"Warning: no profile was recorded: {error.message}")
+            log.warning(f"no profile was recorded: {error.message}")
         else:
-            say(f"Wrote a profile to {directory}/plugins/profile.")
+            log.info(f"Wrote a profile to {directory}/plugins/profile.")

@@ -20,7 +20,7 @@ from tfdist.cluster.server import serve
 from tfdist.cluster.silences import Silences
 from tfdist.cluster.spec import Cluster
 from tfdist.cluster.supervisor import Outcome, Supervisor
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import DisconnectedError
 from tfdist.training import hook_memory, loop, one_process, restoring, run_directory, tf1_hooks
 from tfdist.training.config import TrainingConfig
@@ -78,7 +78,7 @@ def _private_network(stack: contextlib.ExitStack) -> PrivateNetwork | None:
         private = stack.enter_context(PrivateNetwork())
         private.require_entry()
     except UnavailableError as error:
-        say(
+        log.warning(
             f"Training in one process, since a cluster cannot have a private network here ({error}). "
             "--open_ports starts one all the same, through which any user of this machine can run code as you."
         )
@@ -88,7 +88,7 @@ def _private_network(stack: contextlib.ExitStack) -> PrivateNetwork | None:
 
 def _on_cluster(launch: loop.Launch, cluster: Cluster, private: PrivateNetwork | None, evaluates: bool) -> int:
     if cluster.me is None:
-        say(f"Starting a local cluster of {len(cluster.ps)} ps and {len(cluster.workers)} worker(s).")
+        log.info(f"Starting a local cluster of {len(cluster.ps)} ps and {len(cluster.workers)} worker(s).")
     serve_task = functools.partial(serve, launch.system, launch.config, cluster)
     coordinate = functools.partial(_coordinate, launch, cluster, evaluates)
     with sizing_spawned_tasks() if cluster.me is None else contextlib.nullcontext():
@@ -121,8 +121,8 @@ def _coordinate(
         ):
             return loop.run(launch, connect, interruption)
     except watchdog.HungError as error:
-        say(f"{who} {error.call}.")
+        log.warning(f"{who} {error.call}.")
         return Outcome.HUNG
     except DisconnectedError as error:
-        say(f"A call to the cluster failed: {error}")
+        log.warning(f"A call to the cluster failed: {error}")
         return Outcome.DISCONNECTED

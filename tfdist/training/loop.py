@@ -16,7 +16,7 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.cluster import signals
 from tfdist.cluster.executors import Executor
 from tfdist.cluster.supervisor import Outcome
-from tfdist.console import say, show, surviving_closed_output
+from tfdist.console import log, show, surviving_closed_output
 from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
 from tfdist.training import hooks as standard
 from tfdist.training import restoring, saving, tf1_hooks, time_limit
@@ -138,7 +138,7 @@ def _train_and_save(launch: Launch, session: Session, hooks: Sequence[standard.H
     except BaseException as error:
         for failure in failures:  # The lost save is the worse news, and sets the exit status.
             if not isinstance(failure, DisconnectedError):
-                say("".join(traceback.format_exception(failure)).rstrip())
+                log.error("".join(traceback.format_exception(failure)).rstrip())
         if isinstance(error, DisconnectedError) and session._interruption.signalled:
             raise TfdistError(f"stopped, but could not save: {error}") from None
         raise
@@ -171,7 +171,7 @@ def _finish_evaluations(launch: Launch, session: Session, hooks: Sequence[standa
     except Abandoned:
         session._stop_requested = False
         if session._interruption.signalled:
-            say("The last evaluation has not been played. Running again plays it.")
+            log.warning("The last evaluation has not been played. Running again plays it.")
         raise
 
 
@@ -222,11 +222,12 @@ def _create_session(
     if launch.config.log_device_placement:
         for shared in executor.groups.values():
             for name, variable in shared.weights.items():
-                say(f"{name} {variable.shape.as_list()}: {variable.device}")
+                log.info(f"{name} {variable.shape.as_list()}: {variable.device}")
     if conflicts := sorted(filter(None, (done.result() for done in interruption.wait(greetings, every=True)))):
         if not launch.has_trained:
             raise UserError(". ".join(conflicts))
-        say(f"{'. '.join(conflicts)}. Going on without it.")  # It leaves, and the next coordinator does not see it.
+        # The task in conflict leaves, so the next coordinator does not see it.
+        log.warning(f"{'. '.join(conflicts)}. Going on without it.")
         interruption.request(restart=True)
         raise Abandoned
     session = Session(system, executor, launch.directory, start, resumed, interruption, carrier)

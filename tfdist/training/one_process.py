@@ -11,7 +11,7 @@ from tfdist.cluster.executors import Executor
 from tfdist.cluster.host import catching_exit
 from tfdist.cluster.supervisor import Outcome
 from tfdist.cluster.thread_executor import ThreadExecutor
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import TfdistError
 from tfdist.training import loop
 from tfdist.training.config import TrainingConfig
@@ -75,7 +75,7 @@ def _run_through_hangs(launch: loop.Launch, connect: loop.Connect, interruption:
             if (tries := tries + 1) > launch.config.max_env_restarts:
                 raise
             watchdog.be_patient()
-            say(f"Starting again, since {error}.")
+            log.warning(f"Starting again, since {error}.")
 
 
 class _RescueHook(Hook):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tfdist.checkpoint import finding, reading, writing
-from tfdist.console import say
+from tfdist.console import log
 
 LEDGER = "tfdist/saved"
 _RUN = "tfdist/run"
@@ -78,7 +78,7 @@ class OwnFiles:
     def _announce(self, wanted: Path, used: Path) -> Path:
         if used != wanted and wanted not in self._announced:
             self._announced.add(wanted)
-            say(f"This run did not write {wanted}, so it leaves that alone and uses {used.name}.")
+            log.info(f"This run did not write {wanted}, so it leaves that alone and uses {used.name}.")
         return used
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from tfdist.console import say
+from tfdist.console import log, shows_progress
 from tfdist.training import notebook
 from tfdist.training.hooks import Hook
 from tfdist.training.session import Session
@@ -58,7 +58,7 @@ class ProgressHook(Hook):
         self._shown = float("-inf")
         self._bar = None
         self._draw = notebook.open_bar()
-        if not self._draw and sys.stderr.isatty() and not session.should_stop:
+        if not self._draw and sys.stderr.isatty() and shows_progress() and not session.should_stop:
             layout = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} [{elapsed}<{remaining}{postfix}]"
             self._bar = tqdm(
                 total=session.system.last_step,
@@ -91,7 +91,7 @@ class ProgressHook(Hook):
         if self._draw:
             self._draw(session.step, total, line)
         elif self._bar is None:
-            say(line)
+            log.info(line)
         else:
             self._bar.set_postfix_str(details, refresh=False)
             self._bar.update(min(session.step, total or session.step) - self._bar.n)

@@ -11,7 +11,7 @@ from tfdist import limits
 from tfdist.checkpoint import Checkpoint, finding, load, reading
 from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
-from tfdist.console import muted, say
+from tfdist.console import log, muted
 from tfdist.envs import trust
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
@@ -31,7 +31,7 @@ def preview(system_class: type[System[C]], config: C) -> C:
         UserError: They do not go together, or the default folder holds the run of another seed.
     """
     for name in registry.unused_by(config):
-        say(f"Warning: --{name} has no effect, since the script does not pass it to tfdist.train. tfdist.main would.")
+        log.warning(f"--{name} has no effect, since the script does not pass it to tfdist.train. tfdist.main would.")
     path = Path(places(system_class.name, config).checkpoints).expanduser()
     stored: Mapping[str, Any] = {}
     for prefix in reading.by_age(finding.in_directory(path)) if path.is_dir() else ():
@@ -76,7 +76,7 @@ def restore(
     trust.remember(system.config.as_dict())
     weights, slots = initial_values(groups)
     if found is None:
-        say(f"Starting from fresh weights in {path}.")
+        log.info(f"Starting from fresh weights in {path}.")
         return system, groups, Checkpoint(path, weights | slots), False
 
     start = fitted(system, weights, slots, found if own else _at_zero(found), resuming=own is not None)
@@ -89,13 +89,13 @@ def restore(
     if changes and system.last_step is not None and start.step >= system.last_step:
         _refuse_or_warn(config, path, changes)
         changes = {}
-    say(f"Resuming from {found.path} at step {start.step:,}." if own else f"Starting from {found.path} in {path}.")
+    log.info(f"Resuming from {found.path} at step {start.step:,}." if own else f"Starting from {found.path} in {path}.")
     if len(stored_slots) < len(slots):
-        say(f"The optimiser starts afresh{' for some variables' if stored_slots else ''}.")
+        log.info(f"The optimiser starts afresh{' for some variables' if stored_slots else ''}.")
     if changes:
-        say(f"Changed since: {_listed(changes)}.")
+        log.info(f"Changed since: {_listed(changes)}.")
         if (rate := system.scheduled_rate(start.step, start.state)) is not None:
-            say(f"The learning rate goes on from {rate:.3g}.")
+            log.info(f"The learning rate goes on from {rate:.3g}.")
     return system, groups, start.replace(arrays=slots | dict(start.arrays)), own is not None
 
 
@@ -175,4 +175,4 @@ def _refuse_or_warn(config: TrainingConfig, path: Path, changes: Mapping[str, tu
             f"{path} holds a finished run with other settings ({_listed(asked)}). Choose another --run_dir, or raise "
             "the budget to continue that one."
         )
-    say(f"Warning: the run is finished, so these change nothing: {_listed(asked)}.")
+    log.warning(f"the run is finished, so these change nothing: {_listed(asked)}.")

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster.groups import Group
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.training.hooks import Hook
 from tfdist.training.session import Report, Session
@@ -219,7 +219,7 @@ class _Adapter(Hook):
         except _NotReportedError as error:
             if (name := error.args[0]) not in self._awaited and self._lookup.reported:
                 self._awaited.add(name)
-                say(f"{self._lookup.complaint(name)}. It waits for one that does.")
+                log.info(f"{self._lookup.complaint(name)}. It waits for one that does.")
 
     @contextlib.contextmanager
     def _as_in_tf1(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 
 from tfdist.cluster import processes, tensorflow_setup
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import Abandoned
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
@@ -25,10 +25,10 @@ def enforced(session: Session, saver: CheckpointSaverHook) -> Iterator[None]:
         """The last resort, on another thread, when the loop's is in C code that takes no signal."""
         session.request_stop()
         saver._save(session, keep=True)
-        say(f"--max_seconds has passed, and the step cannot be interrupted. Saved step {session.step:,}.")
+        log.warning(f"--max_seconds has passed, and the step cannot be interrupted. Saved step {session.step:,}.")
         # A cluster's next coordinator finds the time used up, and ends the run. A caller's process is not ours to end.
         if session.tasks or is_command:
-            say("The process is ended.")
+            log.warning("The process is ended.")
             processes.run_and_exit(lambda: 0)
 
     def is_overdue() -> bool:
@@ -44,7 +44,7 @@ def enforced(session: Session, saver: CheckpointSaverHook) -> Iterator[None]:
     except Abandoned:
         if not overdue.is_set():
             raise
-        say(f"--max_seconds passed {_GRACE_SECONDS:.0f} s ago, so the step in progress is given up.")
+        log.warning(f"--max_seconds passed {_GRACE_SECONDS:.0f} s ago, so the step in progress is given up.")
         session.request_stop()
     finally:
         last_resort.cancel()

@@ -1,7 +1,7 @@
 """The defaults that follow from the environment. The flags' own are the original's, which it chose for DeepMind Lab."""
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.envs.making import find_spec, is_atari, is_doom
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import MAZE, env_id
@@ -26,7 +26,7 @@ def _for_the_maze(config: UnrealConfig) -> UnrealConfig:
     chosen = {end for end, start in _SCHEDULES.items() if start in config.given}
     suited = config.with_defaults(**{name: x for name, x in config.maze_settings().items() if name not in chosen})
     if suited != config:
-        say("Using the settings of --preset=maze where none are given. --preset=original has the original's.")
+        log.info("Using the settings of --preset=maze where none are given. --preset=original has the original's.")
     return suited
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
-from tfdist.console import say, show
+from tfdist.console import log, show
 from tfdist.envs import key_order
 from tfdist.envs.wrappers import describe_reading
 from tfdist.nn.optimizers import RMSProp
@@ -58,7 +58,7 @@ class Unreal(GymnasiumSystem[UnrealConfig]):
         if checkpoint is not None:
             config = checkpoints.fitted(config, checkpoint)
         with make_environment(config) as env:
-            say(describe_reading(env, frames.SHAPE))
+            log.info(describe_reading(env, frames.SHAPE))
             config = config.replace(num_actions=int(env.get_wrapper_attr("action_space").n))
             config = config.replace(observation_keys=key_order.to_store(env, config.observation_keys))
         show(f"checkpoint loaded: {checkpoint.path}" if checkpoint else "Could not find old checkpoint")

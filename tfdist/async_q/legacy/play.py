@@ -6,7 +6,7 @@ from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.inference import AsyncQModel
 from tfdist.async_q.legacy import directories
 from tfdist.checkpoint import load
-from tfdist.console import say, show
+from tfdist.console import log, show
 from tfdist.rl.model import Trial
 
 _RULE = "=" * 30
@@ -15,16 +15,16 @@ _RULE = "=" * 30
 def play_mode(config: AsyncQConfig) -> None:
     """Plays the run's newest checkpoint in this process, and prints the best score so far after each game."""
     if config.job_name == "ps":
-        say("Playing needs no parameter server, so this one has nothing to do.")
+        log.info("Playing needs no parameter server, so this one has nothing to do.")
         return
     checkpoint = load(directories.locate(config), rename=config.rename, ignore_unused=config.ignore_unused)
     model = AsyncQModel(checkpoint, config.inherit(checkpoint.settings, same_run=True))
     config = model.config
-    say(f"Loaded {checkpoint.path}.")
+    log.info(f"Loaded {checkpoint.path}.")
     best_score, best_episode = -math.inf, 0
     for episode, (score, _, cut_off, _) in enumerate(model.play(config, Trial(config.n_episode, config.seed))):
         if cut_off:
-            say(f"Warning: episode {episode} was cut off by --n_step={config.n_step}.")
+            log.warning(f"episode {episode} was cut off by --n_step={config.n_step}.")
         if score > best_score:
             best_score, best_episode = score, episode
         show(f"{_RULE}\n [{best_episode}] Best reward : {int(best_score)}\n{_RULE}")

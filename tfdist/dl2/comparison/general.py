@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.dl2.compare_config import CompareConfig
 from tfdist.dl2.comparison.results import Columns, Comparison, Result, format_table
 from tfdist.envs.gpu_cluster.cluster import new_cluster
@@ -52,7 +52,7 @@ def compare(config: CompareConfig) -> Comparison:
     outcomes: dict[str, list[Outcome]] = {}
     for name, make in schedulers.items():
         if sum(map(len, workloads)) >= _MANY_JOBS:
-            say(f"Running {name}.")
+            log.info(f"Running {name}.")
         try:
             outcomes[name] = [simulate(config, each, name, make(each) if make else None) for each in workloads]
         except (UnfinishedError, SchedulerError) as error:
@@ -70,7 +70,7 @@ def _baselines(config: CompareConfig, workloads: Sequence[Workload]) -> Sequence
         return config.baselines
     if config.checkpoint is not None or any(workload.elastic for workload in workloads):
         return (*RIGID, *ELASTIC)
-    say(f"No job has a table in --throughputs, so {', '.join(ELASTIC)} run only if --baselines names them.")
+    log.info(f"No job has a table in --throughputs, so {', '.join(ELASTIC)} run only if --baselines names them.")
     return RIGID
 
 

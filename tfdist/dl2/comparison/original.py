@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.dl2.compare_config import CompareConfig
 from tfdist.dl2.comparison.results import Columns, Comparison, Result, format_table
 from tfdist.envs.scheduling.fairness import finish_time_fairness
@@ -71,7 +71,7 @@ def _play(
     outcomes, failures = {}, []
     for name in names:
         if sum(map(len, traces)) >= MAX_JOBS // 10:
-            say(f"Running {name}.")
+            log.info(f"Running {name}.")
         try:
             if name == "DL2":
                 outcomes[name] = run_policy(settings, weights, traces, settings.seed)

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.dl2.config import DL2Config
 from tfdist.envs.gpu_cluster.loading import load_workloads
 from tfdist.envs.gpu_cluster.simulation import too_slow_by_rounds
@@ -26,10 +26,10 @@ def load_episodes(config: DL2Config) -> tuple[list[Workload], list[Workload]]:
         raise UserError(f"cannot train on {config.workload}: {refusal}")
     count = min(math.ceil(config.val_share * len(episodes)), _MAX_VALIDATION)
     if len(episodes) == 1:
-        say("Warning: there is one episode, so nothing is held out. Add workloads, or lower --episode_jobs.")
+        log.warning("there is one episode, so nothing is held out. Add workloads, or lower --episode_jobs.")
         return episodes, episodes[:count]
     held_out = [(2 * number + 1) * len(episodes) // (2 * count) for number in range(count)]
-    say(f"Training on {len(episodes) - count:,} episodes, and validating on {count} others.")
+    log.info(f"Training on {len(episodes) - count:,} episodes, and validating on {count} others.")
     return [each for i, each in enumerate(episodes) if i not in held_out], [episodes[i] for i in held_out]
 
 

@@ -10,7 +10,7 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.dl2 import loading
 from tfdist.dl2.compare_config import CompareConfig
 from tfdist.dl2.config import DL2Config
@@ -47,9 +47,9 @@ def load_scheduler(path: str, settings: CompareConfig) -> Scheduler:
     loading.require_general(checkpoint)
     trained = DL2Config.from_dict(checkpoint.settings)
     scheduler = scheduler_of(trained, _weights_of(checkpoint, trained))
-    say(f"Loaded {checkpoint.path}.")
+    log.info(f"Loaded {checkpoint.path}.")
     if others := {name: old for name, (old, _) in trained.differences(settings.as_dict()).items() if name in _CLUSTER}:
-        say(f"Warning: this policy was trained with {shell_flags(others)}.")
+        log.warning(f"this policy was trained with {shell_flags(others)}.")
     _warn_if_seen(trained, settings.workload)
     return scheduler
 
@@ -117,4 +117,4 @@ def _warn_if_seen(trained: DL2Config, workload: str | None) -> None:
         return
     seen, played = (Path(path).expanduser().resolve() for path in (str(trained.workload), workload))
     if played.exists() and (seen.is_relative_to(played) or played.is_relative_to(seen)):
-        say(f"Warning: this policy was trained on {trained.workload}. Judge it on other jobs, with another --workload.")
+        log.warning(f"this policy was trained on {trained.workload}. Judge it on other jobs, with another --workload.")

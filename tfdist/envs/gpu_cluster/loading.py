@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.envs.gpu_cluster.columns import Columns
 from tfdist.envs.gpu_cluster.generated import generate_workload
 from tfdist.envs.gpu_cluster.settings import GENERATED, MAX_JOBS, WorkloadSettings
@@ -39,9 +39,9 @@ def load_workloads(settings: WorkloadSettings, seed: int | Sequence[int] = 0, co
             raise UserError(f"{settings.workload} has more than {MAX_JOBS:,} jobs, which is the limit.")
         # Of a folder's files, only those with more to say than their number of jobs get a line.
         if len(paths) == 1 or not report.endswith(f"{path}."):
-            say(report)
+            log.info(report)
     if len(paths) > 1:
-        say(f"Read {jobs:,} jobs in {len(paths):,} workloads from {settings.workload}.")
+        log.info(f"Read {jobs:,} jobs in {len(paths):,} workloads from {settings.workload}.")
     return workloads
 
 
@@ -65,5 +65,5 @@ def _files(settings: WorkloadSettings) -> list[Path]:
     if not paths:
         raise UserError(f"{root} holds no workload: no name ends in {', '.join(_SUFFIXES)}.")
     if others:
-        say(f"Files in {root} that are not read as workloads: {len(others):,}, such as {min(others).name}.")
+        log.info(f"Files in {root} that are not read as workloads: {len(others):,}, such as {min(others).name}.")
     return sorted(paths, key=lambda path: natural_order(str(path)))

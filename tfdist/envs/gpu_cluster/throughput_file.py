@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.envs.gpu_cluster.workload import Throughputs
 from tfdist.envs.tables.numbers import is_blank
 from tfdist.envs.tables.records import NoHeaderError, find_records
@@ -41,7 +41,7 @@ def read_throughputs(path: str | Path) -> Throughputs:
             raise ValueError(f"no throughputs. Skipped {table.skipped()}.")
         if len(throughputs) > MAX_MODELS:
             raise ValueError(f"{len(throughputs):,} models; the limit is {MAX_MODELS:,}.")
-    say(table.report(path, sum(map(len, throughputs.values()))))
+    log.info(table.report(path, sum(map(len, throughputs.values()))))
     return throughputs
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from numba.core import event
 from numba.extending import register_jitable
 
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.jit import Function
 
 Decorator = Callable[[Function], Function]
@@ -36,7 +36,7 @@ class _Notice(event.Listener):
         module = compilation.data["dispatcher"].py_func.__module__ or ""
         if module.startswith(__package__) and not self._said:
             self._said = True
-            say("Compiling the simulator, which can take a minute. Later runs load it from the disk.")
+            log.info("Compiling the simulator, which can take a minute. Later runs load it from the disk.")
 
     def on_end(self, compilation: event.Event) -> None:
         pass

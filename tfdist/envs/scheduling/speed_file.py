@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.envs.scheduling.models import MODEL_NAMES, find_model
 from tfdist.envs.tables.numbers import ExactNumber
 from tfdist.envs.tables.records import NoHeaderError, Records, Rows, find_records
@@ -48,7 +48,7 @@ def read_speed_file(path: str | Path) -> tuple[Measurement, ...]:
         if rows > MAX_ROWS_PER_MODEL:
             raise ValueError(f"{rows} speeds for {MODEL_NAMES[model]}; the limit is {MAX_ROWS_PER_MODEL}.")
     if not tuples:
-        say(table.report(path, len(speeds)))
+        log.info(table.report(path, len(speeds)))
     return tuple((*key, speed) for key, speed in sorted(speeds.items()))
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.envs.scheduling.models import find_model
 from tfdist.envs.scheduling.settings import MAX_JOBS, MAX_SLOTS
 from tfdist.envs.scheduling.traces import Job, Trace
@@ -36,7 +36,7 @@ def read_trace(path: str | Path) -> Trace:
             job = _job(table, row)
             if jobs.setdefault(job.id, job) is not job:
                 raise table.error("id", row, f"a second job with the id {job.id}")
-    say(table.report(path, len(jobs)))
+    log.info(table.report(path, len(jobs)))
     return sorted(jobs.values(), key=lambda job: natural_order(str(job.id)))
 
 

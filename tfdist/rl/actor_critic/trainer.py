@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.envs.importing import find_callable
 from tfdist.envs.making import find_spec
 from tfdist.envs.wrappers import describe_reading
@@ -66,7 +66,7 @@ class ActorCriticSystem(GymnasiumSystem[C]):
             raise UserError(f"{checkpoint.path} was not written by tfdist {cls.name}: choose another --run_dir")
         with environment.make_environment(config) as env:
             config = environment.with_spaces(config, env)
-            say(describe_reading(env) + (" Only those that its mask allows are taken." if config.masked else ""))
+            log.info(describe_reading(env) + (" Only those that its mask allows are taken." if config.masked else ""))
         if checkpoint is not None:
             trained = ActorCriticConfig.from_dict(checkpoint.settings)
             environment.require_fit(config.continuing(checkpoint.settings), trained)

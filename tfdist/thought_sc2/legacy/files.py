@@ -4,7 +4,7 @@ import operator
 from pathlib import Path
 
 from tfdist.checkpoint import Checkpoint, finding, load
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.thought_sc2.config import AgentConfig
@@ -25,7 +25,7 @@ def load_restored(config: AgentConfig, latest: bool = False, default: str = "") 
             raise UserError(f"--restore_model needs --restore_model_path, since {missing}")
         config = config.replace(restore_model_path=default)
     if not config.restore_model:
-        say(f"--restore_model is False, so {config.restore_model_path} is not loaded.")
+        log.info(f"--restore_model is False, so {config.restore_model_path} is not loaded.")
         return None
     path = Path(config.restore_model_path).expanduser()
     prefix = path / ("latest" if latest else "mini")

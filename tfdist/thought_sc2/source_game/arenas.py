@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist import watchdog
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.envs.making import find_spec, make_env
 from tfdist.envs.starcraft import spaces
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT, StarCraftSettings
@@ -117,7 +117,7 @@ class GymnasiumArena:
                 games[index] = game
                 if self._id == STARCRAFT:  # An iteration can take an hour.
                     outcome = OUTCOMES[game.results[0]]
-                    say(f"{self._label}game {len(games)} of {len(seeds)} at level {self._config.level}: {outcome}")
+                    log.info(f"{self._label}game {len(games)} of {len(seeds)} at level {self._config.level}: {outcome}")
 
         self._on_every_thread(play_until_none_is_left)
         in_order = (games[index] for index in range(len(seeds)))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.envs.making import find_spec
 from tfdist.envs.settings import EnvSettings
 from tfdist.envs.starcraft.settings import STARCRAFT, StarCraftSettings
@@ -136,12 +136,12 @@ def _without_idle_image(config: SourceGameConfig) -> SourceGameConfig:
 
 def _warn_of_doubtful_flags(config: SourceGameConfig) -> None:
     if config.add_image and not config.ob_space_add:
-        say("Warning: --add_image has no effect with --ob_space_add=0.")
+        log.warning("--add_image has no effect with --ob_space_add=0.")
     if config.initial_type not in _INITIAL_TYPES:
         hint = suggest(config.initial_type, _INITIAL_TYPES)
-        say(f"Warning: --initial_type={config.initial_type} makes every fresh weight zero.{hint}")
+        log.warning(f"--initial_type={config.initial_type} makes every fresh weight zero.{hint}")
     if find_spec(config.env_name).id == STARCRAFT and config.agent_race != "P":
-        say(f"Warning: the macros build Protoss units, so --agent_race={config.agent_race} will hardly play.")
+        log.warning(f"the macros build Protoss units, so --agent_race={config.agent_race} will hardly play.")
 
 
 def main(config: SourceGameConfig, hooks: Sequence[Hook] = ()) -> None:

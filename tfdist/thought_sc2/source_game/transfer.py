@@ -1,7 +1,7 @@
 """What `source_game` takes from the checkpoint that it is told to start from."""
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.thought_sc2 import network, scaling
 from tfdist.thought_sc2.config import TRAINED_SUMS
 from tfdist.thought_sc2.legacy import checkpoints
@@ -32,7 +32,7 @@ def transfer(checkpoint: Checkpoint, config: SourceGameConfig) -> Checkpoint:
     settings = {name: value for name, value in checkpoint.settings.items() if name in _CARRIED_OVER}
     config = config.inherit(settings).replace(**checkpoints.architecture(checkpoint, additions=False))
     if any(name.startswith(_ADDED_LAYERS) for name in checkpoint.arrays):
-        say(f"Warning: a transfer leaves out the added layers of {checkpoint.path}. --restore_from=source loads them.")
+        log.warning(f"a transfer leaves out the added layers of {checkpoint.path}. --restore_from=source loads them.")
     checkpoint.require_all_used([name for name in checkpoint.arrays if name.startswith(POLICY)])
     new_layers = _ADDED_LAYERS if config.partial_restore else (*_ADDED_LAYERS, _OUTPUT_LAYER)
     fresh = scaling.to_raw(network.initial_weights(config), config)
@@ -45,6 +45,8 @@ def transfer(checkpoint: Checkpoint, config: SourceGameConfig) -> Checkpoint:
 
 def _announce(checkpoint: Checkpoint, config: SourceGameConfig) -> None:
     image = ", and the minimap" if config.add_image else ""
-    say(f"The transfer adds fresh layers for {config.ob_space_add} inputs and {config.act_space_add} actions{image}.")
+    log.info(
+        f"The transfer adds fresh layers for {config.ob_space_add} inputs and {config.act_space_add} actions{image}."
+    )
     if not config.given & {"ob_space_add", "act_space_add", "network"} and checkpoints.family(checkpoint) == "2019":
-        say("Warning: that is not the network of the 2019 eval_mini_srcgame.py, which adds none. --preset=2019 is.")
+        log.warning("that is not the network of the 2019 eval_mini_srcgame.py, which adds none. --preset=2019 is.")

@@ -6,7 +6,7 @@ import numpy as np
 
 from tfdist.cluster.peers import Peers
 from tfdist.cluster.worker import WorkerContext
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.envs.normalising import Normalisers
 from tfdist.nn.layout import Arrays
 from tfdist.rl import data_parallel, findings
@@ -28,7 +28,7 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
             arenas.open_arena(config, label=f"worker {context.index}: ", prepare=self._normalisers.share)
         )
         if context.index == 0:
-            say(arenas.describe_reading(config))
+            log.info(arenas.describe_reading(config))
         super().__init__(config, context, masked=isinstance(self._arena, arenas.GymnasiumArena))
         loop = data_parallel.ParallelLoop(self._differentiate, self._apply, self._compiler, self._example)
         self._parallel_loop = context.closing(loop)

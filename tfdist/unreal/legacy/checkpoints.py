@@ -4,7 +4,7 @@ import math
 from typing import TypeVar
 
 from tfdist.checkpoint import Checkpoint, finding
-from tfdist.console import say
+from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.unreal.config import AgentSettings
 from tfdist.unreal.network import LSTM_NAMES, UNITS, names
@@ -47,7 +47,7 @@ def wall_time(checkpoint: Checkpoint) -> float:
     except (OSError, ValueError):
         seconds = math.nan
     if not 0 <= seconds < math.inf:
-        say(f"Warning: {path} is missing or is not a number of seconds. Training time is counted from 0.")
+        log.warning(f"{path} is missing or is not a number of seconds. Training time is counted from 0.")
         return 0.0
     return seconds
 

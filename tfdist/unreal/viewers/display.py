@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tfdist.console import say, show
+from tfdist.console import log, show
 from tfdist.envs import normalising
 from tfdist.envs.video import VideoWriter
 from tfdist.envs.wrappers import describe_reading
@@ -50,7 +50,7 @@ def main(config: DisplayConfig) -> None:
         env = stack.enter_context(make_environment(model.config))
         normalising.freeze(env, model.statistics)
         actor = Actor(env, config.seed)
-        say(describe_reading(actor.env, frames.SHAPE))
+        log.info(describe_reading(actor.env, frames.SHAPE))
         sinks = [_png_files(Path(config.frame_save_dir).expanduser())] if config.frame_saving else []
         if video:
             sinks.append(stack.enter_context(VideoWriter(video, _FPS)).add)
@@ -96,7 +96,7 @@ def _png_files(directory: Path) -> Sink:
     except OSError as error:
         raise UserError(f"cannot use {directory} for frames: {error.strerror}") from None
     if first:
-        say(f"{directory} has frames already; the new ones start at {first:06d}.png.")
+        log.info(f"{directory} has frames already; the new ones start at {first:06d}.png.")
     numbers = itertools.count(first)
 
     def save(image: np.ndarray) -> None:
