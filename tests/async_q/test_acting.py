@@ -1,5 +1,7 @@
 """What an actor sees, does and reports."""
 
+import functools
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -122,16 +124,13 @@ def test_each_row_explores_at_its_own_rate():
     assert np.bincount(actions[1::2]) / 2000 == pytest.approx([0.1, 0.7, 0.1, 0.1], abs=0.03)
 
 
-def test_floors_are_drawn_per_actor_unless_pinned():
-    rng = np.random.default_rng(0)
-    assert set(schedules.draw_floors(AsyncQConfig(num_actors=32), rng)) == {0.1, 0.01, 0.5}
-    assert schedules.draw_floors(AsyncQConfig(ep_end=0.0), rng).tolist() == [0] * 8
-
-
 def test_schedules_by_hand():
     config, floors = AsyncQConfig(), np.array([0.1, 0.5])
     for step, expected in [(0, [1, 1]), (32, [1, 1]), (2_000_032, [0.55, 0.75]), (9_000_000, [0.1, 0.5])]:
-        assert schedules.exploration(config, floors, step) == pytest.approx(expected, abs=1e-12)
-    assert schedules.learning_rate(config, 1) == pytest.approx(0.0007, rel=1e-12)
-    assert schedules.learning_rate(config, 60_000_001) == pytest.approx(0.000175, rel=1e-12)
-    assert schedules.learning_rate(config, 80_000_100) == 0
+        assert schedules.exploration(
+            step, config.ep_start, floors, config.learn_start, config.ep_end_t
+        ) == pytest.approx(expected, abs=1e-12)
+    rate = functools.partial(schedules.learning_rate, start=config.learning_rate, last_step=config.max_step)
+    assert rate(1) == pytest.approx(0.0007, rel=1e-12)
+    assert rate(60_000_001) == pytest.approx(0.000175, rel=1e-12)
+    assert rate(80_000_100) == 0

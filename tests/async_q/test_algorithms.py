@@ -10,7 +10,7 @@ from tests.async_q import tasks
 from tests.helpers import tfdist
 from tfdist import WorkerContext, checkpoint, load_model
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.async_q.network import QNetwork, as_target
+from tfdist.async_q.network import as_target, make_network
 from tfdist.async_q.trainer import AsyncQ
 from tfdist.async_q.worker import AsyncQWorker
 from tfdist.cluster.replica import Replica
@@ -37,14 +37,14 @@ class Script(gymnasium.Env):
 
 def scripted_worker(**flags):
     """In state s the online network's Q values are (2s, s), and the target network's (10s, 20s)."""
-    flags |= {"rollout_steps": 6, "num_actors": 1, "hidden_size": 1, "discount": 0.5, "layer_norm": False}
+    flags = {"rollout_steps": 6, "num_actors": 1, "hidden_size": 1, "discount": 0.5, "layer_norm": False, **flags}
     config = AsyncQ.configure(AsyncQConfig.of(env_name=tasks.register("Script-v0", Script), **flags), None)
     replicas = {group.name: Replica(group) for group in AsyncQ.groups(config)}
     worker = AsyncQWorker(config, WorkerContext(0, 1, replicas, np.random.default_rng(0)))
     ones = {f"prediction/{name}/Matrix": [[1]] for name in ("l1", "l3")}
     for name, replica in replicas.items():
         q_matrix = {"prediction/q/Matrix": [[2, 1]] if name == "online" else [[10, 20]]}
-        weights = QNetwork.of(config).blank_weights() | ones | q_matrix
+        weights = make_network(config).blank_weights() | ones | q_matrix
         replica.load([replica.layout.pack_arrays(weights | as_target(weights))])
     worker._learner.synchronise()
     return worker
@@ -82,6 +82,11 @@ def test_targets_by_hand_with_an_ending_and_a_time_limit(flags, expected):
 def test_targets_value_only_the_actions_that_are_allowed(flags, mask, expected):
     worker, greedy = scripted_worker(env_kwargs=f'{{"mask": {mask}}}', **flags), np.zeros(1)
     assert worker._targets(worker._collect(greedy), greedy).ravel().tolist() == expected
+
+
+def test_floors_are_drawn_per_actor_unless_pinned():
+    assert set(scripted_worker(num_actors=32)._floors) == {0.1, 0.01, 0.5}
+    assert scripted_worker(num_actors=8, ep_end=0.0)._floors.tolist() == [0] * 8
 
 
 def test_sarsa_values_the_actions_that_it_goes_on_to_take():

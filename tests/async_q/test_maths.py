@@ -12,7 +12,7 @@ from tfdist import checkpoint
 from tfdist.async_q import losses
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.learner import Batch, Learner
-from tfdist.async_q.network import BACKGROUND, QNetwork, as_target
+from tfdist.async_q.network import BACKGROUND, as_target, make_network
 from tfdist.cluster.groups import Group
 from tfdist.cluster.replica import Replica
 from tfdist.nn.compiling import Compiler
@@ -28,7 +28,7 @@ def assert_close(actual, expected):
 
 
 def initial_weights(config):
-    return QNetwork.of(config).initial_weights(config.seed)
+    return make_network(config).initial_weights(config.seed)
 
 
 def tensors(arrays):
@@ -85,7 +85,7 @@ def reference(folder, **flags):
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_q_values_and_targets_equal_the_originals(folder, kernels):
     golden, config, online, states, batch = reference(folder, kernels=kernels)
-    network = QNetwork.of(config)
+    network = make_network(config)
     output = "prediction/adv_out/Matrix" if "dueling" in folder else "prediction/q/Matrix"
     target = online | {output: online[output][:, ::-1]}
     q = Compiler(network, kernels).predictor(network, lambda: online)(states)
@@ -104,7 +104,7 @@ def test_q_values_and_targets_equal_the_originals(folder, kernels):
 def test_the_update_equals_the_originals(folder, case, bonus, kernels):
     golden, config, weights, _, batch = reference(folder, kernels=kernels)
     batch = batch._replace(r_t=batch.r_t + bonus)
-    q_t = QNetwork.of(config)(weights, batch.s_t)
+    q_t = make_network(config)(weights, batch.s_t)
     loss, gradients = loss_and_gradients(config, weights, weights, batch)
     optimizer = RMSProp(config.decay, config.momentum, config.epsilon)
     _, change, mean_square = update(config, weights, weights, batch, float(golden["learning_rate"]), optimizer)
@@ -133,7 +133,7 @@ TINY_BATCH = Transitions(
 def tiny_weights(q_matrix):
     """Both hidden layers pass a positive state on, so Q = state @ q_matrix."""
     matrices = {"l1": np.eye(2), "l3": np.eye(2), "q": q_matrix}
-    return QNetwork.of(TINY).blank_weights() | {
+    return make_network(TINY).blank_weights() | {
         f"prediction/{name}/Matrix": np.float32(x) for name, x in matrices.items()
     }
 
@@ -158,7 +158,7 @@ def test_each_gradient_is_clipped_on_its_own():
 
 
 def test_the_dueling_head_centres_the_advantages():
-    network = QNetwork.of(TINY.replace(num_actions=3, dueling=True))
+    network = make_network(TINY.replace(num_actions=3, dueling=True))
     weights = network.blank_weights() | {"prediction/value_out/bias": [10], "prediction/adv_out/bias": [1, 2, 6]}
     assert network(tensors(weights), tf.zeros([1, 2, 1])).numpy().tolist() == [[8, 9, 13]]
 
@@ -211,9 +211,9 @@ def test_he_weights_are_scaled_to_each_layers_inputs():
 def test_the_background_is_subtracted_and_never_trained():
     config, online, target, batch = random_case(frame_shape=(20, 20), subtract_background=True)
     online[BACKGROUND] = np.float32(batch.s_t[0])
-    plain = QNetwork.of(config.replace(subtract_background=False))
+    plain = make_network(config.replace(subtract_background=False))
     expected = plain(online, np.abs(batch.s_tm1 - online[BACKGROUND]))
     for states in (batch.s_tm1, tf.constant(batch.s_tm1)):
-        assert_close(QNetwork.of(config)(online, states), expected)
+        assert_close(make_network(config)(online, states), expected)
     _, gradients = loss_and_gradients(config, online, target, batch)
     assert np.any(gradients["prediction/l1/w"]) and not np.any(gradients[BACKGROUND])

@@ -12,7 +12,7 @@ from tests.legacy import legacy
 from tfdist import checkpoint, load_model
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.legacy import directories
-from tfdist.async_q.network import QNetwork
+from tfdist.async_q.network import make_network
 from tfdist.errors import UserError
 from tfdist.rl.model import Trial
 
@@ -39,7 +39,7 @@ def old_directory(env_name="Breakout-v0", dueling=False, action_repeat=1):
 def old_run(version=2, num_actions=6, **settings):
     """A network that always values action 1, which is FIRE, the most."""
     config = AsyncQConfig(frame_shape=(84, 84), num_actions=num_actions, hidden_size=8, **settings)
-    arrays = QNetwork.of(config).blank_weights()
+    arrays = make_network(config).blank_weights()
     arrays["prediction/adv_out/bias" if config.dueling else "prediction/q/bias"][1] = 1
     directory = old_directory(**settings)
     save_with_tf1(directory.resolve() / "model.ckpt-990", {**arrays, "step": np.int32(1000)}, version)

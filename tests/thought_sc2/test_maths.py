@@ -10,9 +10,9 @@ from tfdist.cluster.replica import Replica
 from tfdist.nn.layers import BatchNorm
 from tfdist.rl import distributions
 from tfdist.rl.losses import clipped_surrogate
-from tfdist.thought_sc2 import losses, scaling
+from tfdist.thought_sc2 import input_scale, losses
 from tfdist.thought_sc2.config import ThoughtGameConfig
-from tfdist.thought_sc2.network import CONTROLLER, OLD_POLICY, POLICY, ThoughtNetwork, initial_weights
+from tfdist.thought_sc2.network import CONTROLLER, OLD_POLICY, POLICY, initial_weights, make_network
 from tfdist.thought_sc2.samples import Played, make_share
 from tfdist.thought_sc2.thought_game import ThoughtGame, ThoughtGameWorker
 from tfdist.thought_sc2.worker import minibatch_steps
@@ -87,13 +87,21 @@ def test_the_normal_initialisers_mean(corrected, mean):
 def test_scaling_changes_no_output_and_is_undone_exactly():
     config = ThoughtGameConfig(scale_inputs=True, use_sep_net=True, initial_type="he")
     trained = initial_weights(config)
-    raw, obs = scaling.to_raw(trained, config), np.random.default_rng(0).uniform(0, 99, (5, 20)).astype(np.float32)
-    network = ThoughtNetwork(config)
-    inside, outside = network(trained, scaling.scaled({"obs": obs}, config)), network(raw, {"obs": obs})
+    raw, obs = (
+        input_scale.to_raw(trained, config.scale_inputs),
+        np.random.default_rng(0).uniform(0, 99, (5, 20)).astype(np.float32),
+    )
+    network = make_network(config)
+    inside, outside = (
+        network(trained, input_scale.scaled({"obs": obs}, config.scale_inputs)),
+        network(raw, {"obs": obs}),
+    )
     assert_close(inside[0], outside[0], atol=1e-6)
     assert_close(inside[1], outside[1], rtol=1e-5)
     assert not np.array_equal(raw[f"{CONTROLLER}/DenseLayer1/weights"], trained[f"{CONTROLLER}/DenseLayer1/weights"])
-    assert all(np.array_equal(array, trained[name]) for name, array in scaling.from_raw(raw, config).items())
+    assert all(
+        np.array_equal(array, trained[name]) for name, array in input_scale.from_raw(raw, config.scale_inputs).items()
+    )
 
 
 def test_the_compiled_loop_equals_single_steps_and_leaves_frozen_layers():
@@ -151,12 +159,10 @@ def test_losses_and_gradients_match_the_original(reference, corrected, kind):
     params = {name: tf.constant(arrays[name]) for name in initial_weights(config)}
     batch = {name: tf.constant(array) for name, array in reference_batch(data).items()}
     old = {name: arrays[name.replace(POLICY, OLD_POLICY)] for name in params}
-    assert_close(ThoughtNetwork(config)(old, batch)[0], data["old_probs"], atol=1e-6)
+    assert_close(make_network(config)(old, batch)[0], data["old_probs"], atol=1e-6)
     with tf.GradientTape() as tape:
         tape.watch(params)
-        terms = losses.loss_terms(
-            *ThoughtNetwork(config)(params, batch, {}), batch, config.clip_range, config.corrected
-        )
+        terms = losses.loss_terms(*make_network(config)(params, batch, {}), batch, config.clip_range, config.corrected)
         terms["total"] = losses.total(terms, config.value_weight, config.entropy_weight)
     expected = [data[name] for name in ("loss_clip", f"loss_value_{kind}", "entropy", f"loss_total_{kind}")]
     assert_close(list(terms.values()), expected, atol=1e-5)
@@ -177,7 +183,7 @@ def test_batch_norm_in_training_matches_the_original():
     folder = legacy("thought_game/20200830-204713_mini")
     golden, model = np.load(folder / "golden.npz"), tfdist.load_model(folder)
     moved = {}
-    probs, values = ThoughtNetwork(model.config)(model.checkpoint.arrays, {"obs": np.float32(golden["obs"])}, moved)
+    probs, values = make_network(model.config)(model.checkpoint.arrays, {"obs": np.float32(golden["obs"])}, moved)
     assert_close(probs, golden["probs_train"], atol=1e-5)
     assert_close(values, golden["values_train"], atol=1e-5)
     for name in ("moving_mean", "moving_variance"):

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tfdist.async_q import environment
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.legacy import checkpoints
-from tfdist.async_q.network import SCOPE, QNetwork
+from tfdist.async_q.network import SCOPE, make_network
 from tfdist.checkpoint import Checkpoint
 from tfdist.envs import atari
 from tfdist.envs.parts import Part
@@ -34,7 +34,7 @@ class AsyncQModel(Model[AsyncQConfig]):
 
     def __init__(self, checkpoint: Checkpoint, config: AsyncQConfig) -> None:
         super().__init__(checkpoint, checkpoints.fit_to_checkpoint(config, checkpoint))
-        self._network = QNetwork.of(self.config)
+        self._network = make_network(self.config)
         self._weights = checkpoint.take(self._network.blank_weights())
         self._states = tf.TensorSpec([None, *self.config.state_shape], tf.uint8 if self.config.images else tf.float32)
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfdist.async_q import losses
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.async_q.network import QNetwork, from_target
+from tfdist.async_q.network import from_target, make_network
 from tfdist.cluster.replica import Replica
 from tfdist.nn.compiling import Compiler, fused
 from tfdist.nn.layout import Arrays, Params
@@ -42,7 +42,7 @@ class Learner:
     ) -> None:
         """`untrained` holds the weights of a user's torso that no gradient trains, and `rng` seeds its noise."""
         self._clip_norm, self._online, self._untrained = config.clip_norm, online, untrained
-        self._network = network = QNetwork.of(config)
+        self._network = network = make_network(config)
         self._compiler = compiler = Compiler(network, config.kernels, rng)
         self.acting_q = compiler.predictor(network, self._snapshot, keep=config.updates_per_rollout == 1)
         self.online_q = compiler.predictor(network, self._snapshot)
@@ -76,7 +76,7 @@ class Learner:
         untrained = self._untrained.params() if self._untrained else {}
         with tf.GradientTape() as tape, self._compiler.reusing(activations):
             tape.watch(params)
-            q_tm1 = self._network.q_values(params | untrained, batch.s_tm1, effects)
+            q_tm1 = self._network(params | untrained, batch.s_tm1, effects)
             loss = losses.q_loss(q_tm1, batch.a_tm1, batch.targets) + effects.penalty
         if self._untrained:
             self._untrained.assign(effects.updates)

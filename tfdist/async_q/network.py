@@ -1,7 +1,7 @@
 """The Q network, under the original's checkpoint names."""
 
 import math
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -38,11 +38,23 @@ class QNetwork(Network):
         background: bool,
         torso: Torso | None = None,
     ) -> None:
-        """A state is [height, width, history] pixels or [size, history] numbers. `he` chooses the initialiser."""
+        """Declares the layers.
+
+        Args:
+            state_shape: [height, width, history] for pixels, or [size, history] for numbers.
+            num_actions: The number of outputs.
+            hidden_size: The width of each hidden dense layer.
+            conv_filters: The filters of each of two or three convolutions, which only pixels pass through.
+            dueling: Whether the value and the advantages have separate streams (Wang et al. 2016).
+            he: Whether fresh weights are scaled to each layer's inputs. Otherwise all have the original's std.
+            layer_norm: Whether each hidden layer is normalised before its ReLU.
+            background: Whether the first layer sees each pixel's distance from a stored image.
+            torso: A user's layers, which replace the convolutions or the first dense layer.
+        """
         super().__init__()
         self._he, self._layer_norm = he, layer_norm
         self._torso: list[Layer] = []
-        self._own = torso and self.add(torso)
+        self._own_torso = torso and self.add(torso)
         if torso:
             features = torso.outputs
         elif len(state_shape) == 3:
@@ -63,37 +75,14 @@ class QNetwork(Network):
         if background:
             self.weights[BACKGROUND] = Weight(state_shape, init.zeros)
 
-    @classmethod
-    def of(cls, config: AsyncQConfig) -> Self:
-        """The network that complete settings describe."""
-        assert config.num_actions is not None
-        return cls(
-            config.state_shape,
-            config.num_actions,
-            config.hidden_size,
-            conv_filters=config.conv_filters,
-            dueling=config.dueling,
-            he=config.initializer == "he",
-            layer_norm=config.layer_norm,
-            background=config.subtract_background and config.images,
-            torso=_own_torso(config) if config.network else None,
-        )
-
-    def __call__(self, params: Params, states: Any) -> Any:
-        """Q, [N, actions]."""
-        return self.q_values(params, states, None)
-
-    def q_values(self, params: Params, states: Any, effects: SideEffects | None) -> Any:
-        """With `effects`, a user's torso is in training mode.
-
-        The dueling head (Wang et al. 2016) adds a state's value to centred advantages.
-        """
+    def __call__(self, params: Params, states: Any, effects: SideEffects | None = None) -> Any:
+        """The Q values, [N, actions]. With `effects`, a user's torso runs in training mode."""
         if BACKGROUND in self.weights:
             states = _distance(states, params[BACKGROUND])
-        if self._own:
+        if self._own_torso:
             states = tf.cast(states, tf.float32)
             states = states if len(states.shape) == 4 else tf.reshape(states, [-1, math.prod(states.shape[1:])])
-            features = self._own(params, states, effects=effects)
+            features = self._own_torso(params, states, effects=effects)
         else:
             features = chain(self._torso, params, states)
         outputs = chain(self._head, params, features)
@@ -102,7 +91,7 @@ class QNetwork(Network):
     def _convolution(
         self, name: str, shape: tuple[int, ...], filters: int, size: int, stride: int
     ) -> tuple[list[Layer], tuple[int, ...]]:
-        """The layers up to the ReLU, and the shape of their output."""
+        """A convolution with its normalisation and ReLU, and the shape of their output."""
         names, activation = (f"{SCOPE}/{name}/w", f"{SCOPE}/{name}/biases"), None if self._layer_norm else "relu"
         kernel = init.he() if self._he else init.truncated_normal(_ORIGINAL_STD)
         layer = self.add(Conv2D(names, shape, filters, size, stride, activation, pixels=name == "l1", kernel=kernel))
@@ -121,6 +110,22 @@ class QNetwork(Network):
         return [self.add(LayerNormReLU(f"{SCOPE}/{name}", shape))] if self._layer_norm else []
 
 
+def make_network(config: AsyncQConfig) -> QNetwork:
+    """The network of a run whose settings already have the environment's shapes."""
+    assert config.num_actions is not None
+    return QNetwork(
+        config.state_shape,
+        config.num_actions,
+        config.hidden_size,
+        conv_filters=config.conv_filters,
+        dueling=config.dueling,
+        he=config.initializer == "he",
+        layer_norm=config.layer_norm,
+        background=config.subtract_background and config.images,
+        torso=_own_torso(config) if config.network else None,
+    )
+
+
 def _own_torso(config: AsyncQConfig) -> Torso:
     shape = config.state_shape
     space = spaces.Box(0, 255, shape) if config.images else spaces.Box(-np.inf, np.inf, (math.prod(shape),))
@@ -128,7 +133,7 @@ def _own_torso(config: AsyncQConfig) -> Torso:
 
 
 def _distance(images: Any, background: Any) -> Any:
-    """|images - background| in bytes, which are a quarter of the floats to move. No gradient reaches the background."""
+    """|images - background|, computed in bytes to move a quarter of the memory. The background gets no gradient."""
     if isinstance(images, np.ndarray):
         background = np.asarray(background, np.uint8)
         return np.maximum(images, background) - np.minimum(images, background)

@@ -12,7 +12,7 @@ from tfdist.async_q.inference import AsyncQModel
 from tfdist.async_q.legacy import checkpoints, directories
 from tfdist.async_q.legacy.play import play_mode
 from tfdist.async_q.legacy.report import ReportHook, Statistics, StepRateHook
-from tfdist.async_q.network import BACKGROUND, QNetwork, as_target
+from tfdist.async_q.network import BACKGROUND, as_target, make_network
 from tfdist.async_q.worker import ONLINE, TARGET, UNTRAINED, AsyncQWorker
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
@@ -63,7 +63,9 @@ class ExplorationWarningHook(Hook):
 
     def end(self, session: Session) -> None:
         config = session.config
-        (share,) = schedules.exploration(config, np.zeros(1), session.step)
+        (share,) = schedules.exploration(
+            session.step, config.ep_start, np.zeros(1), config.learn_start, config.ep_end_t
+        )
         if session.finished and session.step < config.max_step and share > _MOSTLY:
             log.warning(
                 f"{share:.0%} of actions are still random, since exploration falls over "
@@ -87,7 +89,7 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
     def __init__(self, config: AsyncQConfig) -> None:
         super().__init__(config)
         self._budget = StepBudget()
-        self.trained = [ONLINE, UNTRAINED] if config.network and QNetwork.of(config).untrained else [ONLINE]
+        self.trained = [ONLINE, UNTRAINED] if config.network and make_network(config).untrained else [ONLINE]
 
     @classmethod
     def configure(cls, config: AsyncQConfig, checkpoint: Checkpoint | None) -> AsyncQConfig:
@@ -105,7 +107,7 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
 
     @classmethod
     def groups(cls, config: AsyncQConfig) -> Sequence[Group]:
-        network = QNetwork.of(config)
+        network = make_network(config)
         online = network.initial_weights(config.seed)
         if BACKGROUND in online:
             online[BACKGROUND] = environment.measure_background(config)
@@ -143,7 +145,7 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
         return self.config.max_step
 
     def scheduled_rate(self, step: int, state: Mapping[str, Any]) -> float:
-        return schedules.learning_rate(self.config, step)
+        return schedules.learning_rate(step, self.config.learning_rate, self.config.max_step)
 
     def hooks(self) -> Sequence[Hook]:
         saver = CheckpointSaverHook(save_secs=self.config.save_secs, max_to_keep=self.config.max_to_keep)

@@ -28,7 +28,8 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         super().__init__(config, context)
         replicas = context.replicas
         self._learner = Learner(config, replicas[ONLINE], replicas.get(TARGET), replicas.get(UNTRAINED), context.rng)
-        self._floors = schedules.draw_floors(config, context.rng)
+        floors = config.ep_end_choices if config.ep_end is None else [config.ep_end]
+        self._floors = context.rng.choice(floors, config.actors)
         self._actors = Actors()
         for index, seed in enumerate(context.rng.integers(2**31, size=config.actors).tolist()):
             shown = config.display and index == 0
@@ -42,11 +43,11 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         """Learns from rollouts until it has taken `steps`, with the schedules starting at the global `step`."""
         self._learner.synchronise()
         self._actors.begin_unit(statistics)
-        counts, episodes = Statistics(), []
+        config, counts, episodes = self.config, Statistics(), []
         while counts.steps < steps:
             now = step + counts.steps
-            exploration = schedules.exploration(self.config, self._floors, now)
-            learning_rate = schedules.learning_rate(self.config, now)
+            exploration = schedules.exploration(now, config.ep_start, self._floors, config.learn_start, config.ep_end_t)
+            learning_rate = schedules.learning_rate(now, config.learning_rate, config.max_step)
             rollout = self._collect(exploration)
             batches = self._batches(rollout, self._targets(rollout, exploration))
             loss, mean_q = np.mean([self._learner.update(batch, learning_rate) for batch in batches], axis=0).tolist()

@@ -48,7 +48,7 @@ class ThoughtModel(Model[ModelConfig]):
         # Only source_game stores where it trained. Any other checkpoint gets the simplest game that fits it.
         self.config = self.config.with_defaults(env_name=STAND_IN if self._is_extended else arenas.THOUGHT_GAME)
         self._weights = modern.take(network.initial_weights(self.config))
-        self._network = network.ThoughtNetwork(self.config)
+        self._network = network.make_network(self.config)
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:

@@ -1,75 +1,105 @@
 """Thought-SC2's network, under the original's checkpoint names."""
 
+import functools
 import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist.envs.starcraft.spaces import IMAGE_SHAPE
 from tfdist.nn import init
-from tfdist.nn.layers import BatchNorm, Dense
+from tfdist.nn.layers import BatchNorm, Conv2D, Dense
 from tfdist.nn.layout import Params
 from tfdist.nn.network import Network, Weight
 from tfdist.rl.policies import restrict
 from tfdist.thought_sc2.config import AgentConfig
-from tfdist.thought_sc2.tower import Tower
 
 POLICY = "MiniPolicyNN/policy"
 OLD_POLICY = "MiniPolicyNN/old_policy"
 CONTROLLER = f"{POLICY}/policy_net/controller"
 VALUE_NET = f"{POLICY}/value_net"
 RESNET = f"{CONTROLLER}/Resnet"
-MASKS = "masks"  # An input that only samples from a user's environment have.
+MASKS = "masks"  # The allowed actions: an optional input, which only a user's environment gives.
 HIDDEN = 64
 _ORIGINAL_LIMIT = 0.002
 _SHARE = f"{CONTROLLER}/AdaptiveWeight"
+_RESNET_STAGES = {"resblock0": 16, "resblock1": 32, "resblock2": 64, "resblock_3": 128}  # Names and filters.
+_RESNET_INIT = init.normal(0.02)
 
-_Hidden = tuple[Dense, BatchNorm | None]  # A ReLU follows.
+_Hidden = tuple[Dense, BatchNorm | None]  # A hidden layer, without the ReLU that follows it.
+_Initializers = tuple[init.Initializer, init.Initializer]  # Of a dense layer's weights, and of its bias.
 
 
 class ThoughtNetwork(Network):
-    """Two hidden layers under the policy and the value, with the real game's additions if the settings have any.
+    """Two hidden layers under the policy and the value, and optionally the real game's added inputs and actions.
 
     Attributes:
         inputs: What it takes: `obs` and, where it has them, `obs_add` and `obs_map`.
     """
 
-    def __init__(self, config: AgentConfig) -> None:
+    def __init__(
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        actions: int,
+        added_actions: int,
+        *,
+        batch_norm: bool,
+        add_bn: bool,
+        separate_value: bool,
+        join: str,
+        initializers: Callable[[str, int, int], _Initializers],
+    ) -> None:
+        """Declares the layers.
+
+        Args:
+            shapes: Of one sample of each input, by name.
+            actions: The thought game's actions.
+            added_actions: Those that the real game adds, which have an output layer of their own.
+            batch_norm: Whether hidden layers have batch norm.
+            add_bn: Whether all of them do. The original's other generations leave it out of up to two.
+            separate_value: Whether the value has hidden layers of its own.
+            join: How the added inputs' features join the others: a choice of `--weighted_sum_type`.
+            initializers: Chooses them for a dense layer, given its name and its numbers of inputs and outputs.
+        """
         super().__init__()
-        self.inputs = {name: tf.TensorSpec([None, *shape]) for name, shape in input_shapes(config).items()}
-        self._sum = config.weighted_sum_type if config.ob_space_add else None
-        add_bn = config.network == "add_bn"
+        self.inputs = {name: tf.TensorSpec([None, *shape]) for name, shape in shapes.items()}
+        self._sum = join if "obs_add" in shapes else None
 
         def dense(name: str, inputs: int, outputs: int) -> Dense:
-            kernel, bias = _initializers(config, name, inputs, outputs)
+            kernel, bias = initializers(name, inputs, outputs)
             return self.add(Dense(name, inputs, outputs, kernel=kernel, bias=bias))
 
         def hidden(name: str, inputs: int, norm: bool = True) -> _Hidden:
             layer = dense(name, inputs, HIDDEN)
-            return layer, self.add(BatchNorm(f"{name}/batch_norm", HIDDEN)) if norm and config.use_bn else None
+            return layer, self.add(BatchNorm(f"{name}/batch_norm", HIDDEN)) if norm and batch_norm else None
 
         def base(scope: str, second_norm: bool = True) -> list[_Hidden]:
-            first = hidden(f"{scope}/DenseLayer1", config.base_inputs)
+            first = hidden(f"{scope}/DenseLayer1", shapes["obs"][0])
             return [first, hidden(f"{scope}/DenseLayer2", HIDDEN, second_norm)]
 
-        self._trunk = base(CONTROLLER, second_norm=add_bn or not config.use_sep_net)
-        self._added = [hidden(f"{CONTROLLER}/DenseLayer3", config.ob_space_add, add_bn)] if config.ob_space_add else []
+        self._trunk = base(CONTROLLER, second_norm=add_bn or not separate_value)
+        self._added = [hidden(f"{CONTROLLER}/DenseLayer3", shapes["obs_add"][0], add_bn)] if self._sum else []
         if self._sum == "AdaptiveWeight":
             self.weights[_SHARE] = Weight((HIDDEN,), init.zeros)
         if self._sum == "AttentionWeight":
-            small = init.uniform(_ORIGINAL_LIMIT)  # Whatever `initial_type` says.
+            small = init.uniform(_ORIGINAL_LIMIT)  # The original ignores --initial_type for this layer.
             self._gate = self.add(Dense(f"{CONTROLLER}/AttentionWeight", HIDDEN, HIDDEN, kernel=small, bias=small))
-        self._actions = [dense(f"{CONTROLLER}/output", HIDDEN, config.base_actions)]
-        if config.act_space_add:
-            self._actions.append(dense(f"{CONTROLLER}/output/add_output_layer", HIDDEN, config.act_space_add))
-        self._value_trunk = base(VALUE_NET) if config.use_sep_net else []
-        self._value = dense(f"{VALUE_NET if config.use_sep_net else CONTROLLER}/DenseLayer4", HIDDEN, 1)
-        self.tower = Tower(self, RESNET, HIDDEN) if config.add_image else None
+        self._actions = [dense(f"{CONTROLLER}/output", HIDDEN, actions)]
+        if added_actions:
+            self._actions.append(dense(f"{CONTROLLER}/output/add_output_layer", HIDDEN, added_actions))
+        self._value_trunk = base(VALUE_NET) if separate_value else []
+        self._value = dense(f"{VALUE_NET if separate_value else CONTROLLER}/DenseLayer4", HIDDEN, 1)
+        self.tower = _ResNet(self, RESNET, HIDDEN) if "obs_map" in shapes else None
 
     def __call__(
         self, params: Params, inputs: Params, updates: dict[str, tf.Tensor] | None = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Action probabilities [N, actions] and values [N]. In training, give `updates` as for `BatchNorm`."""
+        """Action probabilities [N, actions] and values [N].
+
+        With `updates`, batch norm uses the batch's own statistics, and puts its new moving averages there.
+        """
 
         def through(layers: list[_Hidden], x: tf.Tensor) -> tf.Tensor:
             for dense, norm in layers:
@@ -80,7 +110,7 @@ class ThoughtNetwork(Network):
         trunk = through(self._trunk, inputs["obs"])
         if self._added:
             added = through(self._added, inputs["obs_add"])
-            # Without an image the added inputs count twice.
+            # Without a minimap, the original uses the added inputs' features in its place.
             image = self.tower(params, inputs["obs_map"], updates) if self.tower else added
             trunk = self._join(params, trunk, added, image)
         logits = tf.concat([layer(params, trunk) for layer in self._actions], axis=1)
@@ -97,6 +127,62 @@ class ThoughtNetwork(Network):
         return 0.95 * trunk + 0.025 * (added + image)
 
 
+class _ResidualBlock(NamedTuple):
+    convs: tuple[Conv2D, Conv2D]
+    norms: tuple[BatchNorm, BatchNorm]
+    shortcut: Conv2D | None
+
+
+class _ResNet:
+    """Turns [N, 32, 32, 10] minimaps of any float type into [N, features]. It adds its layers to `network`."""
+
+    def __init__(self, network: Network, scope: str, features: int) -> None:
+        def conv(name: str, shape: tuple[int, ...], filters: int, size: int = 3, stride: int = 1) -> Conv2D:
+            names = (f"{name}/conv2d/kernel", f"{name}/conv2d/bias")
+            return network.add(Conv2D(names, shape, filters, size, stride, padding="SAME", kernel=_RESNET_INIT))
+
+        def block(name: str, shape: tuple[int, ...], filters: int) -> _ResidualBlock:
+            stride = filters // shape[2]
+            first = conv(f"{name}/conv_0", shape, filters, stride=stride)
+            second = conv(f"{name}/conv_1", first.output_shape, filters)
+            shortcut = conv(f"{name}/conv_init", shape, filters, size=1, stride=stride) if stride > 1 else None
+            norm_0, norm_1 = (network.add(BatchNorm(f"{name}/batch_norm_{i}", filters)) for i in (0, 1))
+            return _ResidualBlock((first, second), (norm_0, norm_1), shortcut)
+
+        self._stem = conv(f"{scope}/conv", IMAGE_SHAPE, filters=16)
+        self._blocks, shape = [], self._stem.output_shape
+        for stage, filters in _RESNET_STAGES.items():
+            for i in (0, 1):
+                self._blocks.append(block(f"{scope}/{stage}_{i}", shape, filters))
+                shape = self._blocks[-1].convs[1].output_shape
+        self._norm = network.add(BatchNorm(f"{scope}/batch_norm", shape[2]))
+        names = (f"{scope}/resnet_out/dense/kernel", f"{scope}/resnet_out/dense/bias")
+        self._dense = network.add(Dense(names, shape[2], features, "relu", kernel=_RESNET_INIT))
+
+    def __call__(self, params: Params, images: tf.Tensor, updates: dict[str, tf.Tensor] | None) -> tf.Tensor:
+        x = self._stem(params, tf.cast(images, tf.float32))
+        for convs, norms, shortcut in self._blocks:
+            hidden = tf.nn.relu(norms[0](params, convs[0](params, x), updates=updates))
+            residual = norms[1](params, convs[1](params, hidden), updates=updates)
+            x = tf.nn.relu(residual + (shortcut(params, x) if shortcut else x))
+        x = tf.nn.relu(self._norm(params, x, updates=updates))
+        return self._dense(params, tf.reduce_mean(x, axis=[1, 2]))
+
+
+def make_network(config: AgentConfig) -> ThoughtNetwork:
+    """The network of a run with these settings."""
+    return ThoughtNetwork(
+        input_shapes(config),
+        config.base_actions,
+        config.act_space_add,
+        batch_norm=config.use_bn,
+        add_bn=config.network == "add_bn",
+        separate_value=config.use_sep_net,
+        join=config.weighted_sum_type,
+        initializers=functools.partial(_initializers, config.initial_type, config.corrected, config.act_space_add),
+    )
+
+
 def input_shapes(config: AgentConfig) -> dict[str, tuple[int, ...]]:
     """The inputs that these settings take, with the shape of one sample."""
     shapes: dict[str, tuple[int, ...]] = {"obs": (config.base_inputs,)}
@@ -109,35 +195,33 @@ def input_shapes(config: AgentConfig) -> dict[str, tuple[int, ...]]:
 
 def initial_weights(config: AgentConfig) -> dict[str, np.ndarray]:
     """Every variable of the policy, moving statistics included."""
-    weights = ThoughtNetwork(config).initial_weights(config.seed)
+    weights = make_network(config).initial_weights(config.seed)
     for name in weights:
         if name.startswith(f"{CONTROLLER}/output/") and name.endswith("/weights"):
             weights[name] *= config.output_scale
     return weights
 
 
-def is_trained(name: str, config: AgentConfig) -> bool:
+def is_trained(name: str, freeze_head: bool) -> bool:
     """Whether Adam changes the variable."""
     layer, leaf = name.split("/")[-2:]
-    return not leaf.startswith("moving_") and not (config.freeze_head and layer in ("DenseLayer1", "DenseLayer2"))
+    return not leaf.startswith("moving_") and not (freeze_head and layer in ("DenseLayer1", "DenseLayer2"))
 
 
 def old_name(name: str) -> str:
-    """The old policy's twin of a variable."""
+    """The name of the old policy's copy of a variable."""
     return OLD_POLICY + name.removeprefix(POLICY)
 
 
-def _initializers(
-    config: AgentConfig, name: str, inputs: int, outputs: int
-) -> tuple[init.Initializer, init.Initializer]:
-    """The original's `normal` has a negative mean, and its `xavier` gives `output` the added layer's fan-out."""
-    if config.initial_type == "he":
+def _initializers(kind: str, corrected: bool, added: int, name: str, inputs: int, outputs: int) -> _Initializers:
+    """Unless `corrected`, `normal` has a negative mean, and `xavier` gives `output` the added layer's fan-out."""
+    if kind == "he":
         return init.he(), init.zeros
     std = math.sqrt(1 / inputs)
-    fan_out = config.act_space_add if name.endswith("/output") and not config.corrected else outputs
+    fan_out = added if name.endswith("/output") and not corrected else outputs
     both = {
         "original": init.uniform(_ORIGINAL_LIMIT),
-        "normal": init.normal(std, mean=0.0 if config.corrected else -std),
+        "normal": init.normal(std, mean=0.0 if corrected else -std),
         "xavier": init.uniform(math.sqrt(6 / (inputs + fan_out))),
-    }.get(config.initial_type, init.zeros)
+    }.get(kind, init.zeros)
     return both, both

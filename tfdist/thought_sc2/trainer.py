@@ -12,7 +12,7 @@ from tfdist.nn.layout import Arrays, Layout
 from tfdist.nn.optimizers import Adam
 from tfdist.rl import episodes
 from tfdist.rl.monitoring import ModelSystem
-from tfdist.thought_sc2 import network, scaling
+from tfdist.thought_sc2 import input_scale, network
 from tfdist.thought_sc2.config import AgentConfig
 from tfdist.thought_sc2.inference import ThoughtModel
 from tfdist.thought_sc2.legacy import checkpoints
@@ -41,7 +41,7 @@ class AgentTrainer(ModelSystem[C]):
     @classmethod
     def groups(cls, config: C) -> Sequence[Group]:
         weights = network.initial_weights(config)
-        trained = {name: array for name, array in weights.items() if network.is_trained(name, config)}
+        trained = {name: array for name, array in weights.items() if network.is_trained(name, config.freeze_head)}
         fixed = {name: array for name, array in weights.items() if name not in trained}
         policy = Group(
             TRAINED,
@@ -59,12 +59,14 @@ class AgentTrainer(ModelSystem[C]):
         arrays = checkpoint.arrays
         twins = {network.old_name(name): array for name, array in arrays.items() if name.startswith(network.POLICY)}
         state = {"minibatches": int(arrays.get("global_step", 0)), **checkpoint.state}
-        return checkpoint.replace(arrays=scaling.from_raw({**twins, **arrays}, self.config), state=state)
+        return checkpoint.replace(
+            arrays=input_scale.from_raw({**twins, **arrays}, self.config.scale_inputs), state=state
+        )
 
     def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
         if self.config.network == "2019":
             arrays = checkpoints.with_2019_names(arrays)
-        return {**scaling.to_raw(arrays, self.config), **checkpoints.counters(session)}
+        return {**input_scale.to_raw(arrays, self.config.scale_inputs), **checkpoints.counters(session)}
 
     @abc.abstractmethod
     def difficulty(self, session: Session) -> int:

@@ -11,10 +11,10 @@ from tfdist.nn.compiling import Compiler
 from tfdist.nn.layout import Arrays, Params
 from tfdist.rl.distributions import log_prob
 from tfdist.rl.minibatches import MinibatchLoop
-from tfdist.thought_sc2 import losses, scaling
+from tfdist.thought_sc2 import input_scale, losses
 from tfdist.thought_sc2.config import AgentConfig
 from tfdist.thought_sc2.legacy.console import show_decisions
-from tfdist.thought_sc2.network import MASKS, ThoughtNetwork, old_name
+from tfdist.thought_sc2.network import MASKS, make_network, old_name
 from tfdist.thought_sc2.playing import Series
 from tfdist.thought_sc2.samples import Played, make_share
 
@@ -51,7 +51,7 @@ class AgentWorker(Worker[C], abc.ABC):
         """`masked` says that the samples have masks."""
         super().__init__(config, context)
         self._replicas = context.replicas
-        self._network = ThoughtNetwork(config)
+        self._network = make_network(config)
         self._compiler = compiler = Compiler(self._network, config.kernels)
         self._act = compiler.function(self._forward).get_concrete_function(*self._network.inputs.values())
         example = {name: np.zeros([1, *spec.shape[1:]], np.float32) for name, spec in self._network.inputs.items()}
@@ -78,7 +78,7 @@ class AgentWorker(Worker[C], abc.ABC):
 
     def predict(self, inputs: Arrays) -> tuple[np.ndarray, np.ndarray]:
         """Probabilities and values for raw inputs, with the moving statistics. Each batch size compiles."""
-        inputs = scaling.scaled(inputs, self.config)
+        inputs = input_scale.scaled(inputs, self.config.scale_inputs)
         probs, values = self._act(*(tf.constant(inputs[name], tf.float32) for name in self._network.inputs))
         return probs.numpy(), values.numpy()
 
@@ -93,7 +93,9 @@ class AgentWorker(Worker[C], abc.ABC):
         rows = [first + drawn_rows(job, self.config) for job, first in zip(jobs, firsts, strict=False)]
         samples = {name: np.concatenate([job["samples"][name] for job in jobs]) for name in jobs[0]["samples"]}
         rates = np.concatenate([job["rates"] for job in jobs])
-        return self._loop.run(scaling.scaled(samples, self.config), np.concatenate(rows)[rotation(jobs)], rates)
+        return self._loop.run(
+            input_scale.scaled(samples, self.config.scale_inputs), np.concatenate(rows)[rotation(jobs)], rates
+        )
 
     def _fixed(self) -> Params:
         return self._replicas[FIXED].params() if FIXED in self._replicas else {}

@@ -15,7 +15,7 @@ from tests.thought_sc2.source_game import messages as m  # noqa: E402
 from tests.thought_sc2.source_game.messages import base, observation, unit  # noqa: E402
 from tfdist.envs.starcraft.match import Match  # noqa: E402
 from tfdist.envs.starcraft.settings import StarCraftSettings  # noqa: E402
-from tfdist.envs.starcraft.view import View  # noqa: E402
+from tfdist.envs.starcraft.view import GameView  # noqa: E402
 
 DECODER = features.Features(
     features.AgentInterfaceFormat(feature_dimensions=features.Dimensions(64, 64), hide_specific_actions=False)
@@ -71,7 +71,7 @@ def primitives(action, *, game=None, **scene):
 
 
 def view(**scene):
-    return View(observation(**scene), m.game_info().start_raw.map_size)
+    return GameView(observation(**scene), m.game_info().start_raw.map_size)
 
 
 def gas(right, harvesters):

@@ -7,7 +7,7 @@ from tests.helpers import Process, metrics, tfdist
 from tfdist import load_checkpoint
 from tfdist.cluster.config import usable_cores
 from tfdist.rl import data_parallel
-from tfdist.thought_sc2.network import POLICY, ThoughtNetwork
+from tfdist.thought_sc2.network import POLICY, make_network
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 
 # A large epsilon, or Adam would make a whole step of the rounding in a gradient near zero.
@@ -48,7 +48,7 @@ def test_a_cluster_shares_minibatches_that_have_fewer_rows_than_it_has_workers(t
 
 def test_sharing_pays_for_the_tower_alone():
     for add_image in (False, True):
-        network = ThoughtNetwork(SourceGameConfig(use_bn=True, add_image=add_image))
+        network = make_network(SourceGameConfig(use_bn=True, add_image=add_image))
         assert data_parallel.pays(network, 256, workers=2) == add_image
 
 

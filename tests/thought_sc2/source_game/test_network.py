@@ -14,9 +14,9 @@ from tests.legacy import legacy
 from tfdist import UserError, load_checkpoint, load_model
 from tfdist.checkpoint import write
 from tfdist.nn.compiling import Compiler
-from tfdist.thought_sc2.network import CONTROLLER, RESNET, ThoughtNetwork, initial_weights
+from tfdist.thought_sc2.network import CONTROLLER, RESNET, initial_weights, make_network
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
-from tfdist.thought_sc2.source_game.trainer import decayed_rates
+from tfdist.thought_sc2.source_game.trainer import SourceGame
 
 
 def weights(**settings):
@@ -54,7 +54,7 @@ def test_the_tower_equals_the_originals(tmp_path):
     ours = {name: array.shape for name, array in weights(add_image=True).items() if name.startswith(RESNET)}
     assert ours == {name: array.shape for name, array in made.items()}
 
-    network = ThoughtNetwork(SourceGameConfig(add_image=True))
+    network = make_network(SourceGameConfig(add_image=True))
     cases = [("image_features", None, 1e-5), ("image_features_train", {}, 1e-4)]
     for kernels, (key, updates, tolerance) in itertools.product(["auto", "tensorflow"], cases):
         tower = functools.partial(network.tower, made, expected["obs_map"], updates)
@@ -70,7 +70,7 @@ def test_the_tower_equals_the_originals(tmp_path):
 def test_the_rate_equals_the_originals():
     expected = golden("made_add_source")
     np.testing.assert_allclose(
-        decayed_rates(expected["lr_steps"], SourceGameConfig()), expected["lr_values"], rtol=1e-4
+        SourceGame(SourceGameConfig()).learning_rates(expected["lr_steps"]), expected["lr_values"], rtol=1e-4
     )
 
 
@@ -79,7 +79,9 @@ def test_the_rate_equals_the_originals():
     [({}, [1e-4, 5.5e-5, 1e-5]), ({"ob_space_add": 0}, [1e-4] * 3), ({"decay_steps": 0}, [1e-4] * 3)],
 )
 def test_the_rate_decays_only_with_added_inputs(settings, rates):
-    np.testing.assert_allclose(decayed_rates(np.array([0, 15_000, 30_000]), SourceGameConfig(**settings)), rates, 1e-6)
+    np.testing.assert_allclose(
+        SourceGame(SourceGameConfig(**settings)).learning_rates(np.array([0, 15_000, 30_000])), rates, 1e-6
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,7 @@ def test_weighted_sums(kind, image, value):
     params[f"{CONTROLLER}/DenseLayer4/weights"][0] = 1
     params[f"{CONTROLLER}/output/add_output_layer/bias"][4] = math.log(6)
     inputs = {"obs": tf.zeros([1, 20]), "obs_add": tf.constant([[0.0, 0, 2, 0]]), "obs_map": tf.zeros([1, 32, 32, 10])}
-    probs, values = ThoughtNetwork(config)(params, inputs)
+    probs, values = make_network(config)(params, inputs)
     np.testing.assert_allclose(values, [value], 1e-6)
     np.testing.assert_allclose(probs, [[0.05] * 14 + [0.3]], 1e-6)
 

@@ -9,7 +9,6 @@ import statistics
 
 import numpy as np
 
-from tfdist.async_q import schedules
 from tfdist.console import show
 from tfdist.rl.rollouts import Rollout
 from tfdist.training.hooks import Hook, passed
@@ -89,7 +88,7 @@ class ReportHook(Hook):
             "episode.min reward": worst,
             "episode.avg reward": mean,
             "episode.num of game": games,
-            "training.learning_rate": schedules.learning_rate(config, session.step),
+            "training.learning_rate": session.system.scheduled_rate(session.step, session.state),
         }
         for tag, value in scalars.items():
             session.summaries.scalar(f"{config.env_name}-{config.env_type}/{tag}", value)

@@ -1,4 +1,4 @@
-"""`tfdist/StarCraft-v0`."""
+"""`tfdist/StarCraft-v0`: StarCraft II as a Gymnasium environment, played in a child process."""
 
 import importlib.util
 import os
@@ -45,7 +45,10 @@ class StarCraftEnv(HostedEnv):
 
 
 def _require_installation() -> None:
-    """Names all that is missing, without the seconds that importing pysc2 takes. It alone finds the game off Linux."""
+    """Reports a missing pysc2 or game at once, since importing pysc2 takes seconds.
+
+    Outside Linux only pysc2 knows where to look for the game, so that check is left to it.
+    """
     missing = []
     if importlib.util.find_spec("pysc2") is None:
         missing.append('pysc2 is not installed: run pip install ".[sc2]" in the tfdist folder.')

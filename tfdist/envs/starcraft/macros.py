@@ -8,7 +8,7 @@ import numpy as np
 from pysc2.lib.actions import FUNCTIONS
 
 from tfdist.envs.starcraft.settings import Landmarks, Pixel
-from tfdist.envs.starcraft.view import CARRYING_GAS, CARRYING_MINERALS, Kind, Message, View
+from tfdist.envs.starcraft.view import CARRYING_GAS, CARRYING_MINERALS, GameView, Kind, Message
 
 Function = Any  # One of `FUNCTIONS`.
 Selection = Literal["probe", "nexus", "gateway", "army"]
@@ -18,7 +18,7 @@ _ARMY_GROUP, _GATEWAY_GROUP = 3, 9
 class Controls(Protocol):
     """What the macros need of a game. `view` is always the newest observation."""
 
-    view: View
+    view: GameView
     rng: np.random.Generator
 
     def is_available(self, function: Function) -> bool: ...
@@ -32,7 +32,7 @@ class Macros:
     def __init__(self, game: Controls, landmarks: Landmarks) -> None:
         self._game = game
         self._landmarks = landmarks
-        self._selected: Selection | None = None  # It outlives an episode, as in the original.
+        self._selected: Selection | None = None  # The original does not clear this between episodes either.
         self._geysers: list[Message] = []
         expansion, main, partial = landmarks.enemy_expansion, landmarks.enemy_main, functools.partial
         self._macros: list[Callable[[], None]] = [
@@ -66,7 +66,7 @@ class Macros:
         self._geysers = self._view.geysers()
 
     @property
-    def _view(self) -> View:
+    def _view(self) -> GameView:
         return self._game.view
 
     @property
@@ -102,7 +102,7 @@ class Macros:
         self._command("probe", FUNCTIONS.Smart_screen, "queued", self._view.pixel(self._next_job()))
 
     def _next_job(self) -> Message | None:
-        """Where the selected Probe goes once it has built: home with its load, or wherever hands are short."""
+        """Where the selected Probe goes once it has built: home with its load, or to a place that lacks workers."""
         view = self._view
         nexus = view.first_on_screen(Kind.NEXUS)
         probe = next((unit for unit in view.own(Kind.PROBE) if unit.is_selected), None)

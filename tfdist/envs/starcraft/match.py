@@ -11,7 +11,7 @@ from s2clientprotocol import sc2api_pb2
 from tfdist.envs.starcraft.macros import Function, Macros
 from tfdist.envs.starcraft.settings import CAMERA_WIDTH, MAPS, RACES, RESOLUTION, StarCraftSettings
 from tfdist.envs.starcraft.spaces import Observation, action_space, observation_space
-from tfdist.envs.starcraft.view import View
+from tfdist.envs.starcraft.view import GameView
 
 _LOOPS_BETWEEN_DECISIONS = 44.8  # Two seconds.
 
@@ -34,15 +34,15 @@ def launch(settings: StarCraftSettings) -> sc2_env.SC2Env:
         version=settings.game_version,
         save_replay_episodes=int(settings.save_replay),
         replay_dir=os.path.expanduser(settings.replay_dir),  # noqa: PTH111 (pysc2 takes text)
-        replay_prefix=f"{settings.map}_{os.getpid()}",  # The rest of the name is the second, which games may share.
+        replay_prefix=f"{settings.map}_{os.getpid()}",  # pysc2 only adds the time, which two games may share.
     )
 
 
 class Match:
-    """Runs a macro, then looks home until the next decision is due.
+    """Runs a macro, and then keeps moving the camera to the agent's base until the next decision is due.
 
-    One is due after primitives 1, 1 + W, 1 + 2 W, ... of an episode, where W of them take about two seconds. One that
-    falls due during a macro is lost.
+    A decision is due after primitive actions 1, 1 + W, 1 + 2 W, ... of an episode, where W of them take about two
+    seconds. As in the original, a decision that falls due during a macro is skipped.
 
     Attributes:
         view: The newest observation.
@@ -84,14 +84,14 @@ class Match:
         return not self._latest.last() and function.id in self._features.available_actions(self.view.observation)
 
     def send(self, function: Function, *arguments: Any) -> None:
-        """Takes one primitive. Once the game is over it does not: pysc2 would restart, and the reward be lost."""
+        """Sends one primitive action, unless the game is over: pysc2 would then restart it, and lose the reward."""
         if not self._latest.last():
             action = self._features.transform_action(self.view.observation, function(*arguments), skip_available=True)
             self._take(self._game.step([action]))
 
     def _take(self, time_steps: tuple[Any, ...]) -> None:
         (self._latest,) = time_steps
-        self.view = View(self._latest.observation.observation, self._game.game_info[0].start_raw.map_size)
+        self.view = GameView(self._latest.observation.observation, self._game.game_info[0].start_raw.map_size)
         if self._primitives % self._period == 0:
             self._due = True
         self._primitives += 1

@@ -30,7 +30,7 @@ def action_space() -> gymnasium.spaces.Discrete:
 
 
 def require_action(action: int) -> None:
-    """Raises unless it is one of them."""
+    """Raises `ValueError` unless the action is in the action space."""
     if not action_space().contains(action):
         raise ValueError(f"expected an action from 0 to {len(ACTION_NAMES) - 1}, got {action!r}")
 

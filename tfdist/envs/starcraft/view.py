@@ -31,8 +31,8 @@ class Kind(enum.IntEnum):
     MINERAL_FIELD = 483
 
 
-class View:
-    """Questions about an `Observation` message, on a map of `map_size` world units."""
+class GameView:
+    """Answers questions about an `Observation` message, on a map of `map_size` world units."""
 
     def __init__(self, observation: Message, map_size: Message) -> None:
         self.observation = observation
@@ -75,7 +75,10 @@ class View:
         return next((unit for unit in self.units(kind) if unit.is_on_screen and unit.build_progress == 1), None)
 
     def gases(self) -> list[Message]:
-        """Gas 1 and gas 2, or neither. A lone Assimilator is both: trained weights expect its workers counted twice."""
+        """The agent's left and right Assimilator, or an empty list unless it has one or two.
+
+        A single one is listed twice, because the original's trained weights expect its workers to be counted twice.
+        """
         found = sorted(self.own(Kind.ASSIMILATOR), key=lambda unit: unit.pos.x)
         return [found[0], found[-1]] if len(found) in (1, 2) else []
 
@@ -109,7 +112,7 @@ class View:
         return self.any_probe(rng)
 
     def building_site(self, margin: int, powered: bool, rng: np.random.Generator) -> Pixel:
-        """A random pixel with only empty, high, visible ground within `margin` steps. With none, the corner."""
+        """A random pixel with only empty, high, visible ground within `margin` steps, or else the corner."""
         screen, observation = features.SCREEN_FEATURES, self.observation
         height, visibility = screen.height_map.unpack(observation), screen.visibility_map.unpack(observation)
         blocked = (

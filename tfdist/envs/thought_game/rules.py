@@ -1,7 +1,8 @@
 """The rules, compiled by numba over an array of `STATE` records.
 
-They have oddities: a building site is passed over after one that finishes, a unit can be paid for and lost, supply is
-a step stale, and armies swap cells or stick together. The shipped policies learnt them, so they stay.
+They keep the original's oddities, because its shipped policies were trained on them: a building site makes no progress
+in the step in which the one before it finishes, a unit is paid for even if the queue is full, the supply is a step out
+of date, and armies can swap cells or stick together.
 """
 
 from typing import Any
@@ -14,7 +15,7 @@ NOTHING, PYLON, GATEWAY, ASSIMILATOR, CORE, PROBE, ZEALOT, STALKER, ATTACK, RETR
 ACTION_NAMES = ("nothing", "Pylon", "Gateway", "Assimilator", "Core", "Probe", "Zealot", "Stalker", "attack", "retreat")
 OBSERVATION_SIZE = 20
 
-# By action.
+# What each action costs and builds, indexed by the action.
 _MINERALS = (0, 100, 150, 75, 150, 50, 100, 125)
 _GAS = (0, 0, 0, 0, 0, 0, 0, 50)
 _TIME = (0, 18, 46, 21, 36, 12, 27, 30)
@@ -222,7 +223,11 @@ def _move(game: Game, distance: int) -> None:
 
 @compiled
 def _fight(game: Game, distance: int) -> None:
-    """One round. Each side's worth less the other's damage buys its survivors back, at bare hit points."""
+    """One round of combat.
+
+    An army is worth its hit points, raised by armour, plus its shields. The other army's damage is taken from that, and
+    the rest is divided by a unit's plain hit points to give the survivors. Damage beyond an army hits its base.
+    """
     zealots, stalkers, marines = game.zealots, game.stalkers, game.marines
     attack = (zealots * _ZEALOT[3] + stalkers * _STALKER[3]) / max(zealots + stalkers, 1)
     enemy_attack = _MARINE[3] if marines else 0.0

@@ -32,13 +32,10 @@ _INITIAL_TYPES = ("original", "normal", "xavier", "he", "zeros")
 _OF_THE_RUN = {"env_name", "training", *EnvSettings.flags(), *StarCraftSettings.flags()}
 
 
-def decayed_rates(minibatches: np.ndarray, config: SourceGameConfig) -> np.ndarray:
-    """With added inputs, the rate falls as the square root of what is left of `decay_steps`."""
-    left = np.ones(minibatches.shape)
-    if config.ob_space_add and config.decay_steps:
-        left = np.sqrt(1 - np.minimum(minibatches / config.decay_steps, 1))
-    floor = config.final_rate_fraction
-    return (config.learning_rate * (floor + (1 - floor) * left)).astype(np.float32)
+def decayed_rates(minibatches: np.ndarray, start: float, decay_steps: int, final_fraction: float) -> np.ndarray:
+    """The learning rate falls as the square root of what is left of `decay_steps`. With 0 of those, it is constant."""
+    left = np.sqrt(1 - np.minimum(minibatches / decay_steps, 1)) if decay_steps else np.ones(minibatches.shape)
+    return (start * (final_fraction + (1 - final_fraction) * left)).astype(np.float32)
 
 
 class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfig]):
@@ -95,7 +92,9 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
         return self.config.level
 
     def learning_rates(self, minibatches: np.ndarray) -> np.ndarray:
-        return decayed_rates(minibatches, self.config)
+        config = self.config
+        decay_steps = config.decay_steps if config.ob_space_add else 0  # The original decays only with added inputs.
+        return decayed_rates(minibatches, config.learning_rate, decay_steps, config.final_rate_fraction)
 
     def collect(self, session: Session, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
         shares = [{**share, "statistics": self.statistics} for share in shares]

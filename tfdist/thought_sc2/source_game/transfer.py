@@ -2,7 +2,7 @@
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.console import log
-from tfdist.thought_sc2 import network, scaling
+from tfdist.thought_sc2 import input_scale, network
 from tfdist.thought_sc2.config import TRAINED_SUMS
 from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.network import CONTROLLER, POLICY, RESNET
@@ -35,7 +35,7 @@ def transfer(checkpoint: Checkpoint, config: SourceGameConfig) -> Checkpoint:
         log.warning(f"a transfer leaves out the added layers of {checkpoint.path}. --restore_from=source loads them.")
     checkpoint.require_all_used([name for name in checkpoint.arrays if name.startswith(POLICY)])
     new_layers = _ADDED_LAYERS if config.partial_restore else (*_ADDED_LAYERS, _OUTPUT_LAYER)
-    fresh = scaling.to_raw(network.initial_weights(config), config)
+    fresh = input_scale.to_raw(network.initial_weights(config), config.scale_inputs)
     arrays = {name: array for name, array in fresh.items() if name.startswith(new_layers)}
     for name, array in checkpoint.arrays.items():
         if name.startswith(POLICY) and not name.startswith(new_layers):

@@ -10,7 +10,7 @@ from tfdist.console import log
 from tfdist.envs.normalising import Normalisers
 from tfdist.nn.layout import Arrays
 from tfdist.rl import data_parallel, findings
-from tfdist.thought_sc2 import scaling
+from tfdist.thought_sc2 import input_scale
 from tfdist.thought_sc2.playing import Series
 from tfdist.thought_sc2.samples import Played
 from tfdist.thought_sc2.source_game import arenas
@@ -86,5 +86,5 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
             samples = self._kept[place] if peers.rank == keeper else {}
             part = peers.exchange([{name: array[hand] for name, array in samples.items()} for hand in hands])[keeper]
             weight = len(hands[peers.rank]) / len(rows)
-            losses = self._parallel_loop.step(peers, scaling.scaled(part, self.config), weight, rate)
+            losses = self._parallel_loop.step(peers, input_scale.scaled(part, self.config.scale_inputs), weight, rate)
         return losses

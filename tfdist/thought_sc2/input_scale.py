@@ -1,7 +1,7 @@
 """`--scale_inputs`: training on small inputs, with checkpoints that still take raw ones.
 
-The scale is folded into the first layers' weights on the way to a checkpoint, and out again on the way back. It is
-made of powers of two, so nothing is rounded.
+Saving folds the scale into the first layers' weights, and restoring takes it out again. Every factor is a power of two,
+so nothing is rounded.
 """
 
 import re
@@ -9,7 +9,6 @@ import re
 import numpy as np
 
 from tfdist.nn.layout import Arrays
-from tfdist.thought_sc2.config import AgentConfig
 
 # About the size that each input reaches in a well-played game.
 _TYPICAL = {
@@ -17,24 +16,24 @@ _TYPICAL = {
     "obs_add": np.array([8, 8192, 32, 16], np.float32),
 }
 _FIRST_LAYER = re.compile(r"/DenseLayer([13])/weights(/Adam|/Adam_1)?$")
-# Adam's moments are those of the gradient, which scales against the weight.
+# A weight for raw inputs is smaller by the factor. Its gradient is larger by it, and Adam's moments follow.
 _EXPONENTS = {None: -1, "/Adam": 1, "/Adam_1": 2}
 
 
-def scaled(inputs: Arrays, config: AgentConfig) -> dict[str, np.ndarray]:
-    """Raw inputs as the network in training takes them. Other entries pass through."""
-    sizes = _TYPICAL if config.scale_inputs else {}
+def scaled(inputs: Arrays, enabled: bool) -> dict[str, np.ndarray]:
+    """Divides raw inputs by their typical sizes. Other entries stay as they are."""
+    sizes = _TYPICAL if enabled else {}
     return {name: array / sizes[name] if name in sizes else array for name, array in inputs.items()}
 
 
-def to_raw(arrays: Arrays, config: AgentConfig) -> Arrays:
-    """Variables in training, as a checkpoint stores them."""
-    return _rescale(arrays, 1) if config.scale_inputs else arrays
+def to_raw(arrays: Arrays, enabled: bool) -> Arrays:
+    """Converts variables that are trained on scaled inputs to ones for raw inputs, which a checkpoint stores."""
+    return _rescale(arrays, 1) if enabled else arrays
 
 
-def from_raw(arrays: Arrays, config: AgentConfig) -> Arrays:
+def from_raw(arrays: Arrays, enabled: bool) -> Arrays:
     """Inverts `to_raw`."""
-    return _rescale(arrays, -1) if config.scale_inputs else arrays
+    return _rescale(arrays, -1) if enabled else arrays
 
 
 def _rescale(arrays: Arrays, direction: int) -> Arrays:
