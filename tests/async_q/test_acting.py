@@ -10,7 +10,7 @@ from tests.async_q import tasks
 from tests.envs.test_atari import Scripted
 from tfdist.async_q import environment, schedules
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.async_q.legacy.report import Reporter
+from tfdist.async_q.legacy.console import Reporter
 from tfdist.async_q.trainer import AsyncQ
 from tfdist.errors import UserError
 from tfdist.rl.distributions import epsilon_greedy

@@ -10,8 +10,7 @@ from tfdist.async_q import defaults, environment, schedules
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.inference import AsyncQModel
 from tfdist.async_q.legacy import checkpoints, directories
-from tfdist.async_q.legacy.play import play_mode
-from tfdist.async_q.legacy.report import ReportHook, Statistics, StepRateHook
+from tfdist.async_q.legacy.console import ReportHook, StepRateHook, Tally, play_mode
 from tfdist.async_q.network import BACKGROUND, as_target, make_network
 from tfdist.async_q.worker import ONLINE, TARGET, UNTRAINED, AsyncQWorker
 from tfdist.checkpoint import Checkpoint
@@ -162,6 +161,6 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
 
         result = self._budget.stream(session, submit, config.exchange_period * config.rollout_size, config.max_step)
         self.take_in(session, result["findings"])
-        unit = Statistics(**result["counts"])
+        unit = Tally(**result["counts"])
         scalars = episodes.record(session.state, result["episodes"], recent=unit.returns)
         return Report(unit.steps, unit.steps, scalars, episodes.progress(session.state), unit)

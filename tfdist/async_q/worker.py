@@ -9,7 +9,7 @@ from tfdist.async_q import losses, schedules
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.environment import make_environment
 from tfdist.async_q.learner import Batch, Learner
-from tfdist.async_q.legacy.report import Reporter, Statistics
+from tfdist.async_q.legacy.console import Reporter, Tally
 from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.envs import normalising
 from tfdist.rl.data_parallel import shuffled_batches
@@ -43,7 +43,7 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         """Learns from rollouts until it has taken `steps`, with the schedules starting at the global `step`."""
         self._learner.synchronise()
         self._actors.begin_unit(statistics)
-        config, counts, episodes = self.config, Statistics(), []
+        config, counts, episodes = self.config, Tally(), []
         while counts.steps < steps:
             now = step + counts.steps
             exploration = schedules.exploration(now, config.ep_start, self._floors, config.learn_start, config.ep_end_t)

@@ -12,7 +12,7 @@ from tfdist.envs.thought_game.rules import HARDEST_LEVEL
 from tfdist.errors import UserError
 from tfdist.thought_sc2 import playing
 from tfdist.thought_sc2.config import ThoughtGameConfig
-from tfdist.thought_sc2.legacy import checkpoints, files
+from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.legacy.console import WIN_RATE_TAG, IterationLogHook
 from tfdist.thought_sc2.playing import Series
 from tfdist.thought_sc2.samples import Played
@@ -61,7 +61,7 @@ class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
 
     @classmethod
     def warm_start(cls, config: ThoughtGameConfig) -> Checkpoint | None:
-        return files.load_restored(config, default="./model/20190121-210229_mini/")
+        return checkpoints.load_restored(config, default="./model/20190121-210229_mini/")
 
     @classmethod
     def configure(cls, config: ThoughtGameConfig, checkpoint: Checkpoint | None) -> ThoughtGameConfig:
@@ -87,7 +87,7 @@ class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
         return self.config.train_iters
 
     def hooks(self) -> Sequence[Hook]:
-        return [IterationLogHook(), files.keep_best_hook(), CurriculumHook()]
+        return [IterationLogHook(), checkpoints.keep_best_hook(), CurriculumHook()]
 
     def difficulty(self, session: Session) -> int:
         return session.state.get("difficulty", self.config.initial_diff)

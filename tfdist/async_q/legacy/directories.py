@@ -22,12 +22,12 @@ _TRAINED_ON = {"env_name": str, "action_repeat": int, "random_start": int, "scre
 def locate(config: Settings) -> Path:
     """The folder to train in or to play from.
 
-    That is the nested run with these very settings, below `--run_dir` or else logs/<env_name>. Failing that, training
-    without `--run_dir` starts such a run; anything else takes the only run there is.
+    It looks below `--run_dir`, or else logs/<env_name>, for the nested folders of a run with exactly these settings. If
+    there are none, training without `--run_dir` starts such a run. Otherwise it takes the only run that is there.
     """
     settings = config.as_dict()
     run_dir = settings["run_dir"]
-    if not run_dir and settings["algorithm"] != "one_step_q":  # The original's folders do not tell these apart.
+    if not run_dir and settings["algorithm"] != "one_step_q":  # No nested folder names the algorithm.
         return Path("runs", "async_q", re.sub(r"[^\w-]", "_", f"{settings['algorithm']}-{settings['env_name']}"))
     top = Path(run_dir).expanduser() if run_dir else Path("logs", settings["env_name"])
     if run_dir and (top / "checkpoint").exists():
@@ -49,7 +49,7 @@ def locate(config: Settings) -> Path:
 
 
 def settings_in_name(directory: Path) -> dict[str, Any]:
-    """How an old run saw its game, which only the names of its folders record."""
+    """The game and preprocessing of a run of the original, which only the names of its folders record."""
     settings = {}
     for name in _nesting(directory):
         key, _, value = name.partition("-")
@@ -61,7 +61,7 @@ def settings_in_name(directory: Path) -> dict[str, Any]:
 
 def _folder_names(settings: Mapping[str, Any]) -> list[str]:
     values = {key: settings[key] for key in _KEYS}
-    # As the original wrote them: its draw of a floor came too late for the name, and it overwrote the format.
+    # The original named its folders before it drew a random ep_end, and after it had overwritten cnn_format.
     values |= {"ep_end": 0.1 if settings["ep_end"] is None else settings["ep_end"], "cnn_format": "NHWC"}
     values |= {key: f"{values[key]:g}" for key in ("min_delta", "max_delta")}
     return [f"{key}-{value}".replace("/", "_") for key, value in values.items()]
@@ -81,6 +81,6 @@ def _runs_below(top: Path) -> list[Path]:
         path = Path(folder)
         if files and set(map(_key, _nesting(path))) == set(_KEYS):
             runs.append(path)
-        # From logs/ itself, one folder that is named after a game comes before the settings.
+        # The first level may have any name, since `top` may be logs/, whose folders are named after games.
         children[:] = sorted(child for child in children if path == top or _key(child) in _KEYS)
     return runs

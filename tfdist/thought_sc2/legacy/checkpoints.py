@@ -1,19 +1,25 @@
-"""What a Thought-SC2 checkpoint of any generation says about its network, and the counters that it holds."""
+"""The original's checkpoints: what one of any generation says about its network, and the files `mini` and `latest`."""
 
+import operator
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tfdist.checkpoint import Checkpoint
+from tfdist.checkpoint import Checkpoint, finding, load
+from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.settings.fields import shell_flags
 from tfdist.thought_sc2.config import TRAINED_SUMS, AgentConfig
-from tfdist.thought_sc2.network import CONTROLLER, RESNET, VALUE_NET
-from tfdist.training.session import Session
+from tfdist.thought_sc2.legacy.console import WIN_RATE_TAG
+from tfdist.thought_sc2.network import CONTROLLER, POLICY, RESNET, VALUE_NET, old_name
+from tfdist.training.best import KeepBestHook
+from tfdist.training.hooks import Hook
+from tfdist.training.session import Report, Session
 
 C = TypeVar("C", bound=AgentConfig)
-_SPARE = "MiniPolicyNN/(old_policy|PPO)/"  # The copy from before an update, and the tallies.
+_SPARE = "MiniPolicyNN/(old_policy|PPO)/"  # A model need not use the old policy, Adam's state or counters.
 
 
 def is_thought_checkpoint(checkpoint: Checkpoint) -> bool:
@@ -39,14 +45,17 @@ def with_2019_names(arrays: Arrays) -> Arrays:
 
 
 def family(checkpoint: Checkpoint) -> str:
-    """The generation of the scripts that wrote it. Ask before `modernise`."""
+    """The generation of the scripts that wrote it. Call this before `modernise`, which removes the evidence."""
     if any("/tech_output/" in name for name in checkpoint.arrays):
         return checkpoint.settings.get("network", "2019")
     return checkpoint.settings.get("network", "main" if "global_step" in checkpoint.arrays else "add_bn")
 
 
 def architecture(checkpoint: Checkpoint, *, additions: bool = True) -> dict[str, Any]:
-    """The settings that a checkpoint's names and shapes show, after `modernise`. A transfer ignores its `additions`."""
+    """The settings that a checkpoint's names and shapes show, after `modernise`.
+
+    Without `additions`, it leaves out the real game's added layers, as a transfer does.
+    """
     arrays = checkpoint.arrays
     found: dict[str, Any] = {
         "use_bn": f"{CONTROLLER}/DenseLayer1/batch_norm/beta" in arrays,
@@ -80,7 +89,7 @@ def match(config: C, checkpoint: Checkpoint) -> C:
 
 
 def counters(session: Session) -> Arrays:
-    """What the original's Saver expects beside the weights. Its add_bn calls the iteration `global_steps`."""
+    """What the original's Saver expects beside the weights. Its add_bn scripts call the iteration `global_steps`."""
     wins, games, returns, shares = session.state.get("tally", (0, 0, 0, 0))
     iteration = max(session.step - 1, 0)
     return {
@@ -92,3 +101,43 @@ def counters(session: Session) -> Arrays:
         "iter_steps": np.array(iteration, np.int32),
         "global_step": np.array(min(session.state.get("minibatches", 0), np.iinfo(np.int32).max), np.int32),
     }
+
+
+def load_restored(config: AgentConfig, latest: bool = False, default: str = "") -> Checkpoint | None:
+    """The checkpoint that `--restore_model_path` means. With `--restore_model` alone, that is `default`."""
+    if not config.restore_model_path:
+        if not (config.restore_model and "restore_model" in config.given):
+            return None
+        if not (default and Path(default).is_dir()):
+            missing = f"there is no {default} here, which the original ships" if default else "it has no default here"
+            raise UserError(f"--restore_model needs --restore_model_path, since {missing}")
+        config = config.replace(restore_model_path=default)
+    if not config.restore_model:
+        log.info(f"--restore_model is False, so {config.restore_model_path} is not loaded.")
+        return None
+    path = Path(config.restore_model_path).expanduser()
+    prefix = path / ("latest" if latest else "mini")
+    found = load(prefix if finding.files_of(prefix) else path, rename=config.rename, ignore_unused=config.ignore_unused)
+    if latest and found.path.name == "mini" and path.is_dir():
+        raise UserError(f"--load_latest: {config.restore_model_path} has `mini`, but no `latest`")
+    return found
+
+
+def keep_best_hook() -> Hook:
+    """Saves `mini` when an iteration is the best so far, by level and then win rate."""
+
+    def rank(report: Report) -> list[float]:
+        return [report.extras["difficulty"], report.scalars[WIN_RATE_TAG]]
+
+    def as_played(arrays: Arrays) -> Arrays:
+        # The weights that earned the win rate are those from before the update, which the old policy still has.
+        return {name: arrays[old_name(name) if name.startswith(POLICY) else name] for name in arrays}
+
+    return KeepBestHook("mini", "best", operator.ge, rank=rank, select=as_played)
+
+
+class KeepLatestHook(Hook):
+    """Saves `latest` after every iteration."""
+
+    def after_run(self, session: Session, report: Report) -> None:
+        session.save("latest")

@@ -15,7 +15,7 @@ from tfdist.errors import UserError
 from tfdist.rl import data_parallel
 from tfdist.rl.findings import GymnasiumSystem
 from tfdist.settings import suggest
-from tfdist.thought_sc2.legacy import checkpoints, files
+from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.legacy.console import IterationLogHook, WinRatesHook
 from tfdist.thought_sc2.source_game import transfer
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
@@ -51,7 +51,7 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
 
     @classmethod
     def warm_start(cls, config: SourceGameConfig) -> Checkpoint | None:
-        if (checkpoint := files.load_restored(config, config.load_latest)) is None:
+        if (checkpoint := checkpoints.load_restored(config, config.load_latest)) is None:
             return None
         if transfer.is_transfer(config):
             return transfer.transfer(checkpoint, _without_idle_image(config))
@@ -85,7 +85,7 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
         return self.config.max_iters
 
     def hooks(self) -> Sequence[Hook]:
-        savers = [files.keep_best_hook(), files.KeepLatestHook()] if self.config.training else []
+        savers = [checkpoints.keep_best_hook(), checkpoints.KeepLatestHook()] if self.config.training else []
         return [IterationLogHook(), WinRatesHook(), *savers]
 
     def difficulty(self, session: Session) -> int:

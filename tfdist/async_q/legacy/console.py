@@ -1,4 +1,4 @@
-"""The original's report and step rate, under its tags."""
+"""What the original prints and writes for TensorBoard, in training and with `--is_train=False`."""
 
 from __future__ import annotations
 
@@ -9,18 +9,24 @@ import statistics
 
 import numpy as np
 
-from tfdist.console import show
+from tfdist.async_q.config import AsyncQConfig
+from tfdist.async_q.inference import AsyncQModel
+from tfdist.async_q.legacy import directories
+from tfdist.checkpoint import load
+from tfdist.console import log, show
+from tfdist.rl.model import Trial
 from tfdist.rl.rollouts import Rollout
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.session import NotFiniteError, Session
 from tfdist.training.system import Report
 
 _RATE_EVERY_STEPS = 100
+_RULE = "=" * 30
 
 
 @dataclasses.dataclass
-class Statistics:
-    """What the actors did since the last report: sums that a worker starts and the chief continues."""
+class Tally:
+    """Sums for the original's report. A worker adds up a unit's rollouts, and the chief adds up the units."""
 
     reward: float = 0.0
     updates: int = 0
@@ -33,20 +39,23 @@ class Statistics:
     def steps(self) -> int:
         return len(self.actions)
 
-    def add(self, other: Statistics) -> None:
-        """Counts all that `other` has counted."""
+    def add(self, other: Tally) -> None:
+        """Adds `other`'s sums to these."""
         for name, value in vars(other).items():
             vars(self)[name] += value
 
 
 class Reporter:
-    """Counts a worker's batches. The original takes each life for an episode, and blanks its last step."""
+    """Tallies a worker's rollouts.
+
+    Unless `corrected`, it counts as the original does: each life is an episode, whose last action and reward read 0.
+    """
 
     def __init__(self, actors: int, corrected: bool) -> None:
         self._corrected = corrected
         self._lives = np.zeros(actors)  # The score of each actor's life so far.
 
-    def count(self, rollout: Rollout, loss: float, mean_q: float) -> Statistics:
+    def count(self, rollout: Rollout, loss: float, mean_q: float) -> Tally:
         actions, scores, returns = rollout.actions, rollout.scores, [episode.score for episode in rollout.episodes]
         if not self._corrected:
             ends = rollout.terminated | rollout.truncated
@@ -55,14 +64,14 @@ class Reporter:
                 self._lives += scores_t
                 returns += self._lives[ends_t].tolist()
                 self._lives[ends_t] = 0
-        return Statistics(float(scores.sum()), 1, loss, mean_q, actions.ravel().tolist(), returns)
+        return Tally(float(scores.sum()), 1, loss, mean_q, actions.ravel().tolist(), returns)
 
 
 class ReportHook(Hook):
     """Sums up all workers' steps since the last report, for TensorBoard and the console."""
 
     def begin(self) -> None:
-        self._window = Statistics()
+        self._window = Tally()
 
     def after_run(self, session: Session, report: Report) -> None:
         if not math.isfinite(report.data.loss):
@@ -76,7 +85,7 @@ class ReportHook(Hook):
             self._report(session)
 
     def _report(self, session: Session) -> None:
-        config, window, self._window = session.config, self._window, Statistics()
+        config, window, self._window = session.config, self._window, Tally()
         reward, loss, q = window.reward / window.steps, window.loss / window.updates, window.q / window.updates
         returns = window.returns or [0.0]
         mean, best, worst, games = statistics.fmean(returns), max(returns), min(returns), len(window.returns)
@@ -104,7 +113,7 @@ class StepRateHook(Hook):
     """Writes the step rate every 100 steps, or with each result if those are further apart."""
 
     def after_create_session(self, session: Session) -> None:
-        # Workers' results arrive in bunches, so the rate is taken over a few of each.
+        # Workers' results arrive in bunches, so the rate is measured over several results of every worker.
         self._marks = collections.deque([(session.step, session.seconds)], maxlen=4 * session.workers)
 
     def after_run(self, session: Session, report: Report) -> None:
@@ -112,3 +121,21 @@ class StepRateHook(Hook):
             step, seconds = self._marks[0]
             session.summaries.scalar(session.system.step_rate_tag, (session.step - step) / (session.seconds - seconds))
             self._marks.append((session.step, session.seconds))
+
+
+def play_mode(config: AsyncQConfig) -> None:
+    """Plays the run's newest checkpoint in this process, and prints the best score so far after each game."""
+    if config.job_name == "ps":
+        log.info("Playing needs no parameter server, so this one has nothing to do.")
+        return
+    checkpoint = load(directories.locate(config), rename=config.rename, ignore_unused=config.ignore_unused)
+    model = AsyncQModel(checkpoint, config.inherit(checkpoint.settings, same_run=True))
+    config = model.config
+    log.info(f"Loaded {checkpoint.path}.")
+    best_score, best_episode = -math.inf, 0
+    for episode, (score, _, cut_off, _) in enumerate(model.play(config, Trial(config.n_episode, config.seed))):
+        if cut_off:
+            log.warning(f"episode {episode} was cut off by --n_step={config.n_step}.")
+        if score > best_score:
+            best_score, best_episode = score, episode
+        show(f"{_RULE}\n [{best_episode}] Best reward : {int(best_score)}\n{_RULE}")
