@@ -11,19 +11,19 @@ import pytest
 from tests import test_constants
 from tests.dl2 import test_files as dl2_files
 from tests.fuzzing import fuzz
-from tests.workloads import test_files as workload_files
-from tests.workloads.test_logs import sacct
+from tests.scheduler import test_files as workload_files
+from tests.scheduler.test_logs import sacct
 from tfdist import TrainingConfig, UserError
 from tfdist.checkpoint import finding, writing
 from tfdist.checkpoint.header import parse_header
 from tfdist.cluster import spec
 from tfdist.dl2.config import DL2Config
-from tfdist.envs.gpu_cluster.loading import load_workloads
-from tfdist.envs.gpu_cluster.settings import WorkloadSettings
-from tfdist.envs.gpu_cluster.throughput_file import read_throughputs
-from tfdist.envs.scheduling.speed_file import read_speed_file
-from tfdist.envs.scheduling.trace_file import read_trace
+from tfdist.dl2.simulator.speed_file import read_speed_file
+from tfdist.dl2.simulator.trace_file import read_trace
 from tfdist.ppo.config import GymConfig
+from tfdist.scheduler.simulator.settings import WorkloadSettings
+from tfdist.scheduler.workloads.sources import load_workloads
+from tfdist.scheduler.workloads.throughput_file import read_throughputs
 from tfdist.settings import arguments, constants
 from tfdist.training.rewinding import rewind_metrics
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from tests.legacy import original
 from tfdist.dl2.config import LearningSettings
-from tfdist.envs.scheduling.models import find_model
-from tfdist.envs.scheduling.traces import Job
+from tfdist.dl2.simulator.models import find_model
+from tfdist.dl2.simulator.traces import TraceJob
 
 TINY = {"large_scale": False, "cluster_num_nodes": 8, "tot_num_jobs": 6, "max_num_epochs": 2000, "sched_window_size": 4}
 
@@ -15,7 +15,7 @@ def tiny(**values):
 
 
 def job(number, model="dssm", arrival=0, epochs=1000.0, real_epochs=None):
-    return Job(number, find_model(model), arrival, epochs, real_epochs or epochs)
+    return TraceJob(number, find_model(model), arrival, epochs, real_epochs or epochs)
 
 
 def rng(seed=0):

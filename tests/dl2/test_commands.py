@@ -12,7 +12,7 @@ from tests.legacy import legacy
 from tfdist import load_checkpoint
 from tfdist.dl2.config import POLICY, VALUE
 from tfdist.dl2.methods import network_of
-from tfdist.envs.scheduling.models import MODEL_NAMES
+from tfdist.dl2.simulator.models import MODEL_NAMES
 
 SIMULATOR = [f"--{name}={value}" for name, value in TINY.items()]
 QUICK = ["--num_workers=0", "--replay_memory_size=64", "--mini_batch_size=16", "--val_dataset=2"]

@@ -11,8 +11,8 @@ from tfdist import load_checkpoint
 from tfdist.checkpoint import Checkpoint
 from tfdist.dl2.config import POLICY, DL2Config
 from tfdist.dl2.methods import network_of
+from tfdist.dl2.simulator.models import MODEL_NAMES
 from tfdist.dl2.trainer import DL2
-from tfdist.envs.scheduling.models import MODEL_NAMES
 from tfdist.settings import arguments
 
 CLUSTER = [f"--{name}={value}" for name, value in TINY.items() if name != "sched_window_size"]

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from tests.dl2.support import job, rng, tiny
-from tfdist.dl2.acting.actor import Actor
-from tfdist.dl2.acting.folded_policy import fold
-from tfdist.dl2.acting.teacher import Teacher
-from tfdist.dl2.bidding.acting import BiddingActor
+from tfdist.dl2 import schedules
+from tfdist.dl2.agents import Explorer
+from tfdist.dl2.bidding import BiddingActor
 from tfdist.dl2.config import POLICY
-from tfdist.dl2.learning import schedules
-from tfdist.dl2.learning.agents import Explorer
-from tfdist.dl2.learning.replay import Memory, PrioritisedMemory
+from tfdist.dl2.decisions.actor import TraceActor
+from tfdist.dl2.decisions.folded_policy import fold
+from tfdist.dl2.decisions.teacher import Teacher
 from tfdist.dl2.methods import network_of
-from tfdist.envs.scheduling.speeds import speed_table
+from tfdist.dl2.replay import Memory, PrioritisedMemory
+from tfdist.dl2.simulator.speeds import speed_table
 from tfdist.errors import UserError
 
 LONG_JOBS = [job(1, epochs=1e6), job(2, "wlm", epochs=1e6)]
@@ -81,7 +81,7 @@ def test_complete_labels_teach_skip_and_a_subset_shows_the_same_states():
 def test_how_often_exploration_overrules_a_policy_that_skips(values, least, most):
     settings = tiny(**values)
     actor, policy, first_actions = (
-        Actor(settings, LONG_JOBS, rng(), settings, True),
+        TraceActor(settings, LONG_JOBS, rng(), settings, True),
         constant_policy(settings, SKIP),
         [],
     )
@@ -94,7 +94,7 @@ def test_how_often_exploration_overrules_a_policy_that_skips(values, least, most
 
 def test_unmasked_decisions_cannot_pass_the_cap():
     settings = tiny(mask_prob=0.0, max_num_workers=3, inject_samples=False)
-    actor = Actor(settings, LONG_JOBS, rng(), settings)
+    actor = TraceActor(settings, LONG_JOBS, rng(), settings)
     actor.simulation.open_slot()
     actor.schedule(constant_policy(settings, favourite=0))
     assert (actor.decisions, actor.simulation.allocation()) == (3, [(1, 7, 3, 1), (2, 8, 1, 1)])
@@ -102,7 +102,7 @@ def test_unmasked_decisions_cannot_pass_the_cap():
 
 def test_a_slot_leaves_no_reference_behind():
     settings = tiny()
-    actor, policy = Actor(settings, LONG_JOBS, rng()), constant_policy(settings)
+    actor, policy = TraceActor(settings, LONG_JOBS, rng()), constant_policy(settings)
     counts = []
     for _ in range(3):
         actor.simulation.open_slot()

@@ -13,11 +13,11 @@ from tests.legacy import legacy, original
 from tfdist.cluster.groups import Group
 from tfdist.cluster.replica import Replica
 from tfdist.dl2 import losses
-from tfdist.dl2.acting.folded_policy import fold
-from tfdist.dl2.bidding.learning import QLearning, bidding_loss
+from tfdist.dl2.bidding import BidQLearning, bidding_loss
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
+from tfdist.dl2.decisions.folded_policy import fold
 from tfdist.dl2.methods import method_of, network_of
-from tfdist.envs.scheduling.traces import generate_traces
+from tfdist.dl2.simulator.traces import generate_traces
 from tfdist.errors import UserError
 
 VARIANTS = [
@@ -120,7 +120,7 @@ def test_bidding_moves_towards_the_best_allowed_next_value():
 def test_biddings_targets_age_with_the_steps_of_all_asynchronous_agents(agents, renewed_at):
     settings = tiny(**BIDDING, target_period=6)
     network = network_of(settings, POLICY)
-    policy, learning = Replica(Group(POLICY, random_weights(network))), QLearning(settings, network)
+    policy, learning = Replica(Group(POLICY, random_weights(network))), BidQLearning(settings, network)
     copied_at = set()
     for step in range(7):
         policy.weights.assign(tf.fill([network.size], float(step)))

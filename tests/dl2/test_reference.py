@@ -8,13 +8,13 @@ import pytest
 
 from tests.dl2.support import recorded_settings, recorded_trace, rng
 from tests.legacy import legacy, original
-from tfdist.dl2.acting.choosing import NO_ACTION, begin_slot, choose, new_chooser
-from tfdist.envs.scheduling.baselines import BASELINES
-from tfdist.envs.scheduling.settings import SimulatorSettings
-from tfdist.envs.scheduling.simulation import Simulation
-from tfdist.envs.scheduling.speeds import speed_table
-from tfdist.envs.scheduling.traces import generate_traces
-from tfdist.envs.scheduling.window import CONTINUED, INVALID, act, new_window, observe, open_window
+from tfdist.dl2.decisions.exploration import NO_ACTION, begin_slot, choose, new_chooser
+from tfdist.dl2.simulator.baselines import BASELINES
+from tfdist.dl2.simulator.settings import SimulatorSettings
+from tfdist.dl2.simulator.simulation import Simulation
+from tfdist.dl2.simulator.speeds import speed_table
+from tfdist.dl2.simulator.traces import generate_traces
+from tfdist.dl2.simulator.window import CONTINUED, INVALID, act, new_window, observe, open_window
 
 
 @pytest.mark.parametrize("number", range(5))

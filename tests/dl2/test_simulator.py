@@ -6,11 +6,11 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 from tests.dl2.support import TINY, job, rng, tiny
-from tfdist.envs.scheduling.baselines import BASELINES
-from tfdist.envs.scheduling.settings import EnvSettings
-from tfdist.envs.scheduling.simulation import Simulation, shortest_jcts
-from tfdist.envs.scheduling.speeds import speed_table
-from tfdist.envs.scheduling.traces import generate_traces
+from tfdist.dl2.simulator.baselines import BASELINES
+from tfdist.dl2.simulator.settings import WindowSettings
+from tfdist.dl2.simulator.simulation import Simulation, shortest_jcts
+from tfdist.dl2.simulator.speeds import speed_table
+from tfdist.dl2.simulator.traces import generate_traces
 from tfdist.errors import UserError
 
 ENV_ID = "tfdist:tfdist/ClusterScheduling-v0"
@@ -127,7 +127,7 @@ def test_a_failed_measurement_stalls_a_job_unless_corrected(tmp_path):
     ],
 )
 def test_sizes(values, nodes, shape, actions):
-    settings = EnvSettings.of(**values).resolved()
+    settings = WindowSettings.of(**values).resolved()
     assert (settings.cluster_num_nodes, settings.state_shape, settings.num_actions) == (nodes, shape, actions)
 
 

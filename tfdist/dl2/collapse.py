@@ -5,7 +5,7 @@ import statistics
 
 from tfdist.console import log
 from tfdist.dl2.config import DL2Config
-from tfdist.dl2.loading import BEST
+from tfdist.jobs.validation import BEST
 from tfdist.training.hooks import Hook
 from tfdist.training.session import Session
 from tfdist.training.system import Report

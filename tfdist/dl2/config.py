@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from tfdist.console import log
-from tfdist.dl2.general.config import GeneralSettings
-from tfdist.envs.scheduling.settings import HEURISTICS, EnvSettings, SimulatorSettings
+from tfdist.dl2.simulator.settings import HEURISTICS, SimulatorSettings, WindowSettings
 from tfdist.errors import UserError
 from tfdist.settings import flag
 from tfdist.settings.fields import shell_flags
+from tfdist.settings.reading import ReadingSettings
 from tfdist.training.config import Places, TrainingConfig
 
 POLICY, VALUE = "policy_net", "value_net"
@@ -22,7 +22,7 @@ _TRAINING_WINDOW_OF_BIDDERS = 128
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PolicySettings(EnvSettings):
+class PolicySettings(WindowSettings):
     """The network, and how an action is picked from its output."""
 
     num_fcn_layers: int = flag(2, "Hidden layers.", minimum=1, maximum=16, sticky=True)
@@ -269,17 +269,9 @@ class LearningSettings(PolicySettings):
         return settings.replace(learning_rate=self.sl_learning_rate) if self.training_mode == "SL+RL" else settings
 
 
-# On the general cluster: the steps of each mode, other defaults, and the remaining flags that have a meaning there.
-_GENERAL_STEPS = {"SL": 400, "RL": 600, "SL+RL": 1000}
-_GENERAL_DEFAULTS = {"num_neurons_per_fcn": 16, "learning_rate": 0.01, "sl_learning_rate": 0.02, "val_interval": 50}
-_GENERAL_FLAGS = {*GeneralSettings.flags(), *TrainingConfig.flags(), *_GENERAL_DEFAULTS, "policy_nn_model"}
-_GENERAL_FLAGS |= {"training_mode", "tot_num_steps", "sl_steps", "mini_batch_size"}
-_GENERAL_FLAGS |= {"checkpoint_interval", "max_num_checkpoints"}
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DL2Config(LearningSettings, GeneralSettings, TrainingConfig):
-    """A training run, on the original's simulator or on the general cluster."""
+class DL2Config(LearningSettings, TrainingConfig):
+    """A training run on the original's simulator."""
 
     synchronous: bool = flag(True, "Average the agents' updates, as train.py did. False is train_a3c.py.")
     exchange_period: int = flag(
@@ -325,7 +317,7 @@ class DL2Config(LearningSettings, GeneralSettings, TrainingConfig):
     num_record_agents: int = flag(2, "Agents that have tags of their own.", minimum=0)
 
     def default_workers(self) -> int:
-        return super().default_workers() if self.is_general else self.num_agents
+        return self.num_agents
 
     @property
     def names_its_folder(self) -> bool:
@@ -342,18 +334,12 @@ class DL2Config(LearningSettings, GeneralSettings, TrainingConfig):
 
     def default_places(self, command: str) -> Places:
         """A folder for each mode, so that an RL run after an SL run does not resume it."""
-        if self.is_general:
-            return super().default_places(f"{command}_workload")
         name = self.training_mode.lower()
         if self.experiment_name:
             name = f"{Path(self.experiment_name).name}_{name}"
         return Places(str(Path(self.model_dir, name)), str(Path(self.summary_dir, name)))
 
     def resolved(self) -> Self:
-        if self.is_general:
-            return self._resolved_for_the_general_cluster()
-        if strays := sorted(self.given & self.non_default() & GeneralSettings.flags().keys()):
-            raise UserError(f"--{strays[0]} is for the general cluster. Add --preset=workload.")
         settings = super().resolved()
         if self.value_nn_model and not self.has_critic:
             raise UserError("--value_nn_model has no use: these flags train no critic.")
@@ -362,13 +348,6 @@ class DL2Config(LearningSettings, GeneralSettings, TrainingConfig):
         if "seed" in self.given or self.randomness:
             settings = settings.with_defaults(tf_seed=self.seed)
         return settings.with_defaults(save_value_model=not self.value_nn_model)
-
-    def _resolved_for_the_general_cluster(self) -> Self:
-        if strays := sorted(self.given & self.flags().keys() - _GENERAL_FLAGS):
-            raise UserError(f"--{strays[0]} is for the original's simulator, and has no effect on the general cluster.")
-        settings = self.with_defaults(tot_num_steps=_GENERAL_STEPS[self.training_mode], **_GENERAL_DEFAULTS)
-        settings = settings.with_defaults(sl_steps=max(min(_GENERAL_STEPS["SL"], settings.tot_num_steps // 2), 1))
-        return settings.replace(general_cluster=True, sl_defaults=())
 
     @property
     def validation_seed(self) -> int:
@@ -381,3 +360,16 @@ class DL2Config(LearningSettings, GeneralSettings, TrainingConfig):
         usual = SimulatorSettings.of(**size).resolved()
         values = size | {name: ours for name, (_, ours) in usual.differences(self.as_dict()).items()}
         return shell_flags(values | {"seed": (self.validation_seed + 1) % MAX_SEED})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TraceComparisonConfig(PolicySettings, ReadingSettings):
+    """`dl2_compare` on the original's simulator. The window and network flags matter only for a TF1 checkpoint."""
+
+    corrected: bool = flag(
+        True, "Repair the original's defects that change results. With --checkpoint: as its run did.", sticky=True
+    )
+    trace: str | None = flag(None, "Your own jobs for the original's simulator. Without it, generated traces.")
+    checkpoint: str | None = flag(None, "A policy to run beside the baselines. A run's folder means its best.")
+    val_dataset: int = flag(10, "How many traces to generate.", minimum=1, maximum=MAX_TRACES)
+    seed: int = flag(9973, "Seeds the traces and all sampling.", minimum=0, maximum=MAX_SEED, aliases=("np_seed",))

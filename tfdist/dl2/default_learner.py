@@ -5,7 +5,7 @@ from typing import Any
 from tfdist.checkpoint import Checkpoint
 from tfdist.console import log
 from tfdist.dl2.config import DL2Config, LearningSettings
-from tfdist.envs.scheduling.settings import SimulatorSettings
+from tfdist.dl2.simulator.settings import SimulatorSettings
 from tfdist.settings import flagfiles
 from tfdist.settings.registry import ValueParser
 

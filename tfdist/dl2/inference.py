@@ -7,14 +7,14 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.dl2 import loading
+from tfdist.dl2 import checkpoints
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
+from tfdist.dl2.evaluation import run_policy
 from tfdist.dl2.legacy.checkpoints import step_in_name
 from tfdist.dl2.methods import network_of
-from tfdist.dl2.playing import run_policy
-from tfdist.envs.scheduling.settings import SIZE_FLAGS
-from tfdist.envs.scheduling.simulation import mean_figures
-from tfdist.envs.scheduling.traces import generate_traces
+from tfdist.dl2.simulator.settings import SIZE_FLAGS
+from tfdist.dl2.simulator.simulation import mean_figures
+from tfdist.dl2.simulator.traces import generate_traces
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
 from tfdist.rl import evaluation
@@ -29,16 +29,16 @@ class DL2Model(Model[DL2Config]):
 
     def __init__(self, checkpoint: Checkpoint, config: DL2Config) -> None:
         super().__init__(checkpoint, _completed(config, checkpoint))
-        scopes = [scope for scope in (POLICY, VALUE) if loading.holds(checkpoint, scope)]
+        scopes = [scope for scope in (POLICY, VALUE) if checkpoints.holds(checkpoint, scope)]
         self._networks = {scope: network_of(self.config, scope) for scope in scopes}
         self._weights: dict[str, np.ndarray] = {}
         for network in self._networks.values():
             self._weights |= network.take(checkpoint)
-        loading.using(checkpoint, scopes).require_all_used(self._weights)
+        checkpoints.using(checkpoint, scopes).require_all_used(self._weights)
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return loading.holds(checkpoint, POLICY) or loading.holds(checkpoint, VALUE)
+        return checkpoints.holds(checkpoint, POLICY) or checkpoints.holds(checkpoint, VALUE)
 
     def predict(self, states: npt.ArrayLike) -> dict[str, np.ndarray]:
         """For [N, rows, window] states, a policy's unmasked `probs` [N, actions] and a critic's `values` [N, 1]."""
@@ -72,7 +72,9 @@ class DL2Model(Model[DL2Config]):
         if POLICY not in self._networks:
             raise UserError(f"{self.checkpoint.path} is a critic, which cannot schedule. Name a policy's checkpoint.")
         traces = generate_traces(self.config, trial.seed, trial.episodes or 10)
-        settings = loading.widened(self.config, traces).replace(max_ts_len=trial.max_steps or self.config.max_ts_len)
+        settings = checkpoints.widened(self.config, traces).replace(
+            max_ts_len=trial.max_steps or self.config.max_ts_len
+        )
         outcomes = run_policy(settings, self._weights, traces, trial.seed)  # A trace that does not end is an error.
         rows = [(outcome.reward, len(outcome.slots), False) for outcome in outcomes]
         return evaluation.summarise(rows, "tfdist/ClusterScheduling-v0", **mean_figures(outcomes))
@@ -92,10 +94,10 @@ class DL2Model(Model[DL2Config]):
 def _completed(config: DL2Config, checkpoint: Checkpoint) -> DL2Config:
     """Fills in what neither the flags nor the checkpoint's settings say."""
     if checkpoint.command is None:
-        config = loading.adopt(config.resolved(), checkpoint)
+        config = checkpoints.adopt(config.resolved(), checkpoint)
         # The original's window tells its preset.
         if config.sched_window_size == 20 and not config.given.intersection(SIZE_FLAGS):
-            return loading.adopt(config.replace(large_scale=False).resolved(), checkpoint)
+            return checkpoints.adopt(config.replace(large_scale=False).resolved(), checkpoint)
         return config
     config = config.resolved()
     # Imitation shuffles the columns to learn from them; a policy plays them in order.

@@ -2,13 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from tfdist.dl2.acting.actor import Actor
-from tfdist.dl2.bidding.acting import Bidder, BiddingActor
-from tfdist.dl2.bidding.learning import BidImitation, QLearning
-from tfdist.dl2.bidding.network import BiddingNetwork
+from tfdist.dl2.agents import DL2Agent, Explorer, Imitator
+from tfdist.dl2.bidding import Bidder, BiddingActor, BiddingNetwork, BidImitation, BidQLearning
 from tfdist.dl2.config import POLICY, PolicySettings
-from tfdist.dl2.learning.agents import Agent, Explorer, Imitator
-from tfdist.dl2.learning.objectives import ActorCritic, Imitation, Objective
+from tfdist.dl2.decisions.actor import TraceActor
+from tfdist.dl2.losses import ActorCriticObjective, Imitation, Objective
 from tfdist.dl2.network import PolicyNetwork, ValueNetwork
 
 
@@ -16,12 +14,12 @@ class Method(NamedTuple):
     """A policy, what plays it, and for SL and for RL what collects minibatches and what is minimised on them."""
 
     network: type[PolicyNetwork]
-    actor: type[Actor]
-    phases: dict[str, tuple[type[Agent], type[Objective]]]
+    actor: type[TraceActor]
+    phases: dict[str, tuple[type[DL2Agent], type[Objective]]]
 
 
-_ORIGINAL = Method(PolicyNetwork, Actor, {"SL": (Imitator, Imitation), "RL": (Explorer, ActorCritic)})
-_BIDDING = Method(BiddingNetwork, BiddingActor, {"SL": (Imitator, BidImitation), "RL": (Bidder, QLearning)})
+_ORIGINAL = Method(PolicyNetwork, TraceActor, {"SL": (Imitator, Imitation), "RL": (Explorer, ActorCriticObjective)})
+_BIDDING = Method(BiddingNetwork, BiddingActor, {"SL": (Imitator, BidImitation), "RL": (Bidder, BidQLearning)})
 
 
 def method_of(settings: PolicySettings) -> Method:

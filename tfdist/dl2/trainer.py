@@ -12,13 +12,11 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
 from tfdist.console import log
-from tfdist.dl2 import loading
+from tfdist.dl2 import checkpoints, schedules
 from tfdist.dl2.collapse import CollapseHook
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
 from tfdist.dl2.default_learner import with_default_learner
-from tfdist.dl2.general.trainer import GeneralDL2
 from tfdist.dl2.inference import DL2Model
-from tfdist.dl2.learning import schedules
 from tfdist.dl2.legacy.checkpoints import variables_of
 from tfdist.dl2.legacy.files import OriginalFilesHook
 from tfdist.dl2.legacy.tags import TagsHook, central_scalars
@@ -30,27 +28,17 @@ from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam, RMSProp
 from tfdist.rl import episodes
 from tfdist.rl.monitoring import ModelSystem
-from tfdist.training import restoring
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook, passed
-from tfdist.training.launch import train
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
 
 
-def main(config: DL2Config, hooks: Sequence[Hook] = ()) -> None:
-    """Trains, or serves as one task of a cluster that does."""
-    if config.eval_every:
-        raise UserError("dl2 evaluates on its validation traces and keeps `best` by itself: use --val_interval")
-    is_general = config.is_general or restoring.preview(DL2, config).is_general  # A resume need not say so again.
-    train(GeneralDL2 if is_general else DL2, config, hooks=hooks)
-
-
 class DL2(ModelSystem[DL2Config]):
     """On the original's simulator: imitation, reinforcement learning, or one after the other."""
 
-    name = loading.COMMAND
+    name = checkpoints.COMMAND
     config_class = DL2Config
     model_class = DL2Model
     worker_class = DL2Worker
@@ -63,17 +51,19 @@ class DL2(ModelSystem[DL2Config]):
     @classmethod
     def warm_start(cls, config: DL2Config) -> Checkpoint | None:
         paths = {POLICY: config.policy_nn_model, VALUE: config.value_nn_model}
-        found = {scope: loading.load_network(path, scope, config) for scope, path in paths.items() if path}
+        found = {scope: checkpoints.load_network(path, scope, config) for scope, path in paths.items() if path}
         arrays = {name: array for scope, one in found.items() for name, array in variables_of(one, scope).items()}
         if not found:
             return None
         for one in found.values():  # For what lies outside the networks' scopes. `restore` sees the rest.
             one.require_all_used([name for name in one.arrays if name.startswith((f"{POLICY}/", f"{VALUE}/"))])
         first = next(iter(found.values()))
-        return first.replace(arrays=arrays, settings=loading.policy_settings(first))
+        return first.replace(arrays=arrays, settings=checkpoints.policy_settings(first))
 
     @classmethod
     def configure(cls, config: DL2Config, checkpoint: Checkpoint | None) -> DL2Config:
+        if checkpoint:
+            checkpoints.refuse_general(checkpoint)
         if checkpoint and checkpoint.command and config.changes("bidding", checkpoint.settings):
             raise UserError(
                 f"{checkpoint.path} was trained with --bidding={not config.bidding}, and the other learner cannot go "
@@ -88,7 +78,7 @@ class DL2(ModelSystem[DL2Config]):
             config = config.replace(seed=secrets.randbits(32))
         config = config.resolved()
         if checkpoint and checkpoint.command is None and not config.bidding:
-            return loading.adopt(config, checkpoint)
+            return checkpoints.adopt(config, checkpoint)
         return config
 
     @classmethod
@@ -101,12 +91,12 @@ class DL2(ModelSystem[DL2Config]):
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         arrays = dict(checkpoint.arrays)
         for group in self.groups(self.config):
-            if loading.holds(checkpoint, group.name):
+            if checkpoints.holds(checkpoint, group.name):
                 network_of(self.config, group.name).take(checkpoint)
             else:
                 log.info(f"{checkpoint.path} has no {group.name}, which therefore starts from fresh weights.")
                 arrays |= group.weights
-        return loading.using(checkpoint.replace(arrays=arrays), self.config.trained_scopes("RL"))
+        return checkpoints.using(checkpoint.replace(arrays=arrays), self.config.trained_scopes("RL"))
 
     def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
         """Adds what the original's Saver expects, though it never changes."""

@@ -10,17 +10,17 @@ import tensorflow as tf
 from tfdist.checkpoint import Checkpoint
 from tfdist.console import log, show
 from tfdist.dl2 import losses
-from tfdist.dl2.acting.actor import Actor, Decisions
-from tfdist.dl2.acting.teacher import Teacher
-from tfdist.dl2.best import JCT, BestJCTHook
 from tfdist.dl2.config import POLICY, DL2Config, PolicySettings
+from tfdist.dl2.decisions.actor import Decisions, TraceActor
+from tfdist.dl2.decisions.teacher import Teacher
+from tfdist.dl2.evaluation import on_all_cores, play
 from tfdist.dl2.legacy.files import LogFiles
-from tfdist.dl2.loading import BEST
 from tfdist.dl2.methods import network_of
-from tfdist.dl2.playing import on_all_cores, play
-from tfdist.envs.scheduling.settings import SimulatorSettings
-from tfdist.envs.scheduling.simulation import UnfinishedError, mean_figures, run_baseline
-from tfdist.envs.scheduling.traces import Trace, generate_traces
+from tfdist.dl2.simulator.settings import SimulatorSettings
+from tfdist.dl2.simulator.simulation import mean_figures, run_baseline
+from tfdist.dl2.simulator.traces import Trace, generate_traces
+from tfdist.jobs.simulation import UnfinishedError
+from tfdist.jobs.validation import BEST, JCT, BestJCTHook
 from tfdist.nn.layout import Arrays
 from tfdist.training.session import Session
 
@@ -47,7 +47,7 @@ def validate_trace(config: DL2Config, weights: Arrays, trace: Trace, number: int
     examples: list[tuple[int, int, str]] = []
     counted = 0
 
-    def watch(actor: Actor, decisions: Decisions) -> None:
+    def watch(actor: TraceActor, decisions: Decisions) -> None:
         nonlocal counted
         allocations.append(actor.simulation.allocation())
         if config.log_mode == "DEBUG":
@@ -89,7 +89,8 @@ class ValidationHook(BestJCTHook):
     """Validates at the start, on a schedule, between the phases and at the end, and keeps the best policy."""
 
     def __init__(self, config: DL2Config) -> None:
-        super().__init__(config, _TASK)
+        super().__init__(config.tot_num_steps, {name: getattr(config, name) for name in _TASK})
+        self._config = config
         self._traces = validation_traces(config)
         self._imitation_loss: ImitationLoss | None = None
 

@@ -8,14 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster.worker import Worker, WorkerContext
-from tfdist.dl2.acting.folded_policy import fold
+from tfdist.dl2 import schedules
+from tfdist.dl2.agents import DL2Agent, OutOfTracesError
 from tfdist.dl2.config import POLICY, DL2Config
-from tfdist.dl2.learning import schedules
-from tfdist.dl2.learning.agents import Agent, OutOfTracesError
+from tfdist.dl2.decisions.folded_policy import fold
 from tfdist.dl2.legacy.tags import describe_episode
 from tfdist.dl2.methods import method_of, network_of
 from tfdist.dl2.validation import validate_trace, validation_traces
-from tfdist.errors import UserError
 from tfdist.nn.compiling import Compiler
 
 
@@ -24,8 +23,6 @@ class DL2Worker(Worker[DL2Config]):
 
     def __init__(self, config: DL2Config, context: WorkerContext) -> None:
         super().__init__(config, context)
-        if config.general_cluster:
-            raise UserError("this run is on the general cluster. Give every task --preset=workload.")
         self._phases = {mode: _Phase(config.phase(mode), mode, context) for mode in config.training_mode.split("+")}
 
     def learn(self, step: int, steps: int, share: float, episodes: int, wants_gradients: bool) -> dict[str, Any]:
@@ -60,7 +57,7 @@ class _Phase:
         self._objective = objective_class(config, self._network)
         self._policy = context.replicas[POLICY]
         self._replicas = [context.replicas[scope] for scope in config.trained_scopes(mode)]
-        self.agent: Agent | None = None
+        self.agent: DL2Agent | None = None
 
         # One update with a throwaway agent compiles everything before the clock starts.
         warm_up = self._new_agent(config.replace(replay_memory_size=config.batch_size), episodes=0)
@@ -106,7 +103,7 @@ class _Phase:
             ],
         }
 
-    def _new_agent(self, config: DL2Config, episodes: int) -> Agent:
+    def _new_agent(self, config: DL2Config, episodes: int) -> DL2Agent:
         context = self._context
         agent = self._agent_class(config, context.index, config.seed, context.rng, episodes)
         agent.policy = fold(self._network, self._policy.arrays())

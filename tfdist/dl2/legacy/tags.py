@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tfdist.dl2 import schedules
 from tfdist.dl2.config import POLICY, DL2Config
-from tfdist.dl2.learning import schedules
-from tfdist.envs.scheduling.simulation import Outcome, mean_figures
+from tfdist.dl2.simulator.simulation import TraceOutcome, mean_figures
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.session import Session
 from tfdist.training.system import Report
@@ -41,7 +41,7 @@ _PER_AGENT = {
 _HISTOGRAM_STRIDE = 10
 
 
-def describe_episode(config: DL2Config, number: int, outcome: Outcome) -> dict[str, Any]:
+def describe_episode(config: DL2Config, number: int, outcome: TraceOutcome) -> dict[str, Any]:
     """A training episode's figures; now and then also its course, slot by slot."""
     episode: dict[str, Any] = {"trace": number % config.train_epoch_size, "slots": len(outcome.slots)}
     episode |= mean_figures([outcome])

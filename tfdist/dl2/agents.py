@@ -1,0 +1,182 @@
+"""An agent: it plays its traces slot by slot, fills its memory, and hands out a minibatch whenever an update is due."""
+
+import abc
+from typing import Any
+
+import numpy as np
+
+from tfdist.dl2 import schedules
+from tfdist.dl2.config import LearningSettings
+from tfdist.dl2.decisions.actor import Decisions, TraceActor
+from tfdist.dl2.decisions.folded_policy import FoldedPolicy
+from tfdist.dl2.decisions.teacher import Teacher
+from tfdist.dl2.replay import Memory, PrioritisedMemory, Samples
+from tfdist.dl2.simulator.simulation import TraceOutcome
+from tfdist.dl2.simulator.traces import Trace, generate_trace
+from tfdist.dl2.simulator.window import EMPTY
+from tfdist.errors import UserError
+from tfdist.rl.returns import discounted_returns
+
+_TRAINING_TRACES = 0x7EA1
+_MAX_BARREN_EPISODES = 100
+
+
+class OutOfTracesError(Exception):
+    """An agent has played its traces `tot_train_epochs` times."""
+
+
+class DL2Agent(abc.ABC):
+    """One of `num_agents` sources of minibatches.
+
+    Args:
+        settings: Those of the phase.
+        number: From 0. With `seed` it fixes the traces, which no `--seed` gives to validation or `dl2_compare`.
+        seed: The run's.
+        rng: For everything but the traces.
+        episodes: How many episodes this agent's predecessors have played.
+
+    Attributes:
+        decisions: How many it has made, or watched its teacher make.
+        finished: The number and outcome of each episode that has ended. The caller empties it.
+        policy: What it acts with. The caller renews it.
+        output: The policy's latest probabilities, if it has acted.
+    """
+
+    policy: FoldedPolicy
+    output: np.ndarray = np.zeros(0)
+
+    def __init__(
+        self, settings: LearningSettings, number: int, seed: int, rng: np.random.Generator, episodes: int = 0
+    ) -> None:
+        self.settings, self.number, self.rng = settings, number, rng
+        self.episodes = episodes
+        self.decisions = 0
+        self.finished: list[tuple[int, TraceOutcome]] = []
+        self.memory = Memory(settings.replay_memory_size, rng)
+        self._seed = seed
+        self._rows = np.zeros(0, int)
+        self._episode: Any = None
+
+    def next_batch(self, step: int) -> dict[str, np.ndarray]:
+        """Plays until an update is due. `step` counts from the start of the phase."""
+        due, fruitful = False, self.episodes
+        while not (due and self.memory.full):
+            if self.episodes > fruitful + _MAX_BARREN_EPISODES:
+                raise UserError(
+                    f"{_MAX_BARREN_EPISODES} episodes in a row gave nothing to learn from. Either the cluster or "
+                    "--max_num_workers leaves no room for a decision, or an episode is shorter than --lt_reward_num_ts "
+                    "or --num_ts_per_update."
+                )
+            if self._episode is None:
+                self._episode = self._begin(self._next_trace(step))
+            before = self._episode.decisions
+            due = self._play_slot(step)
+            fruitful = self.episodes if due else fruitful
+            self.decisions += self._episode.decisions - before
+            if self._episode.simulation.over:
+                if self._episode.simulation.done:
+                    self.finished.append((self.episodes, self._episode.simulation.outcome()))
+                self.episodes += 1
+                self._episode = None
+        self._rows, batch = self.memory.sample(self.settings.batch_size)
+        return batch
+
+    def reprioritise(self, errors: np.ndarray) -> None:
+        """Takes the critic's errors on the latest batch."""
+        self.memory.reprioritise(self._rows, errors)
+
+    def _next_trace(self, step: int) -> Trace:
+        epoch, index = divmod(self.episodes, self.settings.train_epoch_size)
+        if epoch >= self.settings.tot_train_epochs:
+            raise OutOfTracesError
+        rng = np.random.RandomState([_TRAINING_TRACES, self._seed % 2**32, self.number, index])
+        return generate_trace(self.settings, rng, schedules.num_models(self.settings, step))
+
+    @abc.abstractmethod
+    def _begin(self, trace: Trace) -> TraceActor | Teacher: ...
+
+    @abc.abstractmethod
+    def _play_slot(self, step: int) -> bool:
+        """Returns whether an update is due."""
+
+
+class Imitator(DL2Agent):
+    """Watches a heuristic."""
+
+    def _begin(self, trace: Trace) -> Teacher:
+        return Teacher(self.settings, trace, self.rng)
+
+    def _play_slot(self, step: int) -> bool:
+        states, actions = self._episode.teach_slot(
+            self.settings.batch_size if self.settings.random_fill_memory else None
+        )
+        self.memory.store({"states": states, "actions": actions})
+        return True
+
+
+class Explorer(DL2Agent):
+    """Acts with the policy, and remembers each decision with the reward that it is credited with."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.settings.priority_replay:
+            self.memory = PrioritisedMemory(self.settings, self.rng)
+        self._kept: list[Samples] = []
+
+    def next_batch(self, step: int) -> dict[str, np.ndarray]:
+        batch = super().next_batch(step)
+        if not self.settings.has_critic:
+            baseline = self.memory.mean_reward() if self.settings.mean_reward_baseline else 0.0
+            batch["baselines"] = np.full_like(batch["rewards"], baseline)
+        return batch
+
+    def _begin(self, trace: Trace) -> TraceActor:
+        self._kept.clear()
+        actor = self._new_actor(trace)
+        self.output = actor.output
+        return actor
+
+    def _new_actor(self, trace: Trace) -> TraceActor:
+        return TraceActor(self.settings, trace, self.rng, self.settings, record=True)
+
+    def _play_slot(self, step: int) -> bool:
+        settings, actor = self.settings, self._episode
+        actor.chooser.rules["epsilon"] = schedules.epsilon(settings, step, self.number)
+        actor.simulation.open_slot()
+        decisions = actor.schedule(self.policy)
+        reward = settings.reward_sign * actor.simulation.close_slot()
+        slots = actor.simulation.cluster.now["slot"] + 1
+        samples = self._samples(decisions, reward)
+        if slots % settings.lt_reward_num_ts:
+            self._kept.append({name: array.copy() for name, array in samples.items()})
+            return False
+        if self._kept:
+            samples = {name: np.concatenate([part[name] for part in (*self._kept, samples)]) for name in samples}
+            self._kept.clear()
+        count = len(samples["rewards"])
+        if not count:
+            return False
+        samples["rewards"] = self._credit(samples["rewards"], reward)
+        if settings.random_fill_memory:
+            rows = self.rng.permutation(count)[: settings.batch_size]
+            samples = {name: array[rows] for name, array in samples.items()}
+        self.memory.store(samples)
+        return slots % settings.num_ts_per_update == 0
+
+    def _samples(self, decisions: Decisions, reward: float) -> dict[str, np.ndarray]:
+        """The slot's decisions, each with its own reward."""
+        skipped = decisions.jobs == EMPTY
+        rewards = skipped * reward
+        if self.settings.ts_reward_plus_job_reward:
+            cluster = self._episode.simulation.cluster
+            served = cluster.jobs[decisions.jobs]
+            running = cluster.now["running"]
+            rewards = np.where(skipped, reward / running if running else 0.0, served["gain"] / served["epochs"])
+        return {"states": decisions.states, "probs": decisions.probs, "actions": decisions.actions, "rewards": rewards}
+
+    def _credit(self, rewards: np.ndarray, slot_reward: float) -> np.ndarray:
+        if self.settings.lt_reward_in_ts:
+            rewards = discounted_returns(rewards, np.full(len(rewards), self.settings.discount_factor), np.zeros(()))
+        elif not self.settings.ts_reward_plus_job_reward:
+            rewards = np.full(len(rewards), slot_reward)
+        return rewards.astype(np.float32)

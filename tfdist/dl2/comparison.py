@@ -1,0 +1,118 @@
+"""`dl2_compare` on the original's simulator."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from tfdist.console import log
+from tfdist.dl2.config import TraceComparisonConfig
+from tfdist.dl2.simulator.fairness import finish_time_fairness
+from tfdist.dl2.simulator.models import MODEL_NAMES
+from tfdist.dl2.simulator.planners import PLANNERS
+from tfdist.dl2.simulator.settings import HEURISTICS, MAX_JOBS, MAX_SLOTS
+from tfdist.dl2.simulator.simulation import Simulation, TraceOutcome, mean_figures, run_baseline, shortest_jcts
+from tfdist.dl2.simulator.trace_file import read_trace
+from tfdist.dl2.simulator.traces import Trace, generate_traces
+from tfdist.errors import UserError
+from tfdist.jobs.comparison import JobColumns, SchedulerComparison, SchedulerResult, format_table
+from tfdist.jobs.simulation import UnfinishedError
+
+_MAX_GENERATED_JOBS = 10 * MAX_JOBS
+# The heading and format of each figure after the JCT.
+_COLUMNS = {
+    "makespan": ("Makespan", ".2f"),
+    "reward": ("Reward", ".4f"),
+    "p99_jct": ("p99 JCT", ".2f"),
+    "mean_rho": ("Mean rho", ".2f"),
+    "max_rho": ("Max rho", ".2f"),
+}
+
+
+def compare(config: TraceComparisonConfig) -> SchedulerComparison:
+    """The heuristics and the policy, on `--trace` or on generated traces."""
+    settings = config.with_defaults(max_ts_len=MAX_SLOTS).resolved()
+    if config.trace is not None:
+        traces = {config.trace: read_trace(config.trace)}
+    elif config.val_dataset * settings.tot_num_jobs > _MAX_GENERATED_JOBS:
+        raise UserError(f"--val_dataset times --tot_num_jobs is above the limit of {_MAX_GENERATED_JOBS} jobs.")
+    else:
+        generated = generate_traces(settings, config.seed, config.val_dataset)
+        traces = {f"generated-{number}": trace for number, trace in enumerate(generated, start=1)}
+    weights: Mapping[str, np.ndarray] = {}
+    if settings.checkpoint is not None:
+        from tfdist.dl2.checkpoints import load_policy  # Only a checkpoint needs TensorFlow.
+
+        settings, weights = load_policy(settings.checkpoint, settings, list(traces.values()))
+    outcomes, failures = _play(settings, list(traces.values()), weights)
+
+    results = {
+        name: [_result(settings, *trace, run) for trace, run in zip(traces.items(), runs, strict=True)]
+        for name, runs in outcomes.items()
+    }
+    figures = {name: mean_figures(runs) | _tail_and_fairness(results[name]) for name, runs in outcomes.items()}
+    bound = float(np.mean([shortest_jcts(settings, trace).mean() for trace in traces.values()]))
+    return SchedulerComparison(results, figures, _table(figures, bound), failures, "slots")
+
+
+def _play(
+    settings: TraceComparisonConfig, traces: Sequence[Trace], weights: Mapping[str, np.ndarray]
+) -> tuple[dict[str, list[TraceOutcome]], list[str]]:
+    names = [*HEURISTICS, *PLANNERS]
+    if weights:
+        from tfdist.dl2.evaluation import run_policy
+
+        names.append("DL2")
+    outcomes, failures = {}, []
+    for name in names:
+        if sum(map(len, traces)) >= MAX_JOBS // 10:
+            log.info(f"Running {name}.")
+        try:
+            if name == "DL2":
+                outcomes[name] = run_policy(settings, weights, traces, settings.seed)
+            elif name in PLANNERS:
+                outcomes[name] = [_run_planner(settings, name, trace, number) for number, trace in enumerate(traces)]
+            else:
+                outcomes[name] = run_baseline(settings, name, traces, settings.seed)
+        except UnfinishedError as error:
+            failures.append(str(error))
+    return outcomes, failures
+
+
+def _run_planner(settings: TraceComparisonConfig, name: str, trace: Trace, number: int) -> TraceOutcome:
+    simulation = Simulation(settings, trace, np.random.default_rng([settings.seed, number]))
+    return simulation.run(PLANNERS[name](simulation.cluster), name)
+
+
+def _result(settings: TraceComparisonConfig, name: str, trace: Trace, outcome: TraceOutcome) -> SchedulerResult:
+    arrivals, slots = np.array([job.arrv_time for job in trace]), outcome.slots
+    jobs: JobColumns = {
+        "id": [job.id for job in trace],
+        "model": [MODEL_NAMES[job.model] for job in trace],
+        "submit_time": arrivals,
+        "end_time": arrivals + outcome.job_jcts,
+        "jct": outcome.job_jcts,
+        "slowdown": outcome.job_jcts / shortest_jcts(settings, trace),
+        "rho": finish_time_fairness(settings, trace, outcome.job_jcts),
+    }
+    capacity = settings.cluster_num_nodes * settings.num_resr_slots
+    utilisation = {"GPUs": slots["gpus"] / capacity, "CPUs": slots["cpus"] / capacity}
+    return SchedulerResult(name, jobs, np.arange(len(slots) + 1), slots["present"] - slots["running"], utilisation)
+
+
+def _tail_and_fairness(results: Sequence[SchedulerResult]) -> dict[str, float]:
+    jcts, rhos = ([np.asarray(result.jobs[name]) for result in results] for name in ("jct", "rho"))
+    return {
+        "p99_jct": float(np.percentile(np.concatenate(jcts), 99)),
+        "mean_rho": float(np.mean([rho.mean() for rho in rhos])),
+        "max_rho": float(np.concatenate(rhos).max()),
+    }
+
+
+def _table(figures: Mapping[str, Mapping[str, float]], bound: float) -> str:
+    def jct_cells(jct: float) -> list[str]:
+        return [f"{jct:.3f}", f"{jct / figures['DRF']['jct'] - 1:+.1%}" if "DRF" in figures else ""]
+
+    rows = [["Scheduler", "JCT", "vs DRF", *(heading for heading, _ in _COLUMNS.values())]]
+    for name, row in figures.items():
+        rows.append([name, *jct_cells(row["jct"]), *(format(row[key], form) for key, (_, form) in _COLUMNS.items())])
+    return format_table([*rows, ["Lower bound", *jct_cells(bound)]], min_width=10)

@@ -1,1 +1,0 @@
-"""From played slots to gradients: agents, their memories, the schedules and the objectives."""

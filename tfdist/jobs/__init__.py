@@ -1,0 +1,1 @@
+"""What the two job schedulers, `dl2` and `scheduler`, have in common."""

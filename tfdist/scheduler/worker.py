@@ -1,0 +1,89 @@
+"""A worker on the general cluster. Its episodes come with each unit, so only the chief needs the user's files."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.cluster.worker import Worker, WorkerContext
+from tfdist.rl.losses import squared_error
+from tfdist.scheduler import evolution, policy
+from tfdist.scheduler.config import SchedulerConfig
+from tfdist.scheduler.network import POLICY, JobNetwork
+from tfdist.scheduler.simulator.cluster import JOB, GpuCluster, new_cluster, over, start_cluster, step_to_event
+from tfdist.scheduler.simulator.elastic import allocate_bids, heuristic_bids, work_left
+from tfdist.scheduler.workloads.generated import generate_workload
+
+# The arrays of a cluster that has not run yet, in a form that a message can hold.
+Episode = Mapping[str, np.ndarray]
+
+
+def as_episode(cluster: GpuCluster) -> Episode:
+    """What a unit is given."""
+    return {"jobs": cluster.jobs.view(np.uint8), "rates": cluster.rates}
+
+
+class SchedulerWorker(Worker[SchedulerConfig]):
+    """Imitates the heuristic on its copy of the weights, and plays episodes for RL."""
+
+    def __init__(self, config: SchedulerConfig, context: WorkerContext) -> None:
+        super().__init__(config, context)
+        self._network = JobNetwork(config.blind, config.num_neurons_per_fcn)
+        self._replica = context.replicas[POLICY]
+        self._batch_size = config.mini_batch_size or 256
+        shapes = (self._batch_size, len(self._network.features)), (self._batch_size, len(policy.BID_SCALES)), ()
+        update = tf.function(self._imitation_step, autograph=False)
+        self._update = update.get_concrete_function(*map(tf.TensorSpec, shapes))
+        # This compiles the decision loop before the clock starts.
+        self.explore([as_episode(new_cluster(config, generate_workload(context.rng, config.capacity)))], [0])
+
+    def imitate(self, episodes: Sequence[Episode], seed: int, rates: Sequence[float]) -> dict[str, Any]:
+        """Watches the heuristic, and takes a step at each of the learning `rates` on minibatches of its bids."""
+        known, features, bids = not self.config.blind, [], []
+        for cluster in map(self._start, episodes):
+            while not over(cluster):
+                works = work_left(cluster, known)
+                features.append(policy.observe(cluster, works, known))
+                bids.append(heuristic_bids(works, known))
+                step_to_event(cluster, allocate_bids(cluster, works, bids[-1]))
+        inputs, targets = np.concatenate(features), np.log(np.concatenate(bids))
+        # Only the ratios of weights matter. This leaves a job of one GPU-hour the weight 1.
+        targets[:, 0] -= np.log(heuristic_bids(np.array([3600.0]), known)[0, 0])
+        batches = np.random.default_rng(seed).integers(len(inputs), size=(len(rates), self._batch_size))
+        losses = [
+            self._update(inputs[rows], targets[rows].astype(np.float32), np.float32(rate))
+            for rows, rate in zip(batches, rates, strict=True)
+        ]
+        return {"loss": float(np.mean(losses)), "rounds": len(features)}
+
+    def explore(self, episodes: Sequence[Episode], seeds: Sequence[int]) -> np.ndarray:
+        """Plays each episode with its seed's noise added to the weights, and with it subtracted.
+
+        Returns:
+            [episode, added or subtracted, 3] the mean JCT, the return and the rounds.
+        """
+        layout, weights = self._replica.layout, self._replica.weights.numpy()
+        results = np.zeros((len(episodes), 2, 3))
+        for pair, episode, seed in zip(results, episodes, seeds, strict=True):
+            change = self.config.perturbation_std * evolution.noise(seed, layout.size)
+            for result, moved in zip(pair, (weights + change, weights - change), strict=True):
+                cluster = self._start(episode)
+                policy.play(policy.BidWeights(*layout.unpack_arrays(moved).values()), cluster)
+                jobs, now = cluster.jobs, cluster.now
+                ends = np.where(jobs["finished"], jobs["end_time"], now["round"] * cluster.rules.round_seconds)
+                jcts = ends - jobs["submit_time"]
+                result[:] = jcts.mean(), -jcts.sum() / 3600, now["round"] - now["first_round"]
+        return results
+
+    def _start(self, episode: Episode) -> GpuCluster:
+        return start_cluster(self.config, episode["jobs"].view(JOB), episode["rates"])
+
+    def _imitation_step(self, features: tf.Tensor, log_bids: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
+        params = self._replica.params()
+        with tf.GradientTape() as tape:
+            tape.watch(params)
+            errors = squared_error(self._network.log_bids(params, features), log_bids)
+            loss = tf.reduce_mean(errors / tf.square(policy.BID_SCALES))
+        self._replica.apply(tape.gradient(loss, params), rate)
+        return loss

@@ -1,0 +1,94 @@
+"""The commands `dl2` and `dl2_compare`. Each takes the flags of two systems, `dl2` and `scheduler`, and runs one."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from tfdist.console import show
+from tfdist.dl2.config import DL2Config, TraceComparisonConfig
+from tfdist.errors import UserError
+from tfdist.scheduler.config import PolicySearchSettings, SchedulerConfig, WorkloadComparisonConfig
+from tfdist.settings import Settings, flag
+
+if TYPE_CHECKING:
+    from tfdist.training.hooks import Hook
+
+S = TypeVar("S", bound=Settings)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DL2Flags(DL2Config, PolicySearchSettings):
+    """What the command line of `tfdist dl2` may hold."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DL2CompareFlags(TraceComparisonConfig, WorkloadComparisonConfig):
+    """What the command line of `tfdist dl2_compare` may hold."""
+
+    json: bool = flag(False, "Print JSON in place of the table.")
+    plot: str | None = flag(None, "Draw the JCTs, the queue and the cluster's use into this image file.", place=True)
+    jobs_out: str | None = flag(None, "Write each job's figures under each scheduler to this CSV file.", place=True)
+
+
+def train(flags: DL2Flags, hooks: Sequence[Hook] = ()) -> None:
+    """Trains on the simulator that the flags or the run's folder name, or serves as one task of a cluster that does."""
+    from tfdist.dl2.trainer import DL2
+    from tfdist.scheduler.trainer import SchedulerTrainer
+    from tfdist.training import launch, restoring
+
+    if flags.eval_every:
+        raise UserError("dl2 evaluates on its validation traces and keeps `best` by itself: use --val_interval")
+    stored = restoring.preview(DL2, flags).as_dict()
+    if flags.general_cluster or flags.workload is not None or stored.get("general_cluster"):
+        _refuse(flags, SchedulerConfig, "is for the original's simulator, and has no effect on the general cluster.")
+        launch.train(SchedulerTrainer, _narrowed(flags, SchedulerConfig), hooks=hooks)
+    else:
+        _refuse(flags, DL2Config, "is for the general cluster. Add --preset=workload.")
+        launch.train(DL2, _narrowed(flags, DL2Config), hooks=hooks)
+
+
+def compare(flags: DL2CompareFlags) -> None:
+    """Prints every scheduler's figures. One that fails is left out, and reported as an error at the end."""
+    from tfdist.dl2.comparison import compare as compare_on_traces
+    from tfdist.jobs.comparison import JobsFile
+    from tfdist.jobs.plot import ComparisonPlot
+    from tfdist.scheduler.comparison import compare as compare_on_workloads
+
+    plot = ComparisonPlot(flags.plot) if flags.plot else None
+    inputs = [flags.workload, flags.throughputs, flags.trace, flags.speed_file]
+    jobs_file = JobsFile(flags.jobs_out, inputs) if flags.jobs_out else None
+    if flags.workload is None:
+        _refuse(
+            flags, TraceComparisonConfig, "is for the general cluster. Add --workload=FILE, or --workload=generated."
+        )
+        comparison = compare_on_traces(flags)
+    else:
+        _refuse(
+            flags,
+            WorkloadComparisonConfig,
+            "is for the original's simulator, and has no effect with --workload. The general cluster has --nodes, "
+            "--gpus_per_node, --throughputs, --round_seconds and --restart_seconds.",
+        )
+        comparison = compare_on_workloads(flags)
+    if comparison.results:
+        show(json.dumps(comparison.figures) if flags.json else comparison.table)
+        if jobs_file:
+            jobs_file.save(comparison)
+        if plot:
+            plot.save(comparison)
+    if comparison.failures:
+        raise UserError("\n".join(comparison.failures))
+
+
+def _refuse(flags: Settings, chosen: type[Settings], reason: str) -> None:
+    """Refuses a flag that only the other simulator has, since it would silently do nothing."""
+    if strays := sorted(flags.non_default() - chosen.defaults().keys() - {"json", "plot", "jobs_out"}):
+        raise UserError(f"--{strays[0]} {reason}")
+
+
+def _narrowed(flags: Settings, chosen: type[S]) -> S:
+    values = {name: getattr(flags, name) for name in flags.given & chosen.flags().keys()}
+    return chosen.of(**values)
