@@ -10,11 +10,11 @@ from typing import Any
 import measure
 import profiling
 
-from tfdist.dl2.acting.actor import Actor
 from tfdist.dl2.config import DL2Config
-from tfdist.envs.scheduling.settings import HEURISTICS
-from tfdist.envs.scheduling.simulation import Simulation, run_baseline
-from tfdist.envs.scheduling.traces import generate_traces
+from tfdist.dl2.decisions.actor import TraceActor
+from tfdist.dl2.simulator.settings import HEURISTICS
+from tfdist.dl2.simulator.simulation import Simulation, run_baseline
+from tfdist.dl2.simulator.traces import generate_traces
 
 ORIGINAL_RATE = 790
 TASK = ["dl2", "--nocorrected", "--training_mode=SL+RL", "--val_dataset=0"]
@@ -52,7 +52,7 @@ def profile(config: DL2Config, steps: int) -> dict[str, Any]:
     worker.learn(config.sl_steps, 10, 1, 0, False)
     parts = {
         "simulator": [(Simulation, "open_slot"), (Simulation, "close_slot")],
-        "acting": [(Actor, "schedule")],
+        "acting": [(TraceActor, "schedule")],
         "learning": [(worker._phases["RL"], "_update")],
     }
     with profiling.cpu_seconds(parts) as spent:

@@ -15,8 +15,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tfdist.dl2.compare_config import CompareConfig
-from tfdist.dl2.comparison import general
+from tfdist.scheduler.comparison import compare
+from tfdist.scheduler.config import WorkloadComparisonConfig
 
 RESULTS = Path(__file__).resolve().parent / "results" / "dl2_workload.json"
 LOADS = ("load-0.5", "load-1.0", "load-2.0")
@@ -34,13 +34,13 @@ def train(data: Path, flags: list[str]) -> float:
 
 def judge(data: Path, run_dir: Path, load: str, rival: str) -> dict[str, float]:
     """What `dl2_compare` gives for the run's best policy, and its mean JCT relative to the rival's."""
-    config = CompareConfig(
+    config = WorkloadComparisonConfig(
         workload=f"{data}/eval/{load}",
         throughputs=f"{data}/throughputs.csv",
         checkpoint=str(run_dir),
         baselines=(rival,),
     )
-    figures = general.compare(config).figures
+    figures = compare(config).figures
     return {**figures["learned"], f"against_{rival}": figures["learned"]["mean_jct"] / figures[rival]["mean_jct"] - 1}
 
 

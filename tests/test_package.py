@@ -10,15 +10,15 @@ import sys
 from tests.helpers import ROOT
 from tfdist import jit
 
-SYSTEMS = {"async_q", "unreal", "ppo", "a3c", "thought_sc2", "dl2"}
+SYSTEMS = {"async_q", "unreal", "ppo", "a3c", "thought_sc2", "dl2", "scheduler"}
 LAYERS = [
     {"console", "errors", "jit"},
     {"limits", "plotting", "watchdog", "json_values"},
-    {"settings"},
+    {"settings", "tables"},
     {"nn", "envs", "checkpoint"},
     {"cluster"},
     {"training"},
-    {"rl"},
+    {"rl", "jobs"},
     SYSTEMS,
     {"tools"},
     {"cli"},

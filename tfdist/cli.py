@@ -59,9 +59,9 @@ COMMANDS = {
     "unreal": Command(
         "Train UNREAL: A3C with auxiliary tasks.", "tfdist.unreal.config:UnrealConfig", "tfdist.unreal.trainer:main"
     ),
-    "dl2": Command("Train the DL2 cluster scheduler.", "tfdist.dl2.config:DL2Config", "tfdist.dl2.trainer:main"),
+    "dl2": Command("Train the DL2 cluster scheduler.", "tfdist.tools.dl2:DL2Flags", "tfdist.tools.dl2:train"),
     "dl2_compare": Command(
-        "Run a workload through every scheduler.", "tfdist.dl2.compare_config:CompareConfig", "tfdist.dl2.compare:main"
+        "Run a workload through every scheduler.", "tfdist.tools.dl2:DL2CompareFlags", "tfdist.tools.dl2:compare"
     ),
     "evaluate": Command(
         "Play a checkpoint or a run. Flags of the command that trained it override its stored settings.",

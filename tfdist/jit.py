@@ -1,4 +1,4 @@
-"""How numba compiles a function for Python to call."""
+"""How numba compiles a function, for Python or for other compiled code to call."""
 
 import ast
 import functools
@@ -10,10 +10,23 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
+from numba.extending import register_jitable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Decorator = Callable[[Function], Function]
 
-_IMPORTS_THE_COMPILER = re.compile(r"^(import numba|from (numba|\S+\.jit|\S+\.compiled)\b)", re.MULTILINE)
+# One element of a structured array. Compiled code reads and writes its fields as attributes, and Python by name.
+Record = Any
+
+# These three are for functions that compiled code calls. They get no wrapper for Python, which would take longer to
+# compile than they do. Counting references to every array of a simulator at each call would cost more than the
+# simulation, so only functions that allocate have numba's memory management.
+inner: Decorator = register_jitable(error_model="numpy", _nrt=False, forceinline=True)
+inner_allocating: Decorator = register_jitable(error_model="numpy", _nrt=True)
+# This one may reorder sums and fuse multiply-adds. That suits a network, but a simulator must round as NumPy does.
+inner_vectorised: Decorator = register_jitable(error_model="numpy", _nrt=False, fastmath={"contract", "reassoc"})
+
+_IMPORTS_THE_COMPILER = re.compile(r"^(import numba|from (numba|\S+\.jit)\b)", re.MULTILINE)
 
 
 def compiled(function: Function) -> Function:

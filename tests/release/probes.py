@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import tempfile
+import types
 from unittest import mock
 
 import numpy as np
@@ -43,7 +44,11 @@ def resolved(command, *argv):
 
 def settled(command, *argv):
     """The settings that any command works with."""
-    return resolved(command, *argv)[1] if command in TRAINERS else parsed(command, *argv)
+    flags = parsed(command, *argv)
+    if command not in TRAINERS:
+        return flags
+    # The command `dl2` also takes the flags of a second system, which this one does not have.
+    return types.SimpleNamespace(**flags.as_dict() | resolved(command, *argv)[1].as_dict())
 
 
 def values(config, names):

@@ -10,6 +10,7 @@ import pytest
 import tfdist
 from tests import helpers
 from tests.release import probes, runs
+from tfdist.dl2.config import DL2Config
 
 EXPECTED = json.loads((Path(__file__).parent / "runs.json").read_text())
 # The others share their trainer's code for resuming with one of these, and take longer to compile.
@@ -63,6 +64,8 @@ def test_it_plays_and_resumes(name, tmp_path):
     assert after.env_steps >= before.env_steps and after.seconds > before.seconds
     # The first release stored RL's defaults in a run that imitated with those of SL.
     unused = after.settings["sl_defaults"] if before.settings.get("training_mode") == "SL" else ()
+    if before.settings.get("general_cluster"):  # It also stored the other simulator's settings, and read none.
+        unused = before.settings.keys() & DL2Config.defaults().keys() - after.settings.keys()
     folders = ("run_dir", "checkpoint_dir", "log_file")
     kept = {key: value for key, value in before.settings.items() if key not in (run.budget, *folders, *unused)}
     assert {key: after.settings[key] for key in kept} == kept

@@ -6,5 +6,5 @@ gymnasium.register("tfdist/ThoughtGame-v0", "tfdist.envs.thought_game.env:Though
 gymnasium.register("tfdist/StarCraft-v0", "tfdist.envs.starcraft.env:StarCraftEnv")
 gymnasium.register("tfdist/StarCraftStandIn-v0", "tfdist.envs.thought_game.env:StandInEnv")
 gymnasium.register("tfdist/Maze-v0", "tfdist.envs.maze:MazeEnv")
-gymnasium.register("tfdist/ClusterScheduling-v0", "tfdist.envs.scheduling.env:ClusterSchedulingEnv")
-gymnasium.register("tfdist/GpuCluster-v0", "tfdist.envs.gpu_cluster.env:GpuClusterEnv")
+gymnasium.register("tfdist/ClusterScheduling-v0", "tfdist.dl2.simulator.env:ClusterSchedulingEnv")
+gymnasium.register("tfdist/GpuCluster-v0", "tfdist.scheduler.simulator.env:GpuClusterEnv")

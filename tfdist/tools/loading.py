@@ -68,7 +68,7 @@ def load_model(
 def model_class(checkpoint: Checkpoint) -> type[Model[Any]] | None:
     """The model that can read the checkpoint."""
     if checkpoint.command == "dl2" and checkpoint.settings.get("general_cluster"):
-        return pkgutil.resolve_name("tfdist.dl2.general.inference:GeneralModel")
+        return pkgutil.resolve_name("tfdist.scheduler.inference:SchedulerModel")
     if checkpoint.command is not None:
         return pkgutil.resolve_name(_MODELS[checkpoint.command]) if checkpoint.command in _MODELS else None
     candidates = map(pkgutil.resolve_name, dict.fromkeys(_MODELS.values()))
