@@ -12,7 +12,7 @@ import pytest
 
 import tfdist
 from tests.cluster import hanging
-from tests.cluster.running import assert_one_curve, assert_saved_all, host_flags, next_line, run_at
+from tests.cluster.running import assert_one_curve, assert_saved_all, child_named, host_flags, next_line, run_at
 from tests.helpers import Process, metrics, wait_until
 from tests.helpers import tfdist as command
 from tests.toy import Config
@@ -208,3 +208,23 @@ def test_a_cluster_by_hand_goes_on_without_a_hung_worker_or_one_that_takes_no_ca
         chief.popen.terminate()
         assert chief.wait() == 0
     assert_one_curve(tmp_path / "run")
+
+
+HOLD_BOTH_THREADS = """
+from tfdist import watchdog
+from tfdist.cluster import host
+host.WorkerHost.activity = lambda _, note=Path(control, "asked").touch: note() or time.sleep(600)
+with watchdog.timed(None):
+    time.sleep(600)
+"""
+
+
+@pytest.mark.slow
+def test_a_worker_that_a_new_coordinator_cannot_even_connect_to_is_replaced(tmp_path):
+    with start(tmp_path, "--num_workers=2", "--step_timeout=2") as process:
+        line = next_line(tmp_path, process)
+        run_at(tmp_path, "step", HOLD_BOTH_THREADS)
+        wait_until((tmp_path / "asked").exists)
+        child_named(process, "chief").kill()
+        next_line(tmp_path, process, lambda now: now["chief"] != line["chief"])
+        assert process.output.count("has not taken a call") == 1

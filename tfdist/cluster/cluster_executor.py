@@ -36,7 +36,6 @@ class ClusterExecutor(Executor):
         self.tasks = tasks
         self._leader = cluster.leader
         self._silences = silences
-        self._heard: set[int] = set()
         self._workers = {task: device for task, device in _devices(tasks).items() if task.job == "worker"}
         self.workers = len(self._workers)
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
@@ -72,12 +71,11 @@ class ClusterExecutor(Executor):
     def _ask(self, index: int, device: str) -> Any:
         activity, history = _tell(device, "activity", watchdog.history())
         watchdog.learn(history)
-        self._silences.clear(index)
-        self._heard.add(index)
+        self._silences.report_answer(index)
         return activity
 
     def _on_silence(self, index: int, seconds: float) -> None:
-        self._silences.add(index, seconds, was_heard=index in self._heard)
+        self._silences.report_silence(index, seconds)
 
     def _compile(self, reads: Names, trains: Names, rows: Rows) -> Any:
         def unit(rows: Rows, message: tf.Tensor) -> tf.Tensor:

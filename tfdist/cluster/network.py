@@ -6,6 +6,7 @@ import enum
 import ipaddress
 import os
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +23,10 @@ R = TypeVar("R")
 # HTTP/2's opening and an empty SETTINGS frame. The kernel accepts connections for a frozen process too, so a task only
 # counts as present once it has sent something back.
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
-_PROBE_SECONDS = 1.0
+_FRAME_HEADER = struct.Struct(">xHBBI")  # HTTP/2's: the length (here under 64 kB), the type, the flags and the stream.
+_DATA, _HEADERS, _END_STREAM, _END_HEADERS = 0, 1, 1, 4
+_GET_STATUS = b"/tensorflow.WorkerService/GetStatus"
+PROBE_SECONDS = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,18 +67,45 @@ class Answer(enum.Enum):
 
 def probe(task: Task, private: PrivateNetwork | None = None) -> Answer:
     """Asks whether a task's server is there, on the machine's network or on a private one."""
-    address = task.host, task.port
     try:
-        with private.socket() if private else socket.create_connection(address, _PROBE_SECONDS) as connection:
-            if private:
-                connection.settimeout(_PROBE_SECONDS)
-                connection.connect(address)
-            connection.sendall(_GREETING)
+        with _connect(task, private) as connection:
             return Answer.PRESENT if connection.recv(4096) else Answer.SILENT
     except ConnectionRefusedError:
         return Answer.REFUSED
     except OSError:
         return Answer.SILENT
+
+
+def takes_calls(task: Task, private: PrivateNetwork | None = None) -> bool:
+    """Whether the task's server has a thread free for a call. gRPC answers a `probe` without one.
+
+    The request is written by hand, since gRPC's client would start threads, after which this process could not fork.
+    """
+    fields = {b":method": b"POST", b":scheme": b"http", b":path": _GET_STATUS, b":authority": b"tfdist"}
+    fields |= {b"content-type": b"application/grpc", b"te": b"trailers"}
+    headers = b"".join(b"\0%c%b%c%b" % (len(name), name, len(value), value) for name, value in fields.items())
+    frames = [(_HEADERS, _END_HEADERS, headers), (_DATA, _END_STREAM, bytes(5))]  # Five zeros are an empty message.
+    with contextlib.suppress(OSError, struct.error), _connect(task, private) as connection:
+        for kind, flags, payload in frames:
+            connection.sendall(_FRAME_HEADER.pack(len(payload), kind, flags, 1) + payload)
+        with connection.makefile("rb") as reply:
+            while True:
+                length, kind, _, _ = _FRAME_HEADER.unpack(reply.read(_FRAME_HEADER.size))
+                if kind == _HEADERS:
+                    return True
+                reply.read(length)
+    return False
+
+
+@contextlib.contextmanager
+def _connect(task: Task, private: PrivateNetwork | None) -> Iterator[socket.socket]:
+    address = task.host, task.port
+    with private.socket() if private else socket.create_connection(address, PROBE_SECONDS) as connection:
+        if private:
+            connection.settimeout(PROBE_SECONDS)
+            connection.connect(address)
+        connection.sendall(_GREETING)
+        yield connection
 
 
 def probe_all(tasks: Iterable[Task], private: PrivateNetwork | None = None) -> dict[Task, Answer]:
@@ -164,7 +195,7 @@ def standing_in(task: Task, fencing: contextlib.AbstractContextManager[None]) ->
     def answer() -> None:
         while not done.is_set():
             with contextlib.suppress(OSError), listener.accept()[0] as connection:
-                connection.settimeout(_PROBE_SECONDS)
+                connection.settimeout(PROBE_SECONDS)
                 connection.sendall(connection.recv(len(_GREETING))[:1])
 
     require_free(task, patience=3)

@@ -172,7 +172,7 @@ class Supervisor:
                 self._stop(coordinator)
                 return False
             lost = self._roster.update().intersection(members)
-            if not lost and (silent := silences.culprit(self._cluster.workers, self._roster.answering)):
+            if not lost and (silent := silences.culprit(self._cluster.workers, self._roster.answering, self._private)):
                 self._roster.expel(silent)
                 lost = {silent}
             joined = [task for task in self._cluster.workers if task in self._roster.answering and task not in members]
