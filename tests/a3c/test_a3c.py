@@ -11,10 +11,10 @@ from tests.ppo.toys import toy
 from tfdist import WorkerContext, load_checkpoint
 from tfdist.a3c.config import A3CConfig
 from tfdist.a3c.trainer import A3C
-from tfdist.a3c.worker import A3CWorker
 from tfdist.cluster.replica import Replica
+from tfdist.nn.torso import SideEffects
 from tfdist.rl.actor_critic import moments
-from tfdist.rl.data_parallel import Statistics
+from tfdist.rl.data_parallel import SampleMoments
 
 
 def worker_on_a_clock(env_kwargs):
@@ -23,7 +23,7 @@ def worker_on_a_clock(env_kwargs):
     config = A3C.configure(A3CConfig.of(env_name=toy("Clock"), env_kwargs=env_kwargs, **flags), None)
     groups = A3C.groups(config)
     replicas = {group.name: Replica(group) for group in groups}
-    worker = A3CWorker(config, WorkerContext(0, 1, replicas, np.random.default_rng(0)))
+    worker = A3C.new_worker(config, WorkerContext(0, 1, replicas, np.random.default_rng(0)))
     weights = {name: np.full_like(x, 4 if x.shape == (1,) else 0) for name, x in groups[0].weights.items()}
     replica = replicas[groups[0].name]
     replica.load([replica.layout.pack_arrays(weights)])
@@ -44,7 +44,7 @@ def test_returns_and_loss_by_hand_with_an_ending_and_a_time_limit(env_kwargs, re
     assert samples["returns"] == pytest.approx(returns)
 
     batch = tf.nest.map_structure(tf.constant, samples)
-    loss, _ = worker.loss(batch, tf.zeros([4, 2]), tf.fill([4], 4.0), 1.0)
+    loss, _ = worker.objective(tf.nest.map_structure(tf.constant, worker._arrays()), batch, SideEffects())
     advantages = np.array(returns) - 4
     assert float(loss) == pytest.approx(np.mean(advantages * math.log(2) - 0.1 * math.log(2) + 0.5 * advantages**2))
 
@@ -68,5 +68,5 @@ def test_two_workers_learn_memory_continuous_actions_and_masks(name, flags, leas
 
 def test_moments_that_no_worker_has_pushed_yet_carry_no_weight():
     initial = {"observations/mean": np.zeros(1), "observations/variance": np.ones(1)}
-    merged = moments.merged(initial, 32, {"observations": Statistics.of(np.array([[998.0], [1002.0]]))})
+    merged = moments.merged(initial, 32, {"observations": SampleMoments.of(np.array([[998.0], [1002.0]]))})
     assert (merged["observations/mean"], merged["observations/variance"]) == (1000, 4)

@@ -9,11 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfdist.nn import cpu, init
-from tfdist.nn.compiling import Compiler
+from tfdist.nn.compiler import Compiler
 from tfdist.nn.cpu import lstm
-from tfdist.nn.layers import LSTM, Conv2D, Conv2DTranspose, Dense
+from tfdist.nn.layers import LSTM, Conv2D, Conv2DTranspose, Dense, LayerNormReLU
 from tfdist.nn.network import Network, Weight
-from tfdist.nn.normalisation import LayerNormReLU
 
 DRAWN = {"kernel": init.he(1), "bias": init.normal(0.3)}
 # Each is a layer and the shapes of its inputs.

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from tfdist.errors import UserError
-from tfdist.nn.compiling import Compiler
+from tfdist.nn.compiler import Compiler
 from tfdist.nn.network import Network
 from tfdist.nn.torso import SideEffects, Torso
 

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 from tests.ppo.toys import collector, settings, toy
 from tfdist.errors import UserError
-from tfdist.nn.compiling import Compiler
+from tfdist.nn.compiler import Compiler
 from tfdist.ppo.config import GymConfig
 from tfdist.rl.actor_critic import moments
 from tfdist.rl.actor_critic.network import ActorCritic
-from tfdist.rl.data_parallel import Statistics, shuffled_batches
+from tfdist.rl.data_parallel import SampleMoments
+from tfdist.rl.learner import shuffled_batches
 
 
 def distribution_of(config):
@@ -70,7 +71,7 @@ def test_moments_merged_in_parts_are_those_of_the_whole(sizes):
     running, count = moments.initial(GymConfig(observation_shape=(2,))), 0
     for size in sizes:
         running = moments.merged(
-            running, count, {name: Statistics.of(array[count : count + size]) for name, array in whole.items()}
+            running, count, {name: SampleMoments.of(array[count : count + size]) for name, array in whole.items()}
         )
         count += size
     for name, array in whole.items():
@@ -113,7 +114,7 @@ class TenTimesTheTime:
 
 def clock_rollouts(**kwargs):
     worker = collector(settings(toy("Clock"), env_kwargs=json.dumps(kwargs), gamma=0.5, gae_lambda=1.0))
-    worker.predictor = TenTimesTheTime()
+    worker._predictor = TenTimesTheTime()
     return worker.collect
 
 

@@ -13,7 +13,7 @@ from tests.helpers import tfdist
 from tests.ppo.toys import collector, settings, toy
 from tfdist import load_checkpoint, load_model
 from tfdist.errors import UserError
-from tfdist.ppo.worker import sequence_batches
+from tfdist.ppo.trainer import sequence_batches
 from tfdist.rl import distributions
 from tfdist.rl.actor_critic import environment
 from tfdist.rl.actor_critic.network import ActorCritic
@@ -68,7 +68,7 @@ def test_sequences_replay_what_was_acted_with_the_memory_cleared_at_every_episod
     replayed = worker.network(params, batch, length=6)
     assert replayed.head.numpy() == pytest.approx(heads, abs=1e-6)
     # At the time limit, the last observation is valued with the memory of its own episode.
-    last = {"numbers": tf.constant([[3.0]]), "starts": tf.zeros([1, 1]), "states": replayed.states[1:2]}
+    last = {"numbers": tf.constant([[3.0]]), "states": replayed.states[1:2]}
     assert samples["returns"][1] == pytest.approx(1 + 0.99 * worker.network(params, last).values[0].numpy(), abs=1e-5)
 
 
@@ -91,7 +91,7 @@ def test_a_masked_action_is_never_taken_and_the_best_of_the_others_is_learned(tm
 def test_the_loss_sees_the_mask():
     worker = collector(settings(toy("Doors"), env_kwargs='{"form": "method"}'))
     batch = {name: tf.constant(array[:1]) for name, array in worker.collect(envs=1, steps=2)[0].items()}
-    step = worker.differentiate(batch | {"advantages": tf.ones(1)}, length=1)
+    step = worker.learner.differentiate(batch | {"advantages": tf.ones(1)})
     assert step.report["policy/entropy"].numpy() == pytest.approx(np.log(2), abs=1e-3)
     assert (step.gradients["policy/head/bias"].numpy() != 0).tolist() == batch["masks"][0].numpy().tolist()
     assert not settings(toy("Doors"), use_action_mask=False).masked
@@ -110,14 +110,14 @@ def test_a_mask_that_makes_no_sense_is_refused(mask, message):
 
 
 def test_images_and_numbers_both_reach_the_network_and_the_rest_is_said_to_be_skipped(capsys):
-    config = settings(toy("Signs"), image_size=36, convolutions="small", lstm_size=2)
+    config = settings(toy("Signs"), image_size=36, convolutions="small", lstm_size=2, sequence_length=4)
     said = capsys.readouterr().err
     assert "note is skipped" in said and "log is skipped" in said and "view as one RGB image" in said
     worker = collector(config)
     samples, _ = worker.collect(envs=1, steps=24)
     assert (samples["images"].shape, samples["numbers"].shape) == ((24, 36, 36, 3), (24, 2))
     assert len(np.unique(samples["old_heads"].round(7), axis=0)) == 4
-    step = tf.function(lambda batch: worker.compiler.function(worker.differentiate)(batch, 4))(samples)
+    step = worker.compiler.function(worker.learner.differentiate)(samples)
     assert all(np.any(gradient) for gradient in step.gradients.values())
 
 

@@ -9,8 +9,7 @@ from gymnasium import spaces
 from tfdist import WorkerContext
 from tfdist.cluster.replica import Replica
 from tfdist.ppo.config import GymConfig
-from tfdist.ppo.trainer import GymPPO
-from tfdist.ppo.worker import GymWorker
+from tfdist.ppo.trainer import PPO
 
 SPACES = {
     "discrete": spaces.Discrete(3, start=-1),
@@ -177,11 +176,11 @@ def toy(name):
 
 
 def settings(env_name, **values):
-    return GymPPO.configure(GymConfig.of(env_name=env_name, **values), None)
+    return PPO.configure(GymConfig.of(env_name=env_name, **values), None)
 
 
 def collector(config):
     """A worker with fresh weights and without the compiled update."""
-    replicas = {group.name: Replica(group) for group in GymPPO.groups(config)}
-    with mock.patch("tfdist.ppo.worker.MinibatchLoop"):
-        return GymWorker(config.replace(num_envs=1), WorkerContext(0, 1, replicas, np.random.default_rng(0)))
+    replicas = {group.name: Replica(group) for group in PPO.groups(config)}
+    with mock.patch("tfdist.rl.learner.Learner.warm_up"):
+        return PPO.new_worker(config.replace(num_envs=1), WorkerContext(0, 1, replicas, np.random.default_rng(0)))

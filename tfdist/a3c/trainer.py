@@ -1,20 +1,58 @@
-"""A step of `tfdist a3c`: whichever worker is done first reports, and is given more to do."""
+"""A3C. Each worker collects short rollouts and takes a step on each, and whichever is done first is given more."""
 
 import math
 from concurrent.futures import Future
 from typing import Any
 
-from tfdist.a3c.config import A3CConfig
-from tfdist.a3c.inference import A3CModel
-from tfdist.a3c.worker import A3CWorker
+import tensorflow as tf
+
+from tfdist.a3c.config import A3CConfig, PlayingConfig
 from tfdist.cluster.groups import Group
-from tfdist.nn.layout import Arrays
+from tfdist.cluster.worker import WorkerContext
+from tfdist.envs import normalising
+from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.optimizers import RMSProp
-from tfdist.rl import episodes
-from tfdist.rl.actor_critic.trainer import ActorCriticSystem
-from tfdist.rl.actor_critic.worker import WEIGHTS
+from tfdist.rl import episodes, losses
+from tfdist.rl.actor_critic import moments
+from tfdist.rl.actor_critic.inference import ActorCriticModel
+from tfdist.rl.actor_critic.trainer import WEIGHTS, ActorCriticSystem, ActorCriticWorker, Prediction
+from tfdist.rl.data_parallel import SampleMoments
 from tfdist.training.budget import StepBudget
 from tfdist.training.session import Report, Session
+
+
+class A3CWorker(ActorCriticWorker[A3CConfig]):
+    """Holds environments of its own, and waits for no other worker."""
+
+    def __init__(self, config: A3CConfig, context: WorkerContext, system: ActorCriticSystem[A3CConfig]) -> None:
+        super().__init__(config, context, system)
+        self.add_envs(config.envs_per_worker)
+        self.sequence_length = config.rollout_steps
+        self.learner = self.new_learner()
+        self.learner.update(self.example(config.rollout_size), rate=0.0)  # This compiles it.
+
+    def learn(
+        self, step: int, updates: int, learning_rate: float, statistics: normalising.Statistics | None = None
+    ) -> dict[str, Any]:
+        """Takes that many updates, from the global `step` on. Returns the ended episodes and the last scalars."""
+        config, ended = self.config, []
+        self.envs.begin_unit(statistics)
+        for update in range(updates):
+            samples, games = self.collect(config.envs_per_worker, config.rollout_steps)
+            ended += games
+            rollout = {name: SampleMoments.of(array) for name, array in moments.measured(samples).items()}
+            # The last push of the moments replaces the others, so they have seen one worker's share of the steps.
+            self.follow_moments(rollout, seen=step // self.context.count + update * config.rollout_size)
+            scalars = self.learner.update(samples, learning_rate)
+        steps = updates * config.rollout_size
+        return {"steps": steps, "episodes": ended, "scalars": scalars, "findings": self.envs.findings()}
+
+
+class A3CModel(ActorCriticModel):
+    """A checkpoint of `tfdist a3c`."""
+
+    system = "a3c"
+    config_class = PlayingConfig
 
 
 class A3C(ActorCriticSystem[A3CConfig]):
@@ -33,6 +71,13 @@ class A3C(ActorCriticSystem[A3CConfig]):
     def trained_group(cls, config: A3CConfig, weights: Arrays) -> Group:
         optimizer = RMSProp(config.rmsprop_decay, epsilon=config.rmsprop_epsilon)
         return Group(WEIGHTS, weights, optimizer, apply_on_ps=config.exchange_period == 1, asynchronous=True)
+
+    def loss(self, batch: Params, new: Prediction) -> tuple[tf.Tensor, Params]:
+        config = self.config
+        terms = losses.actor_critic(new.log_probs, new.entropies, new.values, batch["returns"], config.entropy_weight)
+        policy, value = map(tf.reduce_mean, terms)
+        report = {"loss/policy": policy, "loss/value": value, "policy/entropy": tf.reduce_mean(new.entropies)}
+        return policy + config.value_weight * value, report
 
     def step(self, session: Session) -> Report:
         config = self.config

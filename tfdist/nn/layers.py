@@ -1,5 +1,6 @@
 """The layers, with their weights laid out as TF1 stored them. Images have their channels last."""
 
+import math
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -196,3 +197,21 @@ class BatchNorm(Layer):
             updates[f"{self.name}/moving_variance"] = self._DECAY * variance + (1 - self._DECAY) * unbiased
             mean, variance = batch_mean, batch_variance
         return (x - mean) * (tf.math.rsqrt(variance + self._EPSILON) * gamma) + beta
+
+
+class LayerNormReLU(Layer):
+    """relu(gamma (x - mean) / sqrt(variance + epsilon) + beta), over all the numbers of each sample.
+
+    This is layer normalisation (Ba et al. 2016, arXiv 1607.06450). A convolution's whole output is one sample, and
+    every number of it has its own gamma and beta.
+    """
+
+    EPSILON = 1e-5
+
+    def __init__(self, name: str, shape: Shape) -> None:
+        self.shape, self.size = shape, math.prod(shape)
+        self.weights = {f"{name}/gamma": Weight(shape, init.ones), f"{name}/beta": Weight(shape, init.zeros)}
+
+    def forward(self, x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> tf.Tensor:
+        mean, variance = tf.nn.moments(x, axes=list(range(1, len(self.shape) + 1)), keepdims=True)
+        return tf.nn.relu((x - mean) * tf.math.rsqrt(variance + self.EPSILON) * gamma + beta)

@@ -1,28 +1,158 @@
-"""An iteration of `tfdist ppo`: every worker collects a rollout, and then all of them update together, or one does."""
+"""PPO (Schulman et al. 2017, arXiv 1707.06347). In an iteration every worker collects a rollout, and then all of them
+learn from it together, or one does.
+"""
 
 import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
 
 from tfdist.cluster.groups import Group
+from tfdist.cluster.peers import Peers
+from tfdist.cluster.worker import WorkerContext
 from tfdist.console import log
-from tfdist.nn.layout import Arrays
+from tfdist.envs import normalising
+from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.optimizers import Adam
-from tfdist.ppo.config import GymConfig
-from tfdist.ppo.inference import GymModel
-from tfdist.ppo.worker import GymWorker, possible_learners
+from tfdist.nn.torso import SideEffects
+from tfdist.ppo.config import GymConfig, PlayingConfig
 from tfdist.rl import data_parallel, episodes
-from tfdist.rl.actor_critic.trainer import ActorCriticSystem
-from tfdist.rl.actor_critic.worker import WEIGHTS
+from tfdist.rl.actor_critic import moments
+from tfdist.rl.actor_critic.inference import ActorCriticModel
+from tfdist.rl.actor_critic.network import ActorCritic
+from tfdist.rl.actor_critic.trainer import WEIGHTS, ActorCriticSystem, ActorCriticWorker, Prediction
+from tfdist.rl.environments import Episode
+from tfdist.rl.learner import shuffled_batches
+from tfdist.rl.losses import clipped_surrogate, squared_error
 from tfdist.training.session import Session
 from tfdist.training.system import Report
 
+_MOST_STEPS_PER_CALL = 64
 
-class GymPPO(ActorCriticSystem[GymConfig]):
+
+class PPOWorker(ActorCriticWorker[GymConfig]):
+    """Holds its share of the environments, and does an iteration's update or its part of it."""
+
+    def __init__(self, config: GymConfig, context: WorkerContext, system: ActorCriticSystem[GymConfig]) -> None:
+        super().__init__(config, context, system)
+        self.add_envs(math.ceil(config.num_envs / context.count))
+        self.sequence_length = length = config.whole_steps
+        samples, torso = config.num_envs * config.rollout_steps, self.network.torso
+        self._batch_size = min(config.batch_size, samples) // length * length
+        # The weights that collected the rollout, for a torso whose old policy has to be computed again.
+        self._old = tf.Variable(context.replicas[WEIGHTS].weights) if torso and not torso.is_repeatable else None
+        # With overlap: a rollout that has not been learnt from yet, as the arguments of `_update`.
+        self._waiting: tuple[Arrays, tf.Tensor | None, list[int], int, int] | None = None
+        steps = min(_MOST_STEPS_PER_CALL, math.ceil(config.epochs * samples / self._batch_size))
+        learner = self.new_learner(example=self.example(length), batch_size=self._batch_size, steps_per_call=steps)
+        self.learner = context.closing(learner)
+        learners = possible_learners(config.learners, self.network)
+        if data_parallel.learns_alone(context, learners, self.sharing_pays(context.count)):
+            self.learner.warm_up()
+
+    def objective(self, params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
+        """Adds the old policy's probabilities to the batch, and measures how far the policy has moved from them."""
+        if self._old is not None:
+            # Dropout and batch normalisation change the policy in training, but the ratio should measure only the
+            # update. So the old weights go through the same minibatch, with the same units dropped.
+            old, old_effects = self.context.replicas[WEIGHTS].layout.unpack(self._old.read_value()), SideEffects()
+            old_heads = self.network({**params, **old}, batch, self.sequence_length, old_effects).head
+            batch, effects.seeds = {**batch, "old_heads": old_heads}, old_effects.seeds
+        batch = {**batch, "old_log_probs": self.distribution.log_prob(batch["old_heads"], batch["actions"])}
+        batch, new = self.predict(params, batch, effects)
+        loss, report = self.system.loss(batch, new)
+        log_ratio = new.log_probs - batch["old_log_probs"]
+        change = tf.exp(log_ratio) - 1
+        return loss, {
+            **report,
+            "policy/entropy": tf.reduce_mean(new.entropies),
+            "policy/approx_kl": tf.reduce_mean(change - log_ratio),
+            "policy/clip_fraction": tf.reduce_mean(tf.cast(tf.abs(change) > self.config.clip_range, tf.float32)),
+        }
+
+    def sharing_pays(self, workers: int) -> bool:
+        """Whether that many workers are quicker learning together."""
+        return data_parallel.pays(self.network, self._batch_size, workers)
+
+    def iterate(
+        self,
+        peers: Peers,
+        learners: str,
+        steps: int,
+        steps_before: int,
+        learning_rate: float,
+        statistics: normalising.Statistics | None = None,
+    ) -> Any:
+        """Collects this worker's share of the rollout, and learns if it is among the `learners`."""
+        self.envs.begin_unit(statistics)
+        idle = 1 if learners == "overlap" else 0
+        envs = [0] * idle + [len(share) for share in np.array_split(range(self.config.num_envs), peers.count - idle)]
+        samples, scalars = self.example(0), {}
+        ended: list[Episode] = []
+        if envs[peers.rank]:
+            samples, ended = self.collect(envs[peers.rank], steps)
+        old_weights = None if self._old is None else self.context.replicas[WEIGHTS].weights.read_value()
+        waiting, self._waiting = self._waiting, None
+        if waiting and learners == "overlap":
+            scalars = self._update(Peers(), *waiting, learning_rate)
+
+        if learners == "all" or peers.count == 1:
+            scalars = self._update(peers, samples, old_weights, envs, steps, steps_before, learning_rate)
+        elif parts := peers.gather(samples):
+            samples = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(samples)}
+            if learners == "overlap":
+                self._waiting = samples, old_weights, envs, steps, steps_before
+            else:
+                scalars = self._update(Peers(), samples, old_weights, envs, steps, steps_before, learning_rate)
+        data_parallel.push_once(peers, self.context)
+        return {"episodes": ended, "scalars": scalars, "findings": self.envs.findings()}
+
+    def _update(
+        self,
+        learners: Peers,
+        samples: Arrays,
+        old_weights: tf.Tensor | None,
+        envs: list[int],
+        steps: int,
+        steps_before: int,
+        learning_rate: float,
+    ) -> dict[str, Any]:
+        """Runs every epoch. Returns scalars by tag, most of them from the last minibatch."""
+        if self._old is not None:
+            self._old.assign(old_weights)
+        config, scalars = self.config, {"train/learning_rate": learning_rate}
+        rollout = data_parallel.pooled_moments(
+            learners, {"advantages": samples["advantages"], **moments.measured(samples)}
+        )
+        _, mean, variance = rollout["advantages"]
+        if rollout["returns"].variance > 0:
+            scalars["train/explained_variance"] = 1 - variance / rollout["returns"].variance
+        # The moments move first, so that saved weights have been trained with the moments saved beside them.
+        self.follow_moments(rollout, steps_before)
+        samples = {**samples, "advantages": (samples["advantages"] - float(mean)) / (math.sqrt(variance) + 1e-10)}
+
+        rng = np.random.default_rng([config.seed, steps_before])
+        batches = sequence_batches(rng, envs, steps, config.whole_steps, self._batch_size, config.epochs)
+        rates = np.full(len(batches), learning_rate)
+        return scalars | self.learner.run(samples, batches, rates, learners, [steps * n for n in envs])
+
+
+class PPOModel(ActorCriticModel):
+    """A checkpoint of `tfdist ppo`."""
+
+    system = "ppo"
+    config_class = PlayingConfig
+
+
+class PPO(ActorCriticSystem[GymConfig]):
     """Synchronous: every update learns from one rollout of all the environments."""
 
     name = "ppo"
     config_class = GymConfig
-    worker_class = GymWorker
-    model_class = GymModel
+    worker_class = PPOWorker
+    model_class = PPOModel
     summary_secs = 0.0
 
     def __init__(self, config: GymConfig) -> None:
@@ -32,6 +162,15 @@ class GymPPO(ActorCriticSystem[GymConfig]):
     @classmethod
     def trained_group(cls, config: GymConfig, weights: Arrays) -> Group:
         return Group(WEIGHTS, weights, Adam(epsilon=config.adam_epsilon))
+
+    def loss(self, batch: Params, new: Prediction) -> tuple[tf.Tensor, Params]:
+        """The batch has `old_log_probs`, standardised `advantages` and `returns`, beside the other samples."""
+        config = self.config
+        surrogates = clipped_surrogate(new.log_probs, batch["old_log_probs"], batch["advantages"], config.clip_range)
+        clip, entropy = tf.reduce_mean(surrogates), tf.reduce_mean(new.entropies)
+        value = tf.reduce_mean(squared_error(new.values, batch["returns"]))
+        report = {"loss/clip": clip, "loss/value": value}
+        return clip + config.value_weight * value - config.entropy_weight * entropy, report
 
     def step(self, session: Session) -> Report:
         config, left = self.config, self.config.total_steps - session.step
@@ -59,4 +198,22 @@ class GymPPO(ActorCriticSystem[GymConfig]):
         return Report(steps * config.num_envs, steps * config.num_envs, scalars, episodes.progress(session.state))
 
 
-main = GymPPO.main
+def sequence_batches(
+    rng: np.random.Generator, envs: Sequence[int], steps: int, length: int, batch_size: int, epochs: int
+) -> np.ndarray:
+    """`shuffled_batches` of whole sequences, from workers with so many environments of `steps` rows each.
+
+    Where `length` does not divide the steps, an environment's last sequence overlaps the one before it.
+    """
+    offsets = np.minimum(np.arange(0, steps, length), steps - length)
+    firsts = (steps * np.arange(sum(envs))[:, None] + offsets).ravel()
+    chosen = shuffled_batches(rng, [len(offsets) * n for n in envs], batch_size // length, epochs)
+    return (firsts[chosen][..., None] + np.arange(length)).reshape(len(chosen), -1)
+
+
+def possible_learners(learners: str, network: ActorCritic) -> str:
+    """The flag `--learners`. A torso with batch normalisation has to see each minibatch whole, on one worker."""
+    return "one" if learners != "overlap" and network.torso and network.torso.mixes_rows else learners
+
+
+main = PPO.main

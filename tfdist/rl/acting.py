@@ -20,7 +20,7 @@ from tfdist.envs.normalising import Scaling
 from tfdist.envs.parts import Part, part_of
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
-from tfdist.rl.policies import Categorical, Distribution, restrict
+from tfdist.rl.distributions import Categorical, Distribution, restrict
 
 STATE, REWARD = "state", "reward"
 _EMULATOR_GREY = (0.2989, 0.5870, 0.1140)  # The weights of red, green and blue in ALE's grey screen.

@@ -6,7 +6,7 @@ steps, so only gradients travel, and the ps hears of the update once it is whole
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
@@ -19,7 +19,7 @@ from tfdist.cluster.tensorflow_setup import inter_op_threads
 from tfdist.cluster.worker import WorkerContext
 from tfdist.console import log
 from tfdist.nn import ops
-from tfdist.nn.compiling import Compiler, on_gpu
+from tfdist.nn.compiler import Compiler, on_gpu
 from tfdist.nn.layers import BatchNorm, Conv2D
 from tfdist.nn.layout import Arrays, Layout, Params
 from tfdist.nn.network import Network
@@ -70,19 +70,6 @@ def push_once(peers: Peers, context: WorkerContext) -> None:
             replica.push_nothing()
 
 
-def shuffled_batches(rng: np.random.Generator, sizes: Sequence[int], batch_size: int, epochs: int) -> np.ndarray:
-    """The rows [minibatches, batch_size] of `epochs` shuffled passes over rollouts of those sizes, laid end to end.
-
-    A pass deals from each rollout in proportion to its size, so that its worker has an even part of every minibatch.
-    Where the sizes do not divide, a minibatch runs on into the next pass. So all are full, and fit one XLA program.
-    """
-    rollouts = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
-    shuffled = np.hstack([rng.permuted(np.tile(rows, (epochs, 1)), axis=1) for rows in rollouts])
-    turns = np.concatenate([(np.arange(size) + 0.5) / max(size, 1) for size in sizes])
-    passes = shuffled[:, np.argsort(turns, kind="stable")]
-    return np.resize(passes, (math.ceil(passes.size / batch_size), batch_size))
-
-
 def pays(network: Network, batch_size: int, workers: int) -> bool:
     """Whether sharing a minibatch's arithmetic saves more time than adding up its gradient takes."""
     multiply_adds, gpu = network.size, on_gpu()
@@ -96,7 +83,7 @@ def pays(network: Network, batch_size: int, workers: int) -> bool:
     return alone / workers + sums * _SUM_SECONDS + 4 * network.size / _SUM_BYTES_PER_SECOND < alone
 
 
-class Statistics(NamedTuple):
+class SampleMoments(NamedTuple):
     """The mean and variance of `size` samples."""
 
     size: int
@@ -122,19 +109,19 @@ class Statistics(NamedTuple):
         return cls(size, mean, variance)
 
 
-def statistics(peers: Peers, samples: Arrays) -> dict[str, Statistics]:
-    """Of each array, over the samples of all workers."""
-    own = {name: Statistics.of(array) for name, array in samples.items()}
+def pooled_moments(peers: Peers, samples: Arrays) -> dict[str, SampleMoments]:
+    """The moments of each array, over the samples of all workers."""
+    own = {name: SampleMoments.of(array) for name, array in samples.items()}
     parts = peers.exchange([own] * peers.count)
-    return {name: Statistics.pooled(part[name] for part in parts) for name in samples}
+    return {name: SampleMoments.pooled(part[name] for part in parts) for name in samples}
 
 
-class ParallelLoop:
-    """Takes the steps of `apply(differentiate(minibatch), rate)`, with every worker holding a part of each minibatch.
+class AllReduceStep:
+    """`apply(differentiate(minibatch), rate)`, where every worker holds a shard of the minibatch.
 
-    The largest gradient usually belongs to a late layer, and so is ready early. It is summed on a second thread while
-    the backward pass goes on, which hides most of a slow network's delay. `ops.batch_moments` are those of the whole
-    minibatch, at the price of a sum for each, and another for its gradient.
+    The largest gradient usually belongs to a late layer, and so is ready early. It is all-reduced on a second thread
+    while the backward pass goes on, which hides most of a slow link's delay. `ops.batch_moments` gives the moments of
+    the whole minibatch, which costs one more all-reduce for each call, and another for its gradient.
     """
 
     def __init__(self, differentiate: Differentiate, apply: Apply, compiler: Compiler, example: Arrays) -> None:
@@ -163,22 +150,10 @@ class ParallelLoop:
         self._means = compiler.graph(means, [specs, tf.TensorSpec([])])
         self._apply = compiler.on_arrays(apply_sums)
 
-    def run(
-        self, peers: Peers, samples: Arrays, sizes: Sequence[int], indices: np.ndarray, rates: np.ndarray
-    ) -> dict[str, np.ndarray]:
-        """`MinibatchLoop.run`, on every worker at once.
-
-        `samples` are this worker's own. `indices` count through those of all workers, who have `sizes` of them.
-        """
-        for rows, rate in zip(indices - sum(sizes[: peers.rank]), rates, strict=True):
-            own = rows[(rows >= 0) & (rows < sizes[peers.rank])]
-            report = self.step(peers, {name: samples[name][own] for name in self._example}, len(own) / len(rows), rate)
-        return report
-
-    def step(self, peers: Peers, part: Arrays, weight: float, rate: float) -> dict[str, np.ndarray]:
-        """One step, in which this worker's `part` is the fraction `weight` of the minibatch. That may be 0."""
-        self._peers, part = peers, part if weight else self._example
-        batch = {name: tf.constant(part[name], array.dtype) for name, array in self._example.items()}
+    def __call__(self, peers: Peers, shard: Arrays, weight: float, rate: float) -> dict[str, np.ndarray]:
+        """One step, in which this worker's `shard` is the fraction `weight` of the minibatch. That may be 0."""
+        self._peers, shard = peers, shard if weight else self._example
+        batch = {name: tf.constant(shard[name], array.dtype) for name, array in self._example.items()}
         self._early = None
         rest = self._means(batch, tf.constant(weight, tf.float32))
         early = self._early and self._early.result()
@@ -200,3 +175,9 @@ class ParallelLoop:
 
     def _start_sum(self, gradient: np.ndarray) -> None:
         self._early = self._sender.submit(self._peers.sum, gradient)
+
+
+class ParallelLoop(AllReduceStep):
+    """Until Thought-SC2 has a `Learner`."""
+
+    step = AllReduceStep.__call__

@@ -1,11 +1,31 @@
-"""Distributions over discrete actions. Drawing one is in NumPy, and what a loss needs is in TensorFlow."""
+"""Distributions over actions. Drawing an action is in NumPy, and what a loss needs is in TensorFlow.
+
+The functions are for one discrete choice. `Categorical` and `Gaussian` say what a policy's output, its head [N, width],
+means for any action space. They use the policy's own actions [N, numbers], which are choices counted from 0, or
+unclipped numbers whose bounds are -1 and 1. `for_env` translates those.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tfdist.nn import ops
 from tfdist.nn.ops import require_rank
 
+Bounds = Sequence[tuple[float | None, float | None]]  # For each number of an action. None is no bound.
 _FLOOR = 1e-10
+_HALF_LOG_TAU = 0.5 * math.log(math.tau)
+_TINY = 1e-20
+_FORBIDDEN = np.float32(-1e30)  # Its probability is exactly 0. Minus infinity would make gradients NaN.
+
+
+def restrict(logits: Any, allowed: Any) -> Any:
+    """The logits of a policy that keeps to the allowed choices (Huang and Ontanon 2020, arXiv 2006.14171)."""
+    return logits if allowed is None else ops.where(allowed, logits, _FORBIDDEN)
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
@@ -60,3 +80,99 @@ def entropy(probs: tf.Tensor, floor: float = _FLOOR) -> tf.Tensor:
 
 def _log(probs: tf.Tensor, floor: float) -> tf.Tensor:
     return tf.math.log(tf.clip_by_value(probs, floor, 1.0))
+
+
+class Categorical:
+    """Independent choices, whose logits lie side by side in the head."""
+
+    dtype: Any = np.int32
+
+    def __init__(self, shape: Sequence[int], bounds: Bounds) -> None:
+        self._shape = [-1, *shape]
+        self._low, high = np.array(bounds, np.int64).T
+        self.choices: list[int] = (high - self._low + 1).tolist()
+        edges = [0, *itertools.accumulate(self.choices)]
+        self._parts = [slice(start, end) for start, end in itertools.pairwise(edges)]
+        self.width: int = edges[-1]
+        self.is_bits = bool(shape) and set(self.choices) == {2}
+
+    def choose(self, head: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        """A sample for each row; without `rng`, the most likely action."""
+        head = head if rng is None else head + rng.gumbel(size=head.shape)  # See `perturb`.
+        return np.array([head[:, part].argmax(axis=1) for part in self._parts], self.dtype).T
+
+    def perturb(self, head: tf.Tensor) -> tf.Tensor:
+        """A head whose most likely action is a sample of this one. It is the Gumbel-max trick."""
+        return head - tf.math.log(-tf.math.log(tf.random.uniform(tf.shape(head), minval=_TINY)))
+
+    def for_env(self, actions: np.ndarray) -> np.ndarray:
+        return (actions + self._low).reshape(self._shape)
+
+    def log_prob(self, head: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+        return tf.add_n([log_prob(probs, actions[:, i]) for i, probs in enumerate(self._probs(head))])
+
+    def entropy(self, head: tf.Tensor) -> tf.Tensor:
+        return tf.add_n([entropy(probs) for probs in self._probs(head)])
+
+    def serve(self, head: tf.Tensor) -> dict[str, tf.Tensor]:
+        """The most likely actions as the environment takes them, and the probabilities."""
+        best = tf.stack([tf.argmax(head[:, part], axis=1) for part in self._parts], axis=1)
+        return {"actions": tf.reshape(best + self._low, self._shape), "probs": tf.concat(self._probs(head), axis=1)}
+
+    def _probs(self, head: tf.Tensor) -> list[tf.Tensor]:
+        return [tf.nn.softmax(head[:, part]) for part in self._parts]
+
+
+class Gaussian:
+    """Independent normals. The head holds their means, and then the logarithms of their stds."""
+
+    dtype: Any = np.float32
+
+    def __init__(self, shape: Sequence[int], bounds: Bounds, start_inside: bool = True) -> None:
+        """With `start_inside`, a number with one bound starts a std inside it: beyond it all actions are alike."""
+        self._shape = [-1, *shape]
+        low, high = np.array(bounds, float).T  # None becomes NaN.
+        self._centre, self._radius = np.nan_to_num((high + low) / 2), np.nan_to_num((high - low) / 2, nan=1.0)
+        self._low, self._high = np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf)
+        if start_inside:
+            one_bound = np.isnan(low) != np.isnan(high)
+            self._centre = np.where(one_bound, np.clip(0, self._low + 1, self._high - 1), self._centre)
+        self._size = len(low)
+        self.width = 2 * self._size
+
+    def choose(self, head: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        """A sample for each row; without `rng`, the most likely action."""
+        mean, log_std = self._halves(head)
+        return mean if rng is None else mean + np.exp(log_std) * rng.standard_normal(mean.shape, np.float32)
+
+    def perturb(self, head: tf.Tensor) -> tf.Tensor:
+        """A head whose most likely action is a sample of this one."""
+        mean, log_std = self._halves(head)
+        return tf.concat([mean + tf.exp(log_std) * tf.random.normal(tf.shape(mean)), log_std], axis=1)
+
+    def for_env(self, actions: np.ndarray) -> np.ndarray:
+        return (self._centre + self._radius * actions).clip(self._low, self._high).reshape(self._shape)
+
+    def log_prob(self, head: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
+        mean, log_std = self._halves(head)
+        return -tf.reduce_sum(0.5 * tf.square((actions - mean) * tf.exp(-log_std)) + log_std + _HALF_LOG_TAU, axis=1)
+
+    def entropy(self, head: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(self._halves(head)[1] + _HALF_LOG_TAU + 0.5, axis=1)
+
+    def serve(self, head: tf.Tensor) -> dict[str, tf.Tensor]:
+        """The most likely actions, and the normals before clipping, all in the environment's units."""
+        mean, log_std = self._halves(head)
+        mean = mean * self._radius + self._centre
+        outputs = {
+            "actions": tf.minimum(tf.maximum(mean, self._low), self._high),
+            "mean": mean,
+            "std": tf.exp(log_std) * self._radius,
+        }
+        return {name: tf.reshape(value, self._shape) for name, value in outputs.items()}
+
+    def _halves(self, head: Any) -> tuple[Any, Any]:
+        return head[:, : self._size], head[:, self._size :]
+
+
+Distribution = Categorical | Gaussian

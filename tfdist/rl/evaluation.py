@@ -12,11 +12,13 @@ from tfdist.console import log, shows_progress
 from tfdist.envs import normalising
 from tfdist.envs.wrappers import SAME_GAME, describe_reading
 from tfdist.errors import UserError
-from tfdist.rl import episodes
+from tfdist.rl import collector, episodes
+from tfdist.rl.environments import EnvList
 from tfdist.rl.model import Trial
 from tfdist.rl.rollouts import Actor, Policy, allowed_for, as_commands, ask, require_finite
 
 _DEFAULT_EPISODES = 10
+_STEPS_AT_ONCE = 100  # A long game is collected in pieces, which bounds the memory and moves the progress bar.
 
 
 def play(
@@ -60,6 +62,62 @@ def play(
                     break
             score, length, success = ended or actor.episode
             yield score, length, not ended, success
+
+
+def play_episodes(
+    env: gymnasium.Env,
+    policy: collector.Policy,
+    trial: Trial,
+    max_steps: int,
+    statistics: normalising.Statistics | None = None,
+    state_size: int = 0,
+) -> Iterator[tuple[float, int, bool, float]]:
+    """Yields each game's score, its length, whether it was cut off, and its success or NaN. Then closes `env`.
+
+    Args:
+        env: It observes what the policy takes.
+        policy: What plays.
+        trial: What to play.
+        max_steps: Where a game is cut off, unless the trial says otherwise.
+        statistics: The run's, for its normalising wrappers.
+        state_size: The size of the policy's memory.
+    """
+    with env:
+        if trial.difficulty is not None:
+            raise UserError("""--difficulty is for Thought-SC2's runs; here write --env_kwargs='{"difficulty": 2}'""")
+        log.info(describe_reading(env))
+        normalising.freeze(env, statistics or {})
+        envs = EnvList([_Recorded(env, trial.record) if trial.record else env], [trial.seed])
+        player, game, limit = collector.Collector(envs, policy, state_size), envs[0], trial.max_steps or max_steps
+        for episode in range(trial.episodes or _DEFAULT_EPISODES):
+            if game.length:
+                player.reset()
+            ended = None
+            with tqdm(
+                None, f"episode {episode}", limit, leave=False, disable=None if shows_progress() else True
+            ) as bar:
+                while not ended and game.length < limit:
+                    bar.update(len(player.collect(min(_STEPS_AT_ONCE, limit - game.length), until_end=True)))
+                    if game.is_over and game.info.get(SAME_GAME):
+                        # Only a life is lost. The game may still end during the idle steps that begin the next one.
+                        ended = next(iter(player.reset()), None)
+                    elif game.is_over:
+                        ended = game.episode
+            score, length, success = ended or game.episode
+            yield score, length, not ended, success
+
+
+class _Recorded(gymnasium.Wrapper):
+    """Gives `record` an image after every step."""
+
+    def __init__(self, env: gymnasium.Env, record: Callable[[np.ndarray], None]) -> None:
+        super().__init__(env)
+        self._record = record
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self._record(np.asarray(self.env.render()))
+        return result
 
 
 def summarise(outcomes: npt.ArrayLike, env_name: str, **more: Any) -> dict[str, Any]:

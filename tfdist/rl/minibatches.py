@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from tfdist.nn.compiling import Compiler, fused
+from tfdist.nn.compiler import Compiler, fused
 from tfdist.nn.layout import Arrays, Params
 
 # Takes a minibatch and a learning rate, updates a replica, and returns what is worth reporting.

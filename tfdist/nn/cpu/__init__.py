@@ -5,9 +5,8 @@ from tfdist.nn.cpu.dense import DenseKernel
 from tfdist.nn.cpu.kernel import Kernel
 from tfdist.nn.cpu.lstm import LSTMKernel
 from tfdist.nn.cpu.normalisation import LayerNormReLUKernel
-from tfdist.nn.layers import LSTM, Conv2D, Conv2DTranspose, Dense
+from tfdist.nn.layers import LSTM, Conv2D, Conv2DTranspose, Dense, LayerNormReLU
 from tfdist.nn.network import Layer, Network
-from tfdist.nn.normalisation import LayerNormReLU
 
 # By exact type: a subclass may compute something else.
 KERNELS: dict[type[Layer], type[Kernel]] = {

@@ -12,16 +12,16 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.envs import parts
 from tfdist.envs.making import closing_on_error
 from tfdist.errors import UserError
-from tfdist.nn.compiling import Compiler
+from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
 from tfdist.rl import acting, episodes, evaluation, torsos
 from tfdist.rl.actor_critic import environment, moments
 from tfdist.rl.actor_critic.config import ActorCriticConfig
-from tfdist.rl.actor_critic.environment import IMAGES, NUMBERS, STARTS
+from tfdist.rl.actor_critic.environment import IMAGES, NUMBERS
 from tfdist.rl.actor_critic.network import STATES, ActorCritic
+from tfdist.rl.collector import Decision, PolicyInput
+from tfdist.rl.distributions import restrict
 from tfdist.rl.model import Model, Serving, Trial
-from tfdist.rl.policies import restrict
-from tfdist.rl.rollouts import Decision, Policy
 
 _DEFAULT_MAX_STEPS = 27_000  # Half an hour of an Atari game, in which a greedy policy can get stuck for good.
 
@@ -91,17 +91,15 @@ class ActorCriticModel(Model[Any]):
         predictor = compiler.predictor(network.step, lambda: self._weights)
         rng = None if config.greedy else np.random.default_rng([trial.seed, 1])  # Apart from the environment's.
 
-        def new_policy() -> Policy:
-            states = [np.zeros(1, network.inputs[STATES])] if config.lstm_size else []
-
-            def policy(observations: np.ndarray, allowed: np.ndarray | None = None) -> Decision:
-                heads, _, *states[:] = predictor(*environment.as_inputs(observations, config).values(), *states)
-                return network.distribution.for_env(network.distribution.choose(restrict(heads, allowed), rng)), {}
-
-            return policy
+        def policy(seen: PolicyInput) -> Decision:
+            memory = [] if seen.state is None else [seen.state]
+            heads, _, *state = predictor(*environment.as_inputs(seen.observations, config).values(), *memory)
+            actions = network.distribution.choose(restrict(heads, seen.masks), rng)
+            return Decision(network.distribution.for_env(actions), {}, *state)
 
         limit = (env.spec and env.spec.max_episode_steps) or _DEFAULT_MAX_STEPS
-        outcomes = evaluation.play(environment.for_network(env, config), new_policy, trial, limit, self.statistics)
+        env = environment.for_network(env, config)
+        outcomes = evaluation.play_episodes(env, policy, trial, limit, self.statistics, 2 * config.lstm_size)
         return evaluation.summarise(list(outcomes), config.env_name)
 
     def serving(self) -> Serving:
@@ -129,7 +127,7 @@ class ActorCriticModel(Model[Any]):
 
     def _serve(self, params: Params, **given: tf.Tensor) -> Params:
         inputs = {self._names[name]: x for name, x in given.items()}
-        head, values, states = self._network(params, _going_on(inputs))
+        head, values, states = self._network(params, inputs)
         outputs = {**self._network.distribution.serve(head), "values": values}
         return outputs if states is None else outputs | {"next_state": states}
 
@@ -153,7 +151,7 @@ class ActorCriticModel(Model[Any]):
             inputs[NUMBERS] = acting.numbers(read, tensors)
         if config.lstm_size:
             inputs[STATES] = given[acting.STATE][:, -2 * config.lstm_size :]
-        head, _, states = self._network(params, _going_on(inputs))
+        head, _, states = self._network(params, inputs)
         if states is not None:
             next_state.append(states)
         return {**choose(head), **({"next_state": tf.concat(next_state, axis=1)} if next_state else {})}
@@ -168,8 +166,3 @@ def _facts(checkpoint: Checkpoint, config: ActorCriticConfig, parameters: int) -
     facts = {"env_name": config.env_name, **environment.describe_spaces(config)}
     facts |= {name: value for name in ("network", "lstm_size", "masked") if (value := getattr(config, name))}
     return facts | {"parameters": parameters} | episodes.progress(checkpoint.state)
-
-
-def _going_on(inputs: Params) -> Params:
-    """Outside training the caller clears the state, so the network is never told that an episode starts."""
-    return {**inputs, STARTS: tf.zeros_like(inputs[STATES][:, :1])} if STATES in inputs else inputs

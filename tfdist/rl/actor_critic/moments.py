@@ -9,7 +9,7 @@ import numpy as np
 from tfdist.nn.layout import Arrays
 from tfdist.rl.actor_critic.config import ActorCriticConfig
 from tfdist.rl.actor_critic.environment import NUMBERS
-from tfdist.rl.data_parallel import Statistics
+from tfdist.rl.data_parallel import SampleMoments
 
 OBSERVATIONS, RETURNS = "observations", "returns"
 _EPSILON = 1e-8
@@ -44,14 +44,14 @@ def measured(samples: Arrays) -> dict[str, np.ndarray]:
     return arrays
 
 
-def merged(moments: Arrays, count: int, rollout: Mapping[str, Statistics]) -> dict[str, np.ndarray]:
+def merged(moments: Arrays, count: int, rollout: Mapping[str, SampleMoments]) -> dict[str, np.ndarray]:
     """The whole group, with the moments of the `count` earlier samples and of the rollout's together."""
     result = dict(moments)
     for name in (OBSERVATIONS, RETURNS):
         if has(moments, name):
             seen = 0 if _is_initial(moments, name) else count  # No other asynchronous worker may have pushed yet.
-            earlier = Statistics(seen, moments[f"{name}/mean"].astype(np.float64), moments[f"{name}/variance"])
-            _, mean, variance = Statistics.pooled([earlier, rollout[name]])
+            earlier = SampleMoments(seen, moments[f"{name}/mean"].astype(np.float64), moments[f"{name}/variance"])
+            _, mean, variance = SampleMoments.pooled([earlier, rollout[name]])
             result |= {
                 f"{name}/mean": np.asarray(mean, np.float32),
                 f"{name}/variance": np.asarray(variance, np.float32),

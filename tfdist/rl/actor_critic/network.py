@@ -24,10 +24,11 @@ from tfdist.nn.torso import SideEffects, Torso
 from tfdist.rl import torsos
 from tfdist.rl.actor_critic import moments
 from tfdist.rl.actor_critic.config import ActorCriticConfig
-from tfdist.rl.actor_critic.environment import IMAGES, MASKS, NUMBERS, STARTS, input_types
-from tfdist.rl.policies import Categorical, Distribution, Gaussian, restrict
+from tfdist.rl.actor_critic.environment import IMAGES, MASKS, NUMBERS, input_types
+from tfdist.rl.distributions import Categorical, Distribution, Gaussian, restrict
 
 STATES = "states"  # The LSTM's c and h before each step, side by side.
+STARTS = "starts"  # In a batch of sequences, this is 1 at the first step of an episode.
 # Each convolution's filters, size and stride, and then the features: of Mnih et al. 2015, and of Mnih et al. 2016.
 _TRUNKS = {"large": (((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512), "small": (((16, 8, 4), (32, 4, 2)), 256)}
 _LARGEST_INPUT = 10.0
@@ -130,7 +131,7 @@ class ActorCritic(Network):
 
     def _remember(self, lstm: LSTM, params: Params, features: Any, inputs: Params, length: int) -> tuple[Any, Any]:
         """The LSTM's outputs and states, with its memory cleared wherever an episode starts."""
-        first = inputs[STATES][::length] * (1 - inputs[STARTS][::length])
+        first = inputs[STATES][::length]
         c, h = first[:, : lstm.units], first[:, lstm.units :]
         if length == 1:
             c, h = (part[0] for part in lstm(params, features[None], c, h))

@@ -1,15 +1,18 @@
-"""What a system gets from naming its `Model`: evaluations during training, and a graph for TensorBoard."""
+"""The base classes of the built-in trainers, which connect a system to its model and to a user's environment."""
 
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
+from tfdist.envs import normalising
+from tfdist.nn.layout import Arrays
 from tfdist.nn.network import Layer, substituting
-from tfdist.rl.model import Model, Trial
+from tfdist.rl.model import MASK_SIZES, Model, Trial
+from tfdist.training.session import Session
 from tfdist.training.system import C, System
 
 # So that the best checkpoint is not chosen on the very episodes that `tfdist evaluate` then plays.
@@ -19,7 +22,7 @@ _LEFT_OUT = ("env_name", "episodes", "min_return", "max_return")
 
 
 class ModelSystem(System[C]):
-    """A system whose checkpoints a `Model` plays.
+    """A system whose checkpoints a `Model` plays, which gives it evaluations and a graph for TensorBoard.
 
     Attributes:
         model_class: That model.
@@ -55,6 +58,35 @@ class ModelSystem(System[C]):
     def _model(cls, checkpoint: Checkpoint) -> Model[Any]:
         config = cls.model_class.config_class(trust_code=True)  # The checkpoint is the running trainer's own.
         return cls.model_class(checkpoint, config.inherit(checkpoint.settings, same_run=True))
+
+
+class GymnasiumSystem(ModelSystem[C]):
+    """A system that plays a user's environment, and saves its workers' findings with the run.
+
+    Findings are what only playing reveals and a trained policy needs: the sizes of masks, and the statistics of
+    normalising wrappers. The chief sends `statistics` with each unit of work, and gives its findings to `take_in`.
+
+    Attributes:
+        statistics: Those of the normalising wrappers. They are among a checkpoint's arrays, since like weights they may
+            be large, and go along into a run that starts from it.
+    """
+
+    def __init__(self, config: C) -> None:
+        super().__init__(config)
+        self.statistics: normalising.Statistics = {}
+
+    def take_in(self, session: Session, findings: Mapping[str, Any]) -> None:
+        """Adds one worker's findings to the run's."""
+        self.statistics = normalising.pooled(self.statistics, findings["statistics"])
+        if any(sizes := sorted({*session.state.get(MASK_SIZES, ()), *findings["mask_sizes"]})):
+            session.state[MASK_SIZES] = sizes
+
+    def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
+        self.statistics = normalising.from_arrays(checkpoint.arrays)
+        return super().restore(checkpoint, resuming)
+
+    def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
+        return {**super().checkpoint_arrays(session, arrays), **normalising.as_arrays(self.statistics)}
 
 
 class _InScopes(dict[Layer, Callable[..., Any]]):

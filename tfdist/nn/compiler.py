@@ -1,0 +1,204 @@
+"""Turns functions that call a network into fast ones, in the way that suits the network and the device.
+
+                               Learning                             Acting
+    A GPU                      XLA                                  XLA
+    A CPU, dense layers only   XLA                                  The kernels of `nn.cpu`, straight on arrays
+    A CPU, with convolutions   A graph that calls those kernels     The same
+
+XLA's CPU code is at its best on many small ops, and at its worst on convolutions. Acting avoids TensorFlow where it
+can, because one call into it costs more than a small network does.
+"""
+
+import collections
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tfdist.nn.layout import Arrays, aligned_empty
+from tfdist.nn.network import Layer, Network, substituting
+
+Activations = dict[int, list[np.ndarray]]  # By the index of a layer, its output in each call.
+
+fused = tf.function(jit_compile=True, autograph=False)  # For the parts of a function that call no layer.
+
+
+def on_gpu() -> bool:
+    """Whether the caller's ops go to a GPU: one is visible, and no device scope says otherwise."""
+    return "GPU" in tf.add(0.0, 0.0).device
+
+
+class ArrayFunction:
+    """Calls a graph on nests of arrays, and gives arrays back. A list of arrays arrives concatenated.
+
+    Passing an argument to a `tf.function` copies it and takes 100 us. So the graph has no arguments, and fetches all
+    the arrays in one op. On a CPU its ops then run in the caller's thread, which keeps their data in one core's cache.
+    """
+
+    def __init__(self, function: Callable[..., Any], gpu: bool) -> None:
+        self._function = function
+        self._executor = None if gpu else "SINGLE_THREADED_EXECUTOR"
+        self._graph: Any = None
+        self._arrays: list[np.ndarray] = []
+
+    def __call__(self, *arguments: Any) -> Any:
+        self._arrays.clear()
+        places = _map_leaves(self._hand_over, arguments)
+        with tf.experimental.function_executor_type(self._executor):
+            if self._graph is None:
+                self._graph = tf.function(lambda: self._trace(places), autograph=False).get_concrete_function()
+            results = self._graph()
+        self._arrays.clear()
+        return _map_leaves(np.asarray, results)
+
+    def _hand_over(self, leaf: Any) -> int:
+        if isinstance(leaf, list):
+            leaf = np.concatenate(leaf, out=aligned_empty(sum(map(len, leaf)), *leaf[0].shape[1:], dtype=leaf[0].dtype))
+        self._arrays.append(np.asarray(leaf))
+        return len(self._arrays) - 1
+
+    def _trace(self, places: Any) -> Any:
+        tensors = tf.numpy_function(lambda: self._arrays, [], [array.dtype for array in self._arrays])
+        tensors = [
+            tf.ensure_shape(x, array.shape) for x, array in zip(tf.nest.flatten(tensors), self._arrays, strict=True)
+        ]
+        return self._function(*_map_leaves(tensors.__getitem__, places))
+
+
+def _map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    """Like `tf.nest.map_structure`, but a list is a leaf, and None stays. Dictionaries go in order of key."""
+    if isinstance(nest, dict):
+        return {key: _map_leaves(function, item) for key, item in sorted(nest.items())}
+    if isinstance(nest, tuple):
+        return getattr(nest, "_make", tuple)([_map_leaves(function, item) for item in nest])
+    return None if nest is None else function(nest)
+
+
+class Predictor:
+    """A network's outputs for a batch of inputs, at the weights of its first call since `refresh`."""
+
+    def __init__(
+        self, function: Callable[..., Any], weights: Callable[[], Arrays], kept: Activations | None = None
+    ) -> None:
+        """With `kept`, in which `function` may leave its activations, it also keeps the first input of each call."""
+        self._function, self._weights = function, weights
+        self._keeps, self._kept = kept is not None, {} if kept is None else kept
+        self._inputs: list[np.ndarray] = []
+        self._params: Any = None
+
+    def refresh(self) -> None:
+        """Lets go of the snapshot of the weights. An update that follows can then work in place."""
+        self._params = None
+        self._inputs = []
+        self._kept.clear()
+
+    def take_kept(self) -> tuple[list[np.ndarray], Activations]:
+        """The inputs of the calls since `refresh`, and any activations that they gave. Then it refreshes."""
+        if not self._inputs:
+            raise ValueError("nothing has been kept: make the predictor with keep=True, and call it first")
+        kept = self._inputs, dict(self._kept)
+        self.refresh()
+        return kept
+
+    def activations(self) -> dict[int, list[np.ndarray]]:
+        """What has been kept of each layer's outputs since `refresh`, if anything."""
+        return dict(self._kept)
+
+    def __call__(self, *inputs: np.ndarray) -> Any:
+        if self._keeps:
+            self._inputs.append(inputs[0])
+        return self._predict(inputs)
+
+    @np.errstate(all="ignore")  # Reporting a NaN is the trainer's job.
+    def _predict(self, inputs: Sequence[np.ndarray]) -> Any:
+        self._params = self._params or self._weights()
+        outputs = self._function(self._params, *inputs)
+        return tuple(map(np.asarray, outputs)) if isinstance(outputs, tuple) else np.asarray(outputs)
+
+
+class GraphPredictor(Predictor):
+    """The same through a `tf.function`. With `padded`, every output must have a row for each row of the inputs."""
+
+    def __init__(self, function: Any, weights: Callable[[], Arrays], padded: bool, keep: bool) -> None:
+        self._traced = functools.cache(lambda *specs: function.get_concrete_function(self._params, *specs))
+        self._padded = padded
+        super().__init__(function, weights, {} if keep else None)
+
+    def _predict(self, inputs: Sequence[np.ndarray]) -> Any:
+        self._params = self._params or {name: tf.constant(array) for name, array in self._weights().items()}
+        rows = len(inputs[0])
+        if self._padded:  # To a power of two, since XLA compiles anew for every size.
+            inputs = tuple(np.resize(x, (2 ** (rows - 1).bit_length(), *x.shape[1:])) for x in inputs)
+        function = self._traced(*(tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in inputs))
+        outputs = function(self._params, *map(tf.constant, inputs))
+        return tf.nest.map_structure(lambda output: output.numpy()[:rows], outputs)
+
+
+class Compiler:
+    """Compiles the functions of one network.
+
+    Attributes:
+        xla: Whether they run under XLA.
+    """
+
+    def __init__(self, network: Network, kernels: str = "auto", rng: np.random.Generator | None = None) -> None:
+        """`kernels` is the flag: "auto" uses those of `nn.cpu` where they pay, and "tensorflow" never does.
+
+        Any noise in the network, such as dropout, follows from `rng`.
+        """
+        if rng is not None:
+            for layer in network.layers:
+                layer.seed_noise(rng)
+        self._gpu = gpu = on_gpu()
+        self.xla = all(layer.compilable and (gpu or not layer.convolves) for layer in network.layers)
+        self._layers = network.layers
+        self._kernels: Mapping[Layer, Any] = {}
+        if kernels == "auto" and not gpu and importlib.util.find_spec("tfdist.nn.cpu"):
+            self._kernels = importlib.import_module("tfdist.nn.cpu").kernels_for(network)
+
+    def function(self, function: Callable[..., Any]) -> Any:
+        """A `tf.function` of `function`, which may take gradients through the network."""
+        return fused(function) if self.xla else self.graph(function)
+
+    def graph(self, function: Callable[..., Any], signature: Sequence[Any] | None = None) -> Any:
+        """The same without XLA, which would compile anew for every size of batch."""
+        return tf.function(function if self.xla else self._with_kernels(function), signature, autograph=False)
+
+    def on_arrays(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` as a function of arrays whose shapes never change. See `ArrayFunction`."""
+        return ArrayFunction(self.function(function) if self.xla else self._with_kernels(function), self._gpu)
+
+    def predictor(self, function: Callable[..., Any], weights: Callable[[], Arrays], keep: bool = False) -> Predictor:
+        """`function(params, *inputs)` from arrays to arrays, with a snapshot of what `weights` returns.
+
+        With `keep`, it keeps its inputs and activations for a `Learner`. Then `function` may call each layer only once.
+        """
+        if len(self._kernels) < len(self._layers):
+            return GraphPredictor(self.function(function), weights, padded=self.xla, keep=keep)
+        kept: Activations = collections.defaultdict(list)
+
+        def keeping(index: int, *arguments: np.ndarray) -> np.ndarray:
+            kept[index].append(self._kernels[self._layers[index]].on_arrays(*arguments))
+            return kept[index][-1]
+
+        substitutes = {layer: kernel.on_arrays for layer, kernel in self._kernels.items()}
+        if keep and not self.xla:
+            substitutes = {layer: functools.partial(keeping, index) for index, layer in enumerate(self._layers)}
+        return Predictor(substituting(substitutes)(function), weights, kept if keep else None)
+
+    def reusing(self, activations: Mapping[int, tf.Tensor]) -> contextlib.AbstractContextManager[None]:
+        """Spares the pass inside the block its forward arithmetic. Its gradients are the same.
+
+        Args:
+            activations: From a predictor that had the same weights, and the same inputs in the same order.
+        """
+        known = {self._layers[index]: tensor for index, tensor in activations.items()}
+        substitutes = {layer: functools.partial(self._kernels[layer].in_graph, known=x) for layer, x in known.items()}
+        return substituting(substitutes) if substitutes else contextlib.nullcontext()
+
+    def _with_kernels(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return substituting({layer: kernel.in_graph for layer, kernel in self._kernels.items()})(function)
