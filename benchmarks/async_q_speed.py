@@ -27,7 +27,7 @@ def profile(updates: int) -> dict[str, Any]:
     profiling.use_one_core()
     from tfdist.async_q.learner import Learner
     from tfdist.async_q.trainer import AsyncQ
-    from tfdist.nn.calling import Predictor
+    from tfdist.nn.compiler import Predictor
 
     worker = profiling.lone_worker(AsyncQ, AsyncQ.configure(AsyncQ.config_class(ep_start=0.1, ep_end=0.1), None))
     parts = {

@@ -24,7 +24,7 @@ def lone_worker(system: Any, config: Any) -> Any:
     from tfdist.cluster.replica import Replica
 
     replicas = {group.name: Replica(group) for group in system.groups(config)}
-    return system.worker_class(config, tfdist.WorkerContext(0, 1, replicas, np.random.default_rng(0)))
+    return system.new_worker(config, tfdist.WorkerContext(0, 1, replicas, np.random.default_rng(0)))
 
 
 @contextlib.contextmanager

@@ -26,11 +26,11 @@ def state():
 before = state()
 import tfdist
 from tests.toy import Config, Toy
-from tfdist.ppo.trainer import GymPPO
+from tfdist.ppo.trainer import PPO
 
 tfdist.train(Toy, Config.of(run_dir="toy", num_workers=1, steps=1))
 tiny = {"env_name": "CartPole-v1", "total_steps": 16, "num_workers": 0, "num_threads": 1}
-tfdist.train(GymPPO, GymPPO.config_class.of(run_dir="ppo", **tiny))
+tfdist.train(PPO, PPO.config_class.of(run_dir="ppo", **tiny))
 tfdist.load_model("ppo")
 changed = {name: (before[name], now) for name, now in state().items() if now != before[name]}
 assert not changed, changed

@@ -15,7 +15,7 @@ from tfdist.async_q.learner import Batch, Learner
 from tfdist.async_q.network import BACKGROUND, as_target, make_network
 from tfdist.cluster.groups import Group
 from tfdist.cluster.replica import Replica
-from tfdist.nn.compiling import Compiler
+from tfdist.nn.compiler import Compiler
 from tfdist.nn.optimizers import RMSProp
 from tfdist.settings import arguments
 

@@ -16,7 +16,7 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.envs import atari
 from tfdist.envs.parts import Part
 from tfdist.errors import UserError
-from tfdist.nn.compiling import Compiler
+from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
 from tfdist.rl import acting, evaluation, torsos
 from tfdist.rl.distributions import epsilon_greedy

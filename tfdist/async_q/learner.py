@@ -10,7 +10,7 @@ from tfdist.async_q import losses
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.network import from_target, make_network
 from tfdist.cluster.replica import Replica
-from tfdist.nn.compiling import Compiler, fused
+from tfdist.nn.compiler import Compiler, fused
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.torso import SideEffects
 

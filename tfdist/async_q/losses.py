@@ -14,8 +14,7 @@ import tensorflow as tf
 
 from tfdist.nn.ops import require_rank
 from tfdist.rl.distributions import pick
-from tfdist.rl.losses import squared_error
-from tfdist.rl.returns import discounted_returns
+from tfdist.rl.losses import discounted_returns, squared_error
 
 
 def lambda_targets(

@@ -9,10 +9,9 @@ from gymnasium import spaces
 
 from tfdist.async_q.config import CONVOLUTIONS, AsyncQConfig
 from tfdist.nn import init, ops
-from tfdist.nn.layers import Conv2D, Dense
+from tfdist.nn.layers import Conv2D, Dense, LayerNormReLU
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.network import Layer, Network, Weight, chain
-from tfdist.nn.normalisation import LayerNormReLU
 from tfdist.nn.torso import SideEffects, Torso
 from tfdist.rl.torsos import own_torso
 

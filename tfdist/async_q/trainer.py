@@ -20,7 +20,7 @@ from tfdist.envs.wrappers import describe_reading
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam, Optimizer, RMSProp
 from tfdist.rl import episodes
-from tfdist.rl.findings import GymnasiumSystem
+from tfdist.rl.system import GymnasiumSystem
 from tfdist.training import restoring
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook, passed

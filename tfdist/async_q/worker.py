@@ -12,9 +12,9 @@ from tfdist.async_q.learner import Batch, Learner
 from tfdist.async_q.legacy.console import Reporter, Tally
 from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.envs import normalising
-from tfdist.rl.data_parallel import shuffled_batches
 from tfdist.rl.distributions import epsilon_greedy, greedy
 from tfdist.rl.findings import Actors
+from tfdist.rl.learner import shuffled_batches
 from tfdist.rl.rollouts import Decision, Rollout, allowed_for, collect, stack_masks
 
 ONLINE, TARGET, UNTRAINED = "online", "target", "untrained"

@@ -146,7 +146,7 @@ class WorkerHost:
             self._context = WorkerContext(self._index, self._count, replicas, self._rng)
         self._replicas = self._context.replicas
         with self._timed("__init__"):
-            worker = self._system.worker_class(self._config, self._context)
+            worker = self._system.new_worker(self._config, self._context)
         release_free_memory()
         return worker
 

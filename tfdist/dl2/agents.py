@@ -15,7 +15,7 @@ from tfdist.dl2.simulator.simulation import TraceOutcome
 from tfdist.dl2.simulator.traces import Trace, generate_trace
 from tfdist.dl2.simulator.window import EMPTY
 from tfdist.errors import UserError
-from tfdist.rl.returns import discounted_returns
+from tfdist.rl.losses import discounted_returns
 
 _TRAINING_TRACES = 0x7EA1
 _MAX_BARREN_EPISODES = 100

@@ -27,7 +27,7 @@ from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam, RMSProp
 from tfdist.rl import episodes
-from tfdist.rl.monitoring import ModelSystem
+from tfdist.rl.system import ModelSystem
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.saving import CheckpointSaverHook

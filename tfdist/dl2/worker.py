@@ -15,7 +15,7 @@ from tfdist.dl2.decisions.folded_policy import fold
 from tfdist.dl2.legacy.tags import describe_episode
 from tfdist.dl2.methods import method_of, network_of
 from tfdist.dl2.validation import validate_trace, validation_traces
-from tfdist.nn.compiling import Compiler
+from tfdist.nn.compiler import Compiler
 
 
 class DL2Worker(Worker[DL2Config]):

@@ -13,7 +13,7 @@ from tfdist.jobs.validation import BEST, BestJCTHook, read_best
 from tfdist.nn.layout import Arrays, Layout
 from tfdist.nn.optimizers import Adam
 from tfdist.rl import episodes
-from tfdist.rl.monitoring import ModelSystem
+from tfdist.rl.system import ModelSystem
 from tfdist.scheduler import evolution
 from tfdist.scheduler.config import SchedulerConfig
 from tfdist.scheduler.episodes import load_episodes

@@ -13,7 +13,7 @@ from tfdist.nn import init
 from tfdist.nn.layers import BatchNorm, Conv2D, Dense
 from tfdist.nn.layout import Params
 from tfdist.nn.network import Network, Weight
-from tfdist.rl.policies import restrict
+from tfdist.rl.distributions import restrict
 from tfdist.thought_sc2.config import AgentConfig
 
 POLICY = "MiniPolicyNN/policy"

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfdist.rl.returns import discounted_returns, generalised_advantages, standardise
+from tfdist.rl.losses import discounted_returns, generalised_advantages, standardise
 from tfdist.thought_sc2.config import AgentConfig
 
 OUTCOMES = {-1: "loss", 0: "draw", 1: "win"}

@@ -11,7 +11,7 @@ from tfdist.cluster.groups import Group
 from tfdist.nn.layout import Arrays, Layout
 from tfdist.nn.optimizers import Adam
 from tfdist.rl import episodes
-from tfdist.rl.monitoring import ModelSystem
+from tfdist.rl.system import ModelSystem
 from tfdist.thought_sc2 import input_scale, network
 from tfdist.thought_sc2.config import AgentConfig
 from tfdist.thought_sc2.inference import ThoughtModel

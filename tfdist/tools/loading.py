@@ -22,8 +22,8 @@ _MODELS = {
     "async_q": "tfdist.async_q.inference:AsyncQModel",
     "unreal": "tfdist.unreal.inference:UnrealModel",
     "dl2": "tfdist.dl2.inference:DL2Model",
-    "ppo": "tfdist.ppo.inference:GymModel",
-    "a3c": "tfdist.a3c.inference:A3CModel",
+    "ppo": "tfdist.ppo.trainer:PPOModel",
+    "a3c": "tfdist.a3c.trainer:A3CModel",
 }
 # A variable by which each original is known, for finding it under another name.
 _LANDMARKS: list[names.Shapes] = [

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
-from tfdist.cluster.worker import Worker
+from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.nn.layout import Arrays, Params
 from tfdist.settings import registry
 from tfdist.training.config import TrainingConfig
@@ -89,6 +89,11 @@ class System(abc.ABC, Generic[C]):
 
         Every worker calls this too, to lay out its replicas, so names and shapes must follow from `config` alone.
         """
+
+    @classmethod
+    def new_worker(cls, config: C, context: WorkerContext) -> Worker[Any]:
+        """Builds a `worker_class`, in the worker's process. Override it to give the worker more arguments."""
+        return cls.worker_class(config, context)
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         """Translates a checkpoint into today's names, and sets the counters that an old one implies.

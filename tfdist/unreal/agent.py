@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from tfdist.nn.compiling import Compiler
+from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Arrays
 from tfdist.rl import distributions
-from tfdist.rl.policies import restrict
+from tfdist.rl.distributions import restrict
 from tfdist.rl.rollouts import Policy
 from tfdist.unreal.environment import Observation
 from tfdist.unreal.experience import zero_state

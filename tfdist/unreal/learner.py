@@ -6,11 +6,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster.replica import Replica
-from tfdist.nn.compiling import Compiler, fused
+from tfdist.nn.compiler import Compiler, fused
 from tfdist.nn.layout import Params
 from tfdist.nn.optimizers import clip_by_norm
-from tfdist.rl.distributions import softmax
-from tfdist.rl.policies import restrict
+from tfdist.rl.distributions import restrict, softmax
 from tfdist.unreal import losses
 from tfdist.unreal.batch import Batch
 from tfdist.unreal.config import UnrealConfig

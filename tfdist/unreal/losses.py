@@ -6,9 +6,8 @@ A sequence is padded to n steps. The network's outputs for it have n + 1 rows, t
 import tensorflow as tf
 
 from tfdist.rl import distributions
-from tfdist.rl.losses import actor_critic, squared_error
-from tfdist.rl.policies import restrict
-from tfdist.rl.returns import discounted_returns
+from tfdist.rl.distributions import restrict
+from tfdist.rl.losses import actor_critic, discounted_returns, squared_error
 from tfdist.unreal.batch import Sequence
 
 _FLOOR = 1e-20  # Of a probability inside a logarithm.

@@ -12,7 +12,7 @@ from tfdist.envs import key_order
 from tfdist.envs.wrappers import describe_reading
 from tfdist.nn.optimizers import RMSProp
 from tfdist.rl import episodes
-from tfdist.rl.findings import GymnasiumSystem
+from tfdist.rl.system import GymnasiumSystem
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook
 from tfdist.training.launch import train

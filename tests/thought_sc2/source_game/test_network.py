@@ -13,7 +13,7 @@ from tests.helpers import save_with_tf1
 from tests.legacy import legacy
 from tfdist import UserError, load_checkpoint, load_model
 from tfdist.checkpoint import write
-from tfdist.nn.compiling import Compiler
+from tfdist.nn.compiler import Compiler
 from tfdist.thought_sc2.network import CONTROLLER, RESNET, initial_weights, make_network
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 from tfdist.thought_sc2.source_game.trainer import SourceGame

@@ -7,6 +7,7 @@ import cv2
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+from gymnasium.wrappers import TransformObservation
 
 from tfdist.envs import atari, doom, images, key_order, masks, old_readings, parts, wrappers
 from tfdist.envs.making import closing_on_error, find_spec, is_atari, is_doom, make_env
@@ -16,8 +17,8 @@ from tfdist.rl.actor_critic.config import ActorCriticConfig
 
 C = TypeVar("C", bound=ActorCriticConfig)
 
-# The network's inputs. STARTS is 1 at an episode's first step. Only a batch to learn from has MASKS.
-IMAGES, NUMBERS, MASKS, STARTS = "images", "numbers", "masks", "starts"
+# The network's inputs. Only a batch to learn from has MASKS.
+IMAGES, NUMBERS, MASKS = "images", "numbers", "masks"
 _UNBOUNDED = 1e18  # Some environments write the largest float for "no bound".
 _ATARI_FRAMES = 4
 
@@ -69,14 +70,15 @@ def input_types(config: ActorCriticConfig) -> dict[str, np.dtype]:
         types[IMAGES] = np.dtype((np.uint8, config.observation_shape))
     if config.num_numbers:
         types[NUMBERS] = np.dtype((np.float32, (config.numbers_beside,) if config.images else config.observation_shape))
-    if config.lstm_size:
-        types[STARTS] = np.dtype((np.float32, (1,)))
     return types
 
 
 def for_network(env: gymnasium.Env, config: ActorCriticConfig) -> gymnasium.Env:
     """What `make_environment` has made, observing all the network's inputs. `as_inputs` names them."""
-    return _Records(env, config) if len(input_types(config)) > 1 else env
+    if not config.numbers_beside:
+        return env
+    record = np.dtype(list(input_types(config).items()), align=True)  # So that a batch of pairs is still one array.
+    return TransformObservation(env, lambda pair: np.array(tuple(pair), record), gymnasium.Space((), record))
 
 
 def as_inputs(observations: Any, config: ActorCriticConfig) -> Arrays:
@@ -85,29 +87,6 @@ def as_inputs(observations: Any, config: ActorCriticConfig) -> Arrays:
     if names := observations.dtype.names:
         return {name: np.ascontiguousarray(observations[name]) for name in names}
     return {IMAGES if config.images else NUMBERS: observations}
-
-
-class _Records(gymnasium.Wrapper):
-    """Observes one NumPy record with a field for each input, so that a rollout of them is still one array."""
-
-    def __init__(self, env: gymnasium.Env, config: ActorCriticConfig) -> None:
-        super().__init__(env)
-        self._is_pair, self._has_starts = bool(config.numbers_beside), bool(config.lstm_size)
-        self.observation_space = gymnasium.Space((), np.dtype(list(input_types(config).items()), align=True))
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(seed=seed, options=options)
-        return self._record(observation, first=True), info
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        observation, reward, terminated, truncated, info = self.env.step(action)
-        return self._record(observation, first=False), reward, terminated, truncated, info
-
-    def _record(self, observation: Any, first: bool) -> np.ndarray:
-        fields = list(observation) if self._is_pair else [observation]
-        if self._has_starts:
-            fields.append(first)
-        return np.array(tuple(fields), self.observation_space.dtype)
 
 
 def require_fit(config: ActorCriticConfig, trained: ActorCriticConfig) -> None:

@@ -13,7 +13,7 @@ from tfdist.envs.settings import EnvSettings
 from tfdist.envs.starcraft.settings import STARCRAFT, StarCraftSettings
 from tfdist.errors import UserError
 from tfdist.rl import data_parallel
-from tfdist.rl.findings import GymnasiumSystem
+from tfdist.rl.system import GymnasiumSystem
 from tfdist.settings import suggest
 from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.legacy.console import IterationLogHook, WinRatesHook
