@@ -7,6 +7,7 @@ import pytest
 from tests.helpers import metrics, tfdist
 from tests.legacy import legacy
 from tfdist.envs import atari
+from tfdist.envs.preprocessing.steps import Grey, Resize
 from tfdist.envs.making import make_env
 from tfdist.envs.settings import EnvSettings
 from tfdist.envs.wrappers import SAME_GAME, SCORE, GameRules
@@ -52,25 +53,29 @@ def finish_episode(game):
             return time, reward, terminated, info[SCORE]
 
 
+def resize(grey, *arguments):
+    return Resize(*arguments)(grey[..., None])[..., 0]
+
+
 @pytest.mark.parametrize("folder", ["breakout_plain_v1", "breakout_dueling_v2"])
 def test_frames_equal_the_originals(folder):
     golden = np.load(legacy(f"async_q/{folder}/golden.npz"))
-    greys = atari.to_grey(golden["atari_raw"])
+    greys = np.array([Grey()(picture)[..., 0] for picture in golden["atari_raw"]])
     np.testing.assert_array_equal(greys, golden["atari_gray"])
     for resize_filter, key in [("opencv", "atari_screen_cv2"), ("pillow", "atari_screen_scipy")]:
-        np.testing.assert_array_equal([atari.resize(grey, 84, 84, resize_filter) for grey in greys], golden[key])
+        np.testing.assert_array_equal([resize(grey, 84, 84, resize_filter) for grey in greys], golden[key])
 
 
 def test_grey_is_truncated():
     pixels = np.array([[200, 72, 72], [0, 1, 0], [0, 0, 255]], np.uint8)  # 99.2, 0.7 and 18.4.
-    assert atari.to_grey(pixels).tolist() == [99, 0, 18]
+    assert Grey()(pixels[None]).ravel().tolist() == [99, 0, 18]
 
 
 def test_only_pillow_sees_a_line_between_the_samples():
     image = np.zeros((8, 16), np.uint8)
     image[:, 7] = 240
-    assert atari.resize(image, 2, 4, "opencv").tolist() == [[0, 0, 0, 0]] * 2
-    assert atari.resize(image, 2, 4, "pillow").tolist() == [[0, 38, 23, 0]] * 2  # Weights 5/32 and 3/32.
+    assert resize(image, 2, 4, "opencv").tolist() == [[0, 0, 0, 0]] * 2
+    assert resize(image, 2, 4, "pillow").tolist() == [[0, 38, 23, 0]] * 2  # Weights 5/32 and 3/32.
 
 
 @pytest.mark.parametrize("env_id", ["Breakout-v0", "Seaquest-v0"])
@@ -79,7 +84,7 @@ def test_the_palette_table_equals_the_arithmetic(env_id):
     env.reset(seed=0)
     for action in np.random.default_rng(0).integers(env.action_space.n, size=200):
         grey, *_ = env.step(action)
-        np.testing.assert_array_equal(grey, atari.to_grey(env.unwrapped.ale.getScreenRGB()))
+        np.testing.assert_array_equal(grey, Grey()(env.unwrapped.ale.getScreenRGB())[..., 0])
 
 
 def test_a_lost_life_costs_one_and_the_game_goes_on():

@@ -13,8 +13,8 @@ from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment
 
 
-@pytest.fixture(params=["RGB_INTERLACED", "RGB_INTERLEAVED"])
-def steps(request, monkeypatch):
+@pytest.fixture
+def steps(monkeypatch):
     """What the stand-in was asked to do. Its episodes last 12 frames."""
     asked = []
 
@@ -22,12 +22,9 @@ def steps(request, monkeypatch):
         def __init__(self, level, observations, config):
             if level != "nav_maze_static_01":
                 raise RuntimeError("Invalid level_name flag")
-            assert set(observations) <= {request.param}
+            assert set(observations) <= {"RGB_INTERLEAVED"}
             assert config == {"width": "84", "height": "84", "fps": "60", "appendCommand": "+set net_enabled 0"}
             self.names, self.frame = observations, None
-
-        def observation_spec(self):
-            return [{"name": request.param, "dtype": np.uint8, "shape": (84, 84, 3)}]
 
         def action_spec(self):
             return [{"name": f"CONTROL_{index}", "min": -512, "max": 512} for index in range(9)]  # Some levels add two.

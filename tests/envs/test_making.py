@@ -20,7 +20,6 @@ from tfdist.errors import UserError
         ("PongNoFrameskip-v4", 1, 0.0, 400_000, "rgb"),
         ("Pong-ram-v0", (2, 5), 0.25, 10_000, "ram"),
         ("Pong-ramDeterministic-v4", 4, 0.0, 100_000, "ram"),
-        ("ALE/Pong-ram-v5", 4, 0.25, None, "ram"),
     ],
 )
 def test_old_atari_ids_keep_their_meaning(env_id, frameskip, sticky, limit, observation):

@@ -14,7 +14,8 @@ from tests.helpers import metrics, tfdist
 from tfdist import checkpoint, load_model
 from tfdist.async_q import environment as async_q
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.envs.images import Layout, find_image
+from tfdist.envs.preprocessing.images import ImageLayout, find_images
+from tfdist.envs.preprocessing.parts import main_image
 from tfdist.envs.making import make_env
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
@@ -46,15 +47,15 @@ def first_input(trainer, space, observation, **flags):
 @pytest.mark.parametrize(
     ("space", "layout"),
     [
-        (pixels(32, 32), Layout(0, 1, False)),
-        (pixels(3, 32, 32), Layout(0, 3, True)),
-        (pixels(4, 32, 32), Layout(0, 4, True)),
-        (pixels(32, 32, 4), Layout(0, 4, False)),
-        (pixels(2, 3, 32, 32), Layout(2, 3, True)),
-        (pixels(32, 32, high=1), Layout(0, 1, False, 0, 1)),
-        (pixels(84, 84, high=1, dtype=np.float32), Layout(0, 1, False, 0, 1)),
-        (pixels(24, 20, 3, low=-1, high=1, dtype=np.float64), Layout(0, 3, False, -1, 1)),
-        (spaces.Dict(depth=pixels(32, 32), view=pixels(32, 32, 3)), Layout(0, 3, False, keys=("view",))),
+        (pixels(32, 32), ImageLayout(0, 1, False)),
+        (pixels(3, 32, 32), ImageLayout(0, 3, True)),
+        (pixels(4, 32, 32), ImageLayout(0, 4, True)),
+        (pixels(32, 32, 4), ImageLayout(0, 4, False)),
+        (pixels(2, 3, 32, 32), ImageLayout(2, 3, True)),
+        (pixels(32, 32, high=1), ImageLayout(0, 1, False, 0, 1)),
+        (pixels(84, 84, high=1, dtype=np.float32), ImageLayout(0, 1, False, 0, 1)),
+        (pixels(24, 20, 3, low=-1, high=1, dtype=np.float64), ImageLayout(0, 3, False, -1, 1)),
+        (spaces.Dict(depth=pixels(32, 32), view=pixels(32, 32, 3)), ImageLayout(0, 3, False)),
         (pixels(7, 7, 3), None),
         (pixels(24, 20, high=1, dtype=np.float32), None),
         (pixels(64, 64, low=-LARGEST, high=LARGEST, dtype=np.float32), None),
@@ -63,7 +64,8 @@ def first_input(trainer, space, observation, **flags):
     ],
 )
 def test_what_is_an_image(space, layout):
-    assert find_image(Constant(space)) == layout
+    part = main_image(make_env(register("Space-v0", Constant, space=space)))
+    assert (part and part.image) == layout
 
 
 def test_ppo_takes_a_grid_of_floats_beside_other_parts_for_numbers():
@@ -72,8 +74,8 @@ def test_ppo_takes_a_grid_of_floats_beside_other_parts_for_numbers():
 
 
 def test_a_stack_is_known_by_its_wrapper():
-    assert find_image(FrameStackObservation(Constant(pixels(32, 32)), 3)) == Layout(3, 1, False)
-    assert find_image(FrameStackObservation(Constant(pixels(128)), 32)) is None
+    assert find_images(FrameStackObservation(Constant(pixels(32, 32)), 3)) == {(): ImageLayout(3, 1, False)}
+    assert not find_images(FrameStackObservation(Constant(pixels(128)), 32))
 
 
 @pytest.mark.parametrize("trainer", RECIPES)

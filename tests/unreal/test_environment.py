@@ -1,5 +1,6 @@
 """Frames, and the environments as UNREAL meets them."""
 
+import cv2
 import gymnasium
 import numpy as np
 import pytest
@@ -29,7 +30,7 @@ def test_pixel_change_averages_cells_inside_the_border():
 def test_resizing_is_bilinear_and_does_not_round():
     image = np.zeros((168, 168, 3), np.uint8)
     image[0, 0] = 1
-    assert frames.preprocess(image)[0, :2, 0].tolist() == [0.25, 0]
+    assert first_frame(*box(image))[0, :2, 0].tolist() == [0.25, 0]
 
 
 def box(array, high=255):
@@ -52,7 +53,7 @@ def box(array, high=255):
     ],
 )
 def test_reads_any_kind_of_image(space, observation):
-    np.testing.assert_array_equal(first_frame(space, observation), frames.preprocess(RGB))
+    np.testing.assert_array_equal(first_frame(space, observation), cv2.resize(np.float32(RGB), (84, 84)))
 
 
 def first_frame(space, observation, **settings):
@@ -64,7 +65,7 @@ def test_a_fourth_channel_that_says_something_is_only_dropped_by_old_runs():
     seen = box(np.dstack([RGB, STRIPES // 2]))
     with pytest.raises(UserError, match="not an opaque alpha"):
         first_frame(*seen)
-    np.testing.assert_array_equal(first_frame(*seen, old_reading=True), frames.preprocess(RGB))
+    np.testing.assert_array_equal(first_frame(*seen, old_reading=True), cv2.resize(np.float32(RGB), (84, 84)))
 
 
 def test_an_action_is_repeated_until_the_episode_ends():

@@ -13,6 +13,7 @@ from tfdist.rl.rollouts import Actor
 from tfdist.unreal import frames, losses
 from tfdist.unreal.batch import Batch, RewardSample, Sequence
 from tfdist.unreal.config import UnrealConfig
+from tfdist.envs.preprocessing.steps import NewestRgb, Resize
 from tfdist.unreal.environment import make_environment
 from tfdist.unreal.legacy import checkpoints
 
@@ -143,6 +144,6 @@ def test_maze_episode():
 
 def test_atari_frames():
     golden = np.load(legacy("unreal/maze/golden.npz"))
-    states = [frames.preprocess(picture) for picture in golden["atari_raw"]]
+    states = [Resize(84, 84, "opencv")(NewestRgb(3)(picture)) for picture in golden["atari_raw"]]
     assert_close(np.array(states) / 255, golden["atari_state"])
     assert_close(list(map(frames.pixel_change, states, states[1:])), golden["atari_pixel_change"])

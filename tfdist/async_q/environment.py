@@ -1,17 +1,16 @@
 """Any Gymnasium environment with discrete actions, as the Q network sees it."""
 
-import contextlib
-import functools
-from collections.abc import Sequence
-from typing import Any
-
 import gymnasium
 import numpy as np
 
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.envs import atari, images, key_order, old_readings, wrappers
-from tfdist.envs.making import closing_on_error, find_spec, is_atari, make_env
-from tfdist.envs.parts import Part, parts_read
+from tfdist.envs.factory import closing_on_error, find_spec, is_atari, make_env
+from tfdist.envs.games import atari
+from tfdist.envs.preprocessing import parts, steps
+from tfdist.envs.preprocessing.images import ImageLayout
+from tfdist.envs.preprocessing.steps import Preprocessing
+from tfdist.envs.preprocessing.wrapper import preprocess, preprocessing_of, with_preprocessing
+from tfdist.envs.wrappers.game_rules import GameRules, numbered_actions
 from tfdist.rl.distributions import sample
 from tfdist.rl.rollouts import Actor, Decision, collect
 
@@ -35,23 +34,28 @@ def make_environment(config: AsyncQConfig, *, training: bool, render_mode: str |
     )
     originals_lives = training and config.episodic_life is None and not config.atari_protocol
     with closing_on_error(env):
-        env = wrappers.numbered_actions(env, "Q-learning")
-        env = wrappers.GameRules(
+        env = numbered_actions(env, "Q-learning")
+        env = GameRules(
             env, action_repeat=config.action_repeat, random_start=config.random_start, episodic_lives=originals_lives
         )
-        env = _frames(atari.GreyScreen(env) if palette else env, config)
-    return wrappers.FrameStack(env, config.history_length, slide_on=training and not config.corrected)
+        if palette:
+            screen = parts.Part((), atari.screen_shape(env, {}), "uint8", layout=ImageLayout(0, 3, False))
+            env, preprocessing = atari.GreyScreen(env), _grey_frames(screen, config)
+        elif image := parts.main_image(env, "bounded_grid" if config.old_reading else "standard"):
+            preprocessing = _grey_frames(image, config)
+        else:
+            preprocessing = _numbers(env, config)
+        return preprocess(env, preprocessing, keep_stack=training and not config.corrected)
 
 
 def fit_to_environment(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQConfig:
-    """Fills in the number of actions, the shape of a frame, and the order of its parts."""
+    """Fills in the number of actions, the shape of a frame, and the preprocessing."""
     assert isinstance(env.action_space, gymnasium.spaces.Discrete) and env.observation_space.shape
     *frame_shape, depth = env.observation_space.shape
-    return config.replace(
+    return with_preprocessing(config, env).replace(
         frame_shape=tuple(frame_shape),
         planes=depth // config.history_length,
         num_actions=int(env.action_space.n),
-        observation_keys=key_order.to_store(env, config.observation_keys),
     )
 
 
@@ -68,8 +72,11 @@ def with_suitable_defaults(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQCo
     if config.algorithm == "pqn":
         config = config.with_defaults(layer_norm=True, initializer="he")
     if not config.images:
-        return config.with_defaults(history_length=1, initializer="he")
-    return config.with_defaults(history_length=1) if env.get_wrapper_attr("image_layout").frames else config
+        config = config.with_defaults(initializer="he")
+    read, (*frame_steps, _) = preprocessing_of(env)
+    if not read[0].image or read[0].image.frames:  # A vector needs no history, and a stack brings its own.
+        config = config.with_defaults(history_length=1)
+    return config.replace(**Preprocessing(read, [*frame_steps, steps.Stack(config.history_length)]).as_settings())
 
 
 def measure_background(config: AsyncQConfig) -> np.ndarray:
@@ -85,16 +92,6 @@ def measure_background(config: AsyncQConfig) -> np.ndarray:
     return np.median(rollout.observations[::5, 0], axis=0).round().astype(np.float32)
 
 
-def raw_parts(config: AsyncQConfig) -> tuple[Sequence[Part], int, float]:
-    """What is read of the environment's own observations, its first action, and what its numbers are divided by."""
-    with contextlib.closing(make_environment(config, training=False)) as env:
-        first = int(env.get_wrapper_attr("raw_action_space").start)
-        if not _shows_the_screen(config):
-            return parts_read(env, config), first, _scale(env.get_wrapper_attr("read_space"), config)
-        shape = (*env.get_wrapper_attr("ale").getScreenDims(), 3)
-        return [Part((), shape, "uint8", layout=(0, 3, False))], first, 1
-
-
 def _shows_the_screen(config: AsyncQConfig) -> bool:
     """Whether this is an Atari game that observes its colour screen, untouched by a user."""
     spec = find_spec(config.env_name)
@@ -103,22 +100,16 @@ def _shows_the_screen(config: AsyncQConfig) -> bool:
     return is_atari(config.env_name) and in_colour and not wrapped
 
 
-def _frames(env: gymnasium.Env, config: AsyncQConfig) -> gymnasium.Env:
-    if layout := old_readings.async_q(env) if config.old_reading else images.find_image(env):
-        return wrappers.Images(env, layout, functools.partial(_grey_planes, colour=layout.channels == 3, config=config))
-    return wrappers.Numbers(env, (-1, 1), scale=_scale(env.observation_space, config))
+def _grey_frames(part: parts.Part, config: AsyncQConfig) -> Preprocessing:
+    """An RGB frame becomes one grey plane. Any other channels are planes of their own."""
+    to_bytes = steps.Grey() if part.image and part.image.channels == 3 else steps.Truncate()
+    resize = steps.Resize(config.screen_height, config.screen_width, config.resize_filter)
+    return Preprocessing([part], [to_bytes, resize, steps.Stack(config.history_length)])
 
 
-def _scale(space: gymnasium.Space[Any], config: AsyncQConfig) -> float:
-    if config.network and not config.old_torso:  # To a user's torso, bytes may be ids.
-        return 1
-    return 255 if space.dtype == np.uint8 and np.all(getattr(space, "high", 0) == 255) else 1
-
-
-def _grey_planes(image: np.ndarray, colour: bool, config: AsyncQConfig) -> np.ndarray:
-    """One resized plane for each RGB frame, or else for each channel."""
-    greys = atari.to_grey(image.reshape(*image.shape[:2], -1, 3)) if colour else image.astype(np.uint8, copy=False)
-    if greys.shape[:2] == (size := (config.screen_height, config.screen_width)):
-        return greys
-    planes = [atari.resize(grey, *size, config.resize_filter) for grey in greys.transpose(2, 0, 1)]
-    return planes[0][..., None] if len(planes) == 1 else np.dstack(planes)
+def _numbers(env: gymnasium.Env, config: AsyncQConfig) -> Preprocessing:
+    """Bytes, such as an Atari game's memory, are scaled to 0 to 1. A user's torso gets them whole: they may be ids."""
+    space = env.observation_space
+    are_bytes = space.dtype == np.uint8 and np.all(getattr(space, "high", 0) == 255)
+    scale = [steps.Scale(255)] if are_bytes and (config.old_torso or not config.network) else []
+    return Preprocessing(parts.all_as_numbers(env), [steps.Flatten(), *scale, steps.Stack(config.history_length)])

@@ -1,6 +1,5 @@
 """Any of UNREAL's worlds, as its network sees it."""
 
-import functools
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -8,9 +7,13 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
-from tfdist.envs import doom, images, lab, old_readings, wrappers
+from tfdist.envs.factory import closing_on_error, find_spec, is_atari, is_doom, make_env
+from tfdist.envs.games import doom, lab
 from tfdist.envs.hosting import HostedEnv
-from tfdist.envs.making import closing_on_error, find_spec, is_atari, is_doom, make_env
+from tfdist.envs.preprocessing import parts, steps
+from tfdist.envs.preprocessing.steps import Preprocessing
+from tfdist.envs.preprocessing.wrapper import preprocess
+from tfdist.envs.wrappers.game_rules import GameRules, numbered_actions
 from tfdist.errors import UserError
 from tfdist.unreal import frames
 from tfdist.unreal.config import AgentSettings
@@ -52,15 +55,19 @@ def make_environment(settings: AgentSettings) -> gymnasium.Env:
     """Observes an `Observation`, and renders the image behind its frame."""
     name = env_id(settings)
     with closing_on_error(env := _open(settings, name)):
-        rule = old_readings.unreal if settings.old_reading else functools.partial(images.image_layout, lenient=True)
-        layout = images.find_image(env, rule)
-        if layout is None or layout.channels not in (1, 3, 4):
+        part = parts.main_image(env, "grid_within_255" if settings.old_reading else "lenient")
+        if part is None or part.image is None or part.image.channels not in (1, 3, 4):
             raise UserError(
                 f"UNREAL learns from one image, grey or in colour, but {name} observes {env.observation_space}. "
                 "Try tfdist ppo."
             )
-        env = wrappers.numbered_actions(env, "UNREAL")
-        return _WithLastStep(wrappers.Images(env, layout, functools.partial(_frame, channels=layout.channels)))
+        return _WithLastStep(preprocess(numbered_actions(env, "UNREAL"), rgb_frames(part)))
+
+
+def rgb_frames(part: parts.Part) -> Preprocessing:
+    """Of a stack the network gets the newest frame, since its LSTM has seen the others. Nothing is rounded."""
+    assert part.image is not None
+    return Preprocessing([part], [steps.NewestRgb(part.image.channels), steps.Resize(*frames.SHAPE[:2], "opencv")])
 
 
 def make_hosted_environment(settings: AgentSettings) -> gymnasium.Env:
@@ -94,18 +101,7 @@ def _open(settings: AgentSettings, name: str) -> gymnasium.Env:
         level = lab.level_spec(name, settings.lab_actions or next(by_size, "six"), repeat)
         return make_env(level, settings, num_actions=num_actions)
     with closing_on_error(make_env(name, settings, num_actions=num_actions)) as env:
-        return wrappers.GameRules(wrappers.numbered_actions(env, "UNREAL"), action_repeat=repeat)
-
-
-def _frame(image: np.ndarray, channels: int) -> np.ndarray:
-    """The network has three channels. Of a stack it gets the newest frame, since the LSTM has seen the others."""
-    image = image[..., -channels:]
-    if channels == 4 and image[..., 3].min() < 255:
-        raise UserError(
-            "UNREAL's network has three channels, and the images have a fourth that is not an opaque alpha. Choose "
-            "three with --env_wrappers, or try tfdist ppo, which keeps them all."
-        )
-    return frames.preprocess(image.repeat(3, axis=2) if channels == 1 else np.ascontiguousarray(image[..., :3]))
+        return GameRules(numbered_actions(env, "UNREAL"), action_repeat=repeat)
 
 
 class _WithLastStep(gymnasium.Wrapper):

@@ -1,16 +1,10 @@
-"""From an environment's images to the network's frames, and the change between two frames."""
+"""The shape of the network's frames, and the change between two frames."""
 
 import cv2
 import numpy as np
 
 SHAPE = (84, 84, 3)
 CELLS = (20, 20)
-
-
-def preprocess(image: np.ndarray) -> np.ndarray:
-    """An RGB image as a float32 frame from 0 to 255. It is cast before it is resized, so nothing is rounded."""
-    image = image.astype(np.float32)
-    return image if image.shape == SHAPE else cv2.resize(image, SHAPE[:2])
 
 
 def pixel_change(frame_tm1: np.ndarray, frame_t: np.ndarray) -> np.ndarray:

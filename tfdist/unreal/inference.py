@@ -3,13 +3,16 @@
 import functools
 from typing import Any
 
-import cv2
 import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.envs import parts
+from tfdist.envs.preprocessing.images import ImageLayout
+from tfdist.envs.preprocessing.parts import Part
+from tfdist.envs.preprocessing.steps import Preprocessing
+from tfdist.envs.preprocessing.wrapper import is_up_to_date, with_preprocessing
+from tfdist.rl.preprocessing import preprocess
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
 from tfdist.rl import acting, evaluation
@@ -17,7 +20,7 @@ from tfdist.rl.model import Model, Serving, Trial
 from tfdist.unreal import frames as framing
 from tfdist.unreal.agent import Agent
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.environment import action_repeat, env_id, make_environment
+from tfdist.unreal.environment import action_repeat, env_id, make_environment, rgb_frames
 from tfdist.unreal.experience import zero_state
 from tfdist.unreal.legacy import checkpoints
 from tfdist.unreal.network import UNITS, UnrealNetwork, names
@@ -111,26 +114,25 @@ class UnrealModel(Model[UnrealConfig]):
 
     def acting(self) -> acting.Acting:
         """The state is the LSTM's c and h, and then the last action."""
-        config, first = self.config, 0
-        if config.env_type == "lab":
-            part = parts.Part((), framing.SHAPE, "uint8", layout=(0, 3, False))
-        else:
+        config = self.config
+        if config.env_type == "lab":  # Every level has these frames, so Lab need not be installed.
+            screen = Part((), framing.SHAPE, "uint8", layout=ImageLayout(0, 3, False))
+            config = config.replace(**rgb_frames(screen).as_settings())
+        elif not is_up_to_date(config, self.checkpoint.settings):
             with make_environment(config) as env:
-                (part,), first = parts.parts_read(env, config), int(env.get_wrapper_attr("raw_action_space").start)
-        left_out = acting.not_included([part], action_repeat(config))
+                config = with_preprocessing(config, env)
+        preprocessing = Preprocessing.from_settings(config)
+        left_out = acting.not_included(preprocessing.parts, action_repeat(config))
         if config.health_reward:
             left_out.append("--health_reward")
-        policy = functools.partial(self._act, part, first)
-        distribution = acting.one_choice(self.network.num_actions, first)
+        policy = functools.partial(self._act, preprocessing, config.first_action)
+        distribution = acting.one_choice(self.network.num_actions, config.first_action)
         return self.as_trained(
-            acting.Acting(policy, distribution, [part], 2 * UNITS + 1, takes_reward=True, left_out=left_out)
+            acting.Acting(policy, distribution, preprocessing.parts, 2 * UNITS + 1, takes_reward=True, left_out=left_out)
         )
 
-    def _act(self, part: parts.Part, first: int, params: Params, raw: Any, inputs: Params, choose: Any) -> Params:
-        assert part.image is not None
-        newest = acting.pixels(part, raw[0])[..., -part.image.channels :]
-        frames = acting.resized(newest, lambda plane: cv2.resize(plane, framing.SHAPE[:2]))
-        frames = tf.concat([frames] * 3, axis=3) if part.image.channels == 1 else frames[..., :3]
+    def _act(self, preprocessing: Preprocessing, first: int, params: Params, raw: Any, inputs: Params, choose: Any) -> Params:
+        frames = preprocess(preprocessing, raw).images
         c, h, last_action = tf.split(inputs[acting.STATE], [UNITS, UNITS, 1], axis=1)
         reward = tf.clip_by_value(inputs[acting.REWARD], -1, 1) if self.config.corrected else inputs[acting.REWARD]
         one_hot = tf.one_hot(tf.cast(last_action[:, 0], tf.int32), self.network.num_actions)

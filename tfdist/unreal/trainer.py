@@ -8,7 +8,7 @@ from typing import Any
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.console import log, show
-from tfdist.envs import key_order
+from tfdist.envs.preprocessing.wrapper import with_preprocessing
 from tfdist.envs.wrappers import describe_reading
 from tfdist.nn.optimizers import RMSProp
 from tfdist.rl import episodes
@@ -60,7 +60,7 @@ class Unreal(GymnasiumSystem[UnrealConfig]):
         with make_environment(config) as env:
             log.info(describe_reading(env, frames.SHAPE))
             config = config.replace(num_actions=int(env.get_wrapper_attr("action_space").n))
-            config = config.replace(observation_keys=key_order.to_store(env, config.observation_keys))
+            config = with_preprocessing(config, env)
         show(f"checkpoint loaded: {checkpoint.path}" if checkpoint else "Could not find old checkpoint")
         return config
 

@@ -3,14 +3,18 @@
 import functools
 from typing import Any, TypeVar
 
-import cv2
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation
 
-from tfdist.envs import atari, doom, images, key_order, masks, old_readings, parts, wrappers
-from tfdist.envs.making import closing_on_error, find_spec, is_atari, is_doom, make_env
+from tfdist.envs.factory import closing_on_error, find_spec, is_atari, is_doom, make_env
+from tfdist.envs.games import atari, doom
+from tfdist.envs.preprocessing import images, parts, steps
+from tfdist.envs.preprocessing.steps import Preprocessing
+from tfdist.envs.preprocessing.wrapper import preprocess, with_preprocessing
+from tfdist.envs.structure import leaves
+from tfdist.envs.wrappers import masks
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.rl.actor_critic.config import ActorCriticConfig
@@ -33,16 +37,13 @@ def make_environment(config: ActorCriticConfig, render_mode: str | None = None) 
     else:
         env = make_env(name, config, render_mode=render_mode, defaults=doom.QUICK if is_doom(name) else None)
     with closing_on_error(env):
-        space, convert = env.observation_space, functools.partial(square, side=config.image_size)
-        rule = old_readings.ppo if config.old_reading else images.image_layout
-        if len(dict(images.leaves(space))) > 1 and not is_doom(name):
-            return _read_parts(env, config, rule, convert)
-        if (layout := images.find_image(env, rule)) is None:
-            if not isinstance(space, spaces.Box):
-                return wrappers.Numbers(env)
-            return env if space.dtype == np.float32 else wrappers.Numbers(env, space.shape)
-        env = wrappers.Images(env, layout, convert)
-    return wrappers.FrameStack(env, _ATARI_FRAMES) if is_screen and not layout.frames else env
+        read = _choose_parts(env, config)
+        if not any(part.image for part in read):
+            return preprocess(env, Preprocessing(read))
+        square = steps.Resize(config.image_size, config.image_size, "area")
+        is_one_frame = len(list(leaves(env.observation_space))) == 1 and read[0].image and not read[0].image.frames
+        stack = [steps.Stack(_ATARI_FRAMES)] if is_screen and is_one_frame else []
+        return preprocess(env, Preprocessing(read, [steps.Round(), square, *stack]))
 
 
 def with_spaces(config: C, env: gymnasium.Env) -> C:
@@ -50,15 +51,13 @@ def with_spaces(config: C, env: gymnasium.Env) -> C:
     space = env.observation_space
     seen, beside = space if isinstance(space, spaces.Tuple) else (space, None)
     discrete = not isinstance(env.action_space, spaces.Box)
-    return config.replace(
+    return with_preprocessing(config, env).replace(
         observation_shape=seen.shape,
         images=seen.dtype == np.uint8,
         numbers_beside=0 if beside is None else spaces.flatdim(beside),
-        observation_parts=parts.parts_read(env, config),
         action_shape=env.action_space.shape,
         discrete=discrete,
         action_bounds=_action_bounds(env.action_space, config.env_name),
-        observation_keys=key_order.to_store(env, config.observation_keys),
         masked=discrete and config.use_action_mask and env.reset(seed=config.seed)[1].get(masks.MASK) is not None,
     )
 
@@ -113,19 +112,22 @@ def describe_spaces(config: ActorCriticConfig) -> dict[str, str]:
     }
 
 
-def _read_parts(env: gymnasium.Env, config: ActorCriticConfig, rule: images.Rule, convert: Any) -> gymnasium.Env:
-    """A dictionary or a tuple. Beside other parts, only bytes and RGB are images: other grids may as well be tables."""
-    space = env.observation_space
-    found = dict(images.leaves(space))
-    layouts = {x.keys: x for x in images.find_images(env, rule) if found[x.keys].dtype == np.uint8 or x.channels == 3}
-    usable = [isinstance(part, parts.NUMERIC) for part in found.values()]
-    try:  # Weights that were trained on the flattened whole, text and all, keep it.
-        was_flattened = not config.images and config.observation_shape == (spaces.flatdim(space),)
+def _choose_parts(env: gymnasium.Env, config: ActorCriticConfig) -> list[parts.Part]:
+    """Every array of numbers is read, except in ViZDoom, where only the screen is."""
+    found, rule = dict(leaves(env.observation_space)), "bytes_only" if config.old_reading else "standard"
+    if len(found) == 1 or is_doom(config.env_name):
+        return [image] if (image := parts.main_image(env, rule)) else parts.all_as_numbers(env)
+    usable = {keys: space for keys, space in found.items() if isinstance(space, parts.NUMERIC)}
+    try:  # Weights that were trained on the whole flattened observation, text included, go on reading all of it.
+        was_flattened = not config.images and config.observation_shape == (spaces.flatdim(env.observation_space),)
     except (ValueError, NotImplementedError):
         was_flattened = False
-    if was_flattened or not any(usable) or (all(usable) and not layouts):
-        return wrappers.Numbers(env)
-    return parts.Mixed(env, layouts, convert)
+    if was_flattened or not usable:
+        return parts.all_as_numbers(env)
+    # Beside other parts, a grid that is neither bytes nor RGB is as likely to be a table as an image.
+    candidates = images.find_images(env, rule).items()
+    layouts = {keys: layout for keys, layout in candidates if found[keys].dtype == np.uint8 or layout.channels == 3}
+    return [parts.Part.of(keys, space, layouts.get(keys)) for keys, space in usable.items()]
 
 
 def _make_atari(config: ActorCriticConfig, arguments: dict[str, Any], render_mode: str | None) -> gymnasium.Env:
@@ -135,22 +137,6 @@ def _make_atari(config: ActorCriticConfig, arguments: dict[str, Any], render_mod
         return make_env(config.env_name, config, render_mode=render_mode, frame_size=size)
     unpooled = functools.partial(atari.StandardFrames, skip=1, size=size, noop_max=config.noop_max)  # The id skips.
     return make_env(config.env_name, config, render_mode=render_mode, prepare=unpooled, defaults={"obs_type": "ram"})
-
-
-def square(image: np.ndarray, side: int) -> np.ndarray:
-    """The image [height, width, channels] as bytes, resized."""
-    if image.dtype != np.uint8:
-        image = image.round().astype(np.uint8)
-    return resize(image, side)
-
-
-def resize(image: np.ndarray, side: int) -> np.ndarray:
-    """The same without rounding."""
-    if image.shape[:2] == (side, side):
-        return image
-    # OpenCV's area filter takes at most four channels at a time.
-    parts = [image[..., first : first + 4] for first in range(0, image.shape[2], 4)]
-    return np.dstack([cv2.resize(part, (side, side), interpolation=cv2.INTER_AREA) for part in parts])
 
 
 def _action_bounds(space: gymnasium.Space, env_name: str) -> tuple[tuple[float | None, float | None], ...]:

@@ -12,6 +12,7 @@ from tfdist.envs import trust
 from tfdist.errors import UserError
 
 _SIDE = 84
+_OBSERVATION = "RGB_INTERLEAVED"
 # Each is a component of Lab's action, and its value.
 _CONTROLS = {
     "look_left": (0, -20),
@@ -52,12 +53,7 @@ class LabEnv(gymnasium.Env):
         options["appendCommand"] = f"+set net_enabled 0 {options.get('appendCommand', '')}".rstrip()
         keywords["config"] = {key: str(value) for key, value in options.items()}
         try:
-            self._lab = simulator.Lab(level, [], **keywords)
-            offered = {spec["name"] for spec in self._lab.observation_spec()}
-            self._lab.close()
-            # Releases since 2018 spell it INTERLEAVED.
-            self._observation = "RGB_INTERLEAVED" if "RGB_INTERLEAVED" in offered else "RGB_INTERLACED"
-            self._lab = simulator.Lab(level, [self._observation], **keywords)
+            self._lab = simulator.Lab(level, [_OBSERVATION], **keywords)
         except (RuntimeError, ValueError) as error:
             raise UserError(f"DeepMind Lab cannot load the level {level!r}: {error}") from error
         self._frame_skip = frame_skip
@@ -83,7 +79,7 @@ class LabEnv(gymnasium.Env):
 
     def _look(self) -> np.ndarray:
         if self._lab.is_running():  # A finished level has no observation, so the last one stands.
-            self._frame = self._lab.observations()[self._observation]
+            self._frame = self._lab.observations()[_OBSERVATION]
         return self._frame.copy()
 
 

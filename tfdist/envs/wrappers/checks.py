@@ -1,8 +1,6 @@
 """Holds an environment to its own spaces, and times its calls."""
 
-import functools
 import math
-import operator
 import weakref
 from typing import Any
 
@@ -12,7 +10,7 @@ from gymnasium import spaces
 
 from tfdist import watchdog
 from tfdist.console import log
-from tfdist.envs.images import leaves
+from tfdist.envs.structure import Keys, leaves, part_of
 from tfdist.errors import UserError
 
 _FULL_CHECKS = 20
@@ -25,17 +23,21 @@ class Checked(gymnasium.Wrapper):
     """Gives rewards as finite floats, refuses observations that are not of their space, and spreads the seed.
 
     The first observations are checked in full, and later ones for their shape. Numbers may exceed their bounds.
+
+    Attributes:
+        env_name: What messages call the environment.
+        users_env: The environment with its user's wrappers, and without those that tfdist adds outside them.
+        screen_shape: If its observations are `atari.StandardFrames`, the shape of the game's own observations.
     """
 
-    def __init__(self, env: gymnasium.Env, name: str) -> None:
+    def __init__(self, env: gymnasium.Env, name: str, screen_shape: tuple[int, ...] = ()) -> None:
         super().__init__(env)
         if _open.setdefault(id(env.unwrapped), self) is not self:
             raise UserError(
                 f"{name} gave an environment that is in use already. Every actor and every evaluation needs its own, "
                 "so build a new one inside the function, as lambda: gymnasium.make(...) does."
             )
-        self.env_name = name
-        self.read_space, self.raw_action_space = env.observation_space, env.action_space
+        self.env_name, self.users_env, self.screen_shape = name, env, screen_shape
         self._shape = env.observation_space.shape  # Neither a number nor a dictionary has one to compare.
         self._full_checks = _FULL_CHECKS
 
@@ -96,7 +98,7 @@ class Checked(gymnasium.Wrapper):
 
     def _check(self, observation: Any) -> None:
         self._full_checks = max(self._full_checks - 1, 0)
-        for keys, space in leaves(self.read_space):
+        for keys, space in leaves(self.observation_space):
             if fault := _fault(observation, keys, space):
                 where = "".join(f"[{key!r}]" for key in keys)
                 raise UserError(f"{self.env_name} gave an observation{where} {fault}; its space is {space}")
@@ -113,7 +115,7 @@ def with_exact_integers(env: gymnasium.Env, name: str) -> gymnasium.Env:
 
     def check(observation: Any) -> Any:
         for keys in wide:
-            array = np.asarray(functools.reduce(operator.getitem, keys, observation))
+            array = np.asarray(part_of(observation, keys))
             if (array.astype(np.float32).astype(array.dtype) != array).any():
                 raise UserError(
                     f"{name} gave an integer above {_EXACT:,}, which the float32 input of --network would round. "
@@ -124,11 +126,10 @@ def with_exact_integers(env: gymnasium.Env, name: str) -> gymnasium.Env:
     return gymnasium.wrappers.TransformObservation(env, check, env.observation_space) if wide else env
 
 
-def _fault(observation: Any, keys: tuple[Any, ...], space: spaces.Space) -> str | None:
+def _fault(observation: Any, keys: Keys, space: spaces.Space) -> str | None:
     """What is wrong with one part of an observation."""
     try:
-        for key in keys:
-            observation = observation[key]
+        observation = part_of(observation, keys)
     except (LookupError, TypeError):
         return "that is missing"
     if not isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):

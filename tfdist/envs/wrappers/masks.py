@@ -12,8 +12,7 @@ import numpy as np
 from gymnasium import spaces
 
 from tfdist import watchdog
-from tfdist.envs.chain import layers
-from tfdist.envs.images import leaves
+from tfdist.envs.structure import layers, leaves
 from tfdist.errors import UserError
 
 MASK = "action_mask"

@@ -1,36 +1,75 @@
-"""The frames of Atari games."""
+"""Atari games: gym's old ids, and quick ways to get their frames from the emulator."""
 
 import math
+import re
+from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
 import cv2
 import gymnasium
 import numpy as np
-from PIL import Image
+from gymnasium.envs.registration import EnvSpec
 
+from tfdist.envs.preprocessing.steps import Grey
+from tfdist.errors import UserError
+
+ENTRY_POINT = "ale_py.env:AtariEnv"
 FRAME_SKIP, FRAME_SIZE = 4, (84, 84)
+_OLD_ID = re.compile(r"(?P<game>\w+?)(?P<ram>-ram)?(?P<skip>Deterministic|NoFrameskip)?-v(?P<version>[034])")
 _UNSEEN = 255  # No Atari colour is this bright.
 
 
-def to_grey(rgb: np.ndarray) -> np.ndarray:
-    """The luminance of [..., 3] pixels. Trained weights depend on its being truncated from float64."""
-    return luminance(rgb).astype(np.uint8)
+def old_spec(name: str) -> EnvSpec | None:
+    """What one of gym's Atari ids meant in 2017, when the originals were written. ale-py has changed or dropped them."""
+    match = _OLD_ID.fullmatch(name)
+    game = match and gymnasium.registry.get(f"ALE/{match['game']}-v5")
+    known = gymnasium.registry.get(name)
+    if not match or not game or (known and known.entry_point != game.entry_point):
+        return None
+
+    sticky = match["version"] == "0"
+    fixed_skip = 3 if match["game"] == "SpaceInvaders" else 4  # At 4 its blinking lasers are never seen.
+    frameskip, limit = {
+        None: ((2, 5), 10_000 if sticky else 100_000),
+        "Deterministic": (fixed_skip, 100_000),
+        "NoFrameskip": (1, fixed_skip * 100_000),
+    }[match["skip"]]
+    kwargs = {
+        "game": game.kwargs["game"],
+        "obs_type": "ram" if match["ram"] else "rgb",
+        "frameskip": frameskip,
+        "repeat_action_probability": 0.25 if sticky else 0.0,
+    }
+    return EnvSpec(name, game.entry_point, max_episode_steps=limit, kwargs=kwargs)
 
 
-def luminance(rgb: Any) -> Any:
-    """Of an array or a tensor, before it is truncated."""
-    return 0.2126 * rgb[..., 0] + 0.7152 * rgb[..., 1] + 0.0722 * rgb[..., 2]
+def frame_by_frame(spec: EnvSpec, arguments: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+    """The frames for which to hold an action, and arguments with which a step is one frame.
+
+    `StandardFrames` has to do the id's skipping, to see two frames in a row. A time limit then counts frames.
+    """
+    own = spec.kwargs | arguments
+    if spec.entry_point != ENTRY_POINT or own.get("obs_type") == "ram" or own.get("sound_obs"):
+        raise UserError(
+            f"--atari_protocol is for the screen of an Atari game, which {spec.id} does not show. Add "
+            "--noatari_protocol; --clip_rewards and --episodic_life work without it."
+        )
+    skip = own.get("frameskip", FRAME_SKIP)
+    held = skip if isinstance(skip, int) and skip > 1 else FRAME_SKIP
+    arguments = arguments | {"frameskip": 1, "obs_type": "ram"}  # The cheapest observation, since nothing reads it.
+    if skip != 1 and (limit := arguments.get("max_episode_steps", spec.max_episode_steps) or 0) > 0:
+        arguments["max_episode_steps"] = limit * held
+    return held, arguments
 
 
-def resize(grey: np.ndarray, height: int, width: int, resize_filter: str) -> np.ndarray:
-    """Bilinear resizing. The filter "pillow" is antialiased, as SciPy's `imresize` was; "opencv" is not."""
-    if resize_filter == "pillow":
-        return np.asarray(Image.fromarray(grey).resize((width, height), Image.Resampling.BILINEAR))
-    return cv2.resize(grey, (width, height))
+def screen_shape(env: gymnasium.Env, arguments: Mapping[str, Any]) -> tuple[int, ...]:
+    """The shape of the screen as the game would observe it, if it were made with these arguments."""
+    height, width = env.get_wrapper_attr("ale").getScreenDims()
+    return (height, width) if arguments.get("obs_type") == "grayscale" else (height, width, 3)
 
 
 class GreyScreen(gymnasium.ObservationWrapper):
-    """Observes `to_grey` of an Atari screen, whatever the wrapped game observes.
+    """Observes what the step `Grey` would make of the screen, whatever the wrapped game observes.
 
     The emulator draws with a palette of 128 colours, so a table lookup replaces the RGB image and the arithmetic.
     ale-py does not expose the palette; the table learns each colour from the first RGB image that shows it.
@@ -46,7 +85,7 @@ class GreyScreen(gymnasium.ObservationWrapper):
         colours = self._ale.getScreen()
         grey = cv2.LUT(colours, self._greys)
         if grey.max() == _UNSEEN:
-            grey = self._greys[colours] = to_grey(self._ale.getScreenRGB())
+            grey = self._greys[colours] = Grey()(self._ale.getScreenRGB())[..., 0]
         return grey
 
 

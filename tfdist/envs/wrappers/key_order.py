@@ -9,8 +9,7 @@ from collections.abc import Sequence
 import gymnasium
 from gymnasium import spaces
 
-from tfdist.envs.chain import layers, users_part
-from tfdist.envs.images import leaves
+from tfdist.envs.structure import layers, leaves
 
 Paths = Sequence[tuple[str, ...]]  # The keys that lead to each part of an observation.
 
@@ -30,7 +29,7 @@ def in_order(env: gymnasium.Env, order: Paths) -> gymnasium.Env:
 
 def to_store(env: gymnasium.Env, order: Paths) -> Paths:
     """The order in which a recipe's environment is read, if it was made with `order`. One array has none."""
-    _, space = _read(users_part(env))
+    _, space = _read(env.get_wrapper_attr("users_env"))
     return tuple(filter(None, _paths(_ordered(space, order))))
 
 

@@ -25,13 +25,9 @@ from tfdist.envs.wrappers import GameRules
 from tfdist.errors import UserError
 from tfdist.settings import suggest
 
-_OLD_ATARI_ID = re.compile(r"(?P<game>\w+?)(?P<ram>-ram)?(?P<skip>Deterministic|NoFrameskip)?-v(?P<version>[034])")
-_RAM_V5_ID = re.compile(r"(?P<game>ALE/\w+)-ram-v5")
-
 # NOOP, FIRE, RIGHT, LEFT, RIGHTFIRE and LEFTFIRE in the joystick's full set. Breakout lost the last two in May 2017.
 _OLD_BREAKOUT_ACTIONS = (0, 1, 3, 4, 11, 12)
 _JOYSTICK_ACTIONS = 18
-_ATARI = "ale_py.env:AtariEnv"
 _PLAIN = EnvSettings()
 
 
@@ -54,7 +50,7 @@ def make_env(
         num_actions: The number of actions that a trained network expects. Six selects the old Breakout's actions and 18
             any Atari game's full set; any other mismatch is an error.
         render_mode: "human", or "rgb_array", which is dropped for an environment that cannot draw.
-        prepare: Wraps the environment before the user's wrappers do.
+        prepare: Wraps an Atari game in `StandardFrames` of the caller's own, inside the user's wrappers.
         defaults: Arguments for the environment, unless the user's say otherwise.
         frame_size: Asks for an Atari game's `StandardFrames` in this size. `--atari_protocol` alone gives 84 by 84.
 
@@ -66,7 +62,7 @@ def make_env(
     wrappers = [find_callable("env_wrappers", wrapper) for wrapper in settings.env_wrappers]
     arguments = {**(defaults or {}), **settings.env_arguments()}
     if frame_size or settings.atari_protocol:
-        skip, arguments = _frame_by_frame(spec, arguments)
+        skip, arguments = atari.frame_by_frame(spec, arguments)
         size = frame_size or atari.FRAME_SIZE
         prepare = functools.partial(atari.StandardFrames, skip=skip, size=size, noop_max=settings.noop_max)
     joystick = None if wrappers else num_actions  # The count may be a wrapper's doing.
@@ -91,7 +87,8 @@ def make_env(
                 f"the network has {num_actions} actions, but those of {name} are {env.action_space}. "
                 "Name the environment that it was trained on with --env_name, and for UNREAL --env_type."
             )
-        env = Checked(key_order.in_order(env, settings.observation_keys), name)
+        screen = atari.screen_shape(env, spec.kwargs | settings.env_arguments()) if prepare and not wrappers else ()
+        env = Checked(key_order.in_order(env, settings.observation_keys), name, screen)
         env = masks.with_masks_in_info(scores.with_own_score(env), settings.use_action_mask)
         if ":" in getattr(settings, "network", "") and not settings.old_torso:
             env = with_exact_integers(env, name)
@@ -112,7 +109,7 @@ def closing_on_error(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
 
 def is_atari(env_id: str) -> bool:
     """Whether the id names a game of ale-py."""
-    return find_spec(env_id).entry_point == _ATARI
+    return find_spec(env_id).entry_point == atari.ENTRY_POINT
 
 
 def is_doom(env_id: str) -> bool:
@@ -142,7 +139,7 @@ def find_spec(env_id: str) -> EnvSpec:
         _import("minigrid", f'{name} needs MiniGrid: pip install ".[minigrid]" in the tfdist folder.')
     _import("ale_py", "Reinstall it: pip install --force-reinstall ale-py")
 
-    if old := _old_atari_spec(name):
+    if old := atari.old_spec(name):
         return old
     if name not in gymnasium.registry and (versions := _versions(name)):
         raise UserError(f"the environment id {name} is retired or incomplete. Use {' or '.join(versions)}.")
@@ -175,51 +172,6 @@ def _import(module: str, advice: str) -> None:
         raise UserError(f"cannot import {module} ({error}). {advice}") from error
 
 
-def _old_atari_spec(name: str) -> EnvSpec | None:
-    """The meaning of an Atari id that ale-py has dropped or changed."""
-    match = _OLD_ATARI_ID.fullmatch(name) or _RAM_V5_ID.fullmatch(name)
-    game = match and gymnasium.registry.get(f"ALE/{match['game'].removeprefix('ALE/')}-v5")
-    known = gymnasium.registry.get(name)
-    if not match or not game or (known and known.entry_point != game.entry_point):
-        return None
-    if match.re is _RAM_V5_ID:
-        return EnvSpec(name, game.entry_point, kwargs={**game.kwargs, "obs_type": "ram"})
-
-    sticky = match["version"] == "0"
-    fixed_skip = 3 if match["game"] == "SpaceInvaders" else 4  # At 4 its blinking lasers are never seen.
-    frameskip, limit = {
-        None: ((2, 5), 10_000 if sticky else 100_000),
-        "Deterministic": (fixed_skip, 100_000),
-        "NoFrameskip": (1, fixed_skip * 100_000),
-    }[match["skip"]]
-    kwargs = {
-        "game": game.kwargs["game"],
-        "obs_type": "ram" if match["ram"] else "rgb",
-        "frameskip": frameskip,
-        "repeat_action_probability": 0.25 if sticky else 0.0,
-    }
-    return EnvSpec(name, game.entry_point, max_episode_steps=limit, kwargs=kwargs)
-
-
-def _frame_by_frame(spec: EnvSpec, arguments: dict[str, Any]) -> tuple[int, dict[str, Any]]:
-    """The frames for which to hold an action, and arguments with which a step is one frame.
-
-    `StandardFrames` has to do the id's skipping, to see two frames in a row. A time limit then counts frames.
-    """
-    own = spec.kwargs | arguments
-    if spec.entry_point != _ATARI or own.get("obs_type") == "ram" or own.get("sound_obs"):
-        raise UserError(
-            f"--atari_protocol is for the screen of an Atari game, which {spec.id} does not show. Add "
-            "--noatari_protocol; --clip_rewards and --episodic_life work without it."
-        )
-    skip = own.get("frameskip", atari.FRAME_SKIP)
-    held = skip if isinstance(skip, int) and skip > 1 else atari.FRAME_SKIP
-    arguments = arguments | {"frameskip": 1, "obs_type": "ram"}  # The cheapest observation, since nothing reads it.
-    if skip != 1 and (limit := arguments.get("max_episode_steps", spec.max_episode_steps) or 0) > 0:
-        arguments["max_episode_steps"] = limit * held
-    return held, arguments
-
-
 def _versions(name: str) -> list[str]:
     """The registered ids that differ from `name` only in version or in the ALE namespace."""
 
@@ -245,7 +197,7 @@ def _build(spec: EnvSpec, num_actions: int | None, arguments: dict[str, Any]) ->
     if str(spec.entry_point).startswith("vizdoom."):
         # The engine would leave its settings in the working directory.
         return DoomEndings(_make(spec, {"doom_config_path": os.devnull, **arguments}))
-    if spec.entry_point == _ATARI:
+    if spec.entry_point == atari.ENTRY_POINT:
         import ale_py
 
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # Or it prints a banner.

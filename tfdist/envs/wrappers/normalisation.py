@@ -16,7 +16,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from gymnasium.wrappers.utils import RunningMeanStd, update_mean_var_count_from_moments
 
 from tfdist import watchdog
-from tfdist.envs.chain import layers, users_part
+from tfdist.envs.structure import layers
 from tfdist.errors import UserError
 
 # For each wrapper, by a name such as NormalizeObservation_0: its mean, variance, count and epsilon. One of observations
@@ -44,7 +44,7 @@ class Normalisers:
         for name, (wrapper, attribute) in _normalisers(env).items():
             if name not in self._moments:
                 self._moments[name] = _SharedMoments(getattr(wrapper, attribute))
-                bounds = _clipping_after(wrapper, users_part(env)) if attribute == "obs_rms" else {}
+                bounds = _clipping_after(wrapper, env.get_wrapper_attr("users_env")) if attribute == "obs_rms" else {}
                 self._constants[name] = {"epsilon": wrapper.epsilon, **bounds}
             setattr(wrapper, attribute, self._moments[name])
 

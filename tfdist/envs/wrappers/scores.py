@@ -6,8 +6,13 @@ from typing import Any, SupportsFloat
 import gymnasium
 import numpy as np
 
-from tfdist.envs.chain import layers
-from tfdist.envs.wrappers import SCORE
+from tfdist.envs.structure import layers
+
+# A key of `info`. After a step it holds the game's own reward, if a wrapper has changed that. After a reset it holds
+# what the idle steps of a random start have earned.
+SCORE = "tfdist/score"
+# A key of `info`. It marks a step that ends an episode but not the game, as a lost life does, and the reset after it.
+SAME_GAME = "tfdist/same_game"
 
 # A wrapper that has one of these as its `step` passes rewards on as they are.
 _PLAIN_STEPS = {

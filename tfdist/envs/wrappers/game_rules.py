@@ -1,0 +1,103 @@
+"""Changes to how a game is played: repeated actions, random starts, lives, clipped rewards, and actions from 0."""
+
+from typing import Any, SupportsFloat
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from tfdist.envs.wrappers import masks
+from tfdist.envs.wrappers.scores import SAME_GAME, SCORE
+from tfdist.errors import UserError
+
+
+class GameRules(gymnasium.Wrapper):
+    """Action repeat, random starts, clipped rewards and, where `info` has "lives", an episode for each life."""
+
+    def __init__(
+        self,
+        env: gymnasium.Env,
+        *,
+        action_repeat: int = 1,
+        random_start: int = 0,
+        episodic_lives: bool = False,
+        life_cost: float = 1,
+        clip_rewards: bool = False,
+    ) -> None:
+        """Wraps `env`, which may have rules of its own.
+
+        Args:
+            env: An environment whose first action does nothing, if `random_start` is not 0.
+            action_repeat: Steps of `env` per step, with their rewards summed. They stop when a mask forbids the action.
+            random_start: An episode begins with 1 to this many steps of the first action that is allowed.
+            episodic_lives: A lost life ends the episode. `reset` then carries on with the same game.
+            life_cost: What that takes from the reward.
+            clip_rewards: The reward is its sign.
+        """
+        super().__init__(env)
+        self._action_repeat = action_repeat
+        self._random_start = random_start
+        self._episodic_lives, self._life_cost = episodic_lives, life_cost
+        self._clip_rewards = clip_rewards
+        self._rng = np.random.default_rng()
+        self._masks = masks.Reader(env)
+        self._observation: Any = None
+        self._info: dict[str, Any] = {}
+        self._between_lives = False
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None:
+            self._rng = np.random.default_rng([seed, 1])  # Apart from the stream that `env` makes of the same seed.
+        same_game, score = self._between_lives and seed is None, 0.0
+        if not same_game:
+            self._observation, self._info = self.env.reset(seed=seed, options=options)
+            same_game = self._info.get(SAME_GAME, False)
+        for _ in range(self._random_start and self._rng.integers(self._random_start) + 1):
+            allowed = self._masks.read(self._info)
+            idle = 0 if allowed is None else int(allowed.argmax())
+            self._observation, reward, terminated, truncated, self._info = self.env.step(idle)
+            if same_game:
+                score += self._info.get(SCORE, reward)
+            if terminated or truncated:
+                self._observation, self._info = self.env.reset(options=options)
+                same_game = same_game and self._info.get(SAME_GAME, False)
+        self._between_lives = False
+        return self._observation, {**self._info, SCORE: score, SAME_GAME: same_game}
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        lives = self._info.get("lives", 0)
+        total, score = 0.0, 0.0
+        for repeat in range(self._action_repeat):
+            if repeat and masks.MASK in self._info and not self._allows(action):
+                break
+            self._observation, reward, terminated, truncated, self._info = self.env.step(action)
+            total += float(reward)
+            score += self._info.get(SCORE, reward)
+            life_lost = self._episodic_lives and self._info.get("lives", lives) < lives
+            if terminated or truncated or life_lost:
+                break
+        info = {**self._info, SCORE: score}
+        # Only the game can say that it is over. In some, such as Frogger, the last life is played with 0 lives left.
+        self._between_lives = life_lost and not (terminated or truncated)
+        if self._between_lives:
+            info[SAME_GAME] = True
+        if self._clip_rewards:
+            total = float(np.sign(total))
+        return self._observation, total - self._life_cost * life_lost, terminated or life_lost, truncated, info
+
+    def _allows(self, action: int) -> bool:
+        allowed = self._masks.read(self._info)
+        return allowed is None or bool(allowed[action])
+
+
+def numbered_actions(env: gymnasium.Env, trainer: str) -> gymnasium.Env:
+    """For a trainer that needs `Discrete` actions: the environment with its actions counted from 0."""
+    actions = env.action_space
+    if not isinstance(actions, spaces.Discrete):
+        raise UserError(
+            f"{trainer} needs discrete actions, but those of {env.get_wrapper_attr('env_name')} are {actions}. "
+            "`tfdist ppo` takes others."
+        )
+    if not actions.start:
+        return env
+    return gymnasium.wrappers.TransformAction(env, lambda index: actions.start + index, spaces.Discrete(actions.n))
