@@ -10,11 +10,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from tests.async_q.tasks import Constant, register
 from tests.helpers import tfdist, untrained
 from tests.ppo.toys import toy
-from tfdist import UserError, load_checkpoint, load_model
+from tfdist import UserError, checkpoint, load_checkpoint, load_model
 from tfdist.async_q import environment
-from tfdist.envs.making import make_env
+from tfdist.envs.factory import make_env
 
 PICTURES = [f"--env_name={toy('Anything')}", '--env_kwargs={"observations": "channels_first"}']
 RUNS = {
@@ -59,6 +60,22 @@ def test_q_learning_acts_on_the_states_that_its_wrappers_make(flags, tmp_path):
             newer = state[..., config.planes :].ravel()
             assert memory[1:] == pytest.approx(newer, abs=1.01 if config.images else 1e-6)
             state, observation = wrapped.step(1)[0], bare.step(1 + first)[0]
+
+
+def test_a_run_acts_by_its_stored_preprocessing_without_its_environment(tmp_path):
+    space = gymnasium.spaces.Box(0, 255, (3,), np.uint8)
+    name = register(
+        "Bytes-v0", Constant, space=space, actions=gymnasium.spaces.Discrete(2, start=5), observation=[0] * 3
+    )
+    saved = load_checkpoint(untrained(tmp_path, "async_q", f"--env_name={name}"))
+    assert saved.settings["preprocessing"] == [["Flatten"], ["Scale", 255], ["Stack", 1]]
+    del gymnasium.registry["Bytes-v0"]
+    model = load_model(tmp_path)
+    assert model.act([255, 0, 51]) == (5 + model.predict([[1, 0, 0.2]])["q"].argmax(), None)
+
+    checkpoint.write(saved.replace(settings={**saved.settings, "preprocessing": [["Scale", "much"]]}))
+    with pytest.raises(UserError, match="unknown step"):
+        load_model(tmp_path).act([0, 0, 0])
 
 
 def test_a_wrong_shape_is_an_error(tmp_path):

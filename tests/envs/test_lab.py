@@ -6,7 +6,7 @@ import types
 import numpy as np
 import pytest
 
-from tfdist.envs.lab import LabEnv
+from tfdist.envs.games.lab import LabEnv
 from tfdist.errors import UserError
 from tfdist.rl.rollouts import Actor
 from tfdist.unreal.config import UnrealConfig

@@ -5,7 +5,7 @@ import sys
 import gymnasium
 import pytest
 
-from tfdist.envs.making import find_spec, is_atari, make_env
+from tfdist.envs.factory import find_spec, is_atari, make_env
 from tfdist.errors import UserError
 
 

@@ -9,10 +9,10 @@ from gymnasium import spaces
 from tests.envs import own
 from tests.helpers import metrics, tfdist
 from tfdist import UserError, load_model
-from tfdist.envs import masks
-from tfdist.envs.making import make_env
+from tfdist.envs.factory import make_env
 from tfdist.envs.settings import EnvSettings
-from tfdist.envs.wrappers import GameRules, numbered_actions
+from tfdist.envs.wrappers import masks
+from tfdist.envs.wrappers.game_rules import GameRules, numbered_actions
 from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.rollouts import Actor, collect
 from tfdist.unreal import losses

@@ -7,7 +7,7 @@ from gymnasium.utils.env_checker import check_env
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tfdist.envs.maze import MazeEnv
+from tfdist.envs.games.maze import MazeEnv
 
 WALL_COLUMNS = [{2}, {2, 4, 5, 6}, {2, 6}, {2, 3, 4}, {2, 4}, {2}, {5, 6}]
 

@@ -12,12 +12,11 @@ from gymnasium.envs.registration import EnvSpec
 from tests.envs import own
 from tests.helpers import Process, metrics, tfdist, untrained
 from tfdist import UserError, load_checkpoint, load_model
-from tfdist.envs import key_order, normalising
-from tfdist.envs.checks import Checked
-from tfdist.envs.making import make_env
-from tfdist.envs.scores import with_own_score
+from tfdist.envs.factory import make_env
 from tfdist.envs.settings import EnvSettings
-from tfdist.envs.wrappers import SCORE
+from tfdist.envs.wrappers import key_order, normalisation
+from tfdist.envs.wrappers.checks import Checked
+from tfdist.envs.wrappers.scores import SCORE, with_own_score
 from tfdist.ppo.config import GymConfig
 from tfdist.rl.findings import Actors
 from tfdist.rl.rollouts import Actor, collect
@@ -75,7 +74,7 @@ def test_statistics_are_those_of_all_workers_observations_each_counted_once():
             actors.begin_unit(statistics)
             collect(actors, first_action, steps)
         for actors in workers:
-            statistics = normalising.pooled(statistics, actors.findings()["statistics"])
+            statistics = normalisation.pooled(statistics, actors.findings()["statistics"])
     seen += [101, 102, 103, 104, 105] * 4
     pooled = statistics["NormalizeObservation_0"]
     assert pooled["count"] == pytest.approx(len(seen), abs=1e-3)
@@ -91,7 +90,7 @@ def test_statistics_are_those_of_all_workers_observations_each_counted_once():
 def test_a_wrapper_that_its_user_has_frozen_keeps_its_statistics():
     env = wrappers.NormalizeObservation(own.Ramp())
     env.update_running_mean = False
-    normalising.freeze(env, {"NormalizeObservation_0": {"mean": np.ones(2), "variance": np.ones(2), "count": 1}})
+    normalisation.freeze(env, {"NormalizeObservation_0": {"mean": np.ones(2), "variance": np.ones(2), "count": 1}})
     assert env.reset()[0] == pytest.approx([100, -100])
 
 
@@ -145,10 +144,10 @@ def test_a_cluster_pools_its_workers_statistics(tmp_path):
 
 
 def test_act_refuses_where_it_cannot_follow_the_wrappers():
-    normalisers = normalising.Normalisers()
+    normalisers = normalisation.Normalisers()
     normalisers.share(make_env(f"{OWN}:Ramp", EnvSettings(env_wrappers=(f"{OWN}:stacked",))))
     with pytest.raises(UserError, match="cannot include the later wrapper"):
-        normalising.observation_scaling(normalising.pooled({}, normalisers.report()))
+        normalisation.observation_scaling(normalisation.pooled({}, normalisers.report()))
 
 
 @pytest.mark.parametrize(

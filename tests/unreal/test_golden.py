@@ -9,11 +9,11 @@ import tensorflow as tf
 import tfdist
 from tests.legacy import legacy, original
 from tests.unreal.fixtures import make_learner
+from tfdist.envs.preprocessing.steps import NewestRgb, Resize
 from tfdist.rl.rollouts import Actor
 from tfdist.unreal import frames, losses
 from tfdist.unreal.batch import Batch, RewardSample, Sequence
 from tfdist.unreal.config import UnrealConfig
-from tfdist.envs.preprocessing.steps import NewestRgb, Resize
 from tfdist.unreal.environment import make_environment
 from tfdist.unreal.legacy import checkpoints
 

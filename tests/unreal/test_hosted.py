@@ -11,7 +11,7 @@ import pytest
 from tests.helpers import metrics, tfdist
 from tests.unreal.fixtures import gym_config
 from tfdist.envs import hosting
-from tfdist.envs.making import find_spec
+from tfdist.envs.factory import find_spec
 from tfdist.errors import UserError
 from tfdist.rl.rollouts import Actor
 from tfdist.unreal.config import UnrealConfig

@@ -16,12 +16,14 @@ from gymnasium.envs.registration import EnvSpec
 
 import tfdist.envs.registration  # noqa: F401  A task that the command spawns has not registered them yet.
 from tfdist import watchdog
-from tfdist.envs import atari, key_order, live, masks, scores, trust
-from tfdist.envs.checks import Checked, with_exact_integers
-from tfdist.envs.doom import DoomEndings
-from tfdist.envs.importing import find_callable, look_in_current_folder
+from tfdist.envs.games import atari
+from tfdist.envs.games.doom import DoomEndings
 from tfdist.envs.settings import EnvSettings
-from tfdist.envs.wrappers import GameRules
+from tfdist.envs.user_code import live, trust
+from tfdist.envs.user_code.imports import find_callable, look_in_current_folder
+from tfdist.envs.wrappers import key_order, masks, scores
+from tfdist.envs.wrappers.checks import Checked, with_exact_integers
+from tfdist.envs.wrappers.game_rules import GameRules
 from tfdist.errors import UserError
 from tfdist.settings import suggest
 

@@ -46,7 +46,8 @@ def preprocess(preprocessing: Preprocessing, raw: Sequence[tf.Tensor], state: tf
     images = [through_steps(_read_image(part, x)) for part, x in pairs if part.image]
     pieces = [piece for part, x in pairs if not part.image for piece in _read_numbers(part, x)]
     numbers = tf.concat(pieces, axis=1) if pieces else None
-    frames, next_state = tf.concat(images, axis=3) if images else through_steps(numbers), []
+    frames = tf.concat(images, axis=3) if images else through_steps(numbers)
+    next_state: list[tf.Tensor] = []
     if preprocessing.stack_length > 1:
         frames, *next_state = _stack(frames, state, preprocessing.stack_length)
     return NetworkInput(frames, numbers, next_state) if images else NetworkInput(None, frames, next_state)

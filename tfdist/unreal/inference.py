@@ -12,11 +12,11 @@ from tfdist.envs.preprocessing.images import ImageLayout
 from tfdist.envs.preprocessing.parts import Part
 from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.envs.preprocessing.wrapper import is_up_to_date, with_preprocessing
-from tfdist.rl.preprocessing import preprocess
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
 from tfdist.rl import acting, evaluation
 from tfdist.rl.model import Model, Serving, Trial
+from tfdist.rl.preprocessing import preprocess
 from tfdist.unreal import frames as framing
 from tfdist.unreal.agent import Agent
 from tfdist.unreal.config import UnrealConfig
@@ -128,10 +128,14 @@ class UnrealModel(Model[UnrealConfig]):
         policy = functools.partial(self._act, preprocessing, config.first_action)
         distribution = acting.one_choice(self.network.num_actions, config.first_action)
         return self.as_trained(
-            acting.Acting(policy, distribution, preprocessing.parts, 2 * UNITS + 1, takes_reward=True, left_out=left_out)
+            acting.Acting(
+                policy, distribution, preprocessing.parts, 2 * UNITS + 1, takes_reward=True, left_out=left_out
+            )
         )
 
-    def _act(self, preprocessing: Preprocessing, first: int, params: Params, raw: Any, inputs: Params, choose: Any) -> Params:
+    def _act(
+        self, preprocessing: Preprocessing, first: int, params: Params, raw: Any, inputs: Params, choose: Any
+    ) -> Params:
         frames = preprocess(preprocessing, raw).images
         c, h, last_action = tf.split(inputs[acting.STATE], [UNITS, UNITS, 1], axis=1)
         reward = tf.clip_by_value(inputs[acting.REWARD], -1, 1) if self.config.corrected else inputs[acting.REWARD]

@@ -8,8 +8,7 @@ from typing import Any
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.console import log, show
-from tfdist.envs.preprocessing.wrapper import with_preprocessing
-from tfdist.envs.wrappers import describe_reading
+from tfdist.envs.preprocessing.wrapper import describe_reading, with_preprocessing
 from tfdist.nn.optimizers import RMSProp
 from tfdist.rl import episodes
 from tfdist.rl.system import GymnasiumSystem

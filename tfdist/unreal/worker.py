@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from tfdist.cluster.worker import Worker, WorkerContext
-from tfdist.envs import normalising
+from tfdist.envs.wrappers import normalisation
 from tfdist.rl.findings import Actors
 from tfdist.rl.rollouts import allowed_for
 from tfdist.unreal.config import UnrealConfig
@@ -36,7 +36,7 @@ class UnrealWorker(Worker[UnrealConfig]):
         self._experiences = collections.deque(experiences)
         self._probed = experiences[0] if context.index == 0 else None
 
-    def train(self, step: int, statistics: normalising.Statistics | None = None) -> dict[str, Any]:
+    def train(self, step: int, statistics: normalisation.Statistics | None = None) -> dict[str, Any]:
         """Makes `exchange_period` updates from the global step `step`, or goes on filling the replay buffers.
 
         Returns:

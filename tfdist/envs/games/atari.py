@@ -20,7 +20,7 @@ _UNSEEN = 255  # No Atari colour is this bright.
 
 
 def old_spec(name: str) -> EnvSpec | None:
-    """What one of gym's Atari ids meant in 2017, when the originals were written. ale-py has changed or dropped them."""
+    """What one of gym's Atari ids meant in 2017, when the originals were written. ale-py has changed them."""
     match = _OLD_ID.fullmatch(name)
     game = match and gymnasium.registry.get(f"ALE/{match['game']}-v5")
     known = gymnasium.registry.get(name)

@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium
 
-from tfdist.envs.wrappers import SCORE
+from tfdist.envs.wrappers.scores import SCORE
 
 # The engine's smallest screen. It holds each action itself, and so draws only one frame in `frame_skip`.
 QUICK: dict[str, Any] = {"screen_resolution": "RES_160X120", "frame_skip": 4}

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from tfdist.envs import trust
+from tfdist.envs.user_code import trust
 from tfdist.errors import UserError
 
 _SIDE = 84

@@ -86,8 +86,10 @@ class Resize:
             for plane in image.transpose(2, 0, 1):
                 pieces.append(np.asarray(Image.fromarray(plane).resize(size, Image.Resampling.BILINEAR)))
         else:
-            for first in range(0, image.shape[2], _MOST_CHANNELS):
-                channels = image[..., first : first + _MOST_CHANNELS]
+            # OpenCV rounds bytes differently for some numbers of channels, and trained weights depend on that.
+            at_once = 1 if self.method == "opencv" and image.dtype == np.uint8 else _MOST_CHANNELS
+            for first in range(0, image.shape[2], at_once):
+                channels = image[..., first : first + at_once]
                 pieces.append(cv2.resize(channels, size, interpolation=_OPENCV_FILTERS[self.method]))
         return np.dstack(pieces) if len(pieces) > 1 else pieces[0].reshape(self.height, self.width, -1)
 

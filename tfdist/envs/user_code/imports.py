@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tfdist.envs import live, trust
+from tfdist.envs.user_code import live, trust
 from tfdist.errors import UserError
 from tfdist.settings import suggest
 

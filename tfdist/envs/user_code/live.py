@@ -11,8 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from tfdist.envs import keywords
-from tfdist.envs.fingerprints import fingerprint, is_global
+from tfdist.envs.user_code import keywords
+from tfdist.envs.user_code.fingerprints import fingerprint, is_global
 from tfdist.errors import UserError
 
 MAIN = "__main__"
@@ -48,7 +48,7 @@ def named(settings: Mapping[str, Any]) -> dict[str, Any]:
                 f"the environment must be an id, a class or a function that makes one, and is {env!r}. Every worker "
                 "needs several of its own, so write a function, such as lambda: gymnasium.make(...)."
             )
-        # An imported function is called without arguments: see `making.find_spec`.
+        # An imported function is called without arguments: see `factory.find_spec`.
         by_import = isinstance(env, type) or not settings.get("env_kwargs")
         settings["env_name"] = Name.of(env, "env", by_import=by_import)
     if not isinstance(network := settings.get("network"), str | None):

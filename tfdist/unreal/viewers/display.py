@@ -11,9 +11,9 @@ import numpy as np
 from PIL import Image
 
 from tfdist.console import log, show
-from tfdist.envs import normalising
+from tfdist.envs.preprocessing.wrapper import describe_reading
 from tfdist.envs.video import VideoWriter
-from tfdist.envs.wrappers import describe_reading
+from tfdist.envs.wrappers import normalisation
 from tfdist.errors import UserError
 from tfdist.rl.rollouts import Actor
 from tfdist.unreal import frames
@@ -48,7 +48,7 @@ def main(config: DisplayConfig) -> None:
     steps = config.steps or (None if windowed else _HEADLESS_STEPS)
     with contextlib.ExitStack() as stack:
         env = stack.enter_context(make_environment(model.config))
-        normalising.freeze(env, model.statistics)
+        normalisation.freeze(env, model.statistics)
         actor = Actor(env, config.seed)
         log.info(describe_reading(actor.env, frames.SHAPE))
         sinks = [_png_files(Path(config.frame_save_dir).expanduser())] if config.frame_saving else []
