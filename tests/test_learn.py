@@ -18,7 +18,7 @@ import tfdist
 from tests import helpers
 from tests.helpers import Process
 from tfdist import UserError
-from tfdist.envs.making import make_env
+from tfdist.envs.factory import make_env
 from tfdist.envs.settings import EnvSettings
 
 TINY = {"total_steps": 32, "num_envs": 2, "rollout_steps": 8, "epochs": 1, "hidden_sizes": [4], "num_workers": 0}

@@ -12,7 +12,7 @@ import gymnasium
 
 from tfdist.cli import COMMANDS
 from tfdist.cluster import spec
-from tfdist.envs import live
+from tfdist.envs.user_code import live
 from tfdist.errors import UserError
 from tfdist.settings import arguments, suggest
 from tfdist.tools.loading import load_model

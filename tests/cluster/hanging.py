@@ -7,7 +7,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 
 import tfdist
 from tests.toy import Counter, Toy, pass_through
-from tfdist.envs.making import make_env
+from tfdist.envs.factory import make_env
 
 SLEEP = "time.sleep(600)"
 RETRY = "while True:\n try: time.sleep(600)\n except Exception: pass"

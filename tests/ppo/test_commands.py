@@ -10,7 +10,7 @@ import tensorflow as tf
 from tests.helpers import ROOT, Process, events, metrics, tfdist
 from tests.ppo.toys import toy
 from tfdist import load_checkpoint, load_model
-from tfdist.envs.making import find_spec
+from tfdist.envs.factory import find_spec
 from tfdist.errors import UserError
 from tfdist.ppo.config import GymConfig
 from tfdist.settings import arguments

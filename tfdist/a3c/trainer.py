@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfdist.a3c.config import A3CConfig, PlayingConfig
 from tfdist.cluster.groups import Group
 from tfdist.cluster.worker import WorkerContext
-from tfdist.envs import normalising
+from tfdist.envs.wrappers import normalisation
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.optimizers import RMSProp
 from tfdist.rl import episodes, losses
@@ -32,7 +32,7 @@ class A3CWorker(ActorCriticWorker[A3CConfig]):
         self.learner.update(self.example(config.rollout_size), rate=0.0)  # This compiles it.
 
     def learn(
-        self, step: int, updates: int, learning_rate: float, statistics: normalising.Statistics | None = None
+        self, step: int, updates: int, learning_rate: float, statistics: normalisation.Statistics | None = None
     ) -> dict[str, Any]:
         """Takes that many updates, from the global `step` on. Returns the ended episodes and the last scalars."""
         config, ended = self.config, []

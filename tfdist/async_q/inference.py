@@ -13,17 +13,16 @@ from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.legacy import checkpoints
 from tfdist.async_q.network import SCOPE, make_network
 from tfdist.checkpoint import Checkpoint
-from tfdist.envs import atari
-from tfdist.envs.parts import Part
+from tfdist.envs.preprocessing.steps import Preprocessing
+from tfdist.envs.preprocessing.wrapper import is_up_to_date, with_preprocessing
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
 from tfdist.rl import acting, evaluation, torsos
 from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.model import Model, Serving, Trial
+from tfdist.rl.preprocessing import preprocess, state_size
 from tfdist.rl.rollouts import Decision
-
-_ROUNDING_ERROR = 5e-5  # Of float32 near 255. It is less than the luminance's smallest step, 0.0002.
 
 
 class AsyncQModel(Model[AsyncQConfig]):
@@ -81,34 +80,21 @@ class AsyncQModel(Model[AsyncQConfig]):
     def acting(self) -> acting.Acting:
         """The state is the recent frames. Unless it is greedy, it draws from the softmax of the Q values."""
         config = self.config
-        parts, first, scale = environment.raw_parts(config)
-        length = config.history_length
+        if not is_up_to_date(config, self.checkpoint.settings):
+            with environment.make_environment(config, training=False) as env:
+                config = with_preprocessing(config, env)
+        preprocessing = Preprocessing.from_settings(config)
 
         def policy(params: Params, raw: list[tf.Tensor], inputs: Params, choose: Any) -> Params:
-            states = self._planes(parts[0], raw[0]) if config.images else acting.numbers(parts, raw)[..., None] / scale
-            if length == 1:
-                return choose(self._network(params, tf.cast(states, self._states.dtype)))
-            states, next_state = acting.stacked(states, inputs[acting.STATE], length)
-            return {**choose(self._network(params, tf.cast(states, self._states.dtype))), "next_state": next_state}
+            images, numbers, next_state = preprocess(preprocessing, raw, inputs.get(acting.STATE))
+            outputs = choose(self._network(params, tf.cast(images, tf.uint8) if config.images else numbers))
+            return {**outputs, "next_state": next_state[0]} if next_state else outputs
 
         assert config.num_actions is not None
-        distribution = acting.one_choice(config.num_actions, first)
-        state_size, left_out = (
-            acting.stack_size(config.state_shape, length),
-            acting.not_included(parts, config.action_repeat),
-        )
-        return self.as_trained(acting.Acting(policy, distribution, parts, state_size, left_out=left_out))
-
-    def _planes(self, part: Part, raw: tf.Tensor) -> tf.Tensor:
-        """`environment._grey_planes` in a graph."""
-        config, planes = self.config, acting.pixels(part, raw)
-        if part.image and part.image.channels == 3:
-            frames = [atari.luminance(planes[..., start : start + 3]) for start in range(0, planes.shape[3], 3)]
-            planes = tf.stack(frames, axis=3) + _ROUNDING_ERROR
-        size = config.screen_height, config.screen_width
-        return tf.round(
-            acting.resized(tf.floor(planes), lambda plane: atari.resize(plane, *size, config.resize_filter))
-        )
+        distribution = acting.one_choice(config.num_actions, config.first_action)
+        size = state_size(preprocessing, config.state_shape)
+        left_out = acting.not_included(preprocessing.parts, config.action_repeat)
+        return self.as_trained(acting.Acting(policy, distribution, preprocessing.parts, size, left_out=left_out))
 
     def play(self, config: AsyncQConfig, trial: Trial) -> Iterator[tuple[float, int, bool, float]]:
         """`evaluation.play` of whole games, in which a lost life neither costs nor ends anything."""

@@ -16,7 +16,7 @@ from tfdist.async_q.worker import ONLINE, TARGET, UNTRAINED, AsyncQWorker
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.console import log
-from tfdist.envs.wrappers import describe_reading
+from tfdist.envs.preprocessing.wrapper import describe_reading
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam, Optimizer, RMSProp
 from tfdist.rl import episodes

@@ -11,7 +11,7 @@ from tfdist.async_q.environment import make_environment
 from tfdist.async_q.learner import Batch, Learner
 from tfdist.async_q.legacy.console import Reporter, Tally
 from tfdist.cluster.worker import Worker, WorkerContext
-from tfdist.envs import normalising
+from tfdist.envs.wrappers import normalisation
 from tfdist.rl.distributions import epsilon_greedy, greedy
 from tfdist.rl.findings import Actors
 from tfdist.rl.learner import shuffled_batches
@@ -39,7 +39,7 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         self._reporter = Reporter(config.actors, config.corrected)
         self._warm_up()
 
-    def learn(self, step: int, steps: int, statistics: normalising.Statistics | None = None) -> dict[str, Any]:
+    def learn(self, step: int, steps: int, statistics: normalisation.Statistics | None = None) -> dict[str, Any]:
         """Learns from rollouts until it has taken `steps`, with the schedules starting at the global `step`."""
         self._learner.synchronise()
         self._actors.begin_unit(statistics)

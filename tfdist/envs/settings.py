@@ -4,9 +4,12 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from tfdist.envs import keywords, live
+from tfdist.envs.user_code import keywords, live
 from tfdist.errors import UserError
 from tfdist.settings import Settings, flag
+
+# The fields of an `envs.preprocessing.parts.Part`, against which a checkpoint's are checked.
+StoredPart = tuple[tuple[Any, ...], tuple[int, ...], str, tuple[tuple[int, int], ...], tuple[Any, ...], tuple[int, ...]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -14,9 +17,12 @@ class EnvSettings(Settings):
     """Mixed into a system's settings, which declare `env_name` with their own default.
 
     Attributes:
-        old_reading: The weights were trained under the rules of `old_readings`, and so keep them.
+        old_reading: The weights were trained under an earlier rule for what an image is, and so keep it.
         old_torso: The weights are of a user's torso that got its integers scaled, and numbers its frozen weights last.
         observation_keys: The keys that lead to each part of an observation, in the order that the network reads them.
+        observation_parts: The parts of an observation that the network reads.
+        preprocessing: The steps that those go through: see `envs.preprocessing`. None if the run does not store them.
+        first_action: The number that the environment gives to the first of its `Discrete` actions.
     """
 
     env_kwargs: str = flag("", 'Arguments for the environment, as JSON: {"max_episode_steps": 200}.', sticky=True)
@@ -50,6 +56,9 @@ class EnvSettings(Settings):
     old_reading: bool = False
     old_torso: bool = False
     observation_keys: tuple[tuple[str, ...], ...] = ()
+    observation_parts: tuple[StoredPart, ...] = ()
+    preprocessing: tuple[tuple[Any, ...], ...] | None = None
+    first_action: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()

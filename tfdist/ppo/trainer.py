@@ -13,7 +13,7 @@ from tfdist.cluster.groups import Group
 from tfdist.cluster.peers import Peers
 from tfdist.cluster.worker import WorkerContext
 from tfdist.console import log
-from tfdist.envs import normalising
+from tfdist.envs.wrappers import normalisation
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.optimizers import Adam
 from tfdist.nn.torso import SideEffects
@@ -83,7 +83,7 @@ class PPOWorker(ActorCriticWorker[GymConfig]):
         steps: int,
         steps_before: int,
         learning_rate: float,
-        statistics: normalising.Statistics | None = None,
+        statistics: normalisation.Statistics | None = None,
     ) -> Any:
         """Collects this worker's share of the rollout, and learns if it is among the `learners`."""
         self.envs.begin_unit(statistics)

@@ -1,7 +1,4 @@
-"""From an environment's own observations to its actions, in TensorFlow ops only: `model.act`, and an export's `act`.
-
-In training, wrappers prepare each observation in NumPy. The functions here do the same for a batch, in a graph.
-"""
+"""From an environment's own observations to its actions, in TensorFlow ops only: `model.act` and an export's `act`."""
 
 import dataclasses
 import functools
@@ -10,20 +7,19 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import cv2
 import numpy as np
 import tensorflow as tf
 
-from tfdist.envs import masks
-from tfdist.envs.masks import MASK
-from tfdist.envs.normalising import Scaling
-from tfdist.envs.parts import Part, part_of
+from tfdist.envs.preprocessing.parts import Part
+from tfdist.envs.structure import part_of
+from tfdist.envs.wrappers import masks
+from tfdist.envs.wrappers.masks import MASK
+from tfdist.envs.wrappers.normalisation import Scaling
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
 from tfdist.rl.distributions import Categorical, Distribution, restrict
 
 STATE, REWARD = "state", "reward"
-_EMULATOR_GREY = (0.2989, 0.5870, 0.1140)  # The weights of red, green and blue in ALE's grey screen.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,65 +147,6 @@ def not_included(parts: Sequence[Part], action_repeat: int = 1) -> list[str]:
     if action_repeat > 1:
         missing.append(f"repeating each action for {action_repeat} steps")
     return missing
-
-
-def numbers(parts: Sequence[Part], tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    """The parts that are not images, as Gymnasium flattens them: [N, size]."""
-    pieces = []
-    for part, x in zip(parts, tensors, strict=True):
-        if part.image:
-            continue
-        x = tf.reshape(x, [-1, math.prod(part.shape)])
-        one_hots = [tf.one_hot(tf.cast(x[:, i], tf.int32) - first, n) for i, (first, n) in enumerate(part.choices)]
-        pieces += one_hots or [tf.cast(x, tf.float32)]
-    return tf.concat(pieces, axis=1)
-
-
-def pixels(part: Part, x: tf.Tensor) -> tf.Tensor:
-    """`Layout.read`: [N, height, width, depth], from 0 to 255."""
-    layout = part.image
-    assert layout is not None
-    if part.screen:
-        x = tf.cast(x, tf.float32)
-        grey = tf.round(tf.reduce_sum(x * _EMULATOR_GREY, axis=3)) if len(part.shape) == 3 else x
-        shrink = functools.partial(cv2.resize, dsize=part.screen[::-1], interpolation=cv2.INTER_AREA)
-        return tf.round(resized(grey[..., None], shrink))
-    frames = []
-    for frame in tf.unstack(tf.cast(x, tf.float32), axis=1) if layout.frames else [tf.cast(x, tf.float32)]:
-        frame = tf.transpose(frame, [0, 2, 3, 1]) if layout.channels_first else frame
-        frames.append(frame[..., None] if len(frame.shape) == 3 else frame[..., : layout.channels])
-    return tf.clip_by_value((tf.concat(frames, axis=3) - layout.low) * (255 / (layout.high - layout.low)), 0, 255)
-
-
-def resized(images: tf.Tensor, resize: Callable[[np.ndarray], np.ndarray]) -> tf.Tensor:
-    """What `resize` does to a plane of floats, for [N, height, width, depth].
-
-    TensorFlow's filters differ from OpenCV's and Pillow's. But each of those is linear and treats the two axes apart,
-    so it is a pair of matrices, and resizing images of a single row or column reveals them.
-    """
-    _, height, width, depth = images.shape
-    if resize(np.zeros((height, width), np.float32)).shape == (height, width):
-        return images
-    rows = np.stack([resize(np.tile(row[:, None], width))[:, 0] for row in np.eye(height, dtype=np.float32)])
-    columns = np.stack([resize(np.tile(row, (height, 1)))[0] for row in np.eye(width, dtype=np.float32)])
-    x = tf.reshape(tf.transpose(images, [0, 3, 1, 2]), [-1, width]) @ columns
-    x = tf.reshape(tf.transpose(tf.reshape(x, [-1, height, columns.shape[1]]), [0, 2, 1]), [-1, height]) @ rows
-    return tf.transpose(tf.reshape(x, [-1, depth, columns.shape[1], rows.shape[1]]), [0, 3, 2, 1])
-
-
-def stack_size(shape: Sequence[int], length: int) -> int:
-    """The state that `stacked` needs for a stack of that shape."""
-    return 1 + math.prod(shape) // length * (length - 1) if length > 1 else 0
-
-
-def stacked(frames: tf.Tensor, state: tf.Tensor, length: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """`FrameStack`, and its next state: a 1, which says that the episode has begun, and then the newer frames."""
-    *shape, depth = frames.shape[1:]
-    kept = math.prod(shape) * depth * (length - 1)
-    begun, repeated = state[:, :1], tf.reshape(tf.concat([frames] * (length - 1), axis=-1), [-1, kept])
-    earlier = tf.reshape(state[:, 1 : 1 + kept] + (1 - begun) * repeated, [-1, *shape, depth * (length - 1)])
-    stack = tf.concat([earlier, frames], axis=-1)
-    return stack, tf.concat([tf.ones_like(begun), tf.reshape(stack[..., depth:], [-1, kept])], axis=1)
 
 
 def _normalised(tensors: Sequence[tf.Tensor], parts: Sequence[Part], scaling: Scaling) -> list[tf.Tensor]:

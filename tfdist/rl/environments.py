@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 
-from tfdist.envs import normalising
-from tfdist.envs.masks import MASK, Reader
-from tfdist.envs.wrappers import SAME_GAME, SCORE
+from tfdist.envs.wrappers import normalisation
+from tfdist.envs.wrappers.masks import MASK, Reader
+from tfdist.envs.wrappers.scores import SAME_GAME, SCORE
 from tfdist.errors import UserError
 
 
@@ -133,11 +133,11 @@ class EnvList(BatchedEnv):
         self,
         envs: Iterable[gymnasium.Env] = (),
         seeds: Iterable[int] = (),
-        normalisers: normalising.Normalisers | None = None,
+        normalisers: normalisation.Normalisers | None = None,
     ) -> None:
         """Resets each environment with its seed. Several lists can share their moments through `normalisers`."""
         self._rows: list[TrackedEnv] = []
-        self._normalisers = normalisers or normalising.Normalisers()
+        self._normalisers = normalisers or normalisation.Normalisers()
         self._has_begun = False
         for env, seed in zip(envs, seeds, strict=True):
             self.add(env, int(seed))
@@ -193,7 +193,7 @@ class EnvList(BatchedEnv):
         """The `masks.Reader.sizes` of all rows."""
         return {size for row in self._rows for size in row.masks.sizes}
 
-    def begin_unit(self, statistics: normalising.Statistics | None) -> None:
+    def begin_unit(self, statistics: normalisation.Statistics | None) -> None:
         """Gives the normalising wrappers the run's statistics, which the chief sends with each unit of work."""
         if statistics:
             self._normalisers.load(statistics)
@@ -206,7 +206,7 @@ class EnvList(BatchedEnv):
         return findings(self._normalisers, self.mask_sizes)
 
 
-def findings(normalisers: normalising.Normalisers, mask_sizes: Iterable[int]) -> dict[str, Any]:
+def findings(normalisers: normalisation.Normalisers, mask_sizes: Iterable[int]) -> dict[str, Any]:
     """What playing has revealed since a worker's last unit: its wrappers' statistics, and the sizes of its masks."""
     return {"statistics": normalisers.report(), "mask_sizes": sorted(set(mask_sizes))}
 

@@ -9,8 +9,9 @@ import numpy.typing as npt
 from tqdm import tqdm
 
 from tfdist.console import log, shows_progress
-from tfdist.envs import normalising
-from tfdist.envs.wrappers import SAME_GAME, describe_reading
+from tfdist.envs.preprocessing.wrapper import describe_reading
+from tfdist.envs.wrappers import normalisation
+from tfdist.envs.wrappers.scores import SAME_GAME
 from tfdist.errors import UserError
 from tfdist.rl import collector, episodes
 from tfdist.rl.environments import EnvList
@@ -26,7 +27,7 @@ def play(
     new_policy: Callable[[], Policy],
     trial: Trial,
     max_steps: int,
-    statistics: normalising.Statistics | None = None,
+    statistics: normalisation.Statistics | None = None,
 ) -> Iterator[tuple[float, int, bool, float]]:
     """Yields each episode's score, its length, whether it was cut off, and its success or NaN. Then closes `env`.
 
@@ -41,7 +42,7 @@ def play(
         if trial.difficulty is not None:
             raise UserError("""--difficulty is for Thought-SC2's runs; here write --env_kwargs='{"difficulty": 2}'""")
         log.info(describe_reading(env))
-        normalising.freeze(env, statistics or {})
+        normalisation.freeze(env, statistics or {})
         actor = Actor(env, trial.seed)
         for episode in range(trial.episodes or _DEFAULT_EPISODES):
             if actor.length:
@@ -69,7 +70,7 @@ def play_episodes(
     policy: collector.Policy,
     trial: Trial,
     max_steps: int,
-    statistics: normalising.Statistics | None = None,
+    statistics: normalisation.Statistics | None = None,
     state_size: int = 0,
 ) -> Iterator[tuple[float, int, bool, float]]:
     """Yields each game's score, its length, whether it was cut off, and its success or NaN. Then closes `env`.
@@ -86,7 +87,7 @@ def play_episodes(
         if trial.difficulty is not None:
             raise UserError("""--difficulty is for Thought-SC2's runs; here write --env_kwargs='{"difficulty": 2}'""")
         log.info(describe_reading(env))
-        normalising.freeze(env, statistics or {})
+        normalisation.freeze(env, statistics or {})
         envs = EnvList([_Recorded(env, trial.record) if trial.record else env], [trial.seed])
         player, game, limit = collector.Collector(envs, policy, state_size), envs[0], trial.max_steps or max_steps
         for episode in range(trial.episodes or _DEFAULT_EPISODES):

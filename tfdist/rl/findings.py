@@ -8,11 +8,11 @@ from typing import Any
 
 import gymnasium
 
-from tfdist.envs import normalising
+from tfdist.envs.wrappers import normalisation
 from tfdist.rl.rollouts import Actor
 
 
-def of_worker(normalisers: normalising.Normalisers, mask_sizes: Iterable[int]) -> dict[str, Any]:
+def of_worker(normalisers: normalisation.Normalisers, mask_sizes: Iterable[int]) -> dict[str, Any]:
     """A worker's findings since its last unit."""
     return {"statistics": normalisers.report(), "mask_sizes": sorted(set(mask_sizes))}
 
@@ -22,7 +22,7 @@ class Actors(list[Actor]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._normalisers = normalising.Normalisers()
+        self._normalisers = normalisation.Normalisers()
         self._has_begun = False
 
     def add(self, env: gymnasium.Env, seed: int) -> Actor:
@@ -31,7 +31,7 @@ class Actors(list[Actor]):
         self.append(Actor(env, seed))
         return self[-1]
 
-    def begin_unit(self, statistics: normalising.Statistics | None) -> None:
+    def begin_unit(self, statistics: normalisation.Statistics | None) -> None:
         """Takes up the run's statistics."""
         if statistics:
             self._normalisers.load(statistics)

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.envs import normalising
+from tfdist.envs.wrappers import normalisation
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
 from tfdist.rl.acting import Acting
@@ -64,7 +64,7 @@ class Model(abc.ABC, Generic[C]):
     def __init__(self, checkpoint: Checkpoint, config: C) -> None:
         self.checkpoint = checkpoint
         self.config = config
-        self.statistics = normalising.from_arrays(checkpoint.arrays)
+        self.statistics = normalisation.from_arrays(checkpoint.arrays)
 
     @classmethod
     @abc.abstractmethod
@@ -95,14 +95,14 @@ class Model(abc.ABC, Generic[C]):
     def as_trained(self, acting: Acting) -> Acting:
         """A system's policy, with what its run found in a user's environment: masks, wrappers and their statistics."""
         sizes = self.checkpoint.state.get(MASK_SIZES, acting.mask_sizes)
-        scaling = normalising.observation_scaling(self.statistics)
+        scaling = normalisation.observation_scaling(self.statistics)
         wrappers = getattr(self.config, "env_wrappers", ())
         others = [name for name in wrappers if not (scaling and name.endswith(":NormalizeObservation"))]
         return dataclasses.replace(
             acting,
             mask_sizes=sizes if getattr(self.config, "use_action_mask", True) else (),
             scaling=scaling,
-            reward_std=normalising.reward_std(self.statistics),
+            reward_std=normalisation.reward_std(self.statistics),
             left_out=[f"--env_wrappers={','.join(others)}", *acting.left_out] if others else acting.left_out,
         )
 

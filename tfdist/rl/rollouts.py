@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Protocol
 import gymnasium
 import numpy as np
 
-from tfdist.envs.masks import MASK, Reader
-from tfdist.envs.wrappers import SAME_GAME, SCORE
+from tfdist.envs.wrappers.masks import MASK, Reader
+from tfdist.envs.wrappers.scores import SAME_GAME, SCORE
 from tfdist.errors import UserError
 
 # The environments' actions, and any other arrays to keep, each with a row per actor.

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.envs import normalising
+from tfdist.envs.wrappers import normalisation
 from tfdist.nn.layout import Arrays
 from tfdist.nn.network import Layer, substituting
 from tfdist.rl.model import MASK_SIZES, Model, Trial
@@ -73,20 +73,20 @@ class GymnasiumSystem(ModelSystem[C]):
 
     def __init__(self, config: C) -> None:
         super().__init__(config)
-        self.statistics: normalising.Statistics = {}
+        self.statistics: normalisation.Statistics = {}
 
     def take_in(self, session: Session, findings: Mapping[str, Any]) -> None:
         """Adds one worker's findings to the run's."""
-        self.statistics = normalising.pooled(self.statistics, findings["statistics"])
+        self.statistics = normalisation.pooled(self.statistics, findings["statistics"])
         if any(sizes := sorted({*session.state.get(MASK_SIZES, ()), *findings["mask_sizes"]})):
             session.state[MASK_SIZES] = sizes
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
-        self.statistics = normalising.from_arrays(checkpoint.arrays)
+        self.statistics = normalisation.from_arrays(checkpoint.arrays)
         return super().restore(checkpoint, resuming)
 
     def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
-        return {**super().checkpoint_arrays(session, arrays), **normalising.as_arrays(self.statistics)}
+        return {**super().checkpoint_arrays(session, arrays), **normalisation.as_arrays(self.statistics)}
 
 
 class _InScopes(dict[Layer, Callable[..., Any]]):

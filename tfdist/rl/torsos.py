@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from tfdist.envs.importing import find_callable
-from tfdist.envs.parts import Part
+from tfdist.envs.preprocessing.parts import Part
+from tfdist.envs.user_code.imports import find_callable
 from tfdist.nn.layout import Arrays
 from tfdist.nn.torso import Torso
 

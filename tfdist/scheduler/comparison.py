@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from tfdist.console import log
-from tfdist.envs.importing import find_callable
+from tfdist.envs.user_code.imports import find_callable
 from tfdist.jobs.comparison import JobColumns, SchedulerComparison, SchedulerResult, format_table
 from tfdist.jobs.simulation import UnfinishedError
 from tfdist.scheduler.config import WorkloadComparisonConfig

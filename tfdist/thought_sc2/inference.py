@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.console import log
-from tfdist.envs import normalising
-from tfdist.envs.making import find_spec
-from tfdist.envs.parts import Part
+from tfdist.envs.factory import find_spec
+from tfdist.envs.preprocessing.parts import Part
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT
 from tfdist.envs.thought_game.games import Games
+from tfdist.envs.wrappers import normalisation
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation
@@ -141,7 +141,7 @@ class ThoughtModel(Model[ModelConfig]):
             max_agent_steps=self._step_limit("source_game", SourceGameConfig.max_agent_steps),
             num_for_update=trial.episodes or _DEFAULT_SLOW_GAMES,
         )
-        freeze = functools.partial(normalising.freeze, statistics=self.statistics)
+        freeze = functools.partial(normalisation.freeze, statistics=self.statistics)
         with contextlib.closing(arenas.open_arena(config, trial.max_steps, prepare=freeze)) as arena:
             log.info(arenas.describe_reading(config))
             level = {"difficulty": config.level} if has_levels else {}

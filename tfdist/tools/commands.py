@@ -10,7 +10,7 @@ import numpy as np
 from tfdist.checkpoint import load
 from tfdist.cluster import devices
 from tfdist.console import log, show
-from tfdist.envs.trust import UntrustedError
+from tfdist.envs.user_code.trust import UntrustedError
 from tfdist.envs.video import VideoWriter
 from tfdist.errors import UserError
 from tfdist.rl.model import Model, Trial

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from tfdist.checkpoint import Checkpoint, load, names
 from tfdist.console import log
-from tfdist.envs import live
+from tfdist.envs.user_code import live
 from tfdist.errors import UserError
 from tfdist.rl.model import Model
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tfdist.checkpoint import Checkpoint, load
-from tfdist.envs import trust
+from tfdist.envs.user_code import trust
 from tfdist.envs.video import VideoWriter
 from tfdist.errors import UserError
 from tfdist.rl.model import Serving

@@ -29,7 +29,7 @@ import cloudpickle
 
 from tfdist.cluster import signals
 from tfdist.cluster.tensorflow_setup import as_command
-from tfdist.envs import live
+from tfdist.envs.user_code import live
 from tfdist.errors import ReportedError, TfdistError, UserError
 from tfdist.settings import registry
 from tfdist.training import hook_memory, notebook

@@ -12,7 +12,7 @@ from tfdist.checkpoint import Checkpoint, finding, load, reading
 from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
 from tfdist.console import log, muted
-from tfdist.envs import trust
+from tfdist.envs.user_code import trust
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.settings import registry

@@ -2,7 +2,7 @@
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.console import log
-from tfdist.envs.making import find_spec, is_atari, is_doom
+from tfdist.envs.factory import find_spec, is_atari, is_doom
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import MAZE, env_id
 

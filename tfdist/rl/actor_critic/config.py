@@ -16,9 +16,6 @@ _FIXED_BY_WEIGHTS = (
     *("normalize_observations", "normalize_returns"),
 )
 
-# The fields of an `envs.parts.Part`, against which a checkpoint's are checked.
-StoredPart = tuple[tuple[Any, ...], tuple[int, ...], str, tuple[tuple[int, int], ...], tuple[Any, ...], tuple[int, ...]]
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ActorCriticConfig(EnvSettings, TrainingConfig):
@@ -28,7 +25,6 @@ class ActorCriticConfig(EnvSettings, TrainingConfig):
         observation_shape: What the network takes, after `make_environment` has prepared it.
         images: Whether that is uint8 [height, width, channels].
         numbers_beside: How many numbers it takes beside images.
-        observation_parts: The `envs.parts.Part`s from which those are made.
         action_shape: The shape of one action in the environment.
         discrete: Whether each number of an action is a choice among integers.
         action_bounds: The lowest and the highest value of each of those numbers; None where there is no bound.
@@ -84,7 +80,6 @@ class ActorCriticConfig(EnvSettings, TrainingConfig):
     observation_shape: tuple[int, ...] = ()
     images: bool = False
     numbers_beside: int = 0
-    observation_parts: tuple[StoredPart, ...] = ()
     action_shape: tuple[int, ...] = ()
     discrete: bool = True
     action_bounds: tuple[tuple[float | None, float | None], ...] = ()

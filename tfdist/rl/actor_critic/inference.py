@@ -9,8 +9,9 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.envs import parts
-from tfdist.envs.making import closing_on_error
+from tfdist.envs.factory import closing_on_error
+from tfdist.envs.preprocessing import steps
+from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
@@ -22,6 +23,7 @@ from tfdist.rl.actor_critic.network import STATES, ActorCritic
 from tfdist.rl.collector import Decision, PolicyInput
 from tfdist.rl.distributions import restrict
 from tfdist.rl.model import Model, Serving, Trial
+from tfdist.rl.preprocessing import preprocess, state_size
 
 _DEFAULT_MAX_STEPS = 27_000  # Half an hour of an Atari game, in which a greedy policy can get stuck for good.
 
@@ -112,16 +114,19 @@ class ActorCriticModel(Model[Any]):
         if not config.observation_parts:  # The run is older than that setting.
             with environment.make_environment(config) as env:
                 config = environment.with_spaces(config, env)
-        read = parts.stored(config.observation_parts)
-        depth = sum(part.image.depth for part in read if part.image)
-        frames = config.observation_shape[2] // depth if depth else 1
+        preprocessing = Preprocessing.from_settings(config)
+        if config.preprocessing is None and config.images:  # The run stores its parts, but not their steps.
+            depth = sum(part.image.depth for part in preprocessing.parts if part.image)
+            square = steps.Resize(config.image_size, config.image_size, "area")
+            stack = steps.Stack(config.observation_shape[2] // depth)
+            preprocessing = preprocessing._replace(steps=[steps.Round(), square, stack])
         policy = acting.Acting(
-            functools.partial(self._act, read, frames),
+            functools.partial(self._act, preprocessing),
             self._network.distribution,
-            read,
-            state_size=acting.stack_size(config.observation_shape, frames) + 2 * config.lstm_size,
+            preprocessing.parts,
+            state_size=state_size(preprocessing, config.observation_shape) + 2 * config.lstm_size,
             mask_sizes=[self._network.distribution.width] if config.masked else [],
-            left_out=acting.not_included(read),
+            left_out=acting.not_included(preprocessing.parts),
         )
         return self.as_trained(policy)
 
@@ -133,33 +138,20 @@ class ActorCriticModel(Model[Any]):
 
     def _act(
         self,
-        read: list[parts.Part],
-        frames: int,
+        preprocessing: Preprocessing,
         params: Params,
         tensors: list[tf.Tensor],
         given: Params,
         choose: Callable[[tf.Tensor], Params],
     ) -> Params:
-        config, inputs, next_state = self.config, {}, []
-        if config.images:
-            images = [self._image(part, x) for part, x in zip(read, tensors, strict=True) if part.image]
-            inputs[IMAGES] = tf.concat(images, axis=3)
-        if frames > 1:
-            inputs[IMAGES], stack = acting.stacked(inputs[IMAGES], given[acting.STATE], frames)
-            next_state.append(stack)
-        if config.num_numbers:
-            inputs[NUMBERS] = acting.numbers(read, tensors)
-        if config.lstm_size:
-            inputs[STATES] = given[acting.STATE][:, -2 * config.lstm_size :]
+        images, numbers, next_state = preprocess(preprocessing, tensors, given.get(acting.STATE))
+        inputs = {name: x for name, x in {IMAGES: images, NUMBERS: numbers}.items() if x is not None}
+        if self.config.lstm_size:
+            inputs[STATES] = given[acting.STATE][:, -2 * self.config.lstm_size :]
         head, _, states = self._network(params, inputs)
         if states is not None:
             next_state.append(states)
         return {**choose(head), **({"next_state": tf.concat(next_state, axis=1)} if next_state else {})}
-
-    def _image(self, part: parts.Part, x: tf.Tensor) -> tf.Tensor:
-        image = tf.round(acting.pixels(part, x))
-        side = self.config.image_size
-        return tf.round(acting.resized(image, lambda plane: environment.resize(plane[..., None], side)[..., 0]))
 
 
 def _facts(checkpoint: Checkpoint, config: ActorCriticConfig, parameters: int) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfdist.envs import parts
+from tfdist.envs.preprocessing import parts
 from tfdist.nn import init, ops
 from tfdist.nn.layers import LSTM, Conv2D, Dense
 from tfdist.nn.layout import Params

@@ -13,9 +13,9 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.console import log
-from tfdist.envs.importing import find_callable
-from tfdist.envs.making import find_spec
-from tfdist.envs.wrappers import describe_reading
+from tfdist.envs.factory import find_spec
+from tfdist.envs.preprocessing.wrapper import describe_reading
+from tfdist.envs.user_code.imports import find_callable
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Arrays, Params

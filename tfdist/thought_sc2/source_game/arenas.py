@@ -13,11 +13,11 @@ import tensorflow as tf
 
 from tfdist import watchdog
 from tfdist.console import log
-from tfdist.envs.making import find_spec, make_env
+from tfdist.envs.factory import find_spec, make_env
 from tfdist.envs.starcraft import spaces
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT, StarCraftSettings
 from tfdist.envs.thought_game import stand_in
-from tfdist.envs.wrappers import SCORE
+from tfdist.envs.wrappers.scores import SCORE
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.rl.distributions import sample

@@ -8,7 +8,7 @@ import numpy as np
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.console import log
-from tfdist.envs.making import find_spec
+from tfdist.envs.factory import find_spec
 from tfdist.envs.settings import EnvSettings
 from tfdist.envs.starcraft.settings import STARCRAFT, StarCraftSettings
 from tfdist.errors import UserError

@@ -7,7 +7,7 @@ import numpy as np
 from tfdist.cluster.peers import Peers
 from tfdist.cluster.worker import WorkerContext
 from tfdist.console import log
-from tfdist.envs.normalising import Normalisers
+from tfdist.envs.wrappers.normalisation import Normalisers
 from tfdist.nn.layout import Arrays
 from tfdist.rl import data_parallel, findings
 from tfdist.thought_sc2 import input_scale
