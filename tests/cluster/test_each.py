@@ -9,15 +9,15 @@ import pytest
 import tfdist
 from tests import toy
 from tests.cluster.running import assert_gone, next_line, run_at, start_toy
-from tfdist.cluster import peers, rounds
+from tfdist.cluster import collectives
 
 
 def together(count, work):
-    mailboxes = [peers.Mailbox() for _ in range(count)]
-    rounds.start_on_threads(mailboxes)
+    mailboxes = [collectives.Mailbox() for _ in range(count)]
+    collectives.start_on_threads(mailboxes)
     with ThreadPoolExecutor(count) as pool:
         try:
-            everyone = [peers.Peers(rank, count, mailbox) for rank, mailbox in enumerate(mailboxes)]
+            everyone = [collectives.Peers(rank, count, mailbox) for rank, mailbox in enumerate(mailboxes)]
             return list(pool.map(work, everyone, timeout=60))
         finally:
             for mailbox in mailboxes:
@@ -27,8 +27,8 @@ def together(count, work):
 @pytest.mark.parametrize("count", [1, 2, 5])
 @pytest.mark.parametrize("shape", [(), (3,), (7, 101)])
 def test_sums_and_messages_of_any_size_arrive_whole(monkeypatch, count, shape):
-    monkeypatch.setattr(peers, "_PARCEL_BYTES", 1000)
-    monkeypatch.setattr(peers, "_DIRECT_BYTES", 100)
+    monkeypatch.setattr(collectives, "_PARCEL_BYTES", 1000)
+    monkeypatch.setattr(collectives, "_DIRECT_BYTES", 100)
     arrays = [np.array(x) for x in np.random.default_rng(0).normal(size=(count, *shape)).astype(np.float32)]
     results = together(count, lambda us: (us.sum(arrays[us.rank]), us.gather({"x": arrays[us.rank]})))
     for total, _ in results:

@@ -16,8 +16,9 @@ from tests.cluster.running import assert_one_curve, assert_saved_all, child_name
 from tests.helpers import Process, metrics, wait_until
 from tests.helpers import tfdist as command
 from tests.toy import Config
-from tfdist import watchdog
-from tfdist.cluster import executors, processes
+from tfdist.cluster import executor
+from tfdist.cluster.tasks import RestartBudget
+from tfdist.process import children, watchdog
 
 TINY_PPO = ["--hidden_sizes=8", "--num_envs=2", "--rollout_steps=16", "--batch_size=32", "--kernels=tensorflow"]
 
@@ -59,7 +60,7 @@ def test_a_suspension_makes_no_call_late(monkeypatch):
 
 
 def test_a_loop_of_hangs_uses_up_the_restarts_however_long_each_takes(monkeypatch):
-    budget, taken = processes.RestartBudget(2), []
+    budget, taken = RestartBudget(2), []
     for hours in range(1, 4):
         monkeypatch.setattr(time, "monotonic", lambda hours=hours: hours * 3600)
         taken.append(budget.take(hung_seconds=3600))
@@ -114,7 +115,7 @@ def test_progress_and_waiting_for_peers_are_no_hang(tmp_path, capsys, monkeypatc
                 self.env.reset()
             super().share(peers)
 
-    monkeypatch.setattr(executors, "STALL_SECONDS", 0.9)
+    monkeypatch.setattr(executor, "STALL_SECONDS", 0.9)
     train(
         tmp_path,
         type("Custom", (hanging.Playing,), {"worker_class": Slow}),
@@ -201,7 +202,7 @@ def test_a_cluster_by_hand_goes_on_without_a_hung_worker_or_one_that_takes_no_ca
             folders[1], "step", "from tfdist.cluster import host; host.WorkerHost.activity = lambda _: time.sleep(600)"
         )
         run_at(folders[0], "step", hanging.SLEEP)
-        assert hung.wait() == processes.HUNG_STATUS
+        assert hung.wait() == children.HUNG_STATUS
         assert "worker 1 has made no progress for 2 s (--step_timeout) in its environment's step" in hung.output
         next_line(tmp_path, chief, lambda line: line["workers"] == 1)
         assert re.findall(r"(worker \d) at \S+ has not taken a call", chief.output) == ["worker 2"]
@@ -211,7 +212,7 @@ def test_a_cluster_by_hand_goes_on_without_a_hung_worker_or_one_that_takes_no_ca
 
 
 HOLD_BOTH_THREADS = """
-from tfdist import watchdog
+from tfdist.process import watchdog
 from tfdist.cluster import host
 host.WorkerHost.activity = lambda _, note=Path(control, "asked").touch: note() or time.sleep(600)
 with watchdog.timed(None):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tfdist.cluster import merging
+from tfdist.cluster import merge
 from tfdist.cluster.groups import Group
 from tfdist.cluster.replica import Replica
 from tfdist.cluster.shared import SharedGroup
@@ -28,8 +28,8 @@ def unit(shared, replica, gradient, steps, rate):
 
 def test_only_what_is_not_yet_done_is_added():
     change, moved = tf.constant([2.0, 2, 2, 2, -2, 0]), tf.constant([0.0, -5, 0.5, 3, -1.5, 1])
-    assert merging.not_yet_done(change, moved, 1).numpy().tolist() == [2, 2, 1.5, 0, -0.5, 0]
-    assert merging.not_yet_done(change, moved, 1.5).numpy().tolist() == [2, 2, 2, 0, -1.5, 0]
+    assert merge.not_yet_done(change, moved, 1).numpy().tolist() == [2, 2, 1.5, 0, -0.5, 0]
+    assert merge.not_yet_done(change, moved, 1.5).numpy().tolist() == [2, 2, 2, 0, -1.5, 0]
 
 
 def test_the_optimisers_state_counts_every_workers_steps():

@@ -15,7 +15,7 @@ import tfdist
 from tests.cluster.running import assert_one_curve, next_line, start_toy
 from tests.helpers import wait_until
 from tests.toy import Config
-from tfdist.cluster import fence, network, spec
+from tfdist.cluster import firewall, network, spec
 
 
 class Hosts(contextlib.ExitStack):
@@ -108,7 +108,7 @@ def test_open_ports_are_still_closed_to_other_hosts(tmp_path):
 @pytest.fixture
 def hosts(monkeypatch):
     """Four, with this thread on the first."""
-    monkeypatch.setattr(fence, "REFRESH_SECONDS", 0.05)
+    monkeypatch.setattr(firewall, "REFRESH_SECONDS", 0.05)
     with Hosts(4) as hosts, hosts.entered(0):
         yield hosts
 
@@ -116,7 +116,7 @@ def hosts(monkeypatch):
 def stand_in(hosts, admitted):
     """The stand-in for a chief on the first host. It is fenced as any task is."""
     chief = network.Task("chief", 0, "192.0.2.1", 2222)
-    fenced = hosts.enter_context(contextlib.closing(fence.Fence(chief, [chief.host, *admitted])))
+    fenced = hosts.enter_context(contextlib.closing(firewall.Fence(chief, [chief.host, *admitted])))
     hosts.enter_context(network.standing_in(chief, fenced.around()))
 
 
@@ -149,10 +149,10 @@ def test_a_fence_follows_a_name_that_comes_late_moves_and_goes(hosts, monkeypatc
 
 
 def test_no_stranger_gets_in_before_the_fence_has_found_the_server(hosts, monkeypatch):
-    has_knocked, find = threading.Event(), fence._listeners
-    monkeypatch.setattr(fence, "_listeners", lambda port: has_knocked.wait() and find(port))
+    has_knocked, find = threading.Event(), firewall._listeners
+    monkeypatch.setattr(firewall, "_listeners", lambda port: has_knocked.wait() and find(port))
     fenced = hosts.enter_context(
-        contextlib.closing(fence.Fence(network.Task("ps", 0, "192.0.2.1", 2222), ["192.0.2.2"]))
+        contextlib.closing(firewall.Fence(network.Task("ps", 0, "192.0.2.1", 2222), ["192.0.2.2"]))
     )
     for i in range(2):
         hosts.ip(2 * i, f"address add 2001:db8::{i + 1}/64 dev eth0 nodad")
@@ -166,7 +166,7 @@ def test_no_stranger_gets_in_before_the_fence_has_found_the_server(hosts, monkey
 
 
 def test_a_host_that_sends_from_an_unlisted_address_names_the_remedy(hosts, monkeypatch):
-    monkeypatch.setattr(fence.log, "warning", (said := []).append)
+    monkeypatch.setattr(firewall.log, "warning", (said := []).append)
     hosts.ip(0, "address add 198.51.100.1/24 dev eth0")
     stand_in(hosts, ["192.0.2.2", "198.51.100.2"])
     wait_until(lambda: said, 20)

@@ -16,9 +16,10 @@ from tests.cluster import prying
 from tests.cluster.running import assert_saved_all, next_line, start_toy
 from tests.helpers import ROOT, Process, metrics
 from tests.toy import Config, Toy
-from tfdist.cluster import private, spec
+from tfdist.cluster import spec
+from tfdist.process import private_network
 
-needs_namespaces = pytest.mark.skipif(not private.is_available(), reason="this system forbids namespaces")
+needs_namespaces = pytest.mark.skipif(not private_network.is_available(), reason="this system forbids namespaces")
 USER, GROUP, OTHER_GROUP = 54321, 54322, 54323
 
 
@@ -94,7 +95,7 @@ def test_where_namespaces_are_forbidden_one_process_trains_and_says_why(as_a_use
 
 
 def test_without_linux_the_workers_are_threads_unless_the_ports_may_be_open(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(private, "sys", type("MacOS", (), {"platform": "darwin"}))
+    monkeypatch.setattr(private_network, "sys", type("MacOS", (), {"platform": "darwin"}))
     config = Config.of(run_dir=str(tmp_path), ps_hosts="localhost:1", worker_hosts="localhost:2,localhost:3", steps=1)
     assert spec.resolve(config) is None and len(spec.resolve(config.replace(open_ports=True)).workers) == 2
     tfdist.train(Toy, config)

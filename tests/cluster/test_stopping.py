@@ -127,7 +127,7 @@ def test_a_ps_refuses_a_second_job_and_a_run_saves_when_its_only_worker_stays_aw
 
 @pytest.mark.slow
 def test_a_hung_worker_is_named_and_a_result_that_cannot_be_sent_is_refused(tmp_path):
-    run_at(tmp_path, "starting", "from tfdist.cluster import executors; executors.STALL_SECONDS = 3")
+    run_at(tmp_path, "starting", "from tfdist.cluster import executor; executor.STALL_SECONDS = 3")
     with start_toy(tmp_path, "--num_workers=2", *ONLY_FINAL_SAVES) as process:
         next_line(tmp_path, process)
         held = tmp_path / "held.collecting"
@@ -136,7 +136,7 @@ def test_a_hung_worker_is_named_and_a_result_that_cannot_be_sent_is_refused(tmp_
         index = psutil.Process(holder).name().removeprefix("tfdist-worker")
         named = rf"Still waiting for worker {index}, after \d+ s in collect, at .*toy\.py:\d+"
         wait_until(lambda: re.search(named, process.output), explain=lambda: process.output)
-        run_at(tmp_path, "collecting", "from tfdist.cluster import messages; messages._MAX_BYTES = 1")
+        run_at(tmp_path, "collecting", "from tfdist.cluster import rpc; rpc._MAX_BYTES = 1")
         held.unlink()
         assert process.wait() == 2, process.output
     assert "the result of collect would be" in process.output

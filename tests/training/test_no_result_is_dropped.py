@@ -20,16 +20,17 @@ from tests.toy import Config, Toy, pass_through
 from tests.training.test_loop import Terminate, saved, train
 from tests.training.test_monitoring import evaluations
 from tests.training.test_stopping import At, acting_at_step_3
-from tfdist import watchdog
 from tfdist.cluster import thread_executor
-from tfdist.training import evaluators, interruption, time_limit
+from tfdist.process import watchdog
+from tfdist.training import stop, time_limit
+from tfdist.training.hooks import evaluators
 
 
 @pytest.fixture
 def hang(monkeypatch):
     """A function that does not return before the test ends."""
     monkeypatch.setattr(time_limit, "_GRACE_SECONDS", 0.2)
-    monkeypatch.setattr(interruption, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(stop, "_GRACE_SECONDS", 0.1)
     monkeypatch.setattr(thread_executor, "_CLOSING_SECONDS", 0.1)
     monkeypatch.setattr(watchdog, "_longest", {})
     released = threading.Event()

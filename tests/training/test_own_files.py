@@ -19,8 +19,8 @@ import tfdist
 from tests import helpers
 from tests.release import runs, script
 from tests.toy import Toy
-from tfdist.training import rewinding
-from tfdist.training.best import KeepBestHook
+from tfdist.training import rewind
+from tfdist.training.hooks.best import KeepBestHook
 
 ZEROS = {name: np.zeros(2, np.float32) for name in "abc"}
 
@@ -154,7 +154,7 @@ def test_metrics_are_cut_from_the_end(tmp_path, tail):
     lines = [json.dumps({"step": step, "env_steps": 0, "pad": "x" * 10**4}) + "\n" for step in range(300)]
     path.write_text("".join([*lines[:298], "a note\n", *lines[298:], tail]))
     tracemalloc.start()
-    assert rewinding.rewind_metrics(path, 295) == 295
+    assert rewind.rewind_metrics(path, 295) == 295
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert path.read_text() == "".join([*lines[:296], "a note\n"]) and peak < 300_000

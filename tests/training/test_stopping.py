@@ -14,7 +14,7 @@ import tfdist
 from tests.cluster.running import assert_one_curve
 from tests.toy import Counter, Toy
 from tests.training.test_loop import saved, train
-from tfdist.training import interruption
+from tfdist.training import stop
 
 
 class At(tfdist.Hook):
@@ -96,7 +96,7 @@ def test_ctrl_c_takes_the_main_thread_back_from_a_hung_environment(tmp_path, mon
         signal.raise_signal(signal.SIGINT)
         time.sleep(600)
 
-    monkeypatch.setattr(interruption, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(stop, "_GRACE_SECONDS", 0.1)
     train(tmp_path, system=acting_at_step_3(hang), num_threads=1)
     assert saved(tmp_path)[0] == 3
 

@@ -18,7 +18,7 @@ from tests.helpers import wait_until
 from tests.toy import Counter, Toy
 from tests.training.test_loop import saved, train
 from tests.training.test_stopping import At, acting_at_step_3
-from tfdist.cluster import executors, messages
+from tfdist.cluster import executor, rpc
 
 
 def with_worker(worker_class, **members):
@@ -152,13 +152,13 @@ def test_a_hung_worker_is_named_while_the_others_train_on(tmp_path, monkeypatch)
             session.request_stop()
         return tfdist.Report()
 
-    monkeypatch.setattr(executors, "STALL_SECONDS", 0.3)
-    monkeypatch.setattr(executors.log, "info", said.append)
+    monkeypatch.setattr(executor, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(executor.log, "info", said.append)
     train(tmp_path, system=with_worker(Hanging, step=step, iterations=False), max_seconds=5)
     assert wait_until(lambda: [line for line in said if "worker 1," in line and " in collect, at " in line], 0)
 
 
 def test_a_message_over_2_gib_is_refused():
-    messages.require_fit(2**31 - 2**21, "a result")
+    rpc.require_fit(2**31 - 2**21, "a result")
     with pytest.raises(tfdist.UserError, match=r"a result would be 3\.0 GiB"):
-        messages.require_fit(3 * 2**30, "a result")
+        rpc.require_fit(3 * 2**30, "a result")

@@ -12,20 +12,20 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdist import watchdog
-from tfdist.cluster import fence, messages, rounds, tensorflow_setup
-from tfdist.cluster.executors import Executor, Names, Rows, Unit
+from tfdist.cluster import collectives, firewall, rpc, tensorflow_setup
+from tfdist.cluster.executor import Executor, Names, Rows, Unit
 from tfdist.cluster.groups import Group
-from tfdist.cluster.network import Task
-from tfdist.cluster.silences import Silences
+from tfdist.cluster.membership import Silences
 from tfdist.cluster.spec import Cluster, addresses
+from tfdist.cluster.tasks import Task
 from tfdist.cluster.tensorflow_setup import THREADS_VARIABLE
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
+from tfdist.process import watchdog
 
 _MESSAGE = tf.TensorSpec([None], tf.uint8)
 # A call that waits in a task's Python holds one of TensorFlow's threads there. Their number is the chief's to say.
-_WAITING_CALLS = 2 * rounds.STARTED_AHEAD + 8
+_WAITING_CALLS = 2 * collectives.STARTED_AHEAD + 8
 
 
 class ClusterExecutor(Executor):
@@ -41,9 +41,9 @@ class ClusterExecutor(Executor):
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
             _prepare_to_connect(chief, tasks), task_type="chief", task_id=0, rpc_layer="grpc"
         )
-        with messages.reaching_tasks():
+        with rpc.reaching_tasks():
             connect = functools.partial(tf.distribute.ParameterServerStrategy, resolver)
-            self._strategy = fence.start_server(chief, cluster, connect, warn=warn)
+            self._strategy = firewall.start_server(chief, cluster, connect, warn=warn)
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self._strategy)
         # `RemoteValue.get` blocks and has no timeout, so each result is awaited on a thread.
         self._pool = ThreadPoolExecutor(max(64, 4 * len(tasks)), "result")
@@ -52,7 +52,7 @@ class ClusterExecutor(Executor):
 
     def create(self, groups: Sequence[Group], values: Arrays) -> None:
         for group in groups:
-            messages.require_fit(4 * sum(map(np.size, group.weights.values())), f"the weights of {group.name}")
+            rpc.require_fit(4 * sum(map(np.size, group.weights.values())), f"the weights of {group.name}")
         super().create(groups, values)
 
     def greet(self, greeting: dict[str, Any]) -> list[Future[Any]]:
@@ -80,16 +80,16 @@ class ClusterExecutor(Executor):
     def _compile(self, reads: Names, trains: Names, rows: Rows) -> Any:
         def unit(rows: Rows, message: tf.Tensor) -> tf.Tensor:
             pulled = self._pull(reads, trains, rows)
-            reply, *changes = messages.call(message, tf.nest.flatten(pulled), self._pushed(trains))
+            reply, *changes = rpc.call(message, tf.nest.flatten(pulled), self._pushed(trains))
             self._push(trains, changes, pulled, rows)
             return reply
 
         return tf.function(unit, autograph=False).get_concrete_function(rows, _MESSAGE)
 
     def _start(self, unit: Unit, message: np.ndarray) -> Future[Any]:
-        messages.require_fit(message.nbytes, "the arguments of a unit")
+        rpc.require_fit(message.nbytes, "the arguments of a unit")
         function, rows = unit
-        with messages.reaching_tasks():
+        with rpc.reaching_tasks():
             value = self._coordinator.schedule(function, args=(rows, tf.constant(message)))
         return self._pool.submit(_await, value.get)
 
@@ -101,7 +101,7 @@ class ClusterExecutor(Executor):
             with tf.device(device):
                 return _await(lambda: function(rows, tf.constant(message)))
 
-        messages.require_fit(by_rank[0].nbytes, "the arguments of a unit")
+        rpc.require_fit(by_rank[0].nbytes, "the arguments of a unit")
         pairs = zip(self._callers.items(), by_rank, strict=True)
         return [caller.submit(call, device, message) for (device, caller), message in pairs]
 
@@ -111,7 +111,7 @@ class ClusterExecutor(Executor):
                 "the program runs a TensorFlow op as it is imported, which leaves the workers too few threads to wait "
                 f"for each other. Move that op into a function, or give every task {THREADS_VARIABLE}={_WAITING_CALLS}."
             )
-        rounds.start_on_cluster(list(self._callers), self._token, on_failure=self._end_rounds)
+        collectives.start_on_cluster(list(self._callers), self._token, on_failure=self._end_rounds)
 
     def _end_rounds(self) -> None:
         if self._has_rounds:
@@ -126,7 +126,7 @@ def dismiss(chief: Task, tasks: Sequence[Task], cluster: Cluster, why: str | int
     connect = functools.partial(
         tf.config.experimental_connect_to_cluster, spec, "chief", make_master_device_default=False
     )
-    fence.start_server(chief, cluster, connect, warn=False)
+    firewall.start_server(chief, cluster, connect, warn=False)
     with ThreadPoolExecutor(len(tasks)) as pool:
         for device in _devices(tasks).values():
             pool.submit(_tell, device, "leave", {"leader": dataclasses.astuple(cluster.leader), "why": why})
@@ -163,11 +163,11 @@ def _devices(tasks: Sequence[Task]) -> dict[Task, str]:
 
 
 def _tell(device: str, kind: str, content: Any) -> Any:
-    message = tf.constant(messages.encode([kind, content]))
+    message = tf.constant(rpc.encode([kind, content]))
     with tf.device(device):
-        return _await(lambda: messages.call(message)[0])
+        return _await(lambda: rpc.call(message)[0])
 
 
 def _await(reply: Callable[[], tf.Tensor]) -> Any:
-    with messages.reaching_tasks():
-        return messages.result_of(reply().numpy())
+    with rpc.reaching_tasks():
+        return rpc.result_of(reply().numpy())

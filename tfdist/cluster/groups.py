@@ -25,7 +25,7 @@ class Group:
         slot_name: The checkpoint name of a slot, from `{variable}` and `{slot}`.
         power_name: The checkpoint name of one of Adam's powers, from `{group}` and `{power}`.
         asynchronous: Units that step on their copies run at the same time and know nothing of each other. Then they are
-            merged by the rules of `cluster.merging`, in place of that sum, which overshoots with many workers.
+            merged by the rules of `cluster.merge`, in place of that sum, which overshoots with many workers.
         sparse: The variables are tables with the same rows, of which a unit pulls and pushes only those that it names.
             The optimiser runs on the ps.
         constraints: By a weight's name, a function that is applied to it after every update, as a Keras constraint is.

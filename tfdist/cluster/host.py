@@ -13,15 +13,16 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from tfdist import watchdog
-from tfdist.cluster import devices, messages, signals
-from tfdist.cluster.peers import Closed, Mailbox, Peers
-from tfdist.cluster.processes import RestartBudget, release_free_memory
+from tfdist.cluster import devices, rpc
+from tfdist.cluster.collectives import Closed, Mailbox, Peers
 from tfdist.cluster.replica import Replica, no_changes
 from tfdist.cluster.tables import TableReplica
+from tfdist.cluster.tasks import RestartBudget
 from tfdist.cluster.worker import Blueprint, Worker, WorkerContext
 from tfdist.console import log
 from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
+from tfdist.process import signals, watchdog
+from tfdist.process.children import release_free_memory
 
 T = TypeVar("T")
 
@@ -65,10 +66,10 @@ class WorkerHost:
                 self._budget = RestartBudget(self._config.max_env_restarts)
                 self._rng = np.random.default_rng([*entropy, self._index])
                 self._count = count
-            self._persevere("__init__", lambda worker: None)
+            self._call_with_retries("__init__", lambda worker: None)
         except TfdistError as error:
-            return messages.failure(error)
-        return messages.success(None)
+            return rpc.failure(error)
+        return rpc.success(None)
 
     def run(self, request: dict[str, Any], vectors: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Does one unit. Returns the reply, then the vectors to push."""
@@ -86,11 +87,11 @@ class WorkerHost:
             return self._unit(worker, vectors, **request)
 
         try:
-            return self._persevere(request["method"], attempt)
+            return self._call_with_retries(request["method"], attempt)
         except Closed:
-            reply = messages.failure(DisconnectedError(f"the workers cannot finish {request['method']} together"))
+            reply = rpc.failure(DisconnectedError(f"the workers cannot finish {request['method']} together"))
         except TfdistError as error:
-            reply = messages.failure(error)
+            reply = rpc.failure(error)
         return [reply, *(vector for name in request["trains"] for vector in no_changes(self._groups[name]))]
 
     def open_mailbox(self, token: str) -> Mailbox:
@@ -170,10 +171,10 @@ class WorkerHost:
                 replica.select(ids[name])
             replica.load(group_vectors)
         with self._timed(method):
-            reply = messages.success(getattr(worker, method)(**arguments))
+            reply = rpc.success(getattr(worker, method)(**arguments))
         return [reply, *(vector for name in trains for vector in self._replicas[name].changes(pulled[name][0]))]
 
-    def _persevere(self, method: str, work: Callable[[Worker[Any]], T]) -> T:
+    def _call_with_retries(self, method: str, work: Callable[[Worker[Any]], T]) -> T:
         """Calls `work` with the worker, which is built anew after an environment's failure while the budget lasts."""
         while True:
             try:

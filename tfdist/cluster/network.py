@@ -1,9 +1,7 @@
 """Tasks' addresses: finding free ports, and asking whether a task answers on one."""
 
 import contextlib
-import dataclasses
 import enum
-import ipaddress
 import os
 import socket
 import struct
@@ -14,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from tfdist.cluster.private import PrivateNetwork
+from tfdist.cluster.tasks import Task
 from tfdist.errors import UserError
+from tfdist.process.private_network import PrivateNetwork
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -27,34 +26,6 @@ _FRAME_HEADER = struct.Struct(">xHBBI")  # HTTP/2's: the length (here under 64 k
 _DATA, _HEADERS, _END_STREAM, _END_HEADERS = 0, 1, 1, 4
 _GET_STATUS = b"/tensorflow.WorkerService/GetStatus"
 PROBE_SECONDS = 1.0
-
-
-@dataclasses.dataclass(frozen=True)
-class Task:
-    """One process of a cluster."""
-
-    job: str
-    index: int
-    host: str
-    port: int
-
-    @property
-    def name(self) -> str:
-        return "chief" if self.job == "chief" else f"{self.job} {self.index}"
-
-    @property
-    def address(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-    @property
-    def is_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return self.host.lower() == "localhost"
-
-    def __str__(self) -> str:
-        return f"{self.name} at {self.address}"
 
 
 class Answer(enum.Enum):

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 import tensorflow as tf
 
-from tfdist.cluster import merging
+from tfdist.cluster import merge
 from tfdist.cluster.groups import Group
 from tfdist.nn.layout import Layout, Params
 
@@ -21,7 +21,7 @@ class Replica:
         self.layout = Layout(group.weights)
         self.weights = tf.Variable(self.layout.pack_arrays(group.weights), trainable=False)
         self._group, self._workers = group, workers
-        self._rate_factor = merging.rate_factor(workers) if group.merges else 1.0
+        self._rate_factor = merge.rate_factor(workers) if group.merges else 1.0
         self._updates = tf.Variable(0.0, trainable=False)
         # What a unit pushes beside the weights' change, or in its place.
         self._state: list[tf.Variable] = []
@@ -96,7 +96,7 @@ class Replica:
         state = [_view(variable) for variable in self._state]
         if self._group.merges:
             # In place of the powers, which follow from the number of updates.
-            state[-1] = np.array([updates, merging.reach(self._workers)], np.float32)
+            state[-1] = np.array([updates, merge.reach(self._workers)], np.float32)
         if self._group.steps_locally:
             return [_view(self.weights) - pulled, *state]
         self._require_one_update()

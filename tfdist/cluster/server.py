@@ -12,27 +12,16 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tfdist import watchdog
-from tfdist.cluster import (
-    devices,
-    fence,
-    generators,
-    hangs,
-    messages,
-    network,
-    processes,
-    rounds,
-    schedulers,
-    signals,
-    tensorflow_setup,
-)
+from tfdist.cluster import collectives, devices, firewall, network, rpc, schedulers, tensorflow_setup
 from tfdist.cluster.config import ClusterConfig
 from tfdist.cluster.host import WorkerHost, catching_exit
-from tfdist.cluster.network import Task
 from tfdist.cluster.spec import Cluster, addresses
+from tfdist.cluster.tasks import Task
 from tfdist.cluster.worker import Blueprint
 from tfdist.console import log
 from tfdist.errors import TfdistError, UserError
+from tfdist.nn import seeding
+from tfdist.process import children, hangs, signals, watchdog
 
 T = TypeVar("T")
 
@@ -77,9 +66,9 @@ class _Server:
             trimmed = time.monotonic()
             while (now := time.monotonic()) < self._leave_at:
                 with contextlib.suppress(queue.Empty):
-                    messages.fulfil(*self._calls.get(timeout=0.1))
+                    rpc.fulfil(*self._calls.get(timeout=0.1))
                 if now - trimmed > _TRIM_SECONDS:  # Vectors of megabytes leave holes in the heap.
-                    processes.release_free_memory()
+                    children.release_free_memory()
                     trimmed = now
             self._host.close()
             return self._status()
@@ -94,7 +83,7 @@ class _Server:
             if now >= self._leave_at:
                 self._host.open_mailbox("")  # A unit that waits for its peers ends, and the environments can close.
             time.sleep(0.2)
-        processes.run_and_exit(self._status)
+        children.run_and_exit(self._status)
 
     def _on_main_thread(self, call: Callable[[], T]) -> T:
         future: Future[T] = Future()
@@ -106,15 +95,15 @@ class _Server:
         cores = cluster.cores_of(task)
         tensorflow_setup.claim_devices(cores, gpu=None)  # A worker takes its GPU once it knows the network.
         tensorflow_setup.one_blas_thread()
-        receiver = messages.listen(self._dispatch)
+        receiver = rpc.listen(self._dispatch)
         # The server only moves vectors. A worker's arithmetic runs in its own process's context, with the GPU.
         options = tf.compat.v1.ConfigProto(
             device_count={"GPU": 0}, intra_op_parallelism_threads=cores, inter_op_parallelism_threads=max(2, cores)
         )
         spec = tf.train.ClusterSpec(addresses(cluster.servers))
         start = functools.partial(tf.distribute.Server, spec, task.job, task.index, protocol="grpc", config=options)
-        server = fence.start_server(task, cluster, start)
-        processes.tie_forks()
+        server = firewall.start_server(task, cluster, start)
+        children.tie_forks()
         return receiver, server
 
     def _watch_calls(self, step_timeout: float | None) -> None:
@@ -154,31 +143,31 @@ class _Server:
             time.sleep(0.5)
 
     def _dispatch(self, message: np.ndarray, *vectors: np.ndarray) -> list[np.ndarray]:
-        kind, content = messages.decode(message)
+        kind, content = rpc.decode(message)
         if kind == "unit":
             reply, *changes = self._on_main_thread(functools.partial(self._host.run, content, vectors))
             try:
-                messages.require_fit(reply.nbytes, f"the result of {content['method']}")
+                rpc.require_fit(reply.nbytes, f"the result of {content['method']}")
             except UserError as error:
-                reply = messages.failure(error)
+                reply = rpc.failure(error)
             return [reply, *changes]
         if kind == "round":
-            return rounds.serve(self._host.mailbox(content["token"]), content["number"], content["count"], vectors)
+            return collectives.serve(self._host.mailbox(content["token"]), content["number"], content["count"], vectors)
         if kind == "end_rounds":
             self._host.mailbox(content).close()
-            return [messages.success(None)]
+            return [rpc.success(None)]
         if kind == "activity":
             watchdog.learn(content)  # What took another worker long may take this one as long.
-            return [messages.success([self._host.activity(), watchdog.history()])]
+            return [rpc.success([self._host.activity(), watchdog.history()])]
         if refusal := self._refusal(Task(*content.pop("leader"))):
-            return [messages.success(refusal)]
+            return [rpc.success(refusal)]
         if kind == "greet":
             return [self._greet(**content)]
         why = content["why"]
         self._leave(
             _REPLY_SECONDS, TfdistError(f"{self._task.name} is leaving: {why}") if isinstance(why, str) else why
         )
-        return [messages.success(None)]
+        return [rpc.success(None)]
 
     def _refusal(self, caller: Task) -> str | None:
         """Another run's chief may neither use this task nor dismiss it, while its own answers."""
@@ -190,10 +179,10 @@ class _Server:
     def _greet(self, command: str, launched: dict[str, Any], worker: dict[str, Any], token: str) -> np.ndarray:
         if conflict := self._conflict(command, launched, worker["settings"]):
             self._leave(_REPLY_SECONDS, UserError(conflict))
-            return messages.success(conflict)
+            return rpc.success(conflict)
         is_new, self._run = self._run != worker["run"], worker["run"]
         if self._task.job == "ps":
-            return messages.success(None)
+            return rpc.success(None)
         self._host.open_mailbox(token)  # That frees a unit which still waits for the last coordinator's workers.
 
         if str(self._config.device).lower() in ("cpu", "gpu"):  # Machines may differ.
@@ -205,10 +194,10 @@ class _Server:
             if not is_new:
                 return self._host.prepare(**worker)
             entropy = [*worker["entropy"], self._task.index]
-            generators.seed_tensorflow(entropy)
-            generators.seed(entropy)
+            seeding.seed_tensorflow(entropy)
+            seeding.seed(entropy)
             reply = self._host.prepare(**worker)
-            generators.seed([*entropy, 1])  # The constructor may have imported PyTorch, or set a seed of its own.
+            seeding.seed([*entropy, 1])  # The constructor may have imported PyTorch, or set a seed of its own.
             return reply
 
         return self._on_main_thread(prepare)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdist.cluster import merging
+from tfdist.cluster import merge
 from tfdist.cluster.groups import Group, parts_of
-from tfdist.cluster.messages import reaching_tasks
+from tfdist.cluster.rpc import reaching_tasks
 from tfdist.nn.layout import Arrays, Layout, Params
 from tfdist.nn.optimizers import Optimizer
 
@@ -159,10 +159,10 @@ class SharedGroup:
 
         def add_change(name: str, change: tf.Tensor, pulled: tf.Tensor) -> None:
             weight = self.weights[name]
-            weight.assign_add(merging.not_yet_done(change, weight - pulled, reach), read_value=False)
+            weight.assign_add(merge.not_yet_done(change, weight - pulled, reach), read_value=False)
 
         def add_squares(variables: Variables, decay: tf.Tensor, name: str, local: tf.Tensor, pulled: tf.Tensor) -> None:
-            variables[name].assign(merging.mean_square(local, pulled, variables[name], decay), read_value=False)
+            variables[name].assign(merge.mean_square(local, pulled, variables[name], decay), read_value=False)
 
         self._scatter(add_change, change, pulled[0])
         self._constrain()

@@ -9,11 +9,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tfdist import json_values
-from tfdist.cluster import network, private, schedulers
+from tfdist.cluster import network, schedulers
 from tfdist.cluster.config import ClusterConfig, usable_cores
-from tfdist.cluster.network import Task
+from tfdist.cluster.tasks import Task
 from tfdist.console import log
 from tfdist.errors import UserError
+from tfdist.process import private_network
 
 LOOPBACK = "127.0.0.1"
 _JOBS = {"ps": "ps", "worker": "worker", "chief": "chief", "master": "chief"}
@@ -83,7 +84,7 @@ def addresses(tasks: Iterable[Task]) -> dict[str, list[str]]:
 def resolve(config: ClusterConfig) -> Cluster | None:
     """The cluster that the run will have. None means one process, also for want of a private network."""
     cluster = describe(config)
-    return None if cluster and cluster.is_private and not private.is_available() else cluster
+    return None if cluster and cluster.is_private and not private_network.is_available() else cluster
 
 
 def describe(config: ClusterConfig) -> Cluster | None:

@@ -12,16 +12,17 @@ import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from tfdist.cluster import network, processes, schedulers, signals
+from tfdist.cluster import network, schedulers
 from tfdist.cluster.cluster_executor import dismiss
 from tfdist.cluster.config import ClusterConfig
-from tfdist.cluster.fence import Fence
-from tfdist.cluster.private import PrivateNetwork
-from tfdist.cluster.roster import Roster, Serve
-from tfdist.cluster.silences import Silences
-from tfdist.cluster.spec import Cluster, Task
+from tfdist.cluster.firewall import Fence
+from tfdist.cluster.membership import Roster, Serve, Silences
+from tfdist.cluster.spec import Cluster
+from tfdist.cluster.tasks import RestartBudget, Task, start_process
 from tfdist.console import log, surviving_closed_output
 from tfdist.errors import TfdistError
+from tfdist.process import children, signals
+from tfdist.process.private_network import PrivateNetwork
 
 _POLL_SECONDS = 0.5
 _SAVE_SECONDS = 10.0
@@ -59,7 +60,7 @@ class Supervisor:
         self._save_seconds = max(_SAVE_SECONDS, config.peer_timeout)
         self._roster = Roster(cluster, config, serve, private)
         self._private = private
-        self._budget = processes.RestartBudget(config.max_restarts)
+        self._budget = RestartBudget(config.max_restarts)
         self._signals: list[float] = []  # When each arrived.
         self._first_signal: int | None = None
 
@@ -91,7 +92,7 @@ class Supervisor:
         while members := self._gather(first):
             chief, silences = self._chief(), Silences(len(self._cluster.workers), self._config.step_timeout)
             coordinate = functools.partial(self._coordinate, chief, members, silences)
-            coordinator = processes.Child("tfdist-chief", coordinate, self._private)
+            coordinator = start_process("tfdist-chief", coordinate, self._private)
             try:
                 changed = self._watch(coordinator, chief, members, silences)
             except BaseException:
@@ -160,7 +161,7 @@ class Supervisor:
                 stack.enter_context(network.standing_in(chief, fence.around(warn=False)))
             yield
 
-    def _watch(self, coordinator: processes.Child, chief: Task, members: Sequence[Task], silences: Silences) -> bool:
+    def _watch(self, coordinator: children.Child, chief: Task, members: Sequence[Task], silences: Silences) -> bool:
         """Returns when the coordinator has ended or must be killed: True if that is because the tasks changed."""
         heard = time.monotonic()
         starting_until = heard + self._config.startup_timeout
@@ -194,7 +195,7 @@ class Supervisor:
                 log.warning("The coordinator is silent.")
                 return False
 
-    def _stop(self, coordinator: processes.Child) -> None:
+    def _stop(self, coordinator: children.Child) -> None:
         """Lets the coordinator save, unless that takes too long or the user insists."""
         coordinator.send(signal.SIGTERM)
         coordinator.send(signals.LEAVE)  # Ends one that is still starting.
@@ -213,7 +214,7 @@ class Supervisor:
             if not (present := [task for task, answer in answers.items() if answer is network.Answer.PRESENT]):
                 return
             tell = functools.partial(dismiss, self._chief(), present, self._cluster, why)
-            messenger = processes.Child("tfdist-chief", tell)
+            messenger = start_process("tfdist-chief", tell)
             messenger.wait(patience)
             messenger.end()
             if messenger.result is not None:

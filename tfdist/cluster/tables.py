@@ -14,8 +14,8 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from tfdist.cluster.groups import Group
-from tfdist.cluster.messages import reaching_tasks
 from tfdist.cluster.replica import Replica, no_changes
+from tfdist.cluster.rpc import reaching_tasks
 from tfdist.cluster.shared import SharedGroup
 from tfdist.nn.layout import Arrays, Params
 

@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdist import watchdog
-from tfdist.cluster import generators, messages, rounds, tensorflow_setup
-from tfdist.cluster.executors import Executor, Names, Rows, Unit
+from tfdist.cluster import collectives, rpc, tensorflow_setup
+from tfdist.cluster.executor import Executor, Names, Rows, Unit
 from tfdist.cluster.groups import Group
 from tfdist.cluster.host import WorkerHost
 from tfdist.cluster.worker import Blueprint
 from tfdist.errors import Abandoned, TfdistError
+from tfdist.nn import seeding
 from tfdist.nn.layout import Arrays
+from tfdist.process import watchdog
 
 _CLOSING_SECONDS = 10.0
 Job = Callable[[WorkerHost], Any]
@@ -50,11 +51,11 @@ class ThreadExecutor(Executor):
     def greet(self, greeting: dict[str, Any]) -> list[Future[Any]]:
         def prepare(host: WorkerHost) -> Any:
             # The settings are not encoded, since a name among them may carry the program's own object.
-            return messages.result_of(host.prepare(**greeting["worker"]))
+            return rpc.result_of(host.prepare(**greeting["worker"]))
 
-        generators.seed(greeting["worker"]["entropy"])
+        seeding.seed(greeting["worker"]["entropy"])
         if tensorflow_setup.command_folder.get():
-            generators.seed_tensorflow(greeting["worker"]["entropy"])
+            seeding.seed_tensorflow(greeting["worker"]["entropy"])
         for index in range(self.workers):
             self._watch(index, functools.partial(self._ask, index))
         return [self._give(prepare, index) for index in range(self.workers)]
@@ -112,7 +113,7 @@ class ThreadExecutor(Executor):
 
         with contextlib.closing(host), contextlib.suppress(Abandoned):
             if again:
-                messages.settle(again[1], functools.partial(again[0], host))
+                rpc.settle(again[1], functools.partial(again[0], host))
             while True:
                 with self._changed:
                     self._changed.wait_for(lambda: self._closed.is_set() or next_entry())
@@ -121,7 +122,7 @@ class ThreadExecutor(Executor):
                     _, job, future = entry = next_entry()
                     self._jobs.remove(entry)
                 self._running[index] = job, future
-                messages.fulfil(future, functools.partial(job, host))
+                rpc.fulfil(future, functools.partial(job, host))
 
     def _compile(self, reads: Names, trains: Names, rows: Rows) -> Callable[[Rows, np.ndarray, WorkerHost], Any]:
         pull = tf.function(functools.partial(self._pull, reads, trains), autograph=False).get_concrete_function(rows)
@@ -133,10 +134,10 @@ class ThreadExecutor(Executor):
 
         def unit(rows: Rows, message: np.ndarray, host: WorkerHost) -> Any:
             pulled = pull(rows)
-            reply, *changes = host.run(messages.decode(message)[1], list(map(np.asarray, tf.nest.flatten(pulled))))
+            reply, *changes = host.run(rpc.decode(message)[1], list(map(np.asarray, tf.nest.flatten(pulled))))
             if changes:
                 push([tf.constant(vector) for vector in changes], pulled, rows)
-            return messages.result_of(reply)
+            return rpc.result_of(reply)
 
         return unit
 
@@ -147,7 +148,7 @@ class ThreadExecutor(Executor):
         return [self._give(functools.partial(unit[0], unit[1], message), rank) for rank, message in enumerate(by_rank)]
 
     def _start_rounds(self) -> None:
-        rounds.start_on_threads([host.open_mailbox(self._token) for host in self._hosts])
+        collectives.start_on_threads([host.open_mailbox(self._token) for host in self._hosts])
 
     def _end_rounds(self) -> None:
         for host in self._hosts:
@@ -156,5 +157,5 @@ class ThreadExecutor(Executor):
 
 def _at_once(call: Callable[[], Any]) -> Future[Any]:
     future: Future[Any] = Future()
-    messages.fulfil(future, call)
+    rpc.fulfil(future, call)
     return future

@@ -15,8 +15,8 @@ from typing import Any
 
 import gymnasium
 
-from tfdist import watchdog
 from tfdist.errors import UserError
+from tfdist.process import watchdog
 
 _CLOSING_SECONDS = 10.0
 _QUOTED_BYTES = 2000

@@ -13,24 +13,24 @@ from typing import Any
 import numpy as np
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.cluster import signals
-from tfdist.cluster.executors import Executor
+from tfdist.cluster.executor import Executor
 from tfdist.cluster.supervisor import Outcome
 from tfdist.console import log, show, surviving_closed_output
 from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
-from tfdist.training import hooks as standard
-from tfdist.training import restoring, saving, tf1_hooks, time_limit
+from tfdist.process import signals
+from tfdist.training import restoring, saving, time_limit
 from tfdist.training.config import TrainingConfig
 from tfdist.training.describing import DescriptionHook
-from tfdist.training.evaluating import EvaluationHook
-from tfdist.training.evaluators import EvaluatorProcess
 from tfdist.training.flags_file import FlagsHook
-from tfdist.training.history import HistoryHook
-from tfdist.training.hook_memory import Carrier, HookMemory
-from tfdist.training.interruption import Interruption
-from tfdist.training.reporting import ProgressHook, SummarySaverHook
+from tfdist.training.hooks import Hook, standard, tf1
+from tfdist.training.hooks.evaluation import EvaluationHook
+from tfdist.training.hooks.evaluators import EvaluatorProcess
+from tfdist.training.hooks.history import HistoryHook
+from tfdist.training.hooks.memory import Carrier, HookMemory
+from tfdist.training.hooks.progress import ProgressHook, SummarySaverHook
 from tfdist.training.run_directory import RunDirectory
 from tfdist.training.session import NotFiniteError, Session
+from tfdist.training.stop import Interruption
 from tfdist.training.system import System
 
 
@@ -54,7 +54,7 @@ class Launch:
     named: RunDirectory
     home: Path
     identity: os.stat_result
-    hooks: Sequence[standard.Hook]
+    hooks: Sequence[Hook]
     workers: int
     token: str
     first_seconds: Any
@@ -86,11 +86,11 @@ _STOPPED = "tfdist/stopped"  # In the state: the launch that has trained all it 
 def run(launch: Launch, connect: Connect, interruption: Interruption) -> Outcome:
     """Trains until the run ends, a signal arrives, or this coordinator must make way for another."""
     with surviving_closed_output(interruption.request), contextlib.suppress(Abandoned):
-        session, hooks, saver = _create_session(launch, connect, interruption)
+        session, hooks, saver, carrier = _create_session(launch, connect, interruption)
         if session.tasks:  # Until now, with nothing to save, this signal killed: a call to a dead task never returns.
             interruption.listen([signals.LEAVE])
         with session._clock.running():
-            _train_and_save(launch, session, hooks, saver)
+            _train_and_save(launch, session, hooks, saver, carrier)
         if session.finished and not session._is_out_of_time:
             launch.directory.mark_finished()
         if not session.restarting:
@@ -104,7 +104,7 @@ def run(launch: Launch, connect: Connect, interruption: Interruption) -> Outcome
     return Outcome.STOPPED
 
 
-def _train_and_save(launch: Launch, session: Session, hooks: Sequence[standard.Hook], saver: Saver) -> None:
+def _train_and_save(launch: Launch, session: Session, hooks: Sequence[Hook], saver: Saver, carrier: Carrier) -> None:
     """However the steps end, every hook's `end` is called and the run is saved. Only a NaN is not worth keeping."""
     failures: list[BaseException] = []
     try:
@@ -127,12 +127,11 @@ def _train_and_save(launch: Launch, session: Session, hooks: Sequence[standard.H
         for folder in (launch.directory.path, launch.directory.events):
             folder.mkdir(parents=True, exist_ok=True)
         failures = [TfdistError(f"{launch.named.path} was deleted during the run, which has saved there and stopped")]
-    session._remember_hooks()  # Not as `end` leaves them, which may be unfit for another step.
+    session._remember_hooks(session.step)  # Not as `end` leaves them, which may be unfit for another step.
     for hook in hooks:
         session._stop_requested &= not failures  # The hooks that follow must not take the run for finished.
         failures += [error for error in _call_all([hook], "end", session) if not isinstance(error, Abandoned)]
-    if session._carrier:
-        session._carrier.hand_back(session.step)
+    carrier.hand_back(session.step)
     try:
         saver.end(session)
     except BaseException as error:
@@ -146,7 +145,7 @@ def _train_and_save(launch: Launch, session: Session, hooks: Sequence[standard.H
         raise failures[0]
 
 
-def _step_until_stopped(launch: Launch, session: Session, hooks: Sequence[standard.Hook]) -> None:
+def _step_until_stopped(launch: Launch, session: Session, hooks: Sequence[Hook]) -> None:
     while not session.should_stop or session.in_flight:
         for hook in hooks:
             hook.before_run(session)
@@ -159,7 +158,7 @@ def _step_until_stopped(launch: Launch, session: Session, hooks: Sequence[standa
             raise failures[0]
 
 
-def _finish_evaluations(launch: Launch, session: Session, hooks: Sequence[standard.Hook], saver: Saver) -> None:
+def _finish_evaluations(launch: Launch, session: Session, hooks: Sequence[Hook], saver: Saver) -> None:
     """Saves first, since the wait may be long. A run that is stopped in it is not finished: the next launch plays."""
     if not (evaluation := next((hook for hook in hooks if isinstance(hook, EvaluationHook)), None)):
         return
@@ -175,7 +174,7 @@ def _finish_evaluations(launch: Launch, session: Session, hooks: Sequence[standa
         raise
 
 
-def _call_all(hooks: Iterable[standard.Hook], method: str, *arguments: object) -> list[BaseException]:
+def _call_all(hooks: Iterable[Hook], method: str, *arguments: object) -> list[BaseException]:
     """Returns what the hooks raised. One that fails does not keep a counted step from the summaries or the others."""
     failures = []
     for hook in hooks:
@@ -190,7 +189,7 @@ def _call_all(hooks: Iterable[standard.Hook], method: str, *arguments: object) -
 
 def _create_session(
     launch: Launch, connect: Connect, interruption: Interruption
-) -> tuple[Session, list[standard.Hook], Saver]:
+) -> tuple[Session, list[Hook], Saver, Carrier]:
     directory = launch.named if Path.cwd() == launch.home else launch.directory  # Messages then use the user's name.
     try:
         system, groups, start, resumed = restoring.restore(
@@ -202,12 +201,11 @@ def _create_session(
         raise TfdistError(f"the checkpoints in {launch.named.path} were deleted during the run, so it cannot go on")
     signals.reclaim()  # `configure` may have built an environment.
     own = system.hooks()
-    carrier = Carrier(launch.memory, launch.hooks, system, own) if launch.memory else None
-    hooks, saver = _all_hooks(launch, system, tf1_hooks.adapted([*own, *launch.hooks], groups, launch.token), start)
+    carrier = Carrier(launch.memory, launch.hooks, system, own)
+    hooks, saver = _all_hooks(launch, system, tf1.adapted([*own, *launch.hooks], groups, launch.token), start)
     for hook in [*hooks, saver]:
         hook.begin()
-    if carrier:  # After `begin`, where a hook makes its lists and opens its files.
-        carrier.recall(start.step)
+    carrier.recall(start.step)  # After `begin`, where a hook makes its lists and opens its files.
     size = sum(np.size(array) for group in groups if group.optimizer for array in group.weights.values())
     executor = connect(system.config, size)
     worker = {
@@ -230,16 +228,16 @@ def _create_session(
         log.warning(f"{'. '.join(conflicts)}. Going on without it.")
         interruption.request(restart=True)
         raise Abandoned
-    session = Session(system, executor, launch.directory, start, resumed, interruption, carrier)
+    session = Session(system, executor, launch.directory, start, resumed, interruption, carrier.remember)
     session._time_limit = _time_limit(launch, start)
     if session.state.pop(_STOPPED, None) == launch.token:
         session.request_stop()
     for hook in [*hooks, saver]:
         hook.after_create_session(session)
-    session._remember_hooks()
+    session._remember_hooks(session.step)
     if not launch.has_trained:
         launch.first_seconds.value = start.seconds
-    return session, hooks, saver
+    return session, hooks, saver, carrier
 
 
 def _time_limit(launch: Launch, start: Checkpoint) -> float | None:
@@ -248,9 +246,7 @@ def _time_limit(launch: Launch, start: Checkpoint) -> float | None:
     return None if launch.config.max_seconds is None else first_seconds + launch.config.max_seconds
 
 
-def _all_hooks(
-    launch: Launch, system: System[Any], own: Sequence[standard.Hook], start: Checkpoint
-) -> tuple[list[standard.Hook], Saver]:
+def _all_hooks(launch: Launch, system: System[Any], own: Sequence[Hook], start: Checkpoint) -> tuple[list[Hook], Saver]:
     """The guard comes first, so that no hook saves a NaN; the saver runs last, so that it saves what the others did."""
     config = system.config
     savers = [hook for hook in own if isinstance(hook, Saver)] or [Saver()]

@@ -4,21 +4,22 @@ import contextlib
 import dataclasses
 from typing import NoReturn
 
-from tfdist import watchdog
-from tfdist.cluster import devices, generators, hangs, processes, schedulers, signals, tensorflow_setup
+from tfdist.cluster import devices, schedulers, tensorflow_setup
 from tfdist.cluster.config import usable_cores
-from tfdist.cluster.executors import Executor
+from tfdist.cluster.executor import Executor
 from tfdist.cluster.host import catching_exit
 from tfdist.cluster.supervisor import Outcome
 from tfdist.cluster.thread_executor import ThreadExecutor
 from tfdist.console import log
 from tfdist.errors import TfdistError
+from tfdist.nn import seeding
+from tfdist.process import children, hangs, signals, watchdog
 from tfdist.training import loop
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook
-from tfdist.training.interruption import Interruption
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
+from tfdist.training.stop import Interruption
 
 
 def run(launch: loop.Launch) -> int:
@@ -46,7 +47,7 @@ def run(launch: loop.Launch) -> int:
         interruption = stack.enter_context(contextlib.closing(Interruption()))
         interruption.listen(signals.STOP)
         stack.enter_context(tensorflow_setup.one_blas_thread())
-        stack.enter_context(generators.preserved())
+        stack.enter_context(seeding.preserved())
         stack.enter_context(catching_exit())
         died = f"tfdist: the process has died. Running again resumes from the newest checkpoint in {launch.named.path}."
         timeout, rescue = launch.config.step_timeout, _RescueHook()
@@ -97,4 +98,4 @@ class _RescueHook(Hook):
             advice = "It is saved, and running again resumes. A cluster would have replaced the worker and gone on."
             raise TfdistError(f"the run {call}, which one process cannot interrupt. {advice if self._session else ''}")
 
-        processes.run_and_exit(save)
+        children.run_and_exit(save)

@@ -9,8 +9,7 @@ from typing import Any
 from tfdist.checkpoint import Checkpoint, finding, reading, writing
 from tfdist.errors import UserError
 from tfdist.training.hooks import Hook, passed
-from tfdist.training.own_files import LEDGER
-from tfdist.training.run_directory import RunDirectory
+from tfdist.training.run_directory import LEDGER, RunDirectory
 from tfdist.training.session import Session
 from tfdist.training.system import Report
 
@@ -93,7 +92,7 @@ class CheckpointSaverHook(Hook):
         kept = [entry for entry in entries if entry["keep"]][-(self._max_to_keep or len(entries)) :]
         ledger = [entry for entry in entries if entry in kept or entry in entries[-_RECOVERY_KEPT:]]
         session.state[LEDGER] = ledger
-        session._remember_hooks()
+        session._remember_hooks(session.step)
         session.save(name)
         for sidecar in own:
             writing.write_text(folder / sidecar, sidecars[sidecar])

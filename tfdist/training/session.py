@@ -11,13 +11,11 @@ import numpy.typing as npt
 
 from tfdist import checkpoint
 from tfdist.cluster import tables
-from tfdist.cluster.executors import Executor
+from tfdist.cluster.executor import Executor
 from tfdist.errors import TfdistError
 from tfdist.nn.layout import Arrays
-from tfdist.training.hook_memory import Carrier
-from tfdist.training.interruption import AwakeClock, Interruption
-from tfdist.training.own_files import OwnFiles
-from tfdist.training.run_directory import RunDirectory
+from tfdist.training.run_directory import OwnFiles, RunDirectory
+from tfdist.training.stop import AwakeClock, Interruption
 from tfdist.training.summaries import Summaries
 
 # A group's name, or that of a sparse group with the ids of the rows that a unit uses.
@@ -76,7 +74,7 @@ class Session:
         start: checkpoint.Checkpoint,
         resumed: bool,
         interruption: Interruption,
-        carrier: Carrier | None = None,
+        remember_hooks: Callable[[int], None],
     ) -> None:
         self.system = system
         self.config = system.config
@@ -93,7 +91,7 @@ class Session:
         )
         self._executor = executor
         self._interruption = interruption
-        self._carrier = carrier
+        self._remember_hooks = remember_hooks  # Given the step, before each numbered checkpoint. See `hooks.memory`.
         self._time_limit: float | None = None  # The `seconds` at which `--max_seconds` has passed.
         self._stop_requested = False
         self._in_flight: list[Future[Any]] = []
@@ -242,8 +240,3 @@ class Session:
         snapshot = snapshot or self.snapshot()
         arrays = select(snapshot.arrays) if select else snapshot.arrays
         checkpoint.write(snapshot.replace(path=self.files.checkpoint(self.run_dir / name), arrays=arrays))
-
-    def _remember_hooks(self) -> None:
-        """Notes the hooks' attributes for a later coordinator that resumes at this step."""
-        if self._carrier:
-            self._carrier.remember(self.step)

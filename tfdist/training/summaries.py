@@ -19,9 +19,8 @@ from PIL import Image
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb  # Its `api` module would import Keras.
 
 from tfdist.checkpoint.writing import disk_error
-from tfdist.training import rewinding
-from tfdist.training.own_files import OwnFiles
-from tfdist.training.run_directory import EVALUATIONS, RunDirectory
+from tfdist.training import rewind
+from tfdist.training.run_directory import EVALUATIONS, OwnFiles, RunDirectory
 
 _Summary = tf.compat.v1.Summary
 _HISTOGRAM_BUCKETS = 30
@@ -45,8 +44,8 @@ class Summaries:
         self._current_step = current_step
         self._restored_step = current_step() if resumed else -1
         try:
-            self._last_line = rewinding.rewind_metrics(run.metrics, self._restored_step)
-            self._last_evaluated = rewinding.rewind_metrics(run.path / EVALUATIONS, self._restored_step)
+            self._last_line = rewind.rewind_metrics(run.metrics, self._restored_step)
+            self._last_evaluated = rewind.rewind_metrics(run.path / EVALUATIONS, self._restored_step)
             self._rewind_events(run, files)
         except OSError as error:
             raise disk_error(error.filename or run.path, error) from None
@@ -126,7 +125,7 @@ class Summaries:
         """Writes this step's line of `metrics.jsonl`. A second call adds to it, unless it was there at the resume."""
         step = self._current_step()
         if self._line.get("step") == step:
-            rewinding.rewind_metrics(self._run.metrics, step - 1)
+            rewind.rewind_metrics(self._run.metrics, step - 1)
             values = {**self._line, **values}
         elif step <= self._last_line:
             return
@@ -172,7 +171,7 @@ class Summaries:
         for path in sorted(run.events.glob("events.out.tfevents.*"), reverse=True):
             is_early = files.began_unmarked and is_private and _UNMARKED_FILE.fullmatch(path.name)
             if path.name >= flushed_name and (is_early or path.name.endswith(f".run-{files.run_id}")):
-                last_step = rewinding.rewind_events(path, flushed_size if path.name == flushed_name else 0, last_step)
+                last_step = rewind.rewind_events(path, flushed_size if path.name == flushed_name else 0, last_step)
 
 
 def _append(path: Path, values: Mapping[str, Any]) -> None:

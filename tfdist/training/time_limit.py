@@ -4,9 +4,10 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from tfdist.cluster import processes, tensorflow_setup
+from tfdist.cluster import tensorflow_setup
 from tfdist.console import log
 from tfdist.errors import Abandoned
+from tfdist.process import children
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
 
@@ -29,7 +30,7 @@ def enforced(session: Session, saver: CheckpointSaverHook) -> Iterator[None]:
         # A cluster's next coordinator finds the time used up, and ends the run. A caller's process is not ours to end.
         if session.tasks or is_command:
             log.warning("The process is ended.")
-            processes.run_and_exit(lambda: 0)
+            children.run_and_exit(lambda: 0)
 
     def is_overdue() -> bool:
         if overdue := session.seconds >= limit + _GRACE_SECONDS:

@@ -1,15 +1,19 @@
 """Which tasks answer, and restarting those that this process owns."""
 
+import ctypes
 import functools
+import multiprocessing
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from tfdist.cluster import network, processes, signals
+from tfdist.cluster import network
 from tfdist.cluster.config import ClusterConfig
-from tfdist.cluster.private import PrivateNetwork
-from tfdist.cluster.spec import Cluster, Task
+from tfdist.cluster.spec import Cluster
+from tfdist.cluster.tasks import RestartBudget, Task, start_process
 from tfdist.console import log
 from tfdist.errors import TfdistError, UserError
+from tfdist.process import children, reaper, signals, watchdog
+from tfdist.process.private_network import PrivateNetwork
 
 Serve = Callable[[Task, bool], int]  # Runs a task, given whether an earlier process of it has hung.
 _EXILE_SECONDS = 600.0
@@ -28,8 +32,8 @@ class Roster:
         self._config = config
         self._serve = serve
         self._private = private
-        self._children: dict[Task, processes.Child] = {}
-        self._budgets = {task: processes.RestartBudget(config.max_restarts) for task in cluster.owned}
+        self._children: dict[Task, children.Child] = {}
+        self._budgets = {task: RestartBudget(config.max_restarts) for task in cluster.owned}
         # When each task that is thought to be alive counts as lost if it stays silent.
         self._answer_by: dict[Task, float] = {}
         self._starting: set[Task] = set()
@@ -120,6 +124,49 @@ class Roster:
 
     def _start(self, task: Task) -> None:
         serve = functools.partial(self._serve, task, task in self._have_hung)
-        self._children[task] = processes.Child(f"tfdist-{task.job}{task.index}", serve, self._private)
+        self._children[task] = start_process(f"tfdist-{task.job}{task.index}", serve, self._private)
         self._answer_by[task] = time.monotonic() + self._config.startup_timeout
         self._starting.add(task)
+
+
+_REPORT_SECONDS = 3.0  # A coordinator that is able to ask reports on each worker more often than this.
+
+
+class _Silence(ctypes.Structure):
+    """For how long a worker has taken no call, for how long it may, and when the coordinator last reported on it."""
+
+    _fields_ = (("seconds", ctypes.c_double), ("limit", ctypes.c_double), ("reported", ctypes.c_double))
+
+
+class Silences:
+    """The silence of each worker, by its index, in memory that the supervisor shares with one coordinator."""
+
+    def __init__(self, workers: int, step_timeout: float | None) -> None:
+        self._workers = multiprocessing.RawArray(_Silence, [(0.0, watchdog.FLOOR_SECONDS, time.monotonic())] * workers)
+        self._step_timeout = step_timeout
+
+    def report_answer(self, index: int) -> None:
+        """From now on the worker may be silent for longer, since its units may hold Python's lock."""
+        limit = max([watchdog.PATIENT_SECONDS, *map(watchdog.default_limit, watchdog.history())])
+        self._workers[index] = _Silence(0.0, limit, time.monotonic())
+
+    def report_silence(self, index: int, seconds: float) -> None:
+        self._workers[index].seconds += seconds
+        self._workers[index].reported = time.monotonic()
+
+    def culprit(self, workers: Sequence[Task], answering: set[Task], private: PrivateNetwork | None) -> Task | None:
+        """A worker that has taken no call for too long. One that answers no probe is for `--peer_timeout` to judge."""
+        for task in set(workers) - answering:
+            self._workers[task.index].seconds = 0.0
+        workers, due = [task for task in workers if task in answering], time.monotonic() - _REPORT_SECONDS
+        unreported = [task for task in workers if self._workers[task.index].reported < due]
+        answers = network.side_by_side(lambda task: network.takes_calls(task, private), unreported)
+        for task, has_answered in zip(unreported, answers, strict=True):
+            if not has_answered:
+                self._workers[task.index].seconds += network.PROBE_SECONDS
+        return next(filter(self._is_overdue, workers), None)
+
+    def _is_overdue(self, task: Task) -> bool:
+        # If an environment has hung, the worker's reaper should act first, since it can say where and end the process.
+        silence = self._workers[task.index]
+        return silence.seconds >= (self._step_timeout or silence.limit) + 2 * reaper.GRACE_SECONDS

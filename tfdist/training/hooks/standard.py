@@ -1,4 +1,4 @@
-"""Hooks in the style of `MonitoredTrainingSession`, and the standard ones that stop, guard and log."""
+"""The hooks that stop a run, guard it against NaNs, print its values and profile it."""
 
 import math
 import threading
@@ -8,37 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfdist.cluster import private
 from tfdist.console import log, show
+from tfdist.process import private_network
+from tfdist.training.hooks import Hook, passed
 from tfdist.training.session import NotFiniteError, Report, Session
-
-
-def passed(before: float, now: float, period: float | None) -> bool:
-    """Whether a counter that moves in leaps has passed a multiple of `period`. With None it never does."""
-    return bool(period and now // period > before // period)
-
-
-class Hook:
-    """Runs on the chief, around every step. Override any of the methods.
-
-    When the coordinator is replaced, a hook gets `begin`, then the attributes that it had at the checkpoint from which
-    the run goes on, then `after_create_session`. What must outlast the launch belongs in `session.state`.
-    """
-
-    def begin(self) -> None:
-        """Before the variables exist."""
-
-    def after_create_session(self, session: Session) -> None:
-        """Once the variables are initialised or restored and the workers are ready."""
-
-    def before_run(self, session: Session) -> None:
-        """Before each step."""
-
-    def after_run(self, session: Session, report: Report) -> None:
-        """After each step. The session's counters already include it."""
-
-    def end(self, session: Session) -> None:
-        """After this coordinator's last step, and before the last save. See `session.finished`."""
 
 
 class StopAtStepHook(Hook):
@@ -121,7 +94,7 @@ class ProfilerHook(Hook):
             if session.tasks:
                 targets = ",".join(f"grpc://{task.address}" for task in session.tasks)
                 trace = tf.profiler.experimental.client.trace  # It opens connections of its own.
-                private.inside(lambda: trace(targets, directory, int(1000 * self._SECONDS)))
+                private_network.inside(lambda: trace(targets, directory, int(1000 * self._SECONDS)))
             else:
                 with tf.profiler.experimental.Profile(directory):
                     time.sleep(self._SECONDS)

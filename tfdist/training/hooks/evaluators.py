@@ -12,11 +12,12 @@ from multiprocessing import reduction
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from tfdist import watchdog
-from tfdist.cluster import hangs, host, messages, processes, signals, tensorflow_setup
+from tfdist.cluster import host, rpc, tensorflow_setup
+from tfdist.cluster.tasks import start_process
 from tfdist.console import log, muted
 from tfdist.errors import Abandoned, DisconnectedError
-from tfdist.training.interruption import Interruption
+from tfdist.process import children, hangs, signals, watchdog
+from tfdist.training.stop import Interruption
 from tfdist.training.system import System
 
 SystemClass = type[System[Any]]
@@ -102,7 +103,7 @@ def on_a_thread(system: SystemClass, patience: Patience, job: Job) -> Answer:
 
     def work() -> None:
         with contextlib.suppress(Abandoned):
-            messages.fulfil(future, functools.partial(_attempt, system, job))
+            rpc.fulfil(future, functools.partial(_attempt, system, job))
 
     lookout, thread = _Lookout(patience.step_timeout), threading.Thread(target=work, daemon=True)
     thread.start()
@@ -122,7 +123,7 @@ class EvaluatorProcess:
         self._pipe: Connection | None = None
         self._to_nursery, far_end = multiprocessing.Pipe()
         with far_end:
-            self._nursery = processes.Child("tfdist-nursery", functools.partial(_nurse, system, far_end))
+            self._nursery = start_process("tfdist-nursery", functools.partial(_nurse, system, far_end))
 
     def __call__(self, patience: Patience, job: Job) -> Answer:
         pipe = self._pipe = self._pipe or self._start(patience.step_timeout)
@@ -165,7 +166,7 @@ def _nurse(system: SystemClass, to_chief: Connection) -> int:
         while True:
             step_timeout = to_chief.recv()
             with Connection(reduction.recv_handle(to_chief)) as pipe:
-                child = processes.Child("tfdist-eval", functools.partial(_serve, system, step_timeout, pipe))
+                child = start_process("tfdist-eval", functools.partial(_serve, system, step_timeout, pipe))
             while child.is_alive:
                 child.wait(1)
             to_chief.send((child.fate, child.has_hung))
@@ -189,7 +190,7 @@ def _serve(system: SystemClass, step_timeout: float | None, pipe: Connection) ->
 
     tensorflow_setup.claim_devices(cores=1, gpu=None)
     tensorflow_setup.one_blas_thread()
-    processes.tie_forks()
+    children.tie_forks()
     threading.Thread(target=listen, daemon=True).start()
     # The lookout judges a hang. The reaper is for one that holds Python's lock, and for the simulators that are left.
     with signals.handling(lambda _: None, signals.STOP), hangs.watching(_WHO, step_timeout, lambda *_: None):

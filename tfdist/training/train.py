@@ -11,22 +11,23 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tfdist import watchdog
-from tfdist.cluster import hangs, processes, signals, spec, tensorflow_setup
+from tfdist.cluster import spec, tensorflow_setup
 from tfdist.cluster.cluster_executor import ClusterExecutor, prepare_coordinator, sizing_spawned_tasks
-from tfdist.cluster.network import Task
-from tfdist.cluster.private import PrivateNetwork, UnavailableError
+from tfdist.cluster.membership import Silences
 from tfdist.cluster.server import serve
-from tfdist.cluster.silences import Silences
 from tfdist.cluster.spec import Cluster
 from tfdist.cluster.supervisor import Outcome, Supervisor
+from tfdist.cluster.tasks import Task
 from tfdist.console import log
 from tfdist.errors import DisconnectedError
-from tfdist.training import hook_memory, loop, one_process, restoring, run_directory, tf1_hooks
+from tfdist.process import children, hangs, signals, watchdog
+from tfdist.process.private_network import PrivateNetwork, UnavailableError
+from tfdist.training import loop, one_process, restoring, run_directory
 from tfdist.training.config import TrainingConfig
-from tfdist.training.evaluating import EvaluatorProcess
-from tfdist.training.hooks import Hook
-from tfdist.training.interruption import Interruption
+from tfdist.training.hooks import Hook, tf1
+from tfdist.training.hooks.evaluation import EvaluatorProcess
+from tfdist.training.hooks.memory import kept_for
+from tfdist.training.stop import Interruption
 from tfdist.training.system import System
 
 # What a coordinator's process holds until it exits: destroying its executor would wait for the workers, and without its
@@ -44,11 +45,11 @@ def train(system: type[System[Any]], config: TrainingConfig, *, hooks: Sequence[
         TfdistError: The run cannot start or go on. Its newest checkpoint is whole.
         SystemExit: A scheduler's signal has stopped the run, which is saved. The status tells it that work is left.
     """
-    tf1_hooks.require_usable(hooks)
+    tf1.require_usable(hooks)
     cluster = spec.describe(config)
     if cluster and cluster.me and not cluster.leads:
         tensorflow_setup.quiet_tensorflow()
-        processes.run_and_exit(functools.partial(serve, system, config, cluster, cluster.me))
+        children.run_and_exit(functools.partial(serve, system, config, cluster, cluster.me))
     home = tensorflow_setup.command_folder.get() or Path.cwd()
     with contextlib.ExitStack() as stack:
         stack.callback(os.chdir, Path.cwd())
@@ -64,7 +65,7 @@ def train(system: type[System[Any]], config: TrainingConfig, *, hooks: Sequence[
         first_seconds = multiprocessing.RawValue("d", -1.0)
         launch = loop.Launch(system, config, directory, home, identity, hooks, workers, uuid.uuid4().hex, first_seconds)
         if cluster:
-            launch = dataclasses.replace(launch, memory=stack.enter_context(hook_memory.kept_for(hooks)))
+            launch = dataclasses.replace(launch, memory=stack.enter_context(kept_for(hooks)))
         status = (
             _on_cluster(launch, cluster, private, bool(expected.eval_every)) if cluster else one_process.run(launch)
         )
@@ -76,7 +77,8 @@ def _private_network(stack: contextlib.ExitStack) -> PrivateNetwork | None:
     """A local cluster's network. Says why if there can be none."""
     try:
         private = stack.enter_context(PrivateNetwork())
-        private.require_entry()
+        if tensorflow_setup.can_fork():
+            private.require_entry()
     except UnavailableError as error:
         log.warning(
             f"Training in one process, since a cluster cannot have a private network here ({error}). "

@@ -24,8 +24,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from tfdist.cluster import signals, tensorflow_setup
 from tfdist.errors import TfdistError, UserError
+from tfdist.process import signals
 
 T = TypeVar("T")
 
@@ -96,7 +96,7 @@ class PrivateNetwork(contextlib.ExitStack):
 
     def require_entry(self) -> None:
         """Raises `UnavailableError` unless a forked task can enter. A library may start a thread in every fork."""
-        if self.entrance.user is None or not tensorflow_setup.can_fork():
+        if self.entrance.user is None:
             return
         if (child := os.fork()) == 0:
             os._exit(ctypes.CDLL(None).setns(self.entrance.user, 0) != 0)

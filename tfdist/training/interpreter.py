@@ -27,14 +27,14 @@ from typing import Any
 
 import cloudpickle
 
-from tfdist.cluster import signals
 from tfdist.cluster.tensorflow_setup import as_command
 from tfdist.envs.user_code import live
 from tfdist.errors import ReportedError, TfdistError, UserError
+from tfdist.process import signals
 from tfdist.settings import registry
-from tfdist.training import hook_memory, notebook
+from tfdist.training import notebook
 from tfdist.training.config import TrainingConfig
-from tfdist.training.hooks import Hook
+from tfdist.training.hooks import Hook, memory
 
 _POLL_SECONDS = 0.2
 # Until there is something to save, Ctrl-C ends the launcher without a traceback.
@@ -199,7 +199,7 @@ def _stop_after(parent: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _attributes(hooks: Sequence[Hook]) -> hook_memory.Pickled:
+def _attributes(hooks: Sequence[Hook]) -> memory.Pickled:
     """As far as plain pickle can. What cloudpickle sent back would replace the methods of the caller's classes."""
     pickled = {}
     for index, hook in enumerate(hooks):

@@ -1,6 +1,5 @@
 """Child processes that start quickly, have a name in `ps`, and never outlive their parent."""
 
-import collections
 import contextlib
 import ctypes
 import gc
@@ -21,10 +20,8 @@ import psutil
 from tqdm import tqdm
 
 from tfdist import console
-from tfdist.cluster import private, reaper, signals, tensorflow_setup
-from tfdist.cluster.config import RESTART_WINDOW_SECONDS
 from tfdist.errors import ReportedError, TfdistError
-from tfdist.settings import registry
+from tfdist.process import private_network, reaper, signals
 
 HUNG_STATUS = 124  # As of the command `timeout`.
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
@@ -44,13 +41,15 @@ class Child:
     A fork shares the imported TensorFlow, which saves seconds and most of a task's memory.
     """
 
-    def __init__(self, name: str, function: Callable[[], int], network: private.PrivateNetwork | None = None) -> None:
+    def __init__(
+        self, name: str, function: Callable[[], int], network: private_network.PrivateNetwork | None, *, fork: bool
+    ) -> None:
         entrance = network.entrance if network else None
-        context: Any = multiprocessing.get_context("fork" if tensorflow_setup.can_fork() else "spawn")
+        context: Any = multiprocessing.get_context("fork" if fork else "spawn")
         self._ending = context.RawValue(_Ending, _NO_RESULT)
-        arguments = (name, function, os.getpid(), self._ending, registry.snapshot(), entrance)
+        arguments = (name, function, os.getpid(), self._ending, entrance)
         self._process = context.Process(target=_child_main, args=arguments, name=name)
-        with signals.blocked(), private.spawning_into(entrance):
+        with signals.blocked(), private_network.spawning_into(entrance):
             self._process.start()
 
     @property
@@ -112,7 +111,7 @@ class Child:
 
 
 def _child_main(
-    name: str, function: Callable[[], int], parent: int, ending: _Ending, flags: Any, entrance: private.Entrance | None
+    name: str, function: Callable[[], int], parent: int, ending: _Ending, entrance: private_network.Entrance | None
 ) -> NoReturn:
     gc.freeze()  # Or the first collection would touch, and so copy, every page that is shared with the parent.
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -121,10 +120,8 @@ def _child_main(
 
     def run() -> int:
         if entrance:
-            private.join(entrance)
+            private_network.join(entrance)
         threading.Thread(target=_follow, args=(parent,), daemon=True).start()
-        tensorflow_setup.quiet_tensorflow()
-        registry.adopt(flags)
         return function()
 
     run_and_exit(run, ending)
@@ -207,23 +204,3 @@ def release_free_memory() -> None:
     """Hands freed heap back to the system, where the C library can. XLA's compiler leaves hundreds of megabytes."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
-
-
-class RestartBudget:
-    """Allows so many restarts in any ten minutes: a crash loop ends, and a week-long run survives the odd fault."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._hung_seconds = 0.0
-        self._times: collections.deque[float] = collections.deque()
-
-    def take(self, hung_seconds: float = 0.0) -> bool:
-        """Counts a restart, if one is left. The wait for a hung call is left out, or a loop of hangs would not end."""
-        self._hung_seconds += hung_seconds
-        now = time.monotonic() - self._hung_seconds
-        while self._times and now - self._times[0] > RESTART_WINDOW_SECONDS:
-            self._times.popleft()
-        if len(self._times) >= self._limit:
-            return False
-        self._times.append(now)
-        return True

@@ -14,12 +14,13 @@ import numpy as np
 from PIL import Image
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.cluster import generators, messages, processes
+from tfdist.cluster import rpc
+from tfdist.cluster.tasks import RestartBudget
 from tfdist.console import log
 from tfdist.errors import TfdistError, UserError
-from tfdist.training import best, evaluators
-from tfdist.training.evaluators import Answer, EvaluatorProcess, Job, SystemClass
-from tfdist.training.hooks import Hook, passed
+from tfdist.nn import seeding
+from tfdist.training.hooks import Hook, best, evaluators, passed
+from tfdist.training.hooks.evaluators import Answer, EvaluatorProcess, Job, SystemClass
 from tfdist.training.session import Report, Session
 from tfdist.training.system import System
 
@@ -94,7 +95,7 @@ class EvaluationHook(Hook):
         self._process = process
         self._best = best.KeepBestHook("best", "eval/best", self._beats)
         self._measure = "return"
-        self._failures = processes.RestartBudget(self._config.max_env_restarts)
+        self._failures = RestartBudget(self._config.max_env_restarts)
         self._waiting: collections.deque[Checkpoint] = collections.deque()
         self._playing: Future[Result] | None = None
         self._doubted: Checkpoint | None = None
@@ -172,10 +173,10 @@ class EvaluationHook(Hook):
         play = functools.partial(_evaluate, do, self._waiting[0], self._config.eval_episodes, wants_clip)
         future: Future[Result] = Future()
         if takes_turns:
-            with generators.preserved():  # A seed then gives the same run with evaluations and without.
-                messages.fulfil(future, play)
+            with seeding.preserved():  # A seed then gives the same run with evaluations and without.
+                rpc.fulfil(future, play)
         else:
-            threading.Thread(target=messages.fulfil, args=(future, play), daemon=True).start()
+            threading.Thread(target=rpc.fulfil, args=(future, play), daemon=True).start()
         self._playing = future
         return future
 

@@ -62,22 +62,24 @@ class Carrier:
     """One coordinator's use of the memory. Make it before any hook has run: it carries only what changes after that.
 
     Args:
-        memory: The launch's.
+        memory: The launch's. It is None in one process, where the hooks are never copied and nothing is carried.
         given: The caller's hooks.
         system: The system that is trained.
         own: The hooks that it made. Those that are tfdist's keep what they need in `session.state`.
     """
 
-    def __init__(self, memory: HookMemory, given: Sequence[object], system: object, own: Sequence[object]) -> None:
-        self._memory = memory
+    def __init__(
+        self, memory: HookMemory | None, given: Sequence[object], system: object, own: Sequence[object]
+    ) -> None:
+        self._files = memory.files if memory else ()
         self._known = [*given, system, *own]
         self._carried = [*given, None, *(None if type(hook).__module__.startswith("tfdist.") else hook for hook in own)]
-        self._at_launch = self._pickled()
+        self._at_launch = self._pickled() if memory else {}
         self._turn, self._step = 0, -1
 
     def recall(self, step: int) -> None:
         """Gives the hooks what they had at the checkpoint of that step."""
-        records = {turn: record for turn in (0, 1) if (record := _read(self._memory.files[turn]))}
+        records = {turn: record for turn, file in enumerate(self._files[:2]) if (record := _read(file))}
         if records:  # After a damaged checkpoint there may be none for this step, and the nearest loses the least.
             turn = min(records, key=lambda turn: abs(records[turn].step - step))
             _assign(self._carried, self._known, records[turn].attributes)
@@ -95,8 +97,10 @@ class Carrier:
         self._write(2, step)
 
     def _write(self, index: int, step: int) -> None:
+        if not self._files:
+            return
         changed = dict(self._pickled().items() - self._at_launch.items())
-        with os.fdopen(self._memory.files[index], "wb", closefd=False) as file:
+        with os.fdopen(self._files[index], "wb", closefd=False) as file:
             file.seek(0)
             file.truncate()
             pickle.dump(_Record(step, time.monotonic(), changed), file)

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from tfdist.cluster import host, signals
+from tfdist.cluster import host
 from tfdist.errors import Abandoned, DisconnectedError
+from tfdist.process import signals
 
 _GRACE_SECONDS = 2.0
 _SECOND_SIGNAL_SECONDS = 0.5

@@ -17,10 +17,11 @@ from typing import TypeVar
 
 import psutil
 
-from tfdist.cluster import network, private
-from tfdist.cluster.network import Task
+from tfdist.cluster import network
 from tfdist.cluster.spec import Cluster
+from tfdist.cluster.tasks import Task
 from tfdist.console import log
+from tfdist.process import private_network
 
 T = TypeVar("T")
 Addresses = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -52,10 +53,10 @@ def start_server(task: Task, cluster: Cluster, start: Callable[[], T], *, warn: 
 
     def prepared() -> T:
         network.prepare(task, [task, *cluster.servers, cluster.leader])
-        with contextlib.nullcontext() if private.is_joined() else Fence(task, cluster.hosts).around(warn=warn):
+        with contextlib.nullcontext() if private_network.is_joined() else Fence(task, cluster.hosts).around(warn=warn):
             return start()
 
-    return private.inside(prepared)
+    return private_network.inside(prepared)
 
 
 class Fence:

@@ -12,9 +12,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from tfdist import watchdog
-from tfdist.cluster import processes, reaper, signals
 from tfdist.console import log
+from tfdist.process import children, reaper, signals, watchdog
 
 _LOOK_SECONDS = 0.2
 
@@ -47,7 +46,7 @@ def watching(
         file.truncate(watchdog.SHARED_BYTES)
         stack.enter_context(watchdog.share(mmap.mmap(file.fileno(), 0)))
         orders = reaper.Orders(last_words, reaps, who, step_timeout, file.fileno())
-        stack.callback(stack.enter_context(processes.start_reaper(orders)).kill)
+        stack.callback(stack.enter_context(children.start_reaper(orders)).kill)
         looker = threading.Thread(target=look, daemon=True)
         looker.start()
         stack.callback(looker.join)
@@ -60,7 +59,7 @@ def exiting(who: str) -> OnHang:
 
     def on_hang(_: int, call: watchdog.Call) -> NoReturn:
         log.warning(f"{who} {call}.")
-        processes.run_and_exit(lambda: processes.HUNG_STATUS)
+        children.run_and_exit(lambda: children.HUNG_STATUS)
 
     return on_hang
 

@@ -15,7 +15,7 @@ from tensorboard.plugins.hparams import metadata, plugin_data_pb2
 
 from tfdist.checkpoint import Checkpoint, finding, reading
 from tfdist.training.hooks import Hook
-from tfdist.training.own_files import LEDGER
+from tfdist.training.run_directory import LEDGER
 from tfdist.training.session import Report, Session
 
 KEY = "tfdist/history"

@@ -4,19 +4,21 @@ They do it in numbered rounds, in which each has one parcel of bytes for every o
 leaves its parcels in its own mailbox and waits. The executor carries them from there, as `rounds` describes.
 """
 
+import contextlib
 import functools
 import itertools
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
-from tfdist import watchdog
-from tfdist.cluster import messages
+from tfdist.cluster import rpc
 from tfdist.errors import Abandoned
 from tfdist.nn.layout import aligned_empty
+from tfdist.process import watchdog
 
 Parcels = Sequence[np.ndarray]
 
@@ -101,13 +103,13 @@ class Peers:
         """Sends `values[rank]` to each rank, and returns what each has sent here. Values are as a unit's results."""
         if self.count == 1:
             return list(values)
-        outgoing = [messages.encode(None if rank == self.rank else value) for rank, value in enumerate(values)]
+        outgoing = [rpc.encode(None if rank == self.rank else value) for rank, value in enumerate(values)]
         longest = np.array([max(map(len, outgoing))], np.int64).view(np.uint8)  # So all know how many rounds it takes.
         first = self._swap([np.concatenate([message[:_PARCEL_BYTES], longest]) for message in outgoing])
         rounds: list[Parcels] = [[parcel[:-8] for parcel in first]]
         for start in range(_PARCEL_BYTES, max(parcel[-8:].view(np.int64)[0] for parcel in first), _PARCEL_BYTES):
             rounds.append(self._swap([message[start : start + _PARCEL_BYTES] for message in outgoing]))
-        received = [messages.decode(_joined(pieces)) for pieces in zip(*rounds, strict=True)]
+        received = [rpc.decode(_joined(pieces)) for pieces in zip(*rounds, strict=True)]
         received[self.rank] = values[self.rank]
         return received
 
@@ -138,3 +140,65 @@ def _joined(pieces: Parcels) -> np.ndarray:
     if len(pieces) == 1:
         return pieces[0]
     return np.concatenate(pieces, out=aligned_empty(sum(map(len, pieces)), dtype=pieces[0].dtype))
+
+
+STARTED_AHEAD = 4
+# In place of a parcel or a receipt, which are vectors. An op that failed could take the chief's save down with it.
+_CLOSED = np.zeros((0, 0), np.uint8)
+
+
+def start_on_cluster(devices: Sequence[str], token: str, on_failure: Callable[[], object]) -> None:
+    """Runs rounds until one fails."""
+
+    def one_round(message: tf.Tensor) -> list[tf.Tensor]:
+        sent, receipts = [], []
+        for device in devices:
+            with tf.device(device):
+                sent.append(rpc.call_unordered([message], len(devices)))
+        for rank, device in enumerate(devices):
+            with tf.device(device):
+                receipts += rpc.call_unordered([message, *(parcels[rank] for parcels in sent)], 1)
+        return receipts
+
+    function = tf.function(one_round, autograph=False).get_concrete_function(tf.TensorSpec([None], tf.uint8))
+
+    def run(first: int) -> None:
+        with contextlib.suppress(tf.errors.OpError):
+            for number in itertools.count(first, STARTED_AHEAD):
+                message = rpc.encode(["round", {"token": token, "number": number, "count": len(devices)}])
+                if any(receipt.shape.rank == _CLOSED.ndim for receipt in function(tf.constant(message))):
+                    break
+        on_failure()
+
+    for first in range(STARTED_AHEAD):
+        threading.Thread(target=run, args=[first], daemon=True).start()
+
+
+def serve(mailbox: Mailbox, number: int, count: int, parcels: Parcels) -> list[np.ndarray]:
+    """A worker's two calls in such a round, among `count` workers. The first brings no parcels."""
+    if not parcels:
+        try:
+            return list(mailbox.take(number))
+        except Closed:
+            return [_CLOSED] * count
+    if any(parcel.ndim == _CLOSED.ndim for parcel in parcels):
+        mailbox.close()
+        return [_CLOSED]
+    mailbox.deliver(number, parcels)
+    return [np.zeros(0, np.uint8)]
+
+
+def start_on_threads(mailboxes: Sequence[Mailbox]) -> None:
+    """Runs rounds among the workers of this process, until a mailbox closes."""
+
+    def one_round(number: int) -> None:
+        sent = [mailbox.take(number) for mailbox in mailboxes]
+        for rank, mailbox in enumerate(mailboxes):
+            mailbox.deliver(number, [parcels[rank] for parcels in sent])
+
+    def run() -> None:
+        with contextlib.suppress(Closed):
+            for number in itertools.count():
+                one_round(number)
+
+    threading.Thread(target=run, daemon=True).start()

@@ -11,7 +11,7 @@ from tfdist.checkpoint import Checkpoint, finding, reading
 from tfdist.console import log
 from tfdist.nn.layout import Arrays
 from tfdist.training.hooks import Hook
-from tfdist.training.own_files import LEDGER
+from tfdist.training.run_directory import LEDGER
 from tfdist.training.session import Report, Session
 
 # The settings that say what is played. Scores from before and after a change to one of them cannot be compared.

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdist.cluster import messages
+from tfdist.cluster import rpc
 from tfdist.cluster.groups import Group
-from tfdist.cluster.network import Task
 from tfdist.cluster.shared import SharedGroup
 from tfdist.cluster.tables import ROWS, SharedTable
+from tfdist.cluster.tasks import Task
 from tfdist.console import log
 from tfdist.errors import DisconnectedError
 from tfdist.nn.layout import Arrays
@@ -50,7 +50,7 @@ class Executor(abc.ABC):
     def create(self, groups: Sequence[Group], values: Arrays) -> None:
         """Creates the shared variables, from `values` by checkpoint name."""
         ps_tasks = max(sum(task.job == "ps" for task in self.tasks), 1)
-        with messages.reaching_tasks():
+        with rpc.reaching_tasks():
             for group in groups:
                 kind = SharedTable if group.sparse else SharedGroup
                 self.groups[group.name] = kind(group, values, self._strategy, ps_tasks)
@@ -60,7 +60,7 @@ class Executor(abc.ABC):
     def submit(self, method: str, arguments: dict[str, Any], reads: Names, trains: Names, ids: Rows) -> Future[Any]:
         """Sends a unit to the next free worker."""
         unit, request = self._request(method, arguments, reads, trains, ids)
-        return self._start(unit, messages.encode(["unit", request]))
+        return self._start(unit, rpc.encode(["unit", request]))
 
     def submit_each(
         self, method: str, arguments: dict[str, Any], reads: Names, trains: Names, ids: Rows, with_peers: bool
@@ -68,12 +68,12 @@ class Executor(abc.ABC):
         """Sends a unit to every worker."""
         unit, request = self._request(method, arguments, reads, trains, ids)
         if not with_peers:
-            return self._start_each(unit, [messages.encode(["unit", request])] * self.workers)
+            return self._start_each(unit, [rpc.encode(["unit", request])] * self.workers)
         if self.workers > 1 and not self._has_rounds:
             self._has_rounds = True
             self._start_rounds()
         places = [(rank, self.workers, self._token) for rank in range(self.workers)]
-        units = self._start_each(unit, [messages.encode(["unit", {**request, "place": place}]) for place in places])
+        units = self._start_each(unit, [rpc.encode(["unit", {**request, "place": place}]) for place in places])
         for started in units:  # The others would wait for ever for a worker that has failed.
             started.add_done_callback(lambda done: done.exception() and self._end_rounds())
         return units

@@ -37,7 +37,7 @@ FACTOR = 10.0
 SHARED_BYTES = 24
 _ENVIRONMENT_CALLS = ("constructor", "reset", "step", "render", "close")
 _LONGEST_GAP_SECONDS = 1.0
-_PACKAGE = str(Path(__file__).parent) + os.sep
+_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _DEBUGGERS = ("bdb", "pydevd")
 # The shared numbers: when a `Watch` last looked, the default limit of the newest call, and the largest that it saw.
 _LOOKED, _NEWEST, _LARGEST = range(3)
