@@ -40,7 +40,7 @@ def tfdist(*argv, status=0):
 
 def without_workers():
     """For a run that takes no step. Building and compiling its workers would be most of its time."""
-    return mock.patch("tfdist.cluster.host.WorkerHost._persevere")
+    return mock.patch("tfdist.cluster.host.WorkerHost._call_with_retries")
 
 
 def untrained(run_dir, *argv):

@@ -5,5 +5,5 @@ import importlib
 from tfdist.cluster.tensorflow_setup import quiet_tensorflow
 
 quiet_tensorflow()
-for name in ("tfdist.cli", "tfdist.training.launch", "tfdist.envs.factory"):
+for name in ("tfdist.cli", "tfdist.training.train", "tfdist.envs.factory"):
     importlib.import_module(name)

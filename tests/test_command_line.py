@@ -16,7 +16,7 @@ import tfdist as package
 from tests.helpers import ROOT, tfdist
 from tfdist import TrainingConfig, UserError, flag
 from tfdist.cli import COMMANDS
-from tfdist.cluster import messages, spec
+from tfdist.cluster import rpc, spec
 from tfdist.settings import arguments, flagfiles
 from tfdist.settings.fields import shell_flags
 
@@ -168,7 +168,7 @@ def test_a_bad_tf_config_names_its_field(monkeypatch, content, message):
 )
 def test_messages_carry_arrays(layouts):
     arrays = [np.arange(np.prod(shape)).reshape(shape).astype(dtype).T for dtype, shape in layouts]
-    decoded = messages.decode(messages.encode({"arrays": arrays, "rest": (None, "é", np.float32(0.5))}))
+    decoded = rpc.decode(rpc.encode({"arrays": arrays, "rest": (None, "é", np.float32(0.5))}))
     assert decoded["rest"] == [None, "é", 0.5]
     for got, sent in zip(decoded["arrays"], arrays, strict=True):
         np.testing.assert_array_equal(got, sent, strict=True)

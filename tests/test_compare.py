@@ -17,7 +17,7 @@ from tests.training.test_loop import Terminate, train
 from tfdist import checkpoint
 from tfdist.ppo.config import GymConfig
 from tfdist.tools import comparing
-from tfdist.training import history
+from tfdist.training.hooks import history
 
 
 def write_run(path, score, command="ppo", evaluation=None, step=0, **settings):

@@ -25,7 +25,7 @@ from tfdist.scheduler.simulator.settings import WorkloadSettings
 from tfdist.scheduler.workloads.sources import load_workloads
 from tfdist.scheduler.workloads.throughput_file import read_throughputs
 from tfdist.settings import arguments, constants
-from tfdist.training.rewinding import rewind_metrics
+from tfdist.training.rewind import rewind_metrics
 
 # Python's own parser warns of odd escapes, and NumPy's warning would mean that a size got past the checks.
 pytestmark = pytest.mark.filterwarnings("ignore::SyntaxWarning", "ignore::DeprecationWarning", "error::RuntimeWarning")

@@ -13,7 +13,7 @@ from tfdist import jit
 SYSTEMS = {"async_q", "unreal", "ppo", "a3c", "thought_sc2", "dl2", "scheduler"}
 LAYERS = [
     {"console", "errors", "jit"},
-    {"limits", "plotting", "watchdog", "json_values"},
+    {"limits", "plotting", "process", "json_values"},
     {"settings", "tables"},
     {"nn", "envs", "checkpoint"},
     {"cluster"},
@@ -38,7 +38,7 @@ def test_imports_point_one_way():
         for top, second, *_ in (f"{name}.".split(".") for name in imported):
             assert top != "keras" or path.name == "seeding.py", path  # These files say why.
             assert (top, second) != ("tensorflow", "python") or path.name in ("tensorflow_setup.py", "seeding.py"), path
-            assert part != "envs" or top != "tensorflow", path
+            assert part not in ("envs", "process") or top != "tensorflow", path
             assert top != "tfdist" or second in ("", part) or level[second] < level[part], (path, second)
 
 

@@ -16,7 +16,7 @@ from tfdist.envs.user_code import live
 from tfdist.errors import UserError
 from tfdist.settings import arguments, suggest
 from tfdist.tools.loading import load_model
-from tfdist.training import launcher, run_directory
+from tfdist.training import interpreter, run_directory
 from tfdist.training.config import STAMP, TrainingConfig
 from tfdist.training.hooks import Hook
 from tfdist.training.session import Session
@@ -55,7 +55,7 @@ def learn(
     handed_over = {flag: value for flag, value in settings.items() if _names_in(value)}
     with _in_a_folder(trainer, config) as config:
         if cluster := spec.resolve(config):
-            launcher.run(function, config, [*hooks, witness], _from_this_process(config) | _objects(settings))
+            interpreter.run(function, config, [*hooks, witness], _from_this_process(config) | _objects(settings))
             if cluster.me and not cluster.leads:
                 sys.exit()
         else:
@@ -141,7 +141,7 @@ def _from_this_process(config: TrainingConfig) -> dict[str, Any]:
     env_name, registered = getattr(config, "env_name", ""), {}
     for name, known in gymnasium.registry.items():
         known = dataclasses.replace(known, entry_point=in_main(known.entry_point) or known.entry_point)
-        if name == env_name or launcher.can_send(known):
+        if name == env_name or interpreter.can_send(known):
             registered[name] = known
     names = [env_name, getattr(config, "network", ""), *getattr(config, "env_wrappers", ())]
     return {live.REGISTRY: registered} | {name: thing for name in names if (thing := in_main(name))}

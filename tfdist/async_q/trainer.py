@@ -24,10 +24,10 @@ from tfdist.rl.system import GymnasiumSystem
 from tfdist.training import restoring
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook, passed
-from tfdist.training.launch import train
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
+from tfdist.training.train import train
 
 _MOSTLY = 0.5
 

@@ -4,8 +4,8 @@ import dataclasses
 import os
 from typing import NamedTuple
 
-from tfdist import watchdog
 from tfdist.cluster.schedulers import cpu_quota
+from tfdist.process import watchdog
 from tfdist.settings import Settings, flag
 
 RESTART_WINDOW_SECONDS = 600

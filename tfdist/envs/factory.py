@@ -15,7 +15,6 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 import tfdist.envs.registration  # noqa: F401  A task that the command spawns has not registered them yet.
-from tfdist import watchdog
 from tfdist.envs.games import atari
 from tfdist.envs.games.doom import DoomEndings
 from tfdist.envs.settings import EnvSettings
@@ -25,6 +24,7 @@ from tfdist.envs.wrappers import key_order, masks, scores
 from tfdist.envs.wrappers.checks import Checked, with_exact_integers
 from tfdist.envs.wrappers.game_rules import GameRules
 from tfdist.errors import UserError
+from tfdist.process import watchdog
 from tfdist.settings import suggest
 
 # NOOP, FIRE, RIGHT, LEFT, RIGHTFIRE and LEFTFIRE in the joystick's full set. Breakout lost the last two in May 2017.

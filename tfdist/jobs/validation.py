@@ -9,7 +9,7 @@ from typing import Any
 
 from tfdist.checkpoint import Checkpoint, finding, reading
 from tfdist.settings.reading import ReadingSettings
-from tfdist.training.best import KeepBestHook, comparable
+from tfdist.training.hooks.best import KeepBestHook, comparable
 from tfdist.training.session import Session
 from tfdist.training.system import Report
 

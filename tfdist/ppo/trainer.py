@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tfdist.cluster.collectives import Peers
 from tfdist.cluster.groups import Group
-from tfdist.cluster.peers import Peers
 from tfdist.cluster.worker import WorkerContext
 from tfdist.console import log
 from tfdist.envs.wrappers import normalisation

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import tensorflow as tf
 
+from tfdist.cluster.collectives import Peers
 from tfdist.cluster.config import usable_cores
-from tfdist.cluster.peers import Peers
 from tfdist.cluster.tensorflow_setup import inter_op_threads
 from tfdist.cluster.worker import WorkerContext
 from tfdist.console import log

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tfdist.cluster.peers import Peers
+from tfdist.cluster.collectives import Peers
 from tfdist.cluster.replica import Replica
 from tfdist.nn.compiler import Activations, Compiler, Predictor, fused
 from tfdist.nn.layout import Arrays, Params

@@ -19,9 +19,9 @@ from tfdist.thought_sc2.samples import Played
 from tfdist.thought_sc2.trainer import AgentTrainer
 from tfdist.thought_sc2.worker import AgentWorker
 from tfdist.training.hooks import Hook
-from tfdist.training.launch import train
 from tfdist.training.session import Session
 from tfdist.training.system import Report
+from tfdist.training.train import train
 
 
 class ThoughtGameWorker(AgentWorker[ThoughtGameConfig]):

@@ -17,7 +17,7 @@ from tfdist.settings import suggest
 from tfdist.tools import experiments
 from tfdist.tools.config import Comparison
 from tfdist.tools.experiments import Run
-from tfdist.training.best import lower_is_better
+from tfdist.training.hooks.best import lower_is_better
 
 _RESAMPLES = 10_000
 _PLOTTED_POINTS = 200

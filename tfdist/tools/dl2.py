@@ -37,17 +37,18 @@ def train(flags: DL2Flags, hooks: Sequence[Hook] = ()) -> None:
     """Trains on the simulator that the flags or the run's folder name, or serves as one task of a cluster that does."""
     from tfdist.dl2.trainer import DL2
     from tfdist.scheduler.trainer import SchedulerTrainer
-    from tfdist.training import launch, restoring
+    from tfdist.training import restoring
+    from tfdist.training.train import train as train_system
 
     if flags.eval_every:
         raise UserError("dl2 evaluates on its validation traces and keeps `best` by itself: use --val_interval")
     stored = restoring.preview(DL2, flags).as_dict()
     if flags.general_cluster or flags.workload is not None or stored.get("general_cluster"):
         _refuse(flags, SchedulerConfig, "is for the original's simulator, and has no effect on the general cluster.")
-        launch.train(SchedulerTrainer, _narrowed(flags, SchedulerConfig), hooks=hooks)
+        train_system(SchedulerTrainer, _narrowed(flags, SchedulerConfig), hooks=hooks)
     else:
         _refuse(flags, DL2Config, "is for the general cluster. Add --preset=workload.")
-        launch.train(DL2, _narrowed(flags, DL2Config), hooks=hooks)
+        train_system(DL2, _narrowed(flags, DL2Config), hooks=hooks)
 
 
 def compare(flags: DL2CompareFlags) -> None:

@@ -18,9 +18,9 @@ from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.settings.fields import flag_text, shell_flags
 from tfdist.tools import loading
-from tfdist.training import history
-from tfdist.training.best import comparable
 from tfdist.training.config import TrainingConfig
+from tfdist.training.hooks import history
+from tfdist.training.hooks.best import comparable
 from tfdist.training.run_directory import EVALUATIONS, METRICS
 
 _FINAL_SHARE = 0.1

@@ -14,10 +14,10 @@ from tfdist.rl import episodes
 from tfdist.rl.system import GymnasiumSystem
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook
-from tfdist.training.launch import train
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
+from tfdist.training.train import train
 from tfdist.unreal import defaults, frames
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment

@@ -8,10 +8,10 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from tfdist import watchdog
 from tfdist.console import log
 from tfdist.envs.structure import Keys, leaves, part_of
 from tfdist.errors import UserError
+from tfdist.process import watchdog
 
 _FULL_CHECKS = 20
 _EXACT = 2**24  # Up to here, float32 holds every integer.

@@ -11,9 +11,9 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from tfdist import watchdog
 from tfdist.envs.structure import layers, leaves
 from tfdist.errors import UserError
+from tfdist.process import watchdog
 
 MASK = "action_mask"
 _METHOD = "action_masks"

@@ -15,9 +15,9 @@ import numpy as np
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward
 from gymnasium.wrappers.utils import RunningMeanStd, update_mean_var_count_from_moments
 
-from tfdist import watchdog
 from tfdist.envs.structure import layers
 from tfdist.errors import UserError
+from tfdist.process import watchdog
 
 # For each wrapper, by a name such as NormalizeObservation_0: its mean, variance, count and epsilon. One of observations
 # also has the `low` and `high` to which later wrappers clip its output, unless they do more than that.

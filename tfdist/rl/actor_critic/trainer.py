@@ -32,7 +32,7 @@ from tfdist.rl.learner import Learner
 from tfdist.rl.losses import generalised_advantages
 from tfdist.rl.system import GymnasiumSystem
 from tfdist.training.hooks import Hook
-from tfdist.training.launch import train
+from tfdist.training.train import train
 
 C = TypeVar("C", bound=ActorCriticConfig)
 

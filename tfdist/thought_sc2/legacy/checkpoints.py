@@ -14,8 +14,8 @@ from tfdist.settings.fields import shell_flags
 from tfdist.thought_sc2.config import TRAINED_SUMS, AgentConfig
 from tfdist.thought_sc2.legacy.console import WIN_RATE_TAG
 from tfdist.thought_sc2.network import CONTROLLER, POLICY, RESNET, VALUE_NET, old_name
-from tfdist.training.best import KeepBestHook
 from tfdist.training.hooks import Hook
+from tfdist.training.hooks.best import KeepBestHook
 from tfdist.training.session import Report, Session
 
 C = TypeVar("C", bound=AgentConfig)

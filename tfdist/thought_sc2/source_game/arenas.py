@@ -11,7 +11,6 @@ import gymnasium
 import numpy as np
 import tensorflow as tf
 
-from tfdist import watchdog
 from tfdist.console import log
 from tfdist.envs.factory import find_spec, make_env
 from tfdist.envs.starcraft import spaces
@@ -20,6 +19,7 @@ from tfdist.envs.thought_game import stand_in
 from tfdist.envs.wrappers.scores import SCORE
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
+from tfdist.process import watchdog
 from tfdist.rl.distributions import sample
 from tfdist.rl.rollouts import Actor, require_finite
 from tfdist.thought_sc2 import network, playing

@@ -23,9 +23,9 @@ from tfdist.thought_sc2.source_game.worker import SourceGameWorker
 from tfdist.thought_sc2.trainer import AgentTrainer
 from tfdist.thought_sc2.worker import OLD
 from tfdist.training.hooks import Hook
-from tfdist.training.launch import train
 from tfdist.training.session import Session
 from tfdist.training.system import Report
+from tfdist.training.train import train
 
 _INITIAL_TYPES = ("original", "normal", "xavier", "he", "zeros")
 # A resumed run keeps these. A new one that only borrows the weights takes the defaults, as in the original.

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.cluster.peers import Peers
+from tfdist.cluster.collectives import Peers
 from tfdist.cluster.worker import WorkerContext
 from tfdist.console import log
 from tfdist.envs.wrappers.normalisation import Normalisers
