@@ -84,6 +84,11 @@ def test_a_trace_says_what_it_read_and_ignored(saved, capsys):
     assert "Read 2 jobs" in said and "Skipped 1 as comments (row 3). Ignored columns: real_epochs." in said
 
 
+def test_ids_stay_text_unless_they_are_plain_numbers(saved):
+    trace = read_trace(saved(HEADER + "".join(f"{name},wlm,0,5\n" for name in ("007", "7", "8.0", "NA", "1e3"))))
+    assert {each.id for each in trace} == {"007", 7, 8, "NA", "1e3"}
+
+
 def test_a_trace_past_the_limit_is_refused(saved):
     with pytest.raises(UserError, match=f"more than {MAX_JOBS} jobs"):
         read_trace(saved(HEADER + "1,wlm,0,5\n" * (MAX_JOBS + 1)))

@@ -136,3 +136,13 @@ def test_the_whole_philly_trace_runs_with_a_long_queue():
     jcts = {name: row["mean_jct"] for name, row in result.json().items()}
     assert jcts["bound_alone"] < jcts["srtf"] < jcts["tiresias"] < jcts["fifo"]
     assert result.json()["fifo"]["gpu_hours"] == pytest.approx(3_521_082_502 / 3600, rel=2e-3)
+
+
+def test_the_simulators_are_made_without_tensorflow_or_pandas():
+    code = """
+import sys, gymnasium
+for name in ("ClusterScheduling", "GpuCluster"):
+    gymnasium.make(f"tfdist:tfdist/{name}-v0")
+print(sorted({"tensorflow", "pandas"} & sys.modules.keys()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -130,6 +130,10 @@ def read(tmp_path):
         lasting("runtime_hours", "26:00", "0:20"),
         lasting("duration", "1 day, 2:00:00", "0 days 00:20:00"),
         lasting("duration", "1d 2h", "PT20M"),
+        lasting("duration", "PT25.5H30M", "0,25 hrs 5 mins"),
+        submitted("1 March 2025 08:00 IST", "2 MARCH 2025 09:00 IST"),
+        submitted("2025-03-29 08:00 Europe/Berlin", "2025-03-30 10:00 Europe/Berlin"),
+        '"Submit\ntime",gpus,duration,note\n\n0,2,93600,"two\nlines",,\n90000,1,1200\n',
     ],
 )
 def test_every_form_of_a_workload_is_the_same_workload(read, case):
@@ -159,6 +163,14 @@ def test_the_report_accounts_for_every_row_and_column(read):
         (submitted("2025-03-01 08:00 CET+1", "2025-03-01 09:00 CET+1"), "row 2, column submit_time: .* not a date"),
         (submitted("2025-03-01 08:00 Mars/Base", "2025-03-01 09:00Z"), "there is no time zone Mars/Base"),
         (submitted("2025-03-01 08:00", "600"), "row 3, column submit_time: '600' is not a date"),
+        (submitted("2025-03-01 08:00", "now"), "row 3, column submit_time: 'now' is not a date"),
+        (submitted("2025-03-01 08:00", "09:00"), "row 3, column submit_time: '09:00' is not a date"),
+        (submitted("1 March 2025", "2 March"), "row 3, column submit_time: '2 March' is not a date"),
+        (lasting("duration", "5", "1,2,3"), "row 3, column duration: '1,2,3' is not a number"),
+        (lasting("duration", "5", "1e999"), "row 3, column duration: '1e999' is not a number"),
+        (lasting("duration", "5", '"6'), "row 3, column 3: a quote opens here"),
+        (lasting("duration", "5", "6\x007"), "it holds NUL bytes"),
+        pytest.param(CLEAN + "\n" * 5_000_000, "the limits are 5,000,000 lines", id="lines"),
         (submitted("45717,5", "45718,25"), "could be a spreadsheet's date"),
         (submitted("1740816000000", "1740906000000"), "too large. Give its unit"),
         (submitted("0", "-5"), "row 3, column submit_time: -5 is before 0"),
@@ -184,6 +196,11 @@ def test_the_report_accounts_for_every_row_and_column(read):
 def test_an_ambiguous_or_bad_workload_is_refused_with_its_place(read, text, message):
     with pytest.raises(UserError, match=message):
         read(text)
+
+
+def test_text_stays_text(read):
+    workload, _ = read("id,model,submit,gpus,duration\n007,NA,0,1,5\nnull,1.50,1,1,5\n1e3,True,2,1,5\n")
+    assert (workload.ids, workload.models) == (["007", "null", "1e3"], ["NA", "1.50", "True"])
 
 
 def test_a_job_with_a_table_is_measured_in_iterations(read):

@@ -11,7 +11,6 @@ from tfdist.dl2.simulator.models import MODEL_NAMES
 from tfdist.dl2.simulator.planners import PLANNERS
 from tfdist.dl2.simulator.settings import HEURISTICS, MAX_JOBS, MAX_SLOTS
 from tfdist.dl2.simulator.simulation import Simulation, TraceOutcome, mean_figures, run_baseline, shortest_jcts
-from tfdist.dl2.simulator.trace_file import read_trace
 from tfdist.dl2.simulator.traces import Trace, generate_traces
 from tfdist.errors import UserError
 from tfdist.jobs.comparison import JobColumns, SchedulerComparison, SchedulerResult, format_table
@@ -32,6 +31,8 @@ def compare(config: TraceComparisonConfig) -> SchedulerComparison:
     """The heuristics and the policy, on `--trace` or on generated traces."""
     settings = config.with_defaults(max_ts_len=MAX_SLOTS).resolved()
     if config.trace is not None:
+        from tfdist.dl2.simulator.trace_file import read_trace  # Only a file needs pandas.
+
         traces = {config.trace: read_trace(config.trace)}
     elif config.val_dataset * settings.tot_num_jobs > _MAX_GENERATED_JOBS:
         raise UserError(f"--val_dataset times --tot_num_jobs is above the limit of {_MAX_GENERATED_JOBS} jobs.")

@@ -1,23 +1,29 @@
-"""Splitting a file into a header and rows of cells: delimited or fixed-width text, JSON, or JSON lines."""
+"""A file's header and its rows of cells, from delimited text, JSON or JSON lines. Every cell stays text."""
 
+import contextlib
 import csv
+import io
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tfdist.tables.numbers import ExactNumber
+import pandas as pd
+
 from tfdist.tables.text import letters, lines
 
-_DELIMITERS = ",;\t| "
+# 28,500 and 28.500 may each hold a decimal mark or a thousands separator.
+AMBIGUOUS_NUMBER = re.compile(r"\+?[1-9]\d{0,2}[.,]\d{3}")
+MAX_COLUMNS = 1000
+_MAX_LINES, _MAX_CELLS = 5_000_000, 100_000_000
 _MAX_TITLE_ROWS = 100
-_MAX_COLUMNS = 1000
+# So many cells past the header's last are read too, to notice a row that decimal commas have lengthened.
+_SPARE_COLUMNS = 4
 
-Rows = Iterator[tuple[int, list[str]]]
-# None stands for a row whose cells cannot be told apart.
-UncertainRows = Iterator[tuple[int, list[str] | None]]
-# From a candidate for the header to the needed columns that it lacks.
+# Each row's number and cells. None stands for a row whose cells cannot be told apart.
+Rows = Iterable[tuple[int, list[str] | None]]
+# Takes a candidate for the header, and gives the needed columns that it lacks.
 Missing = Callable[[Sequence[str]], list[str]]
 
 
@@ -27,16 +33,18 @@ class Records(NamedTuple):
     Attributes:
         header: The columns' names.
         header_place: Where it is, for messages.
-        rows: Each row's number and cells.
+        cells: A column for each name and perhaps more, indexed by the rows' numbers in the file.
         noun: What messages call a row.
         decimal_mark: The one that the format suggests, if any.
+        unsplit: The numbers of the rows whose cells cannot be told apart.
     """
 
     header: list[str]
     header_place: str
-    rows: UncertainRows
+    cells: pd.DataFrame
     noun: str = "row"
     decimal_mark: str | None = "."
+    unsplit: Sequence[int] = ()
 
 
 class NoHeaderError(ValueError):
@@ -48,19 +56,89 @@ class NoHeaderError(ValueError):
         self.missing = missing
 
 
+def require_size(rows: int, width: int) -> None:
+    """Refuses a file before it is split, because short and empty rows are filled up to the full width."""
+    if rows > _MAX_LINES or rows * width > _MAX_CELLS:
+        limits = f"{_MAX_LINES:,} lines and {_MAX_CELLS:,} cells"
+        raise ValueError(f"{rows:,} lines of {width:,} columns; the limits are {limits}.")
+
+
+def records_of(header: list[str], header_place: str, rows: Rows, noun: str = "row") -> Records:
+    """The records of a format that splits its own rows."""
+    found = dict(rows)
+    whole = {number: cells for number, cells in found.items() if cells is not None}
+    cells = pd.DataFrame(list(whole.values()), index=list(whole), columns=range(len(header)), dtype=object)
+    return Records(header, header_place, cells, noun, unsplit=sorted(found.keys() - whole.keys()))
+
+
+def find_records(text: str, missing: Missing) -> Records:
+    """The records of JSON or of a table. The delimiter is the one under which an early row names the needed columns."""
+    if is_json(text):
+        return json_records(json_entries(text), missing)
+    closest = NoHeaderError("row 1", [], missing([]))
+    for delimiter in ",;\t| ":
+        for number, header, lines_read in _first_rows(text, delimiter):
+            if not (absent := missing(header)):
+                return _delimited_records(text, delimiter, header, number, lines_read)
+            if len(absent) < len(closest.missing) or not closest.header:
+                closest = NoHeaderError(f"row {number}", header, absent)
+    raise closest
+
+
+def headerless_records(text: str, width: int) -> Records:
+    """A table of at least `width` columns, which are called 1, 2, 3 and so on."""
+    for delimiter in "\t;|, ":
+        for _, cells, _ in _first_rows(text, delimiter):
+            if len(cells) >= width:
+                return _delimited_records(text, delimiter, [str(place + 1) for place in range(len(cells))], 0, 0)
+    raise ValueError(f"no row has {width} columns")
+
+
+def _first_rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str], int]]:
+    """The number and the cells of each row that may be the header, and how many lines have been read with it."""
+    reader = csv.reader(lines(text), delimiter=delimiter, skipinitialspace=True)
+    with contextlib.suppress(csv.Error):  # With the wrong delimiter, the rows may well be malformed.
+        for number, cells in enumerate(itertools.islice(reader, _MAX_TITLE_ROWS), start=1):
+            yield number, cells[:MAX_COLUMNS], reader.line_num
+
+
+def _delimited_records(text: str, delimiter: str, header: list[str], header_row: int, header_lines: int) -> Records:
+    places = range(len(header) + _SPARE_COLUMNS)
+    require_size(text.count("\n"), len(header))
+    # The added first line fixes the width. The added last line is a row of its own, unless it closes a stray quote.
+    body = [delimiter.join(map(str, places)), *text.split("\n", header_lines)[header_lines:], '-"']
+    cells = pd.read_csv(
+        io.BytesIO("\n".join(body).encode()),
+        sep=delimiter,
+        usecols=places,
+        index_col=False,
+        dtype=object,
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+    )
+    cells.index += header_row + 1
+    _refuse_open_quotes(cells, delimiter, len(header))
+    return Records(header, f"row {header_row or 1}", cells[:-1], "row", "." if delimiter == "," else None)
+
+
+def _refuse_open_quotes(cells: pd.DataFrame, delimiter: str, width: int) -> None:
+    """A cell may have several lines, but not lines that look like rows: then a stray quote has swallowed them."""
+    for number, row in zip(cells.index, cells.to_numpy().tolist(), strict=True):
+        for column, cell in enumerate(row if "\n" in "".join(row) else [], start=1):
+            has_rows = any(line.count(delimiter) >= max(width - 2, 2) for line in cell.split("\n")[1:])
+            if has_rows or (number == cells.index[-1] and cell.endswith("\n-")):
+                raise ValueError(f"row {number}, column {column}: a quote opens here and is not closed in its row")
+
+
 def is_json(text: str) -> bool:
     """Whether the text starts as a JSON object, or a list of them, does, if only after a comment or a code fence."""
     return bool(re.match(r"(?:(?://|```).*\n)*\s*(\{\s*[\"}]|\[\s*[{\[\]])", text))
 
 
-def find_records(text: str, missing: Missing) -> Records:
-    """The records of JSON or of a table with a header."""
-    return json_records(json_entries(text), missing) if is_json(text) else _table_records(text, missing)
-
-
 def json_entries(text: str) -> list[dict[str, Any]]:
-    """The objects of a list, of a list inside an object, or of JSON lines."""
-    decoder = json.JSONDecoder(parse_float=ExactNumber, parse_int=ExactNumber)
+    """The objects of a list, of a list inside an object, or of JSON lines. Numbers keep the text that they have."""
+    decoder = json.JSONDecoder(parse_float=_unambiguous, parse_int=str)
     visible, documents, end = re.compile(r"\S"), [], 0
     while start := visible.search(text, end):
         try:
@@ -83,6 +161,11 @@ def json_entries(text: str) -> list[dict[str, Any]]:
     return entries
 
 
+def _unambiguous(number: str) -> str:
+    """JSON's point is always a decimal point, and a fourth digit after it says so to `Table`."""
+    return f"{number}0" if AMBIGUOUS_NUMBER.fullmatch(number) else number
+
+
 def json_records(entries: Sequence[dict[str, Any]], missing: Missing) -> Records:
     """One column for each key, however the entries spell it."""
     names = {key: letters(key) for key in dict.fromkeys(key for entry in entries for key in entry)}
@@ -92,100 +175,14 @@ def json_records(entries: Sequence[dict[str, Any]], missing: Missing) -> Records
     header = list(spellings.values())
     if not entries:
         raise ValueError("the list is empty")
-    if len(header) > _MAX_COLUMNS:
-        raise ValueError(f"the entries have {len(header):,} different keys; the limit is {_MAX_COLUMNS:,}.")
+    if len(header) > MAX_COLUMNS:
+        raise ValueError(f"the entries have {len(header):,} different keys; the limit is {MAX_COLUMNS:,}.")
     if absent := missing(header):
         raise NoHeaderError("the list", header, absent)
-    places = {name: place for place, name in enumerate(spellings)}
-
-    def rows() -> Rows:
-        for number, entry in enumerate(entries, start=1):
-            if len({names[key] for key in entry}) < len(entry):
-                raise ValueError(f"entry {number}: a key appears twice")
-            cells = [""] * len(header)
-            for key, value in entry.items():
-                cells[places[names[key]]] = _cell(value)
-            yield number, cells
-
-    return Records(header, "the list", rows(), "entry", None)
-
-
-def _cell(value: Any) -> str:
-    if value is None:
-        return ""
-    return value if isinstance(value, str) else str(value)
-
-
-def _table_records(text: str, missing: Missing) -> Records:
-    closest = NoHeaderError("row 1", [], missing([]))
-    for delimiter in _DELIMITERS:
-        rows = _delimited_rows(text, delimiter)
-        for number, header in _first_rows(rows):
-            if not (absent := missing(header)):
-                if delimiter == " " and (fixed := _fixed_width_records(text, number)) and not missing(fixed.header):
-                    return fixed
-                rows = _with_closed_quotes(rows, delimiter, len(header))
-                return Records(header, f"row {number}", rows, "row", "." if delimiter == "," else None)
-            if len(absent) < len(closest.missing) or not closest.header:
-                closest = NoHeaderError(f"row {number}", header, absent)
-    raise closest
-
-
-def headerless_records(text: str, width: int) -> Records:
-    """A table of at least `width` columns, which are called 1, 2, 3 and so on."""
-    for delimiter in "\t;|, ":
-        first = next((cells for _, cells in _first_rows(_delimited_rows(text, delimiter)) if len(cells) >= width), None)
-        if first:
-            rows = _with_closed_quotes(_delimited_rows(text, delimiter), delimiter, len(first))
-            header = [str(number) for number in range(1, len(first) + 1)]
-            return Records(header, "row 1", rows, "row", "." if delimiter == "," else None)
-    raise ValueError(f"no row has {width} columns")
-
-
-def _delimited_rows(text: str, delimiter: str) -> Rows:
-    number = 0
-    try:
-        for number, cells in enumerate(csv.reader(lines(text), delimiter=delimiter, skipinitialspace=True), start=1):
-            yield number, cells
-    except csv.Error as error:
-        raise ValueError(f"row {number + 1}: {error}. Is a quote never closed?") from None
-
-
-def _first_rows(rows: Rows) -> Rows:
-    """The rows that may be the header. With the wrong delimiter, they may well be malformed."""
-    try:
-        yield from itertools.islice(rows, _MAX_TITLE_ROWS)
-    except ValueError:
-        return
-
-
-def _with_closed_quotes(rows: Rows, delimiter: str, width: int) -> Rows:
-    """A cell may have several lines, but not lines that look like rows: then a stray quote has swallowed them."""
-    for number, cells in rows:
-        if "\n" in "".join(cells):
-            for column, cell in enumerate(cells, start=1):
-                if any(line.count(delimiter) >= max(width - 2, 2) for line in cell.split("\n")[1:]):
-                    raise ValueError(f"row {number}, column {column}: a quote opens here and is not closed in its row")
-        yield number, cells
-
-
-def _fixed_width_records(text: str, header_row: int) -> Records | None:
-    """A table whose columns are marked by runs of dashes under the header, as sacct prints it. Cells may be empty."""
-    numbered: Iterable[tuple[int, str]] = itertools.islice(enumerate(lines(text), start=1), header_row - 1, None)
-    numbered = ((number, line) for number, line in numbered if line.strip())
-    top = [line for _, line in itertools.islice(numbered, 2)]
-    if len(top) < 2 or not re.fullmatch(r"[- ]+\n?", top[1]):
-        return None
-    starts = [0, *(dashes.start() for dashes in re.finditer("-+", top[1]))][2:]
-    spans = list(map(slice, [0, *starts], [*starts, None]))
-    if len(spans) > _MAX_COLUMNS:
-        return None
-
-    def cells(line: str) -> list[str]:
-        data = line.encode()
-        if len(line) < len(data) == len(top[1]):  # sacct pads a name such as "Müller" by its bytes.
-            return [data[span].decode(errors="replace") for span in spans]
-        return [line[span] for span in spans if span.start < len(line)]
-
-    rows = ((number, cells(line)) for number, line in numbered)
-    return Records([top[0][span].strip() for span in spans], f"row {header_row}", rows)
+    require_size(len(entries), len(header))
+    rows = [{names[key]: "" if value is None else str(value) for key, value in entry.items()} for entry in entries]
+    for number, (row, entry) in enumerate(zip(rows, entries, strict=True), start=1):
+        if len(row) < len(entry):
+            raise ValueError(f"entry {number}: a key appears twice")
+    cells = pd.DataFrame(rows, index=range(1, len(rows) + 1), columns=list(spellings), dtype=object)
+    return Records(header, "the list", cells.fillna(""), "entry", None)

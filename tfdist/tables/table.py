@@ -1,38 +1,41 @@
-"""The columns that a reader wants from a file, and an account of all that it leaves out."""
+"""The columns that a reader wants from a file, their numbers, and an account of all that is left out."""
 
 import collections
-import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
-from tfdist.tables.numbers import ExactNumber, find_decimal_mark, is_blank, parse_number
-from tfdist.tables.records import Records
-from tfdist.tables.text import letters
+import numpy as np
+import pandas as pd
 
-T = TypeVar("T")
+from tfdist.tables.records import AMBIGUOUS_NUMBER, NoHeaderError, Records, find_records
+from tfdist.tables.text import find_columns, letters
 
+BLANKS = frozenset(["", "-", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none", "unknown", "\\n"])
 # An empty row, a rule such as ---+--- under the header, or the end of a Markdown code block.
 _NO_CONTENT = re.compile(r"[-=+:`\s\x1a]*")
 _TOTALS = ("total", "totals", "grandtotal", "sum")
+# How a number looks under each decimal mark. pandas would drop a thousands separator anywhere, and read 1,5 as 15.
+_WRITTEN_WITH = {
+    mark: re.compile(rf"[+-]?(\d*|[1-9]\d{{0,2}}([{other}'\u2019\s]\d{{3}})+)([{mark}]\d*)?([eE][+-]?\d+)?")
+    for mark, other in (".,", ",.")
+}
 _MAX_LISTED_COLUMNS = 20
 _LONGEST_CELL = 1000
 _MAX_ODD_CELLS = 10_000
 
+# Gives the number that a cell such as 1h or gpu:2 stands for, or None if the cell is in no such form.
+SpecialForm = Callable[[str], float | None]
 
-def find_columns(header: Sequence[str], usual_names: Mapping[str, Sequence[str]]) -> dict[str, int]:
-    """The position of each field's column: the first of its usual names, in `letters`, that the header has."""
-    written, columns = list(map(letters, header)), {}
-    present = set(written)
-    for field, names in usual_names.items():
-        if name := next((name for name in names if name in present), None):
-            columns[field] = written.index(name)
-    return columns
+
+def is_blank(cells: pd.Series) -> pd.Series:
+    """Which cells are empty, or say that they have no value."""
+    return cells.str.lower().isin(BLANKS)
 
 
 class Table:
-    """Cells by field and position. Blank rows, comments and repeated headers are gone.
+    """The rows that are still in, indexed by their numbers in the file. `table[field]` is a column of text.
 
     Args:
         records: The file.
@@ -42,128 +45,141 @@ class Table:
 
     Attributes:
         names: Each field's column as the file calls it.
-        cells: Each field's cells, without surrounding spaces.
-        decimal_mark: The file's, if its numbers tell it.
-        is_log: A program has logged the rows, so nobody can mend an odd cell. `parse_column` takes a few as blank.
+        values: Where a reader keeps what it has made of the cells, so that `skip` drops those rows too.
+        is_log: A program has logged the rows, so nobody can mend an odd cell. A few of those count as blank.
     """
 
     def __init__(self, records: Records, columns: Mapping[str, int], max_rows: int, noun: str) -> None:
-        header = [name.strip() for name in records.header]
-        self.names = {field: header[place] for field, place in columns.items()}
+        self._header = [name.strip() for name in records.header]
+        self.names = {field: self._header[place] for field, place in columns.items()}
         for name in self.names.values():
-            if letters(name) and list(map(letters, header)).count(letters(name)) > 1:
+            if letters(name) and list(map(letters, self._header)).count(letters(name)) > 1:
                 raise ValueError(f"{records.header_place}, column {name}: the column appears twice")
-        self.cells: dict[str, list[str]] = {field: [] for field in columns}
         self.is_log = False
-        self._unreadable: list[ValueError] = []
-        self._header = header
         self._row_noun, self._noun = records.noun, noun
-        self._numbers: list[int] = []
-        self._skipped: dict[str, list[int]] = collections.defaultdict(list)
-        self._fill(records, columns, max_rows)
-        if not self._numbers:
-            raise ValueError(f"no {noun}" + (f". Skipped {self.skipped()}." if self._skipped else ""))
-        numeric = (cells for field, cells in self.cells.items() if field not in ("id", "model"))
-        self.decimal_mark = find_decimal_mark((cell for cells in numeric for cell in cells), records.decimal_mark)
+        self._unreadable: list[tuple[int, ValueError]] = []
+        self._skipped = collections.defaultdict(list, {"with too few or too many cells": list(records.unsplit)})
 
-    def _fill(self, records: Records, columns: Mapping[str, int], max_rows: int) -> None:
-        width, needed = len(records.header), max(columns.values()) + 1
-        targets = [(self.cells[field], place) for field, place in columns.items()]
+        rows = self._rows_with_data(records, has_ids=columns.get("id") == 0)
+        if rows.empty:
+            raise ValueError(f"no {noun}" + (f". Skipped {self.skipped()}." if self.skipped() else ""))
+        if len(rows) > max_rows:
+            raise ValueError(f"more than {max_rows} {noun}, which is the limit")
+        self._cells = {field: _stripped(rows.iloc[:, place], field) for field, place in columns.items()}
+        self.values = pd.DataFrame(index=rows.index)
+        numeric = (cells.unique() for field, cells in self._cells.items() if field not in ("id", "model"))
+        self._decimal_mark = _decimal_mark((cell for cells in numeric for cell in cells), records.decimal_mark)
+
+    def _rows_with_data(self, records: Records, has_ids: bool) -> pd.DataFrame:
+        """Leaves out empty rows, repeated headers, comments, and a last row of totals."""
+        width, is_table = len(records.header), records.noun == "row"
         # In a file without a header the columns are called 1, 2, 3, which may also be a row.
         repeated_header = None if "".join(records.header).isdecimal() else records.header
-        last: list[str] = []
-        for number, cells in records.rows:
-            if cells is None:
-                self._skipped["with too few or too many cells"].append(number)
+        kept, last = [], []
+        for number, cells in zip(records.cells.index, records.cells.to_numpy().tolist(), strict=True):
+            if _NO_CONTENT.fullmatch("".join(cells)) or cells[:width] == repeated_header:
                 continue
-            if _NO_CONTENT.fullmatch("".join(cells)) or cells == repeated_header:
+            if is_table and cells[0].startswith("#") and not (has_ids and _is_row_with_id(cells)):
+                self._skipped["as comments"].append(number)
                 continue
-            if records.noun == "row" and cells[0].startswith("#"):
-                # #101 in a whole row is an id.
-                whole = len(cells) >= needed and any(map(str.strip, cells[1:]))
-                if not (columns.get("id") == 0 and whole and re.match(r"#[^\s#]", cells[0])):
-                    self._skipped["as comments"].append(number)
-                    continue
-            if len(cells) > width and any(map(str.strip, cells[width:])):
+            if "".join(cells[width:]).strip():
                 raise ValueError(
                     f"row {number}, column {width + 1}: more cells than the header has. A comma inside a number "
                     "needs quotes around it."
                 )
-            if len(self._numbers) == max_rows:
-                raise ValueError(f"more than {max_rows} {self._noun}, which is the limit")
-            self._numbers.append(number)
-            for target, place in targets:
-                cell = cells[place] if place < len(cells) else ""
-                target.append(cell if type(cell) is ExactNumber else cell.strip())
+            kept.append(number)
             last = cells
-        if records.noun == "row" and letters(next(filter(str.strip, last), "")) in _TOTALS:
-            self._skipped["as a row of totals"].append(self._numbers.pop())
-            for target, _ in targets:
-                target.pop()
+        if is_table and letters(next(filter(str.strip, last), "")) in _TOTALS:
+            self._skipped["as a row of totals"].append(kept.pop())
+        return records.cells.loc[kept]
 
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    def cell(self, field: str, row: int) -> str:
-        """One cell, which is empty if the file has no such column."""
-        return self.cells[field][row] if field in self.cells else ""
+    def __getitem__(self, field: str) -> pd.Series:
+        """The cells without surrounding spaces. They are empty if the file has no such column."""
+        if field not in self.names:
+            return pd.Series("", self.values.index, dtype=object, name=field)
+        cells = self._cells[field]
+        return cells if len(cells) == len(self.values) else cells.loc[self.values.index]
 
     def error(self, field: str, row: int, problem: object) -> ValueError:
         """A problem with its place."""
-        return ValueError(f"{self._row_noun} {self._numbers[row]}, column {self.names.get(field, field)}: {problem}")
+        return ValueError(f"{self._row_noun} {row}, column {self.names.get(field, field)}: {problem}")
 
-    def parse(self, field: str, row: int, parser: Callable[[str], T]) -> T:
-        """One cell that must have a value."""
-        try:
-            if not (cell := self.cell(field, row)):
-                raise ValueError("no value")
-            if len(cell) > _LONGEST_CELL:
-                raise ValueError(f"more than {_LONGEST_CELL:,} characters")
-            return parser(cell)
-        except (ValueError, OverflowError) as error:
-            raise self.error(field, row, error) from None
+    def refuse(self, which: pd.Series, field: str, problem: str) -> None:
+        """Raises for the first of those rows. The message quotes its cell, and goes on with `problem`."""
+        if which.any():
+            raise self.error(field, which.idxmax(), f"{self[field][which.idxmax()]} {problem}".strip())
 
-    def parse_column(self, field: str, rows: Sequence[int], parser: Callable[[str], float]) -> list[float]:
-        """Many cells, with NaN for the blank ones."""
-        values, errors = [math.nan] * len(rows), []
-        for position, row in enumerate(rows):
+    def unreadable(self, which: pd.Series, field: str, explain: Callable[[str], object]) -> None:
+        """Raises for the first of those cells. In a log, a minority of such cells is only reported."""
+        if count := int(which.sum()):
+            error = self.error(field, which.idxmax(), explain(self[field][which.idxmax()]))
+            if not self.is_log or count > min(len(which) / 2, _MAX_ODD_CELLS):
+                raise error
+            self._unreadable.append((count, error))
+
+    def convert(self, cells: pd.Series, function: Callable[[str], Any], *, required: bool = False) -> pd.Series:
+        """`function` of each cell. It may raise `ValueError`. Unless a value is `required`, a blank cell gives None."""
+        results, problems = {}, {}
+        for cell in cells.unique():
             try:
-                if not is_blank(self.cell(field, row)):
-                    values[position] = self.parse(field, row, parser)
-            except ValueError as error:
-                errors.append(error)
-                if not self.is_log or len(errors) > min(len(rows) / 2, _MAX_ODD_CELLS):
-                    raise errors[0] from None
-        self._unreadable += errors
-        return values
+                if len(cell) > _LONGEST_CELL:
+                    raise ValueError(f"more than {_LONGEST_CELL:,} characters")
+                if required and not cell:
+                    raise ValueError("no value")
+                if required or cell.lower() not in BLANKS:
+                    results[cell] = function(cell)
+            except (ValueError, OverflowError) as error:
+                problems[cell] = str(error)
+        if problems:
+            self.unreadable(cells.isin(problems), cells.name, problems.get)
+        return pd.Series(list(map(results.get, cells.tolist())), cells.index, dtype=object)
 
-    def number(self, cell: str) -> float:
-        """A parser for this file's numbers."""
-        return parse_number(cell, self.decimal_mark)
+    def numbers(self, cells: pd.Series, special: SpecialForm | None = None, *, required: bool = False) -> pd.Series:
+        """Finite numbers, with NaN for blank cells."""
 
-    def count(self, cell: str) -> int:
-        """A parser for whole numbers from 0 to a million."""
-        number = self.number(cell)
-        if not (number.is_integer() and 0 <= number <= 10**6):
-            raise ValueError(f"{cell} is not a whole number from 0 to a million")
-        return int(number)
+        def prepare(cell: str) -> str | float:
+            number = special(cell) if special and not cell.isdecimal() else None
+            return self.with_point(cell) if number is None else number
 
-    def skip(self, rows: Iterable[int], reason: str) -> None:
-        """Notes why rows are left out."""
-        if numbers := [self._numbers[row] for row in rows]:
-            self._skipped[reason] += numbers
+        prepared = self.convert(cells, prepare, required=required)
+        numbers = pd.to_numeric(prepared.to_numpy(), errors="coerce").astype(float)
+        self.unreadable(prepared.notna() & ~np.isfinite(numbers), cells.name, "{!r} is not a number".format)
+        return pd.Series(np.where(np.isfinite(numbers), numbers, np.nan), cells.index)
+
+    def counts(self, field: str, *, required: bool = True) -> pd.Series:
+        """Whole numbers from 0 to a million."""
+        numbers = self.numbers(self[field], required=required)
+        self.refuse(
+            (numbers % 1 > 0) | (numbers < 0) | (numbers > 1e6), field, "is not a whole number from 0 to a million"
+        )
+        return numbers.astype(int) if required else numbers
+
+    def with_point(self, text: str) -> str:
+        """Writes 1.234,5 as 1234.5. The file's decimal mark decides only where the text alone does not."""
+        if text.isdecimal() or not (marks := _fitting_marks(text)):
+            return text
+        mark = self._decimal_mark if AMBIGUOUS_NUMBER.fullmatch(text) else marks[0]
+        if mark is None:
+            whole = re.sub("[.,]", "", text)
+            raise ValueError(f"{text} could be {whole} or {int(whole) / 1000:g}. Write {whole} or {text}0.")
+        return re.sub(rf"[^\deE{mark}+-]", "", text).replace(",", ".")
+
+    def skip(self, which: pd.Series, reason: str) -> None:
+        """Leaves rows out, and notes why."""
+        if which.any():
+            self._skipped[reason] += which.index[which].tolist()
+            self.values = self.values[~which]
 
     def drop(self, *fields: str) -> None:
         """Notes that columns turned out to be of no use."""
-        for field in fields:
-            self.names.pop(field, None)
-            self.cells.pop(field, None)
+        self.names = {field: name for field, name in self.names.items() if field not in fields}
 
     def skipped(self) -> str:
         """How many rows were left out for each reason, and the first of them."""
         return "; ".join(
             f"{len(numbers):,} {reason} ({'first: ' if len(numbers) > 1 else ''}{self._row_noun} {min(numbers)})"
             for reason, numbers in self._skipped.items()
+            if numbers
         )
 
     def report(self, path: str | Path, count: int) -> str:
@@ -173,12 +189,48 @@ class Table:
         renamed = [f"{field}={name}" for field, name in self.names.items() if letters(field) != letters(name)]
         if renamed:
             parts.append(f"Columns: {', '.join(renamed)}.")
-        if self._skipped:
+        if self.skipped():
             parts.append(f"Skipped {self.skipped()}.")
         if self._unreadable:
-            parts.append(f"Unreadable cells count as blank: {len(self._unreadable):,} ({self._unreadable[0]}).")
+            counts, errors = zip(*self._unreadable, strict=True)
+            parts.append(f"Unreadable cells count as blank: {sum(counts):,} ({errors[0]}).")
         if ignored := [name for name in self._header if name and name not in self.names.values()]:
             more = len(ignored) - _MAX_LISTED_COLUMNS
             listed = ", ".join(ignored[:_MAX_LISTED_COLUMNS]) + (f" and {more} more" if more > 0 else "")
             parts.append(f"Ignored columns: {listed}.")
         return " ".join(parts)
+
+
+def find_table(
+    text: str, names: Mapping[str, Sequence[str]], needed: Sequence[str], max_rows: int, noun: str, advice: str
+) -> Table:
+    """The table whose header has the `needed` fields, under any of their `names`. If none has, `advice` is shown."""
+    try:
+        records = find_records(
+            text, lambda header: [each for each in needed if each not in find_columns(header, names)]
+        )
+    except NoHeaderError as error:
+        raise ValueError(f"{error} {advice}") from None
+    return Table(records, find_columns(records.header, names), max_rows, noun)
+
+
+def _stripped(cells: pd.Series, name: str) -> pd.Series:
+    return pd.Series([cell.strip() for cell in cells.tolist()], cells.index, dtype=object, name=name)
+
+
+def _is_row_with_id(cells: Sequence[str]) -> bool:
+    """Whether a row that starts with # is a job with an id such as #101. Every job has at least three more cells."""
+    return bool(re.match(r"#[^\s#]", cells[0])) and sum(bool(cell.strip()) for cell in cells[1:]) >= 3
+
+
+def _fitting_marks(text: str) -> tuple[str, ...]:
+    return tuple(mark for mark, form in _WRITTEN_WITH.items() if form.fullmatch(text))
+
+
+def _decimal_mark(cells: Iterable[str], usual: str | None) -> str | None:
+    """A file's decimal mark, if some of its numbers can be read in one way only, and they agree."""
+    readings = {(_fitting_marks(cell), "," in cell) for cell in cells if "." in cell or "," in cell}
+    certain = {marks[0] for marks, _ in readings if len(marks) == 1}
+    if not certain and not any(marks and has_comma for marks, has_comma in readings):
+        return usual
+    return certain.pop() if len(certain) == 1 else None

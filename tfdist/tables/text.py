@@ -1,9 +1,9 @@
-"""A user's file as text."""
+"""A user's file as text, and the names in it."""
 
 import contextlib
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tfdist.errors import UserError
@@ -27,6 +27,8 @@ def reading(path: str | Path, max_megabytes: int) -> Iterator[str]:
         raise UserError(f"cannot read {path}: {error}") from None
     if len(text) > limit:
         raise UserError(f"{path} is larger than the limit of {max_megabytes} MB.")
+    if "\0" in text:  # pandas would silently end a cell there.
+        raise UserError(f"{path} is not UTF-8 text: it holds NUL bytes. From a spreadsheet, save it as CSV UTF-8.")
     if not text or text.isspace():
         raise UserError(f"{path} is empty.")
     try:
@@ -45,6 +47,16 @@ def lines(text: str) -> Iterator[str]:
 def letters(name: str) -> str:
     """What is left of a name when letter case, spaces and punctuation do not count."""
     return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).lower()))
+
+
+def find_columns(header: Sequence[str], usual_names: Mapping[str, Sequence[str]]) -> dict[str, int]:
+    """The position of each field's column: the first of its usual names, in `letters`, that the header has."""
+    written, columns = list(map(letters, header)), {}
+    present = set(written)
+    for field, names in usual_names.items():
+        if name := next((name for name in names if name in present), None):
+            columns[field] = written.index(name)
+    return columns
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:

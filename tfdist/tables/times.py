@@ -1,14 +1,12 @@
-"""Durations and points in time, as seconds."""
+"""Columns of durations and of points in time, as seconds."""
 
-import datetime
 import itertools
 import re
 from collections.abc import Sequence
 
-import dateutil.parser
+import pandas as pd
 
-from tfdist.tables.numbers import is_blank, is_number
-from tfdist.tables.table import Table
+from tfdist.tables.table import BLANKS, Table
 from tfdist.tables.zones import split_zone
 
 _DAY = 86400
@@ -26,20 +24,29 @@ DATE_ORDERS = ("dmy", "mdy", "ymd")
 
 # [D-]HH:MM[:SS] as Slurm writes it, or with "D days" in front as Python and pandas do.
 _CLOCK = re.compile(r"(?:(\d+)(?:-| days?,? ))?(\d+):([0-5]\d)(?::([0-5]\d))?([.,]\d+)?")
+_NO_NUMBER = re.compile("[:dhms]", re.IGNORECASE)
 _QUANTITY = re.compile(r"(\d[\d.,]*)\s*([a-z]+),?\s*")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d[ T]")
 _NUMERIC_DATE = re.compile(r"(\d{1,4})([./-]) ?(\d{1,2})\2 ?(\d{1,4})\.?(?:[ T,_]+(.*))?")
-_MONTH_NAME = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
+_OTHER_DATE = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec|^\d{8}T\d", re.IGNORECASE)
 # What databases and programs write among dates for something that has not happened. It is read as 1970.
 _NO_DATE = re.compile(r"(0|-1)([.,]0*)?|0000-00-00.*|0001-01-01.*")
+_NOT_A_DATE = "{!r} is not a date such as 2025-03-01 08:00:00+01:00, as the others are"
 _SAMPLED_CELLS = 9
-_NO_YEAR = datetime.datetime(4, 1, 1)
-_EPOCH = datetime.datetime(1970, 1, 1)
 
 
-def parse_duration(text: str, table: Table, unit: float | None) -> float:
-    """A number of `unit`s or else of seconds, a clock's reading such as 1-02:00:00, or a text such as 1h 30m."""
-    if text.isdecimal() or is_number(text):
-        return table.number(text) * (unit or 1)
+def read_durations(table: Table, cells: pd.Series, form: str | None) -> pd.Series:
+    """Numbers in the unit `form` or else in seconds, clock readings such as 1-02:00:00, or texts such as 1h 30m."""
+    unit = UNITS.get(form or "")
+
+    def in_units(text: str) -> float | None:
+        return _seconds(text, table, unit) / (unit or 1) if _NO_NUMBER.search(text) else None
+
+    return table.numbers(cells, in_units) * (unit or 1)
+
+
+def _seconds(text: str, table: Table, unit: float | None) -> float:
+    """pandas.Timedelta lacks Slurm's forms, and misreads 1,5h and PT1.5H without an error."""
     if clock := _CLOCK.fullmatch(text):
         days, first, second, third, fraction = clock.groups()
         fraction = float(fraction.replace(",", ".")) if fraction else 0.0
@@ -52,39 +59,35 @@ def parse_duration(text: str, table: Table, unit: float | None) -> float:
     quantities = _QUANTITY.findall(words)
     if not quantities or _QUANTITY.sub("", words) or any(word not in UNITS for _, word in quantities):
         raise ValueError(f"{text!r} is not a number, a date or a time such as 1-02:30:00")
-    return sum(table.number(number) * UNITS[word] for number, word in quantities)
+    return sum(float(table.with_point(number)) * UNITS[word] for number, word in quantities)
 
 
-def parse_times(table: Table, fields: Sequence[str], rows: Sequence[int], form: str | None) -> tuple[list, bool]:
+def read_times(table: Table, columns: Sequence[pd.Series], form: str | None) -> tuple[list[pd.Series], bool]:
     """Columns of one kind of time, with NaN for blanks, and whether they are dates, which count from 1970.
 
-    Args:
-        table: The file.
-        fields: The columns.
-        rows: Which of their cells.
-        form: One of `UNITS` or `DATE_ORDERS`, if the user has said.
+    `form` is one of `UNITS` or `DATE_ORDERS`, if the user has said.
     """
-    cells = (table.cell(field, row) for field in fields for row in rows)
-    written = (cell for cell in cells if not is_blank(cell) and not _NO_DATE.fullmatch(cell))
+    written = (
+        cell for cells in columns for cell in cells if cell.lower() not in BLANKS and not _NO_DATE.fullmatch(cell)
+    )
     # Several cells decide, so that an odd first one does not.
     are_dates = [_is_date(cell) for cell in itertools.islice(written, _SAMPLED_CELLS)]
     if not are_dates or sum(are_dates) < len(are_dates) / 2:
-        unit = UNITS.get(form or "")
-        return [table.parse_column(f, rows, lambda text: parse_duration(text, table, unit)) for f in fields], False
-    parser = _DateParser(form if form in DATE_ORDERS else _date_order(table, fields[0], rows))
-    return [table.parse_column(field, rows, parser) for field in fields], True
+        return [read_durations(table, cells, form) for cells in columns], False
+    order = form if form in DATE_ORDERS else _date_order(table, columns[0].name)
+    zones: dict[str, str] = {}
+    return [_read_dates(table, cells, str(order), zones) for cells in columns], True
 
 
 def _is_date(text: str) -> bool:
-    return bool(_NUMERIC_DATE.fullmatch(text) or _MONTH_NAME.search(text) or re.match(r"\d{8}T\d", text))
+    return bool(_NUMERIC_DATE.fullmatch(text) or _OTHER_DATE.search(text))
 
 
-def _date_order(table: Table, field: str, rows: Sequence[int]) -> str:
-    """The order of day, month and year in dates that do not start with a year of four digits."""
+def _date_order(table: Table, field: str) -> str:
+    """The order of day, month and year in dates such as 01/03/2025. pandas would guess it anew for each date."""
     dates: dict[tuple[str, ...], int] = {}
-    for name in dict.fromkeys([field, *(name for name in table.cells if name.endswith("_time"))]):
-        for row in rows:
-            cell = table.cell(name, row)
+    for name in dict.fromkeys([field, *(name for name in table.names if name.endswith("_time"))]):
+        for row, cell in table[name].items():
             if not cell[:4].isdecimal() and (date := _NUMERIC_DATE.fullmatch(cell)):
                 dates.setdefault((*date.groups()[:4], name), row)
     if any(int(first) > 12 or separator == "." for first, separator, *_ in dates):
@@ -97,57 +100,41 @@ def _date_order(table: Table, field: str, rows: Sequence[int]) -> str:
     (*_, field), row = next(iter(dates.items()))
     option = f"--columns={field}={table.names[field]}"
     raise table.error(
-        field, row, f"{table.cell(field, row)} could have the day or the month first. Give {option}:dmy or {option}:mdy"
+        field, row, f"{table[field][row]} could have the day or the month first. Give {option}:dmy or {option}:mdy"
     )
 
 
-class _DateParser:
-    """Reads dates that all have offsets from UTC, or else are all in one time zone."""
+def _read_dates(table: Table, cells: pd.Series, order: str, zones: dict[str, str]) -> pd.Series:
+    """The dates must all tell their offsets from UTC, or be in one zone. `zones` gathers a date of each that is met."""
 
-    def __init__(self, order: str | None) -> None:
-        self._order = order
-        self._first_zone: tuple[str, str] | None = None
-
-    def __call__(self, text: str) -> float:
-        if _NO_DATE.fullmatch(text):
-            return 0.0
-        self._zone = ""
-        local, known_zone = split_zone(text)
-        try:
-            moment = self._parse(local)
-            moment = moment.replace(tzinfo=known_zone) if known_zone else moment
-        except (ValueError, ArithmeticError):
-            raise ValueError(f"{text!r} is not a date such as 2025-03-01 08:00:00+01:00, as the others are") from None
-        if self._zone == "CDT":  # Wherever CST has a summer time, it is an hour ahead.
-            self._zone, moment = "CST", moment - datetime.timedelta(hours=1)
-        zone = "an offset" if moment.tzinfo else self._zone
-        self._first_zone = self._first_zone or (zone, text)
-        if zone != self._first_zone[0]:
+    def split(text: str) -> tuple[str, object]:
+        local, zone, name = split_zone(text)
+        if not _is_date(local):  # pandas would take a time alone, or the word "now", for today.
+            raise ValueError(_NOT_A_DATE.format(text))
+        zones.setdefault(name, text)
+        if name != (first := next(iter(zones))):
             raise ValueError(
-                f"{text} and {self._first_zone[1]} are not in one time zone. Give all dates an offset, such as +01:00"
+                f"{text} and {zones[first]} are not in one time zone. Give all dates an offset, such as +01:00"
             )
-        return moment.timestamp() if moment.tzinfo else (moment - _EPOCH).total_seconds()
+        return _year_first(local, order), zone
 
-    def _parse(self, text: str) -> datetime.datetime:
-        if date := _NUMERIC_DATE.fullmatch(text):
-            first, _, second, third, time = date.groups()
-            parts = dict(zip("ymd" if len(first) == 4 else str(self._order), (first, second, third), strict=True))
-            year = parts["y"] if len(parts["y"]) == 4 else f"20{parts['y']:0>2}"
-            text = f"{year}-{parts['m']:0>2}-{parts['d']:0>2} {time or '00:00'}"
-            datetime.date.fromisoformat(text[:10])  # dateutil would swap a month of 13 with the day.
-        elif is_number(text):
-            raise ValueError(text)
-        try:
-            return datetime.datetime.fromisoformat(text)
-        except ValueError:
-            moment = dateutil.parser.parse(text, default=_NO_YEAR, tzinfos=self._offset)
-        if moment.year == _NO_YEAR.year:
-            raise ValueError(text)
-        return moment
+    is_unset = cells.str.fullmatch(_NO_DATE)
+    parts = table.convert(cells.mask(is_unset, ""), split).dropna()
+    dates = pd.DataFrame(parts.tolist(), parts.index, columns=["local", "zone"], dtype=object)
+    local = pd.to_datetime(dates["local"], format="mixed", errors="coerce", utc=True).dt.tz_localize(None)
+    is_date = local.dt.year.between(1900, 2200)  # A date without a year gets the year 1.
+    table.unreadable(~is_date, cells.name, _NOT_A_DATE.format)
+    seconds = pd.Series(0.0, cells.index).where(is_unset)
+    for zone, moments in local[is_date].groupby(dates["zone"], sort=False):
+        moments = moments.dt.tz_localize(zone, ambiguous=True, nonexistent=pd.Timedelta(hours=1))
+        seconds[moments.index] = (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds()
+    return seconds
 
-    def _offset(self, name: str | None, offset: int | None) -> int | None:
-        """Names such as CST mean different offsets in different places, so they are only compared."""
-        if offset:  # `split_zone` has left it, so it is one such as CET+1, whose sign can be read both ways.
-            raise ValueError(name)
-        self._zone = name or ""
-        return offset
+
+def _year_first(text: str, order: str) -> str:
+    if _ISO_DATE.match(text) or not (date := _NUMERIC_DATE.fullmatch(text)):
+        return text
+    first, _, second, third, time = date.groups()
+    parts = dict(zip("ymd" if len(first) == 4 else order, (first, second, third), strict=True))
+    year = parts["y"] if len(parts["y"]) == 4 else f"20{parts['y']:0>2}"
+    return f"{year}-{parts['m']:0>2}-{parts['d']:0>2} {time or '00:00'}"

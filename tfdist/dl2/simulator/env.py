@@ -9,7 +9,6 @@ import numpy as np
 from tfdist.dl2.simulator.cluster import NodeCluster
 from tfdist.dl2.simulator.settings import WindowSettings
 from tfdist.dl2.simulator.simulation import Simulation
-from tfdist.dl2.simulator.trace_file import read_trace
 from tfdist.dl2.simulator.traces import generate_trace
 from tfdist.dl2.simulator.window import CONTINUED, Window, act, has_choice, new_window, observe, open_window
 from tfdist.jit import compiled
@@ -29,7 +28,11 @@ class ClusterSchedulingEnv(gymnasium.Env):
 
     def __init__(self, trace: str | Path | None = None, render_mode: None = None, **settings: Any) -> None:
         self._settings = WindowSettings.of(**settings).resolved()
-        self._trace = None if trace is None else read_trace(trace)
+        self._trace = None
+        if trace is not None:
+            from tfdist.dl2.simulator.trace_file import read_trace  # Only a file needs pandas.
+
+            self._trace = read_trace(trace)
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, self._settings.state_shape, np.float32)
         self.action_space = gymnasium.spaces.Discrete(self._settings.num_actions)
 

@@ -7,6 +7,9 @@ from tfdist.tables.text import letters
 # Every task needs two CPUs. Only workers need GPUs, and only for some models.
 TASK_CPUS = 2
 
+# A model's position in `MODELS`, ps tasks (0 for a job without any), workers, and the job's steps per second.
+Measurement = tuple[int, int, int, float]
+
 
 class JobModel(NamedTuple):
     """A neural network that jobs train.

@@ -4,8 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from tfdist.dl2.simulator.models import MODELS
-from tfdist.dl2.simulator.speed_file import Measurement, read_speed_file
+from tfdist.dl2.simulator.models import MODELS, Measurement
 from tfdist.errors import UserError
 from tfdist.settings import Settings, flag
 
@@ -108,6 +107,8 @@ class SimulatorSettings(Settings):
             settings = self.with_defaults(**_SMALL)
         if not self.speed_file or self.measurements:  # A run stores the rows, so its file need not exist any more.
             return settings
+        from tfdist.dl2.simulator.speed_file import read_speed_file  # Only a file needs pandas.
+
         return settings.replace(measurements=read_speed_file(self.speed_file))
 
 

@@ -4,9 +4,8 @@ import functools
 
 import numpy as np
 
-from tfdist.dl2.simulator.models import MODELS
+from tfdist.dl2.simulator.models import MODELS, Measurement
 from tfdist.dl2.simulator.settings import SimulatorSettings
-from tfdist.dl2.simulator.speed_file import Measurement
 from tfdist.errors import UserError
 
 # For each model: the workers beyond which traffic stops growing, then the five terms of a step's milliseconds.

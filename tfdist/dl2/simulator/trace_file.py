@@ -1,72 +1,44 @@
 """A user's own trace for the original's simulator."""
 
-import math
 import re
-from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
 
 from tfdist.console import log
 from tfdist.dl2.simulator.models import find_model
 from tfdist.dl2.simulator.settings import MAX_JOBS, MAX_SLOTS
 from tfdist.dl2.simulator.traces import Trace, TraceJob
-from tfdist.tables.numbers import AMBIGUOUS, is_blank
-from tfdist.tables.records import NoHeaderError, find_records
-from tfdist.tables.table import Table, find_columns
+from tfdist.tables.records import AMBIGUOUS_NUMBER
+from tfdist.tables.table import find_table
 from tfdist.tables.text import letters, natural_order, reading
 
-MAX_MEGABYTES = 64
-
-_REQUIRED = TraceJob._fields[:4]
+_NEEDED = TraceJob._fields[:4]
 _NAMES = {field: [letters(field)] for field in TraceJob._fields}
+_ADVICE = f"A trace needs {', '.join(_NEEDED)}. For jobs with GPUs and a duration or iterations, use --workload."
 
 
 def read_trace(path: str | Path) -> Trace:
     """Parses a table or JSON, and says what it read. The order of rows and columns does not matter."""
-    with reading(path, MAX_MEGABYTES) as text:
-        try:
-            records = find_records(text, _missing)
-        except NoHeaderError as error:
-            raise ValueError(
-                f"{error} A trace needs {', '.join(_REQUIRED)}. For jobs with GPUs and a duration or iterations, use "
-                "--workload."
-            ) from None
-        table = Table(records, find_columns(records.header, _NAMES), MAX_JOBS, "jobs")
-        jobs: dict[int | str, TraceJob] = {}
-        for row in range(len(table)):
-            job = _job(table, row)
-            if jobs.setdefault(job.id, job) is not job:
-                raise table.error("id", row, f"a second job with the id {job.id}")
-    log.info(table.report(path, len(jobs)))
-    return sorted(jobs.values(), key=lambda job: natural_order(str(job.id)))
-
-
-def _missing(header: Sequence[str]) -> list[str]:
-    columns = find_columns(header, _NAMES)
-    return [field for field in _REQUIRED if field not in columns]
-
-
-def _job(table: Table, row: int) -> TraceJob:
-    def slot(cell: str) -> int:
-        """A job that arrives during a slot is first seen by the next."""
-        if not 0 <= (arrival := table.number(cell)) <= MAX_SLOTS - 1:
-            raise ValueError(f"{cell} is not a slot from 0 to {MAX_SLOTS - 1}. For times in seconds, use --workload.")
-        return math.ceil(arrival)
-
-    def epochs(cell: str) -> float:
-        if (number := table.number(cell)) <= 0:
-            raise ValueError(f"{cell} is not a number of epochs above 0")
-        return number
-
-    real_length = "num_epochs" if is_blank(table.cell("real_num_epochs", row)) else "real_num_epochs"
-    return TraceJob(
-        id=table.parse("id", row, _id),
-        model=table.parse("model", row, find_model),
-        arrv_time=table.parse("arrv_time", row, slot),
-        num_epochs=table.parse("num_epochs", row, epochs),
-        real_num_epochs=table.parse(real_length, row, epochs),
-    )
+    with reading(path, max_megabytes=64) as text:
+        table = find_table(text, _NAMES, _NEEDED, MAX_JOBS, "jobs", _ADVICE)
+        ids = table.convert(table["id"], _id, required=True)
+        if (repeats := ids.duplicated()).any():
+            raise table.error("id", repeats.idxmax(), f"a second job with the id {ids[repeats.idxmax()]}")
+        models = table.convert(table["model"], find_model, required=True)
+        arrivals = table.numbers(table["arrv_time"], required=True)
+        problem = f"is not a slot from 0 to {MAX_SLOTS - 1}. For times in seconds, use --workload."
+        table.refuse(~arrivals.between(0, MAX_SLOTS - 1), "arrv_time", problem)
+        epochs = table.numbers(table["num_epochs"], required=True)
+        real_epochs = table.numbers(table["real_num_epochs"]).fillna(epochs)
+        table.refuse(epochs <= 0, "num_epochs", "is not a number of epochs above 0")
+        table.refuse(real_epochs <= 0, "real_num_epochs", "is not a number of epochs above 0")
+    log.info(table.report(path, len(ids)))
+    slots = np.ceil(arrivals).astype(int)  # A job that arrives during a slot is first seen by the next.
+    return sorted(map(TraceJob, ids, models, slots, epochs, real_epochs), key=lambda job: natural_order(str(job.id)))
 
 
 def _id(cell: str) -> int | str:
-    whole = re.fullmatch(r"(\d+)([.,]0+)?", cell)
-    return int(whole[1]) if whole and not AMBIGUOUS.fullmatch(cell) else str(cell)
+    """A number, which a spreadsheet may have saved as 7.0, or else the text as it is, such as 007."""
+    whole = re.fullmatch(r"(0|[1-9][0-9]*)([.,]0+)?", cell)
+    return int(whole[1]) if whole and not AMBIGUOUS_NUMBER.fullmatch(cell) else cell

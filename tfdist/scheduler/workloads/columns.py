@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from tfdist.errors import UserError
 from tfdist.settings import suggest
-from tfdist.tables.table import find_columns
-from tfdist.tables.text import letters
+from tfdist.tables.text import find_columns, letters
 from tfdist.tables.times import DATE_ORDERS, UNITS
 
 # Slurm's lists of resources, such as cpu=8,gres/gpu=2.

@@ -3,6 +3,7 @@
 import datetime
 import itertools
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from tfdist.scheduler.workloads import sacct
@@ -16,6 +17,7 @@ from tfdist.tables.records import (
     is_json,
     json_entries,
     json_records,
+    records_of,
 )
 from tfdist.tables.text import letters, lines
 
@@ -35,9 +37,9 @@ def workload_records(text: str, columns: Columns) -> Records:
         if columns.width:
             records = headerless_records(text, columns.width)
         elif _is_swf(text):
-            records = Records(["id", "submit_time", "duration", "gpus"], "line 1", _swf_rows(text), "line")
+            records = records_of(["id", "submit_time", "duration", "gpus"], "line 1", _swf_rows(text), "line")
         else:
-            records = sacct.parsable_records(text, columns) or find_records(text, columns.missing)
+            records = sacct.printed_records(text, columns) or find_records(text, columns.missing)
         if absent := columns.missing(records.header):
             raise NoHeaderError(records.header_place, records.header, absent)
         return records
@@ -51,7 +53,7 @@ def workload_records(text: str, columns: Columns) -> Records:
         ) from None
 
 
-def _swf_lines(text: str) -> Rows:
+def _swf_lines(text: str) -> Iterator[tuple[int, list[str]]]:
     numbered = ((number, line.split()) for number, line in enumerate(lines(text), start=1))
     return ((number, fields) for number, fields in numbered if fields and fields[0][0] not in ";#\x1a")
 

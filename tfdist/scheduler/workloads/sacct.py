@@ -1,4 +1,4 @@
-"""What Slurm's `sacct` prints with --parsable2 or --json.
+"""What Slurm's `sacct` prints: by default, with --parsable2, or with --json.
 
 It neither quotes nor escapes, so a job's name or comment may hold the delimiter, a quote or a line break.
 """
@@ -8,10 +8,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from tfdist.scheduler.workloads.columns import Columns
-from tfdist.tables.records import Records, UncertainRows
+from tfdist.tables.records import MAX_COLUMNS, Records, Rows, records_of, require_size
 from tfdist.tables.text import lines
 
 _HEADER = re.compile(r"^(?:\w+\|)*Submit(?:\|\w*)*$", re.MULTILINE)
+_DASHED_HEADER = re.compile(r"^(.+)\n\s*?^( *-+ +-[- ]*)$", re.MULTILINE)
 _MAX_TITLE = 10_000
 _LONGEST_ROW = 10_000
 # The columns that hold whatever a user typed.
@@ -27,16 +28,42 @@ _SHAPES = {
 }
 
 
-def parsable_records(text: str, columns: Columns) -> Records | None:
-    """The records, if the text has sacct's header with the needed columns."""
+def printed_records(text: str, columns: Columns) -> Records | None:
+    """The records, if the text has a header in one of sacct's two styles, with the needed columns."""
+    return _parsable_records(text, columns) or _fixed_width_records(text, columns)
+
+
+def _fixed_width_records(text: str, columns: Columns) -> Records | None:
+    """By default, a run of dashes under each name marks its column. Cells may be empty, or hold spaces."""
+    if not (found := _DASHED_HEADER.search(text, 0, _MAX_TITLE)):
+        return None
+    starts = [dashes.start() for dashes in re.finditer("-+", found[2])][1:MAX_COLUMNS]
+    spans = list(map(slice, [0, *starts], [*starts, None]))
+    if columns.missing(header := [found[1][span].strip() for span in spans]):
+        return None
+
+    def cells(line: str) -> list[str]:
+        data = line.encode()
+        if len(line) < len(data) == len(found[2]):  # sacct pads a name such as "Müller" by its bytes.
+            return [data[span].decode(errors="replace") for span in spans]
+        return [line[span] for span in spans]
+
+    require_size(text.count("\n"), len(header))
+    numbered = enumerate(text[found.end() :].split("\n"), start=text.count("\n", 0, found.end()) + 1)
+    header_row = text.count("\n", 0, found.start()) + 1
+    return records_of(header, f"row {header_row}", ((number, cells(line)) for number, line in numbered))
+
+
+def _parsable_records(text: str, columns: Columns) -> Records | None:
     if not (found := _HEADER.search(text, 0, _MAX_TITLE)) or columns.missing(header := found[0].split("|")):
         return None
+    require_size(text.count("\n"), len(header))
     header_row = text.count("\n", 0, found.start()) + 1
     rows = _rows(text[found.end() + 1 :], header_row + 1, header, columns.find(header).values())
-    return Records(header, f"row {header_row}", rows)
+    return records_of(header, f"row {header_row}", rows)
 
 
-def _rows(text: str, first_row: int, header: Sequence[str], used: Collection[int]) -> UncertainRows:
+def _rows(text: str, first_row: int, header: Sequence[str], used: Collection[int]) -> Rows:
     """Joins the lines of a row that a line break has cut, unless the next line is a whole row by itself."""
     start, unfinished = 0, ""
     for number, line in enumerate(lines(text), start=first_row):

@@ -8,11 +8,8 @@ import numpy as np
 from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.scheduler.simulator.settings import GENERATED, MAX_JOBS, WorkloadSettings
-from tfdist.scheduler.workloads.columns import Columns
 from tfdist.scheduler.workloads.generated import generate_workload
-from tfdist.scheduler.workloads.throughput_file import read_throughputs
 from tfdist.scheduler.workloads.workload import Workload
-from tfdist.scheduler.workloads.workload_file import read_workload
 from tfdist.tables.text import natural_order
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".swf", ".log", ".out", ".trace")
@@ -26,6 +23,11 @@ def load_workloads(settings: WorkloadSettings, seed: int | Sequence[int] = 0, co
             raise UserError("--throughputs and --columns describe your own jobs. Name those with --workload=FILE.")
         rng = np.random.default_rng(seed)
         return [generate_workload(rng, settings.capacity, f"{GENERATED}-{i + 1}") for i in range(count)]
+
+    # Only a file needs pandas.
+    from tfdist.scheduler.workloads.columns import Columns
+    from tfdist.scheduler.workloads.throughput_file import read_throughputs
+    from tfdist.scheduler.workloads.workload_file import read_workload
 
     columns, paths = Columns(settings.columns), _files(settings)
     throughputs = read_throughputs(settings.throughputs) if settings.throughputs else {}
