@@ -51,9 +51,9 @@ setup(
         "numba>=0.61",
         "numpy>=2.0",
         "opencv-python-headless>=4.10.0.84",  # The first that is built for NumPy 2.
+        "pandas>=3.1",
         "pillow>=10",
         "psutil>=6",
-        "python-dateutil>=2.8",
         "tensorboard>=2.21",
         "tensorflow>=2.22",  # After importing 2.21, OSMesa segfaults. DeepMind Lab draws with it.
         "threadpoolctl>=3.5",
