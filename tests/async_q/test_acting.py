@@ -13,8 +13,9 @@ from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.legacy.console import Reporter
 from tfdist.async_q.trainer import AsyncQ
 from tfdist.errors import UserError
+from tfdist.rl.collector import Collector, Decision
 from tfdist.rl.distributions import epsilon_greedy
-from tfdist.rl.rollouts import Actor, collect
+from tfdist.rl.environments import EnvList
 
 RGB = np.full((30, 40, 3), (200, 72, 72), np.uint8)  # Its grey is 99.
 SCREEN = spaces.Box(0, 255, RGB.shape, np.uint8)
@@ -98,8 +99,8 @@ def play_scripted(corrected):
     """Two lives of ten steps, each worth 2, and a first step of the next game."""
     name = tasks.register("Scripted-v0", Scripted)
     config = AsyncQConfig(env_name=name, history_length=3, random_start=0, corrected=corrected)
-    actor = Actor(environment.make_environment(config, training=True), seed=0)
-    rollout = collect([actor], lambda _: (np.ones(1, int), {}), 21)
+    envs = EnvList([environment.make_environment(config, training=True)], seeds=[0])
+    rollout = Collector(envs, lambda _: Decision(np.ones(1, int))).collect(21)
     return rollout, rollout.observations[:, 0].argmax(axis=1).tolist(), Reporter(1, corrected).count(rollout, 0, 0)
 
 

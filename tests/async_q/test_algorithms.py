@@ -46,7 +46,7 @@ def scripted_worker(**flags):
         q_matrix = {"prediction/q/Matrix": [[2, 1]] if name == "online" else [[10, 20]]}
         weights = make_network(config).blank_weights() | ones | q_matrix
         replica.load([replica.layout.pack_arrays(weights | as_target(weights))])
-    worker._learner.synchronise()
+    worker._learner.refresh()
     return worker
 
 
@@ -67,7 +67,7 @@ def test_targets_by_hand_with_an_ending_and_a_time_limit(flags, expected):
     worker, greedy = scripted_worker(**flags), np.zeros(1)
     rollout = worker._collect(greedy)
     assert rollout.observations.ravel().tolist() == [1, 2, 4, 5, 7, 8, 9]
-    assert worker._targets(rollout, greedy).ravel().tolist() == expected
+    assert worker._targets(rollout).ravel().tolist() == expected
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_targets_by_hand_with_an_ending_and_a_time_limit(flags, expected):
 )
 def test_targets_value_only_the_actions_that_are_allowed(flags, mask, expected):
     worker, greedy = scripted_worker(env_kwargs=f'{{"mask": {mask}}}', **flags), np.zeros(1)
-    assert worker._targets(worker._collect(greedy), greedy).ravel().tolist() == expected
+    assert worker._targets(worker._collect(greedy)).ravel().tolist() == expected
 
 
 def test_floors_are_drawn_per_actor_unless_pinned():
@@ -95,7 +95,7 @@ def test_sarsa_values_the_actions_that_it_goes_on_to_take():
     rollouts, targets = [], []
     for _ in range(12):
         rollouts.append(worker._collect(random))
-        targets.append(worker._targets(rollouts[-1], random))
+        targets.append(worker._targets(rollouts[-1]))
     states = np.concatenate([rollout.observations[:-1] for rollout in rollouts]).ravel()
     actions = np.concatenate([rollout.actions for rollout in rollouts]).ravel()
     assert np.ravel(targets)[:-1].tolist() == (1 + 0.5 * states * np.array([10, 20])[actions])[1:].tolist()

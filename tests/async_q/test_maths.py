@@ -11,8 +11,8 @@ from tests.legacy import legacy
 from tfdist import checkpoint
 from tfdist.async_q import losses
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.async_q.learner import Batch, Learner
 from tfdist.async_q.network import BACKGROUND, as_target, make_network
+from tfdist.async_q.worker import QLearner
 from tfdist.cluster.groups import Group
 from tfdist.cluster.replica import Replica
 from tfdist.nn.compiler import Compiler
@@ -44,7 +44,8 @@ def one_step_targets(batch, q_t, selector_t):
 def compiled(config, optimizer):
     weights = initial_weights(config)
     replicas = Replica(Group("online", weights, optimizer)), Replica(Group("target", as_target(weights)))
-    return Learner(config, *replicas), *replicas
+    network, by_name = make_network(config), dict(zip(("online", "target"), replicas, strict=True))
+    return QLearner(network, Compiler(network, config.kernels), by_name, config.clip_norm, reuse=True), *replicas
 
 
 def update(config, online, target, batch, learning_rate, optimizer=RMSProp(0.99, 0, 0.1)):  # noqa: B008
@@ -53,12 +54,12 @@ def update(config, online, target, batch, learning_rate, optimizer=RMSProp(0.99,
     fresh = [np.full(replica.layout.size, value, np.float32) for value in optimizer.slots.values()]
     replica.load([replica.layout.pack_arrays(online), *fresh])
     target_replica.load([target_replica.layout.pack_arrays(as_target(target))])
-    learner.synchronise()
+    learner.refresh()
     for half in np.split(batch.s_tm1, 2):
         learner.acting_q(half)
     selector = learner.online_q if config.double_q else learner.target_q
     targets = one_step_targets(batch, learner.target_q(batch.s_t), selector(batch.s_t))
-    numbers = learner.update(Batch(batch.s_tm1, batch.a_tm1, targets), learning_rate)
+    numbers = learner.update({"actions": batch.a_tm1, "targets": targets}, learning_rate)
     return numbers, *map(replica.layout.unpack_arrays, replica.changes(replica.layout.pack_arrays(online))[:2])
 
 
@@ -181,6 +182,18 @@ def test_kernels_and_kept_activations_change_no_update(flags):
     for actual, expected in zip(ours, theirs, strict=True):
         assert np.any(expected)
         assert_close(actual, expected)
+
+
+def test_the_activations_of_acting_cannot_be_used_for_other_observations():
+    learner, *_ = compiled(TINY, RMSProp(1, 0, 0))
+    batch = {"actions": TINY_BATCH.a_tm1, "targets": TINY_BATCH.r_t}
+    learner.refresh()
+    learner.acting_q(TINY_BATCH.s_tm1)
+    with pytest.raises(ValueError, match="its own observations"):
+        learner.update(batch | {"observations": TINY_BATCH.s_t}, 0.1)
+    learner.update(batch, 0.1)
+    with pytest.raises(ValueError, match="nothing has been kept"):  # The weights have changed since.
+        learner.update(batch, 0.1)
 
 
 def test_editing_the_loss_changes_what_trains_on_a_cpu(monkeypatch):

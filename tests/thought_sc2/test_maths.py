@@ -9,11 +9,12 @@ from tests.legacy import legacy, original
 from tfdist.cluster.replica import Replica
 from tfdist.nn.layers import BatchNorm
 from tfdist.rl import distributions
+from tfdist.rl.collector import Trajectory
 from tfdist.rl.losses import clipped_surrogate
 from tfdist.thought_sc2 import input_scale, losses
 from tfdist.thought_sc2.config import ThoughtGameConfig
 from tfdist.thought_sc2.network import CONTROLLER, OLD_POLICY, POLICY, initial_weights, make_network
-from tfdist.thought_sc2.samples import Played, make_share
+from tfdist.thought_sc2.rollouts import Played, make_shares
 from tfdist.thought_sc2.thought_game import ThoughtGame, ThoughtGameWorker
 from tfdist.thought_sc2.worker import minibatch_steps
 
@@ -34,10 +35,21 @@ def make_worker(config, arrays=None):
     return worker, replicas
 
 
+def games(obs, actions, probs, values, rewards, lengths, results, final_values):
+    """Whole games side by side, from [steps, games] arrays that may hold anything after a game's end."""
+    steps = np.arange(len(actions))[:, None]
+    valid, last = steps < lengths, steps == lengths - 1
+    observations = np.zeros((len(actions) + 1, len(lengths)), [("obs", np.float32, (1,))])
+    observations["obs"][:-1, :, 0] = obs
+    by_step = actions, rewards * valid, last * results, last & (results != 0), last & (results == 0), valid
+    trajectory = Trajectory(observations, None, None, *by_step, {"probs": probs, "values": values}, None, [])
+    return Played(trajectory, final_values)
+
+
 def test_a_win_and_a_draw_worked_by_hand():
     # Two steps to a win, and one step to a draw whose last observation is worth 4. The 9s pad the shorter game.
-    played = Played(
-        inputs={"obs": np.array([[[10], [30]], [[20], [9]]])},
+    played = games(
+        obs=np.array([[10, 30], [20, 9]]),
         actions=np.array([[1, 3], [2, 9]]),
         probs=np.array([[1, 0.5], [0, 9]]),
         values=np.array([[0.25, 1], [0.5, 9]]),
@@ -46,15 +58,20 @@ def test_a_win_and_a_draw_worked_by_hand():
         results=np.array([1, 0]),
         final_values=np.array([7, 4]),
     )
-    share = make_share(played, ThoughtGameConfig(gamma=0.5, gae_lambda=0.5))
+    (share,) = make_shares([played], [2], gamma=0.5, gae_lambda=0.5, one_step=False)
     samples, gaes = share["samples"], np.array([0 + 0.25 * 0.5, 1 - 0.5, 0.5 * 4 - 1])
     assert samples["obs"].ravel().tolist() == [10, 20, 30]
     assert samples["returns"].tolist() == [0.5, 1, 0]
     assert share["mean_return"] == 0.25
-    one_step = make_share(played, ThoughtGameConfig(gamma=0.5, value_target="one_step"))
+    (one_step,) = make_shares([played], [2], gamma=0.5, gae_lambda=0.5, one_step=True)
     assert one_step["samples"]["returns"].tolist() == [0.5 * 0.5, 1, 0.5 * 4] and one_step["mean_return"] == 0.25
     assert_close(samples["advantages"], (gaes - gaes.mean()) / gaes.std(), rtol=1e-6)
     assert_close(samples["old_log_probs"], np.log([1, 1e-10, 0.5]), rtol=1e-6)
+
+    first, second = make_shares([played, played], [1, 3], gamma=0.5, gae_lambda=0.5, one_step=False)
+    assert [part["samples"]["obs"].ravel().tolist() for part in (first, second)] == [[10, 20], [30, 10, 20, 30]]
+    assert_close(first["samples"]["advantages"], [-1, 1], rtol=1e-6)
+    assert (second["results"].tolist(), second["episodes"].tolist()) == ([0, 1, 0], [[0, 1], [1, 2], [0, 1]])
 
 
 def test_losses_worked_by_hand():
@@ -113,9 +130,9 @@ def test_the_compiled_loop_equals_single_steps_and_leaves_frozen_layers():
     job = {"samples": samples, "size": len(samples["actions"]), "seed": 7}
     worker.update([{**job, "rates": np.full(70, 1e-3)}])  # A chunk and a bit.
     stepwise, expected = make_worker(config)
-    step = tf.function(stepwise._step)
+    step = stepwise._learner.update
     for rows in indices:
-        step({name: array[rows] for name, array in samples.items()}, tf.constant(1e-3))
+        step({name: array[rows] for name, array in samples.items()}, 1e-3)
     for group in ("policy", "fixed"):
         assert_close(replicas[group].weights, expected[group].weights, rtol=1e-3, atol=1e-4)
     before, after = initial_weights(config), {**replicas["policy"].arrays(), **replicas["fixed"].arrays()}
@@ -145,8 +162,8 @@ def test_advantages_match_the_original(reference):
     ends = np.cumsum(lengths)
     rows = np.minimum(ends - lengths + np.arange(lengths.max())[:, None], ends[-1] - 1)
     steps = [data[name][rows] for name in ("actions", "values", "values", "rewards")]
-    played = Played({}, *steps, lengths, data["episode_results"], data["values_next"][ends - 1])
-    share = make_share(played, ThoughtGameConfig())
+    played = games(0, *steps, lengths, data["episode_results"], data["values_next"][ends - 1])
+    (share,) = make_shares([played], [len(lengths)], ThoughtGameConfig.gamma, ThoughtGameConfig.gae_lambda, False)
     assert_close(share["samples"]["advantages"], data["advantages"], atol=1e-5)
     assert_close(share["samples"]["returns"], data["returns"], atol=1e-6)
     assert share["mean_return"] == pytest.approx(data["episode_returns"].mean())
@@ -173,7 +190,7 @@ def test_losses_and_gradients_match_the_original(reference, corrected, kind):
 def test_the_adam_step_matches_the_original(reference):
     data, arrays = reference
     worker, replicas = make_worker(original(ThoughtGameConfig, "thought_game", batch_size=341), arrays)
-    worker._loop.run(reference_batch(data), np.arange(341)[None], np.array([1e-4]))
+    worker._learner.run(reference_batch(data), np.arange(341)[None], np.array([1e-4]))
     for name, after in replicas["policy"].arrays().items():
         assert_close(after - arrays[name], data[f"after_step.{short(name)}"] - arrays[name], atol=2e-7)
         assert not np.array_equal(after, arrays[name])

@@ -11,6 +11,8 @@ from tests.legacy import legacy
 from tfdist.envs.thought_game import rules
 from tfdist.envs.thought_game.games import Games
 from tfdist.errors import UserError
+from tfdist.rl.collector import Collector, Decision
+from tfdist.thought_sc2.rollouts import GameBatch
 
 ID = "tfdist:tfdist/ThoughtGame-v0"
 
@@ -37,6 +39,14 @@ def test_all_recorded_games_replay_exactly():
             assert games.results[0] == recorded["rewards"][i, t]
         assert games.over[0]
         assert games.results[0] == recorded["result"][i]
+
+
+def test_a_collector_goes_on_into_the_next_games_of_a_batch():
+    collector = Collector(GameBatch(Games(2, max_agent_steps=3)), lambda _: Decision(np.array([0, rules.PROBE])))
+    trajectory = collector.collect(3)
+    assert trajectory.observations["obs"][..., 3].T.tolist() == [[50, 86, 50, 86], [50, 36, 50, 36]]
+    assert trajectory.finals.observations["obs"][:, 3].tolist() == [122, 72]
+    assert [episode[:2] for episode in trajectory.episodes] == [(0, 2), (0, 2)]
 
 
 def test_an_opening_worked_by_hand():

@@ -19,10 +19,10 @@ from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
 from tfdist.rl import acting, evaluation, torsos
+from tfdist.rl.collector import Decision, PolicyInput
 from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.model import Model, Serving, Trial
 from tfdist.rl.preprocessing import preprocess, state_size
-from tfdist.rl.rollouts import Decision
 
 
 class AsyncQModel(Model[AsyncQConfig]):
@@ -97,12 +97,12 @@ class AsyncQModel(Model[AsyncQConfig]):
         return self.as_trained(acting.Acting(policy, distribution, preprocessing.parts, size, left_out=left_out))
 
     def play(self, config: AsyncQConfig, trial: Trial) -> Iterator[tuple[float, int, bool, float]]:
-        """`evaluation.play` of whole games, in which a lost life neither costs nor ends anything."""
+        """Plays whole games, in which a lost life neither costs nor ends anything. See `evaluation.play_episodes`."""
         rng = np.random.default_rng(trial.seed)
         q_values = Compiler(self._network, config.kernels, rng).predictor(self._network, lambda: self._weights)
 
-        def policy(states: np.ndarray, allowed: np.ndarray | None = None) -> Decision:
-            return epsilon_greedy(q_values(states), config.play_exploration, rng, allowed), {}
+        def policy(seen: PolicyInput) -> Decision:
+            return Decision(epsilon_greedy(q_values(seen.observations), config.play_exploration, rng, seen.masks))
 
         render_mode = "rgb_array" if trial.record else "human" if config.display else None
         env = environment.make_environment(config, training=False, render_mode=render_mode)
@@ -113,7 +113,7 @@ class AsyncQModel(Model[AsyncQConfig]):
                 f"{config.env_name} gives {seen.planes} of {list(seen.frame_shape)}"
             )
         trial = dataclasses.replace(trial, seed=int(rng.integers(2**31)))
-        return evaluation.play(env, lambda: policy, trial, config.n_step, self.statistics)
+        return evaluation.play_episodes(env, policy, trial, config.n_step, self.statistics)
 
 
 def _facts(checkpoint: Checkpoint, config: AsyncQConfig, parameters: int) -> dict[str, Any]:

@@ -15,23 +15,23 @@ from tfdist.envs.factory import find_spec
 from tfdist.envs.preprocessing.parts import Part
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT
 from tfdist.envs.thought_game.games import Games
-from tfdist.envs.wrappers import normalisation
+from tfdist.envs.wrappers.normalisation import Normalisers
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation
 from tfdist.rl.acting import Acting, one_choice
 from tfdist.rl.model import Model, Serving, Trial
-from tfdist.thought_sc2 import network, playing
+from tfdist.thought_sc2 import network
 from tfdist.thought_sc2.config import ThoughtGameConfig
 from tfdist.thought_sc2.legacy import checkpoints
-from tfdist.thought_sc2.samples import Played
+from tfdist.thought_sc2.rollouts import Played, Series, play_batch
 from tfdist.thought_sc2.source_game import arenas
 from tfdist.thought_sc2.source_game.config import ModelConfig, SourceGameConfig
 
 _NEVER = 1e-30  # A probability whose logarithm is finite.
 _DEFAULT_GAMES = 1000
 _GAMES_AT_ONCE = 2000
-# With images, or a game at a time.
+# These two hold for a network with images, and for an environment that plays one game at a time.
 _DEFAULT_SLOW_GAMES = 10
 _SLOW_GAMES_AT_ONCE = 20
 
@@ -124,7 +124,7 @@ class ThoughtModel(Model[ModelConfig]):
         limit = self._step_limit("thought_game", ThoughtGameConfig.max_agent_steps)
         if trial.max_steps:
             limit = trial.max_steps + 1
-        play = functools.partial(playing.play, lambda count, _: Games(count, level, self.config.max_distance, limit))
+        play = functools.partial(play_batch, lambda count, _: Games(count, level, self.config.max_distance, limit))
         return self._results(play, trial, True, arenas.THOUGHT_GAME, difficulty=level)
 
     def _play_source_game(self, trial: Trial, env_name: str) -> dict[str, Any]:
@@ -141,8 +141,9 @@ class ThoughtModel(Model[ModelConfig]):
             max_agent_steps=self._step_limit("source_game", SourceGameConfig.max_agent_steps),
             num_for_update=trial.episodes or _DEFAULT_SLOW_GAMES,
         )
-        freeze = functools.partial(normalisation.freeze, statistics=self.statistics)
-        with contextlib.closing(arenas.open_arena(config, trial.max_steps, prepare=freeze)) as arena:
+        normalisers = Normalisers(learning=False)
+        with contextlib.closing(arenas.open_arena(config, normalisers, trial.max_steps)) as arena:
+            normalisers.load(self.statistics)
             log.info(arenas.describe_reading(config))
             level = {"difficulty": config.level} if has_levels else {}
             return self._results(arena.play, trial, quick, env_name, **level)
@@ -155,8 +156,8 @@ class ThoughtModel(Model[ModelConfig]):
         size = _GAMES_AT_ONCE if quick else _SLOW_GAMES_AT_ONCE
         outcomes = []
         for index, first in enumerate(range(0, total, size)):
-            (played,) = play(self._policy, [playing.Series(min(size, total - first), [trial.seed, index])])
-            outcomes.append([*played.episodes().T, played.results])
+            batches = play(self._policy, [Series(min(size, total - first), [trial.seed, index])])
+            outcomes += [[*played.episodes.T, played.results] for played in batches]
         returns, lengths, results = np.concatenate(outcomes, axis=1)
         cut_off = (results == 0) & (lengths == trial.max_steps)
         rates = {"win_rate": (results > 0).mean(), "loss_rate": (results < 0).mean()}

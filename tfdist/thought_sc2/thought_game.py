@@ -10,12 +10,10 @@ from tfdist.console import show
 from tfdist.envs.thought_game.games import Games
 from tfdist.envs.thought_game.rules import HARDEST_LEVEL
 from tfdist.errors import UserError
-from tfdist.thought_sc2 import playing
 from tfdist.thought_sc2.config import ThoughtGameConfig
 from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.legacy.console import WIN_RATE_TAG, IterationLogHook
-from tfdist.thought_sc2.playing import Series
-from tfdist.thought_sc2.samples import Played
+from tfdist.thought_sc2.rollouts import Played, Series, play_batch
 from tfdist.thought_sc2.trainer import AgentTrainer
 from tfdist.thought_sc2.worker import AgentWorker
 from tfdist.training.hooks import Hook
@@ -29,15 +27,15 @@ class ThoughtGameWorker(AgentWorker[ThoughtGameConfig]):
 
     def __init__(self, config: ThoughtGameConfig, context: WorkerContext) -> None:
         super().__init__(config, context)
-        Games(1).step(np.zeros(1))  # Compiles.
+        Games(1).step(np.zeros(1))  # Compiles the rules at start-up.
 
     def _play(self, series: list[Series], difficulty: int) -> list[Played]:
         limits = self.config.max_distance, self.config.max_agent_steps
-        return playing.play(lambda count, _: Games(count, difficulty, *limits), self.predict, series)
+        return play_batch(lambda count, _: Games(count, difficulty, *limits), self.predict, series)
 
 
 class CurriculumHook(Hook):
-    """After an iteration that wins more than the threshold, everybody goes up one level."""
+    """After an iteration that wins more than the threshold, the next is played one level higher."""
 
     def after_run(self, session: Session, report: Report) -> None:
         session.state["difficulty"] = report.extras["difficulty"]

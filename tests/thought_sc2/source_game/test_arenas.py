@@ -8,8 +8,9 @@ import pytest
 
 from tests.thought_sc2.source_game.own_games import Corridor
 from tfdist.envs.starcraft.settings import STAND_IN
+from tfdist.envs.wrappers.normalisation import Normalisers
 from tfdist.errors import UserError
-from tfdist.thought_sc2.playing import Series
+from tfdist.thought_sc2.rollouts import Series
 from tfdist.thought_sc2.source_game.arenas import open_arena
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 
@@ -20,35 +21,40 @@ def uniform(inputs):
 
 
 def play(env_name, *series, **settings):
-    with contextlib.closing(open_arena(SourceGameConfig(env_name=env_name, **settings))) as arena:
+    with contextlib.closing(open_arena(SourceGameConfig(env_name=env_name, **settings), Normalisers())) as arena:
         return arena.play(uniform, series)
 
 
 def test_a_game_that_is_cut_off_is_a_draw_with_its_final_value():
-    (played,) = play("Corridor-v0", Series(12, [0]), add_image=True)
-    assert set(played.lengths) == {1, 2, 3}
-    assert not played.results.any()
-    np.testing.assert_array_equal(played.final_values, played.lengths)
-    np.testing.assert_array_equal(played.rewards.sum(axis=0), played.lengths / 2)
-    assert played.inputs["obs"][:, played.lengths.argmax(), 0].tolist() == [0, 1, 2]
-    assert played.inputs["obs_map"].dtype == np.float16
+    games = play("Corridor-v0", Series(12, [0]), add_image=True)
+    assert {len(played.trajectory) for played in games} == {1, 2, 3}
+    for played in games:
+        length, observations = len(played.trajectory), played.trajectory.observations
+        assert (played.results.item(), played.final_values.item()) == (0, length)
+        assert played.trajectory.rewards.sum() == length / 2
+        assert observations["obs"][:, 0, 0].tolist() == list(range(length + 1))
+        assert observations["obs_map"].dtype == np.float16
     assert Corridor.open == 0
 
 
 def test_max_agent_steps_ends_a_users_game():
-    (played,) = play("Corridor-v0", Series(12, [0]), max_agent_steps=2)
-    assert played.lengths.max() == 2
+    assert max(len(played.trajectory) for played in play("Corridor-v0", Series(12, [0]), max_agent_steps=2)) == 2
+
+
+def moves(batches):
+    """Each game's actions and observations."""
+    return [
+        (trajectory.actions[:length, game].tolist(), trajectory.observations["obs"][:length, game].tolist())
+        for trajectory, _ in batches
+        for game, length in enumerate(trajectory.lengths)
+    ]
 
 
 @pytest.mark.parametrize("env_name", [STAND_IN, "Corridor-v0"])
 def test_a_series_does_not_depend_on_its_company(env_name):
-    (alone,) = play(env_name, Series(3, [1]), thread_num=1)
-    other, together = play(env_name, Series(4, [2]), Series(3, [1]), thread_num=3)
-    np.testing.assert_array_equal(alone.lengths, together.lengths)
-    for game, length in enumerate(alone.lengths):
-        np.testing.assert_array_equal(alone.actions[:length, game], together.actions[:length, game])
-        np.testing.assert_array_equal(alone.inputs["obs"][:length, game], together.inputs["obs"][:length, game])
-    assert alone.actions[0].tolist() != other.actions[0, :3].tolist()
+    alone = moves(play(env_name, Series(3, [1]), thread_num=1))
+    together = moves(play(env_name, Series(4, [2]), Series(3, [1]), thread_num=3))
+    assert alone == together[4:] != together[:3]
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -63,7 +69,7 @@ def test_an_environment_stays_on_one_thread_and_the_first_on_the_callers(count):
 
 def test_an_environment_can_have_the_main_thread():
     wrappers = (f"{Corridor.__module__}:needs_main_thread",)
-    assert len(play("Quiz-v0", Series(2, [0]), env_wrappers=wrappers, thread_num=1)[0].results) == 2
+    assert len(play("Quiz-v0", Series(2, [0]), env_wrappers=wrappers, thread_num=1)) == 2
     with pytest.raises(UserError, match="--thread_num=1"):
         play("Quiz-v0", Series(2, [0]), env_wrappers=wrappers, thread_num=2)
 

@@ -14,8 +14,8 @@ from tfdist.async_q.inference import AsyncQModel
 from tfdist.async_q.legacy import directories
 from tfdist.checkpoint import load
 from tfdist.console import log, show
+from tfdist.rl.collector import Trajectory
 from tfdist.rl.model import Trial
-from tfdist.rl.rollouts import Rollout
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.session import NotFiniteError, Session
 from tfdist.training.system import Report
@@ -55,10 +55,10 @@ class Reporter:
         self._corrected = corrected
         self._lives = np.zeros(actors)  # The score of each actor's life so far.
 
-    def count(self, rollout: Rollout, loss: float, mean_q: float) -> Tally:
+    def count(self, rollout: Trajectory, loss: float, mean_q: float) -> Tally:
         actions, scores, returns = rollout.actions, rollout.scores, [episode.score for episode in rollout.episodes]
         if not self._corrected:
-            ends = rollout.terminated | rollout.truncated
+            ends = rollout.ends
             actions, scores, returns = np.where(ends, 0, actions), np.where(ends, 0, scores), []
             for scores_t, ends_t in zip(scores, ends, strict=True):
                 self._lives += scores_t

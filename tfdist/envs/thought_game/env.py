@@ -1,6 +1,5 @@
 """`tfdist/ThoughtGame-v0` and `tfdist/StarCraftStandIn-v0`: a batch of one game, as a Gymnasium environment."""
 
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -18,15 +17,14 @@ _LARGEST_COUNT = 10_050  # All the minerals that there are.
 class _OneGame(gymnasium.Env[Any, Any]):
     """A win pays 1 and a loss -1. A draw is a truncation."""
 
-    def __init__(self, new_game: Callable[[], Games], render_mode: None) -> None:
+    def __init__(self, games: Games, render_mode: None) -> None:
         if render_mode is not None:
             raise ValueError("the thought game has no images")
-        self._new_game = new_game
-        self._games = new_game()
+        self._games = games
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self._games = self._new_game()
+        self._games.reset(np.arange(1))
         return self._observe(), {}
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
@@ -47,7 +45,7 @@ class ThoughtGameEnv(_OneGame):
     def __init__(
         self, difficulty: int = 1, max_distance: int = 5, max_agent_steps: int = 100, render_mode: None = None
     ) -> None:
-        super().__init__(lambda: Games(1, difficulty, max_distance, max_agent_steps), render_mode)
+        super().__init__(Games(1, difficulty, max_distance, max_agent_steps), render_mode)
         self.observation_space = gymnasium.spaces.Box(0, _LARGEST_COUNT, (rules.OBSERVATION_SIZE,), np.float32)
         self.action_space = gymnasium.spaces.Discrete(len(rules.ACTION_NAMES))
 
@@ -58,7 +56,7 @@ class StandInEnv(_OneGame):
     def __init__(self, difficulty: int | str = 7, max_agent_steps: int = 18_000, render_mode: None = None) -> None:
         level = StarCraftSettings(difficulty=str(difficulty), max_agent_steps=max_agent_steps).level
         steps = steps_in(max_agent_steps)
-        super().__init__(lambda: StandInGames(1, lambda: self.np_random.random(1), level, steps), render_mode)
+        super().__init__(StandInGames(1, lambda: self.np_random.random(1), level, steps), render_mode)
         self.observation_space, self.action_space = spaces.observation_space(), spaces.action_space()
 
     def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:

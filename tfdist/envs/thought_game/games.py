@@ -7,7 +7,7 @@ from tfdist.errors import UserError
 
 
 class Games:
-    """New games at one level. A game that is over ignores its action and keeps its last observation.
+    """Games at one level. A game that is over ignores its action and keeps its last observation.
 
     Attributes:
         states: One `rules.STATE` record a game.
@@ -23,7 +23,7 @@ class Games:
         for name, (value, least) in limits.items():
             if not isinstance(value, int | np.integer) or not least <= value < 2**31:
                 raise UserError(f"{name}={value!r}: must be a whole number of at least {least}")
-        self._settings = (int(difficulty), int(max_distance), int(max_agent_steps))
+        self._difficulty, self._max_distance, self._max_steps = int(difficulty), int(max_distance), int(max_agent_steps)
         self.states, self.observations = rules.opening(count, max_distance)
 
     @property
@@ -39,6 +39,10 @@ class Games:
     def lengths(self) -> np.ndarray:
         return self.states["time"]
 
+    def reset(self, rows: np.ndarray) -> None:
+        """Begins new games in these rows."""
+        self.states[rows], self.observations[rows] = rules.opening(len(rows), self._max_distance)
+
     def observe(self) -> dict[str, np.ndarray]:
         """The network's inputs, by name."""
         return {"obs": self.observations.copy()}
@@ -48,4 +52,4 @@ class Games:
         actions = np.ascontiguousarray(actions, np.int64)
         if actions.shape != self.states.shape or actions.min() < 0 or actions.max() >= len(rules.ACTION_NAMES):
             raise ValueError(f"expected {len(self.states)} action(s) from 0 to 9, got {actions}")
-        rules.step(self.states, actions, self.observations, *self._settings)
+        rules.step(self.states, actions, self.observations, self._difficulty, self._max_distance, self._max_steps)

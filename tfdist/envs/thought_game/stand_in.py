@@ -48,9 +48,12 @@ class StandInGames(Games):
         super().__init__(count, difficulty, _CELLS, max_steps + 1)
         self._inputs = inputs
         self._draw = draw
-        self._difficulty = difficulty
         self._queued = np.full(count, rules.NOTHING)
         self._raiding = np.zeros(count, bool)
+
+    def reset(self, rows: np.ndarray) -> None:
+        super().reset(rows)
+        self._queued[rows], self._raiding[rows] = rules.NOTHING, False
 
     def step(self, actions: np.ndarray) -> None:
         """Takes one of the fifteen actions in each game."""
@@ -93,7 +96,7 @@ class StandInGames(Games):
         return {name: self._minimap() if name == "obs_map" else inputs[name] for name in self._inputs}
 
     def _minimap(self) -> np.ndarray:
-        """Each cell is a strip of flat ground, seen from the base or by the army. An army is a bar of its size."""
+        """Draws each cell as a strip of flat ground, visible near the base or the army, and each army as a bar."""
         states = self.states[:, None, None]
         rows, columns = np.arange(RESOLUTION)[:, None], np.arange(RESOLUTION) * _CELLS // RESOLUTION
         own, enemy = states["cell"], states["enemy_cell"]

@@ -2,7 +2,8 @@
 
 from tfdist.console import show
 from tfdist.envs.starcraft.spaces import ACTION_NAMES
-from tfdist.thought_sc2.samples import OUTCOMES, Played
+from tfdist.rl.collector import Trajectory
+from tfdist.thought_sc2.rollouts import OUTCOMES, Played
 from tfdist.training.hooks import Hook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
@@ -35,15 +36,16 @@ class WinRatesHook(Hook):
 
 def show_decisions(played: Played) -> None:
     """Prints every decision, a game at a time, so that those of several workers do not mix."""
-    for game, length in enumerate(played.lengths):
-        lines = [_decision(played, t, game) for t in range(length)]
+    for game, length in enumerate(played.trajectory.lengths):
+        lines = [_decision(played.trajectory, t, game) for t in range(length)]
         show("\n".join([*lines, f"Result: {OUTCOMES[played.results[game]]}"]))
 
 
-def _decision(played: Played, t: int, game: int) -> str:
-    obs, action, probability = played.inputs["obs"][t, game].astype(int), played.actions[t, game], played.probs[t, game]
+def _decision(trajectory: Trajectory, t: int, game: int) -> str:
+    obs, action = trajectory.observations["obs"][t, game].astype(int), trajectory.actions[t, game]
+    probability, value = trajectory.outputs["probs"][t, game], trajectory.outputs["values"][t, game]
     name = ACTION_NAMES[action] if action < len(ACTION_NAMES) else action
     return (
         f"{t:3d}  minerals {obs[3]:4d}  gas {obs[4]:4d}  supply {obs[6]:3d}/{obs[5]:<3d}  army {obs[7]:2d}  "
-        f"value {played.values[t, game]:+.3f}  {name:<12} {probability:.2f} {'#' * round(20 * probability)}"
+        f"value {value:+.3f}  {name:<12} {probability:.2f} {'#' * round(20 * probability)}"
     )

@@ -9,10 +9,9 @@ from tfdist.cluster.worker import WorkerContext
 from tfdist.console import log
 from tfdist.envs.wrappers.normalisation import Normalisers
 from tfdist.nn.layout import Arrays
-from tfdist.rl import data_parallel, findings
+from tfdist.rl import data_parallel, environments
 from tfdist.thought_sc2 import input_scale
-from tfdist.thought_sc2.playing import Series
-from tfdist.thought_sc2.samples import Played
+from tfdist.thought_sc2.rollouts import Played, Series
 from tfdist.thought_sc2.source_game import arenas
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 from tfdist.thought_sc2.worker import AgentWorker, can_rotate, drawn_rows, rotation
@@ -23,26 +22,22 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
 
     def __init__(self, config: SourceGameConfig, context: WorkerContext) -> None:
         self._normalisers = Normalisers(learning=config.training)
-        # First, so that a missing game is reported without the wait for the compiler.
-        self._arena = context.closing(
-            arenas.open_arena(config, label=f"worker {context.index}: ", prepare=self._normalisers.share)
-        )
+        # The arena is opened first, so that a missing game is reported before the network is compiled.
+        self._arena = context.closing(arenas.open_arena(config, self._normalisers, label=f"worker {context.index}: "))
         if context.index == 0:
             log.info(arenas.describe_reading(config))
         super().__init__(config, context, masked=isinstance(self._arena, arenas.GymnasiumArena))
-        loop = data_parallel.ParallelLoop(self._differentiate, self._apply, self._compiler, self._example)
-        self._parallel_loop = context.closing(loop)
         self._kept: list[Arrays] = []
 
     def collect(self, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
-        """The shares also bring the run's `statistics`, and the first takes this worker's `findings` back."""
+        """Each share also has the run's `statistics`, and the first result also has this worker's `findings`."""
         self._normalisers.load(shares[0]["statistics"])
         collected = super().collect([{name: share[name] for name in Series._fields} for share in shares], difficulty)
-        collected[0]["findings"] = findings.of_worker(self._normalisers, self._arena.mask_sizes)
+        collected[0]["findings"] = environments.findings(self._normalisers, self._arena.mask_sizes)
         return collected
 
     def _play(self, series: list[Series], difficulty: int) -> list[Played]:
-        return self._arena.play(self.predict, series)  # It already has the run's one difficulty.
+        return self._arena.play(self.predict, series)  # The difficulty never changes, and the arena has it.
 
     def _learns_alone(self) -> bool:
         config, context = self.config, self.context
@@ -54,7 +49,10 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
         return data_parallel.pays(self._network, self.config.batch_size, workers)
 
     def collect_and_keep(self, peers: Peers, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
-        """`collect`, of this worker's part of the shares. Their `samples` only say where they are: (rank, place)."""
+        """Plays this worker's part of the shares, and keeps their samples.
+
+        In the results, `samples` is only their address: this worker's rank, and the share's place among its own.
+        """
         self._kept = []
         own = [shares[i] for i in np.array_split(range(len(shares)), peers.count)[peers.rank]]
         collected = self.collect(own, difficulty) if own else []
@@ -73,7 +71,7 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
         return losses if peers.rank == 0 else None
 
     def _update_together(self, peers: Peers, jobs: list[dict[str, Any]]) -> dict[str, np.ndarray]:
-        """A minibatch comes from one share, so the worker that keeps it deals its rows out."""
+        """Each minibatch comes from one share, so the worker that keeps the share sends every worker a shard of it."""
         steps = [
             (job["samples"], rows, rate)
             for job in jobs
@@ -82,9 +80,11 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
         if can_rotate(jobs, self.config):
             steps = [steps[i] for i in rotation(jobs)]
         for (keeper, place), rows, rate in steps:
-            hands = np.array_split(rows, peers.count)
+            shards = np.array_split(rows, peers.count)
             samples = self._kept[place] if peers.rank == keeper else {}
-            part = peers.exchange([{name: array[hand] for name, array in samples.items()} for hand in hands])[keeper]
-            weight = len(hands[peers.rank]) / len(rows)
-            losses = self._parallel_loop.step(peers, input_scale.scaled(part, self.config.scale_inputs), weight, rate)
+            part = peers.exchange([{name: array[own] for name, array in samples.items()} for own in shards])[keeper]
+            weight = len(shards[peers.rank]) / len(rows)
+            losses = self._learner.update_together(
+                peers, input_scale.scaled(part, self.config.scale_inputs), weight, rate
+            )
         return losses
