@@ -25,9 +25,9 @@ MULTIPLY_ADDS_PER_STEP = 4 * FORWARD - FIRST_LAYER
 def profile(updates: int) -> dict[str, Any]:
     """CPU microseconds for each step of one worker, without a cluster."""
     profiling.use_one_core()
-    from tfdist.async_q.learner import Learner
     from tfdist.async_q.trainer import AsyncQ
     from tfdist.nn.compiler import Predictor
+    from tfdist.rl.learner import Learner
 
     worker = profiling.lone_worker(AsyncQ, AsyncQ.configure(AsyncQ.config_class(ep_start=0.1, ep_end=0.1), None))
     parts = {
