@@ -4,6 +4,7 @@ import gymnasium
 import numpy as np
 import pytest
 
+from tests.envs.helpers import always, collect
 from tests.helpers import metrics, tfdist
 from tests.legacy import legacy
 from tfdist.envs.factory import make_env
@@ -15,7 +16,6 @@ from tfdist.envs.wrappers.scores import SAME_GAME, SCORE
 from tfdist.errors import UserError
 from tfdist.rl import evaluation
 from tfdist.rl.model import Trial
-from tfdist.rl.rollouts import Actor, collect
 
 
 class Scripted(gymnasium.Env):
@@ -125,11 +125,11 @@ def test_random_starts_idle_for_one_to_the_limit():
 
 
 def test_a_game_keeps_its_own_whole_score_when_it_ends_during_a_random_start():
-    actor = Actor(rules(Scripted(), random_start=1), seed=0)  # The first idle step belongs to no game.
-    episodes = collect([actor], lambda _: (np.ones(1, int), {}), 36).episodes
+    env = rules(Scripted(), random_start=1)  # The first idle step belongs to no game.
+    episodes = collect(env, always(1), 36).episodes
     assert [episode[:2] for episode in episodes] == [(38, 18)] * 2
-    actor = Actor(rules(Scripted(), random_start=15), seed=0)
-    episodes = collect([actor], lambda _: (np.ones(1, int), {}), 300).episodes
+    env = rules(Scripted(), random_start=15)
+    episodes = collect(env, always(1), 300).episodes
     assert max(episode.score for episode in episodes) == 40  # All of one game, and never more.
 
 
@@ -167,28 +167,25 @@ def test_learning_sees_lives_and_signs_and_scores_are_whole_games(outer_rules):
         env = make_env(spec, EnvSettings(clip_rewards=True, episodic_life=True))
         return GameRules(env) if outer_rules else env
 
-    def policy(_):
-        return np.ones(1, int), {}
-
-    rollout = collect([Actor(game(), seed=0)], policy, 20)
+    rollout = collect(game(), always(1), 20)
     assert set(rollout.rewards.ravel()) == {1} and rollout.terminated.nonzero()[0].tolist() == [9, 19]
     assert [episode[:2] for episode in rollout.episodes] == [(40, 20)]
-    assert [row[:3] for row in evaluation.play(game(), lambda: policy, Trial(2, 0), 100)] == [(40, 20, False)] * 2
-    assert [row[:3] for row in evaluation.play(game(), lambda: policy, Trial(2, 0), 15)] == [(30, 15, True)] * 2
+    assert [row[:3] for row in evaluation.play_episodes(game(), always(1), Trial(2, 0), 100)] == [(40, 20, False)] * 2
+    assert [row[:3] for row in evaluation.play_episodes(game(), always(1), Trial(2, 0), 15)] == [(30, 15, True)] * 2
 
 
 @pytest.mark.parametrize("game", ["Frogger", "Atlantis"])
 def test_a_game_that_goes_on_at_no_lives_ends_when_the_emulator_ends_it(game):
     def first_game(episodic_life):
         env = make_env(f"ALE/{game}-v5", EnvSettings(episodic_life=episodic_life), defaults={"obs_type": "ram"})
-        return next(evaluation.play(env, lambda: lambda _: (np.ones(1, int), {}), Trial(1, 0), 9999))[:3]
+        return next(evaluation.play_episodes(env, always(1), Trial(1, 0), 9999))[:3]
 
     assert first_game(episodic_life=True) == first_game(episodic_life=False)
 
 
 def test_an_evaluation_scores_a_game_that_ends_during_a_random_start():
     game = rules(make_env(gymnasium.envs.registration.EnvSpec("Scripted-v0", Scripted)), random_start=15)
-    rows = list(evaluation.play(game, lambda: lambda _: (np.ones(1, int), {}), Trial(30, 0), 100))
+    rows = list(evaluation.play_episodes(game, always(1), Trial(30, 0), 100))
     assert all(0 < score <= 40 and not cut_off for score, _, cut_off, _ in rows)
     assert game.unwrapped.resets <= 31  # No game is played and then dropped.
 

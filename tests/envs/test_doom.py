@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from tfdist.rl.rollouts import Actor
+from tfdist.rl.environments import TrackedEnv
 from tfdist.settings import arguments
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment
@@ -22,7 +22,7 @@ def leaves_nothing_behind(tmp_path, monkeypatch):
 
 def episode(flags, policy, seed=0):
     config = arguments.parse(UnrealConfig, flags, "unreal").settings
-    with contextlib.closing(Actor(make_environment(config), seed)) as doom:
+    with contextlib.closing(TrackedEnv(make_environment(config), seed)) as doom:
         seen, ending = [], (False, False)
         while not any(ending):
             ending = doom.step(policy(len(seen)))[1:]

@@ -8,7 +8,7 @@ import pytest
 
 from tfdist.envs.games.lab import LabEnv
 from tfdist.errors import UserError
-from tfdist.rl.rollouts import Actor
+from tfdist.rl.environments import TrackedEnv
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment
 
@@ -54,7 +54,7 @@ def steps(monkeypatch):
 
 
 def test_an_episode_holds_actions_and_repeats_its_last_frame(steps):
-    lab = Actor(make_environment(UnrealConfig(env_type="lab")), seed=1)
+    lab = TrackedEnv(make_environment(UnrealConfig(env_type="lab")), seed=1)
     assert [(lab.step(4)[1], lab.observation.frame.max()) for _ in range(3)] == [(False, 4), (False, 8), (True, 8)]
     assert (lab.env.action_space.n, lab.score, len(steps)) == (6, 30, 3)
 

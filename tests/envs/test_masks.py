@@ -7,16 +7,18 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from tests.envs import own
+from tests.envs.helpers import collect
 from tests.helpers import metrics, tfdist
 from tfdist import UserError, load_model
 from tfdist.envs.factory import make_env
 from tfdist.envs.settings import EnvSettings
 from tfdist.envs.wrappers import masks
 from tfdist.envs.wrappers.game_rules import GameRules, numbered_actions
+from tfdist.rl.collector import Collector, Decision
 from tfdist.rl.distributions import epsilon_greedy
-from tfdist.rl.rollouts import Actor, collect
+from tfdist.rl.environments import EnvList, TrackedEnv
 from tfdist.unreal import losses
-from tfdist.unreal.batch import Sequence
+from tfdist.unreal.batch import Segment
 
 
 def cards(source, **settings):
@@ -61,24 +63,26 @@ def test_what_is_no_mask_of_bits_is_refused(mask):
     [("info", ()), ("method", ()), ("observation", ()), ("observation", ("gymnasium.wrappers:FlattenObservation",))],
 )
 def test_an_actor_finds_the_mask_unless_told_not_to(source, wrappers):
-    actor = Actor(cards(source, env_wrappers=wrappers), seed=0)
+    actor = TrackedEnv(cards(source, env_wrappers=wrappers), seed=0)
     for _ in range(10):
         assert actor.allowed.tolist() == actor.env.unwrapped.allowed.astype(bool).tolist()
         actor.step(actor.allowed.argmax() + 1)
-    assert Actor(cards(source, env_wrappers=wrappers, use_action_mask=False), seed=0).allowed is None
+    assert TrackedEnv(cards(source, env_wrappers=wrappers, use_action_mask=False), seed=0).allowed is None
 
 
 def test_a_rollout_has_the_masks_of_late_steps_and_of_a_time_limit():
-    actor, rng = Actor(numbered_actions(cards("late"), ""), seed=0), np.random.default_rng(0)
-    rollout = collect([actor], lambda _, allowed=None: (epsilon_greedy(np.zeros((1, 5)), 1, rng, allowed), {}), 11)
-    assert rollout.allowed.sum(axis=(1, 2)).tolist() == [5] * 6 + [2] * 4 + [5] * 2
-    assert rollout.next_allowed(5).sum(axis=(1, 2)).tolist() == [5] * 5 + [2] * 5 + [5]
-    assert actor.masks.sizes == {0, 5}
+    envs, rng = EnvList([numbered_actions(cards("late"), "")], [0]), np.random.default_rng(0)
+    trajectory = Collector(envs, lambda seen: Decision(epsilon_greedy(np.zeros((1, 5)), 1, rng, seen.masks))).collect(
+        11
+    )
+    assert trajectory.masks.sum(axis=(1, 2)).tolist() == [5] * 6 + [2] * 4 + [5] * 2
+    assert trajectory.next_masks().sum(axis=(1, 2)).tolist() == [5] * 5 + [2] * 5 + [5]
+    assert envs.mask_sizes == {0, 5}
 
 
 def test_repeats_and_idle_steps_keep_to_the_mask():
-    actor = Actor(GameRules(numbered_actions(cards("method"), ""), action_repeat=3, random_start=4), seed=0)
-    rollout = collect([actor], lambda _, allowed: (allowed.argmax(axis=1), {}), 60)
+    env = GameRules(numbered_actions(cards("method"), ""), action_repeat=3, random_start=4)
+    rollout = collect(env, lambda seen: Decision(seen.masks.argmax(axis=1)), 60)
     assert set(rollout.rewards.ravel()) == {2, 4, 6}
 
 
@@ -90,7 +94,7 @@ def test_exploration_is_uniform_over_what_is_allowed():
 
 def test_unreals_policy_and_pixel_control_see_only_what_is_allowed():
     allowed = np.array([[True, True, False], [False, True, True]])
-    step = Sequence(None, None, np.int32([0]), np.float32([0]), np.int32(1), np.False_, allowed)
+    step = Segment(None, None, np.int32([0]), np.float32([0]), np.int32(1), np.False_, allowed)
     step = step._replace(length=tf.constant(1), terminal=tf.constant(False), allowed=tf.constant(allowed))
     policy, _ = losses.a3c(tf.constant([[0.0, 0, 9], [0, 0, 0]]), tf.zeros(2), step, gamma=1.0, entropy_beta=1.0)
     assert policy.numpy() == pytest.approx(-np.log(2))

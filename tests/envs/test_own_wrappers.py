@@ -10,6 +10,7 @@ from gymnasium import spaces, wrappers
 from gymnasium.envs.registration import EnvSpec
 
 from tests.envs import own
+from tests.envs.helpers import always, collect
 from tests.helpers import Process, metrics, tfdist, untrained
 from tfdist import UserError, load_checkpoint, load_model
 from tfdist.envs.factory import make_env
@@ -18,15 +19,11 @@ from tfdist.envs.wrappers import key_order, normalisation
 from tfdist.envs.wrappers.checks import Checked
 from tfdist.envs.wrappers.scores import SCORE, with_own_score
 from tfdist.ppo.config import GymConfig
-from tfdist.rl.findings import Actors
-from tfdist.rl.rollouts import Actor, collect
+from tfdist.rl.collector import Collector
+from tfdist.rl.environments import EnvList
 
 OWN = "tests.envs.own"
 OBSERVATIONS = "tfdist/wrappers/NormalizeObservation_0"
-
-
-def first_action(observations):
-    return np.zeros(len(observations), int), {}
 
 
 @pytest.mark.parametrize(
@@ -42,7 +39,7 @@ def first_action(observations):
 @pytest.mark.parametrize("clip_rewards", [False, True])
 def test_the_score_is_the_games_own_and_learning_sees_the_wrappers(name, names, clip_rewards):
     env = make_env(name, EnvSettings(env_wrappers=names, clip_rewards=clip_rewards))
-    rollout = collect([Actor(env, seed=0)], first_action, 18)
+    rollout = collect(env, always(0), 18)
     assert {episode.score for episode in rollout.episodes} == {27}
     assert rollout.rewards.sum() != rollout.scores.sum()
 
@@ -66,22 +63,22 @@ def test_a_copy_of_a_scored_game_plays_on_its_own():
 
 
 def test_statistics_are_those_of_all_workers_observations_each_counted_once():
-    workers, statistics, seen = [Actors(), Actors()], {}, [100] * 4
-    for actors in workers * 2:
-        actors.add(make_env(f"{OWN}:normalised_ramp"), seed=0)
+    workers, statistics, seen = [EnvList(), EnvList()], {}, [100] * 4
+    for envs in workers * 2:
+        envs.add(make_env(f"{OWN}:normalised_ramp"), seed=0)
     for steps in (2, 3):
-        for actors in workers:
-            actors.begin_unit(statistics)
-            collect(actors, first_action, steps)
-        for actors in workers:
-            statistics = normalisation.pooled(statistics, actors.findings()["statistics"])
+        for envs in workers:
+            envs.begin_unit(statistics)
+            Collector(envs, always(0)).collect(steps)
+        for envs in workers:
+            statistics = normalisation.pooled(statistics, envs.findings()["statistics"])
     seen += [101, 102, 103, 104, 105] * 4
     pooled = statistics["NormalizeObservation_0"]
     assert pooled["count"] == pytest.approx(len(seen), abs=1e-3)
     assert (pooled["mean"][0], pooled["variance"][0]) == pytest.approx((np.mean(seen), np.var(seen)), abs=0.05)
     assert (pooled["low"].tolist(), pooled["high"].tolist()) == ([-1, -1], pytest.approx([1.2, 1.2]))
 
-    resumed = Actors()
+    resumed = EnvList()
     resumed.add(make_env(f"{OWN}:normalised_ramp"), seed=0)
     resumed.begin_unit(statistics)
     assert resumed[0].observation.tolist() == pytest.approx([-1, 1.2])  # Fresh statistics would make these 0.

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import FrameStackObservation
 
 from tests.async_q.tasks import Constant, register
+from tests.envs.helpers import always, collect
 from tests.helpers import metrics, tfdist
 from tfdist import checkpoint, load_model
 from tfdist.async_q import environment as async_q
@@ -21,7 +22,7 @@ from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.ppo.config import GymConfig
 from tfdist.rl.actor_critic import environment as ppo
-from tfdist.rl.rollouts import Actor, collect
+from tfdist.rl.environments import TrackedEnv
 from tfdist.unreal import environment as unreal
 from tfdist.unreal.config import UnrealConfig
 
@@ -129,16 +130,16 @@ def test_what_comes_back_is_held_to_the_spaces(space, observation, reward, messa
     name = register("Wrong-v0", Constant, space=space, observation=observation, reward=reward)
     for trainer in RECIPES if len(space.shape or ()) == 2 else ["async_q", "ppo"]:
         with pytest.raises(UserError, match=message):
-            Actor(RECIPES[trainer](env_name=name), seed=0).step(0)
+            TrackedEnv(RECIPES[trainer](env_name=name), seed=0).step(0)
 
 
 def test_a_reward_in_an_array_is_its_number_and_a_later_wrong_shape_is_caught():
     name = register("Late-v0", Constant, space=spaces.Box(0, 1, (2,)), observation=np.zeros(2), reward=np.ones(1))
-    actor = Actor(make_env(name), seed=0)
-    assert collect([actor], lambda _: (np.zeros(1, int), {}), 100).rewards.sum() == 100
-    actor.env.unwrapped.observation = np.zeros(1)
+    env = make_env(name)
+    assert collect(env, always(0), 100).rewards.sum() == 100
+    env.unwrapped.observation = np.zeros(1)
     with pytest.raises(UserError, match="of shape"):
-        actor.step(0)
+        env.step(0)
 
 
 def test_a_seed_reaches_the_generators_of_an_environment_that_ignores_it():

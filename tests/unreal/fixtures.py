@@ -4,9 +4,11 @@ import gymnasium
 import numpy as np
 
 from tfdist.cluster.replica import Replica
+from tfdist.nn.compiler import Compiler
+from tfdist.rl.learner import Learner
 from tfdist.unreal import network
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.learner import Learner
+from tfdist.unreal.losses import UnrealLoss
 from tfdist.unreal.trainer import Unreal
 
 BEACON = "tests.unreal.fixtures:unreal-test/Beacon-v0"
@@ -69,11 +71,15 @@ def as_the_original_saved(arrays, tensorflow="1.2", everything=False):
 
 
 def make_learner(config, arrays, kernels):
-    """A learner, and its replica, that start from `arrays`: the weights and any slots."""
+    """A learner, its replica, and a predictor of one step, which start from `arrays`: the weights and any slots."""
     (group,) = Unreal.groups(config)
     replica = Replica(group)
     slots = {
         name: arrays.get(group.name_of_slot(name, "RMSProp"), np.ones_like(arrays[name])) for name in group.weights
     }
     replica.load([replica.layout.pack_arrays(arrays), replica.layout.pack_arrays(slots)])
-    return Learner(config.replace(kernels=kernels), replica), replica
+    net = network.make_network(config)
+    compiler = Compiler(net, kernels)
+    loss = UnrealLoss(net, config.gamma_pc, config.pixel_change_lambda, corrected=config.corrected)
+    learner = Learner(loss, compiler, replica, max_norm=config.grad_norm_clip)
+    return learner, replica, compiler.predictor(net.step, replica.snapshot)

@@ -9,10 +9,10 @@ from gymnasium.spaces import Box, Dict, Discrete
 from tests.async_q import tasks
 from tests.unreal.fixtures import gym_config
 from tfdist.errors import UserError
-from tfdist.rl.rollouts import Actor
-from tfdist.unreal import frames
+from tfdist.rl.environments import TrackedEnv
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment
+from tfdist.unreal.replay import pixel_change
 
 STRIPES = np.tile(np.uint8([0, 255]), (10, 6))
 RGB = np.dstack([STRIPES] * 3)
@@ -24,7 +24,7 @@ def test_pixel_change_averages_cells_inside_the_border():
     before[6:8, 2:6, 1] = 255
     expected = np.zeros((20, 20))
     expected[1, 0] = 1 / 6
-    np.testing.assert_allclose(frames.pixel_change(before, after), expected, atol=1e-7)
+    np.testing.assert_allclose(pixel_change(before, after), expected, atol=1e-7)
 
 
 def test_resizing_is_bilinear_and_does_not_round():
@@ -69,7 +69,7 @@ def test_a_fourth_channel_that_says_something_is_only_dropped_by_old_runs():
 
 
 def test_an_action_is_repeated_until_the_episode_ends():
-    jackpot = Actor(make_environment(gym_config("Jackpot", action_repeat=None)), seed=0)
+    jackpot = TrackedEnv(make_environment(gym_config("Jackpot", action_repeat=None)), seed=0)
     twin = gymnasium.make("unreal-test/Jackpot-v0")
     twin.reset(seed=0)
     for repeats, terminal in ((4, False), (3, True)):

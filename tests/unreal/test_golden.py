@@ -10,12 +10,16 @@ import tfdist
 from tests.legacy import legacy, original
 from tests.unreal.fixtures import make_learner
 from tfdist.envs.preprocessing.steps import NewestRgb, Resize
-from tfdist.rl.rollouts import Actor
-from tfdist.unreal import frames, losses
-from tfdist.unreal.batch import Batch, RewardSample, Sequence
+from tfdist.rl.collector import PolicyInput
+from tfdist.rl.environments import TrackedEnv
+from tfdist.rl.learner import GRADIENT_NORM
+from tfdist.unreal import losses
+from tfdist.unreal.batch import RewardSample, Segment, UnrealBatch
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.environment import make_environment
+from tfdist.unreal.environment import OBSERVATION, make_environment
 from tfdist.unreal.legacy import checkpoints
+from tfdist.unreal.policy import UnrealPolicy
+from tfdist.unreal.replay import pixel_change
 
 
 def assert_close(actual, expected):
@@ -23,7 +27,7 @@ def assert_close(actual, expected):
 
 
 def sequence(frames, action_reward, actions, rewards):
-    return Sequence(
+    return Segment(
         frames,
         np.float32(action_reward),
         np.int32(actions),
@@ -38,7 +42,7 @@ def run(request):
     name, kernels = request.param
     folder = legacy(f"unreal/{name}")
     golden, model = dict(np.load(folder / "golden.npz")), tfdist.load_model(folder)
-    batch = Batch(
+    batch = UnrealBatch(
         sequence(
             np.concatenate([golden["base_frames"], golden["base_boot_frame"][None]], dtype=np.float32),
             np.concatenate([golden["base_action_reward"], golden["base_boot_action_reward"][None]]),
@@ -53,10 +57,17 @@ def run(request):
         RewardSample(golden["rp_frames"], np.array(golden["rp_target"].argmax(), np.int32)),
     )
     config = checkpoints.fitted(original(UnrealConfig, "unreal"), model.checkpoint)
-    learner, replica = make_learner(config, model.checkpoint.arrays, kernels)
+    learner, replica, step = make_learner(config, model.checkpoint.arrays, kernels)
     params = {name: tf.constant(array) for name, array in model.weights.items()}
     return types.SimpleNamespace(
-        golden=golden, model=model, batch=batch, learner=learner, replica=replica, params=params
+        golden=golden,
+        model=model,
+        batch=batch,
+        learner=learner,
+        replica=replica,
+        params=params,
+        step=step,
+        config=config,
     )
 
 
@@ -70,12 +81,14 @@ def test_predict(run):
 
 
 def test_acting_a_step_at_a_time(run):
-    golden, rollout, (c, h) = run.golden, run.batch.rollout, run.batch.state
-    for t in range(20):
-        ((probabilities, value, c, h),) = run.learner.act([(rollout.frames[t], rollout.action_reward[t], c, h)])
-        assert_close(probabilities, golden["base_pi"][t])
-        assert_close(value, golden["base_v"][t])
-        assert_close(h, golden["base_lstm_out"][t])
+    golden, state = run.golden, np.concatenate(run.batch.state)[None]
+    policy = UnrealPolicy(run.step, 4, [np.random.default_rng(0)], clip_rewards=False)
+    for t, (*one_hot, reward) in enumerate(golden["base_action_reward"]):
+        observations = np.array([(golden["base_frames"][t], np.argmax(one_hot), reward)], OBSERVATION)
+        _, outputs, state = policy(PolicyInput(observations, None, state, np.zeros(1, int)))
+        assert_close(outputs["probabilities"][0], golden["base_pi"][t])
+        assert_close(outputs["values"][0], golden["base_v"][t])
+        assert_close(state[0, 256:], golden["base_lstm_out"][t])
 
 
 def test_auxiliary_outputs_and_targets(run):
@@ -102,9 +115,10 @@ def test_auxiliary_outputs_and_targets(run):
 
 def test_losses_gradients_and_update(run):
     golden, replica = run.golden, run.replica
-    gradient, numbers = run.learner.gradient(run.batch, step=0)
+    gradients = run.learner.gradients(losses.UnrealLoss.inputs(run.batch, run.config.gamma, run.config.entropy_beta))
+    gradient, _, numbers = gradients
     unclipped, before = replica.layout.unpack_arrays(gradient), replica.weights.numpy()
-    norm = run.learner.apply(gradient, float(golden["learning_rate"]))
+    norm = run.learner.apply(gradients, float(golden["learning_rate"]))[GRADIENT_NORM]
     for term, value in numbers.items():
         assert_close(value, golden[f"loss_{term}"])
     assert_close(sum(numbers.values()), golden["loss_total"])
@@ -132,18 +146,18 @@ def test_default_learning_rate():
 
 def test_maze_episode():
     golden = np.load(legacy("unreal/maze/golden.npz"))
-    maze = Actor(make_environment(UnrealConfig()), seed=0)
+    maze = TrackedEnv(make_environment(UnrealConfig()), seed=0)
     np.testing.assert_array_equal(maze.observation.frame, golden["maze_frames"][0])
     for t, action in enumerate(golden["maze_actions"]):
         before = maze.observation.frame
         assert maze.step(action)[1] == golden["maze_terminals"][t]
         assert maze.observation.reward == golden["maze_rewards"][t]
         np.testing.assert_array_equal(maze.observation.frame, golden["maze_frames"][t + 1])
-        assert_close(frames.pixel_change(before, maze.observation.frame), golden["maze_pixel_change"][t])
+        assert_close(pixel_change(before, maze.observation.frame), golden["maze_pixel_change"][t])
 
 
 def test_atari_frames():
     golden = np.load(legacy("unreal/maze/golden.npz"))
     states = [Resize(84, 84, "opencv")(NewestRgb(3)(picture)) for picture in golden["atari_raw"]]
     assert_close(np.array(states) / 255, golden["atari_state"])
-    assert_close(list(map(frames.pixel_change, states, states[1:])), golden["atari_pixel_change"])
+    assert_close(list(map(pixel_change, states, states[1:])), golden["atari_pixel_change"])

@@ -13,7 +13,7 @@ from tests.unreal.fixtures import gym_config
 from tfdist.envs import hosting
 from tfdist.envs.factory import find_spec
 from tfdist.errors import UserError
-from tfdist.rl.rollouts import Actor
+from tfdist.rl.environments import TrackedEnv
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment, make_hosted_environment
 
@@ -33,7 +33,7 @@ def test_a_programs_own_atari_id_plays_the_same_in_a_child(monkeypatch):
     spec = dataclasses.replace(find_spec("Breakout-v0"), id="ShortBreakout-v0", max_episode_steps=100)
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
     config = BREAKOUT.replace(env_name=spec.id, num_actions=6)
-    here, there = Actor(make_environment(config), 3), Actor(make_hosted_environment(config), 3)
+    here, there = TrackedEnv(make_environment(config), 3), TrackedEnv(make_hosted_environment(config), 3)
     scores = []
     with contextlib.closing(there):
         assert there.env.action_space.n == 6

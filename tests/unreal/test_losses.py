@@ -8,16 +8,16 @@ import tensorflow as tf
 
 from tests.unreal.fixtures import CONV1, DENSE, make_learner, random_weights
 from tfdist.unreal import losses
-from tfdist.unreal.batch import Batch, RewardSample, Sequence
+from tfdist.unreal.batch import RewardSample, Segment, UnrealBatch
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.network import LSTM_NAMES, UnrealNetwork, names
+from tfdist.unreal.network import LSTM_NAMES, make_network, names
 
 STEPS = 4
 
 
 def sequence(rewards, length, terminal=False, rng=None):
     rng = rng or np.random.default_rng(0)
-    return Sequence(
+    return Segment(
         rng.integers(256, size=(STEPS + 1, 84, 84, 3), dtype=np.uint8),
         rng.random((STEPS + 1, 5), np.float32),
         np.array([1, 0, 3, 2], np.int32),
@@ -78,7 +78,7 @@ def test_initial_weights():
 
 
 def by_definition(params, batch, config):
-    network, corrected = UnrealNetwork.of(config), config.corrected
+    network, corrected = make_network(config), config.corrected
 
     def errors(sequence, state, head, gamma, fresh_bootstrap):
         outputs, length = [], int(sequence.length)
@@ -123,7 +123,7 @@ def assert_same(actual, expected):
 def random_batch(config, terminal=False):
     rng = np.random.default_rng(1)
     frames = rng.integers(256, size=(3, 84, 84, 3), dtype=np.uint8)
-    return Batch(
+    return UnrealBatch(
         sequence(rng.normal(size=STEPS), 3, terminal, rng),
         tuple(rng.random((2, 256), np.float32)),
         sequence(rng.random((STEPS, 20, 20)) / 10, 2, terminal, rng) if config.use_pixel_change else None,
@@ -141,8 +141,8 @@ def test_padded_batch_against_the_definition(corrected, terminal):
         tape.watch(params)
         terms = by_definition(params, batch, config)
         total = sum(terms.values())
-    learner, replica = make_learner(config, arrays, "auto")
-    gradient, numbers = learner.gradient(batch, step=0)
+    learner, replica, _ = make_learner(config, arrays, "auto")
+    gradient, _, numbers = learner.gradients(losses.UnrealLoss.inputs(batch, config.gamma, config.entropy_beta))
     assert_same(numbers | replica.layout.unpack_arrays(gradient), terms | tape.gradient(total, params))
 
 
@@ -157,14 +157,12 @@ def test_padded_batch_against_the_definition(corrected, terminal):
 )
 def test_both_kinds_of_kernel_act_and_update_alike(flags):
     config = UnrealConfig(num_actions=4, grad_norm_clip=0.5, **flags)
-    arrays, batch, results = UnrealNetwork.of(config).initial_weights(3), random_batch(config), []
+    arrays, batch, results = make_network(config).initial_weights(3), random_batch(config), []
     for kernels in ("auto", "tensorflow"):
-        learner, replica = make_learner(config, arrays, kernels)
-        gradient, numbers = learner.gradient(batch, step=0)
-        learner.apply(gradient, learning_rate=0.1)
+        learner, replica, step = make_learner(config, arrays, kernels)
+        numbers = learner.apply(learner.gradients(losses.UnrealLoss.inputs(batch, 0.99, 0.001)), rate=0.1)
         change = replica.weights.numpy() - replica.layout.pack_arrays(arrays)
-        learner.synchronise()
-        (outputs,) = learner.act([(batch.rollout.frames[0], batch.rollout.action_reward[0], *batch.state)])
+        outputs = step(batch.rollout.frames[:1], batch.rollout.action_reward[:1], *(x[None] for x in batch.state))
         results.append({**numbers, "change": change, **dict(zip("pvch", outputs, strict=True))})
         # The mean square is still about 1, so the step is the clipped gradient's, times 0.1 / sqrt(0.99 + 0.1).
         assert np.linalg.norm(change) == pytest.approx(0.5 * 0.1 / math.sqrt(1.09), rel=0.01)

@@ -9,10 +9,8 @@ from PIL import Image
 
 from tests.helpers import save_with_tf1, tfdist
 from tests.unreal.fixtures import CONV1, POLICY, gym_config, random_weights
-from tfdist.rl.rollouts import Actor
-from tfdist.unreal.agent import Agent
+from tfdist import load_model
 from tfdist.unreal.environment import make_environment
-from tfdist.unreal.network import UnrealNetwork
 from tfdist.unreal.viewers import display, panels, visualize
 
 WHITE, PINK, BLUE = (255, 255, 255), (255, 192, 192), (128, 128, 255)
@@ -38,7 +36,7 @@ def count(pixels, colour):
 def test_panels():
     cells = np.zeros((20, 20))
     cells[1, 2] = 0.2
-    view = panels.View(
+    view = panels.PanelContents(
         np.full((84, 84, 3), 9.0), 3, np.array([0.25, 0.75]), [1.0] * 50, (cells, cells * 10), ([0.1, 0.6, 0.3], 2)
     )
     picture = panels.draw(view)
@@ -84,16 +82,13 @@ def test_the_window_shows_the_picture_until_it_is_closed(run_dir, monkeypatch):
     assert shown == [("UNREAL", (0, 255, 0)), ("UNREAL", (0, 0, 0))]
 
 
-def test_each_episode_starts_from_nothing():
+def test_each_episode_starts_from_nothing(run_dir):
     class SameEveryTime(gymnasium.Wrapper):
         def reset(self, **_):
             return self.env.reset(seed=0)
 
-    config = gym_config("Jackpot")
-    agent = Agent(UnrealNetwork(4), random_weights(), np.random.default_rng(0), "auto", clip_rewards=True)
-    first, *_, next_first = itertools.islice(
-        display.play(agent, Actor(SameEveryTime(make_environment(config)), 0), config), 8
-    )
+    env = SameEveryTime(make_environment(gym_config("Jackpot")))
+    first, *_, next_first = itertools.islice(display.play(load_model(run_dir), env, seed=0), 8)
     assert first.values[-1] == next_first.values[-1]
     np.testing.assert_array_equal(first.reward_prediction[0], next_first.reward_prediction[0])
 

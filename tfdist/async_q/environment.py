@@ -102,7 +102,7 @@ def _shows_the_screen(config: AsyncQConfig) -> bool:
 
 def _grey_frames(part: parts.Part, config: AsyncQConfig) -> Preprocessing:
     """An RGB frame becomes one grey plane. Any other channels are planes of their own."""
-    to_bytes = steps.Grey() if part.image and part.image.channels == 3 else steps.Truncate()
+    to_bytes = steps.Grey() if part.image and part.image.channels == 3 else steps.TruncatePixels()
     resize = steps.Resize(config.screen_height, config.screen_width, config.resize_filter)
     return Preprocessing([part], [to_bytes, resize, steps.Stack(config.history_length)])
 

@@ -63,16 +63,16 @@ def _apply(step: steps.FrameStep, x: tf.Tensor) -> tf.Tensor:
     match step:
         case steps.Grey():
             planes = [steps.luminance(x[..., first : first + 3]) for first in range(0, x.shape[3], 3)]
-            return _apply(steps.Truncate(), tf.stack(planes, axis=3) + _ROUNDING_ERROR)
-        case steps.Truncate():
+            return _apply(steps.TruncatePixels(), tf.stack(planes, axis=3) + _ROUNDING_ERROR)
+        case steps.TruncatePixels():
             return tf.cast(tf.floor(x), tf.uint8)
-        case steps.Round():
+        case steps.RoundPixels():
             return tf.cast(tf.round(x), tf.uint8)
         case steps.NewestRgb(channels):
             return tf.concat([x[..., -1:]] * 3, axis=3) if channels == 1 else x[..., -channels:][..., :3]
         case steps.Resize():
             resized = _resize(tf.cast(x, tf.float32), step)
-            return _apply(steps.Round(), resized) if x.dtype == tf.uint8 else resized
+            return _apply(steps.RoundPixels(), resized) if x.dtype == tf.uint8 else resized
         case steps.Flatten():
             return x[..., None]
         case steps.Scale(divisor):

@@ -1,10 +1,9 @@
-"""Any of UNREAL's worlds, as its network sees it."""
+"""The maze, a DeepMind Lab level or a Gymnasium environment, as UNREAL's network sees it."""
 
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from tfdist.envs.factory import closing_on_error, find_spec, is_atari, is_doom, make_env
@@ -15,10 +14,12 @@ from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.envs.preprocessing.wrapper import preprocess
 from tfdist.envs.wrappers.game_rules import GameRules, numbered_actions
 from tfdist.errors import UserError
-from tfdist.unreal import frames
 from tfdist.unreal.config import AgentSettings
 
 MAZE = "tfdist/Maze-v0"
+FRAME_SHAPE = (84, 84, 3)
+# An `Observation` as a NumPy record, which is how a batched environment and a trajectory hold it.
+OBSERVATION = np.dtype([("frame", np.float32, FRAME_SHAPE), ("action", np.int32), ("reward", np.float32)])
 
 
 class Observation(NamedTuple):
@@ -27,18 +28,6 @@ class Observation(NamedTuple):
     frame: np.ndarray
     action: int = 0
     reward: float = 0.0
-
-    def action_reward(self, num_actions: int, clip: bool) -> np.ndarray:
-        """The LSTM's extra input."""
-        row = np.zeros(num_actions + 1, np.float32)
-        row[self.action] = 1
-        row[-1] = clipped(self.reward) if clip else self.reward
-        return row
-
-
-def clipped(reward: float) -> float:
-    """The reward, limited to [-1, 1]."""
-    return max(-1.0, min(1.0, reward))
 
 
 def env_id(settings: AgentSettings) -> str:
@@ -52,7 +41,7 @@ def action_repeat(settings: AgentSettings) -> int:
 
 
 def make_environment(settings: AgentSettings) -> gymnasium.Env:
-    """Observes an `Observation`, and renders the image behind its frame."""
+    """An environment that observes an `Observation`, and renders the image from which its frame was made."""
     name = env_id(settings)
     with closing_on_error(env := _open(settings, name)):
         part = parts.main_image(env, "grid_within_255" if settings.old_reading else "lenient")
@@ -67,7 +56,7 @@ def make_environment(settings: AgentSettings) -> gymnasium.Env:
 def rgb_frames(part: parts.Part) -> Preprocessing:
     """Of a stack the network gets the newest frame, since its LSTM has seen the others. Nothing is rounded."""
     assert part.image is not None
-    return Preprocessing([part], [steps.NewestRgb(part.image.channels), steps.Resize(*frames.SHAPE[:2], "opencv")])
+    return Preprocessing([part], [steps.NewestRgb(part.image.channels), steps.Resize(*FRAME_SHAPE[:2], "opencv")])
 
 
 def make_hosted_environment(settings: AgentSettings) -> gymnasium.Env:
@@ -82,7 +71,7 @@ def make_hosted_environment(settings: AgentSettings) -> gymnasium.Env:
 
 
 def _make_in_child(settings: AgentSettings, spec: EnvSpec) -> gymnasium.Env:
-    import ale_py  # noqa: F401 (it registers its ids, which the parent may have changed)
+    import ale_py  # noqa: F401 (it registers its ids first, so that the parent's spec replaces its own)
 
     gymnasium.registry[spec.id] = spec
     return make_environment(settings.replace(env_name=spec.id))
@@ -105,10 +94,11 @@ def _open(settings: AgentSettings, name: str) -> gymnasium.Env:
 
 
 class _WithLastStep(gymnasium.Wrapper):
+    """Adds the last action and reward to the frame, since the LSTM reads them too."""
+
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
-        reward = spaces.Box(-np.inf, np.inf, (), np.float64)
-        self.observation_space = spaces.Tuple([env.observation_space, env.action_space, reward])
+        self.observation_space = gymnasium.Space((), OBSERVATION)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Observation, dict]:
         frame, info = self.env.reset(seed=seed, options=options)

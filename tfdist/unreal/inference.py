@@ -13,17 +13,16 @@ from tfdist.envs.preprocessing.parts import Part
 from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.envs.preprocessing.wrapper import is_up_to_date, with_preprocessing
 from tfdist.errors import UserError
+from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
 from tfdist.rl import acting, evaluation
 from tfdist.rl.model import Model, Serving, Trial
 from tfdist.rl.preprocessing import preprocess
-from tfdist.unreal import frames as framing
-from tfdist.unreal.agent import Agent
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.environment import action_repeat, env_id, make_environment, rgb_frames
-from tfdist.unreal.experience import zero_state
+from tfdist.unreal.environment import FRAME_SHAPE, action_repeat, env_id, make_environment, rgb_frames
 from tfdist.unreal.legacy import checkpoints
-from tfdist.unreal.network import UNITS, UnrealNetwork, names
+from tfdist.unreal.network import UNITS, make_network, names
+from tfdist.unreal.policy import STATE_SIZE, UnrealPolicy
 
 _MAX_EPISODE_STEPS = 10_000  # The maze has no limit of its own.
 
@@ -43,7 +42,7 @@ class UnrealModel(Model[UnrealConfig]):
         if checkpoint.command is None:  # The original's agents learnt to act on unclipped rewards.
             config = config.with_defaults(corrected=False)
         super().__init__(checkpoint, checkpoints.fitted(config.with_env_type(), checkpoint))
-        self.network = UnrealNetwork.of(self.config)
+        self.network = make_network(self.config)
         self.weights = checkpoint.take(self.network.blank_weights())
 
     @classmethod
@@ -64,12 +63,13 @@ class UnrealModel(Model[UnrealConfig]):
             `probs` [T, A], `values` [T], and the `state` after the last frame, as (c, h) of [1, 256] each.
         """
         frames, action_reward = np.asarray(frames, np.float32), np.asarray(action_reward, np.float32)
-        if frames.shape[1:] != framing.SHAPE or not len(frames):
+        if frames.shape[1:] != FRAME_SHAPE or not len(frames):
             raise UserError(f"frames must be [T, 84, 84, 3] with T at least 1, not {list(frames.shape)}")
         wanted = [len(frames), self.network.num_actions + 1]
         if list(action_reward.shape) != wanted:
             raise UserError(f"action_reward must be {wanted}, not {list(action_reward.shape)}")
-        parts = [np.asarray(part, np.float32).reshape(1, -1) for part in (zero_state() if state is None else state)]
+        given = np.zeros((2, UNITS)) if state is None else state
+        parts = [np.asarray(part, np.float32).reshape(1, -1) for part in given]
         if [part.size for part in parts] != [UNITS] * 2:
             raise UserError(f"state must be (c, h) of {UNITS} numbers each")
         outputs = self._run(frames=frames, action_reward=action_reward, c=parts[0], h=parts[1])
@@ -95,17 +95,18 @@ class UnrealModel(Model[UnrealConfig]):
             config = config.overridden(env_name=trial.env_name).inherit(self.checkpoint.settings, same_run=True)
             if config.env_type == "maze":
                 config = config.with_defaults(env_type="gym")
-        agent = Agent(
-            self.network, self.weights, np.random.default_rng(trial.seed), config.kernels, clip_rewards=config.corrected
-        )
-        outcomes = evaluation.play(
-            make_environment(config), agent.new_policy, trial, _MAX_EPISODE_STEPS, self.statistics
-        )
+        env, policy = make_environment(config), self.policy(trial.seed, clip_rewards=config.corrected)
+        outcomes = evaluation.play_episodes(env, policy, trial, _MAX_EPISODE_STEPS, self.statistics, STATE_SIZE)
         return evaluation.summarise(list(outcomes), env_id(config))
+
+    def policy(self, seed: int, *, clip_rewards: bool) -> UnrealPolicy:
+        """The network as the policy of a collector with one row."""
+        step = Compiler(self.network, self.config.kernels).predictor(self.network.step, lambda: self.weights)
+        return UnrealPolicy(step, self.network.num_actions, [np.random.default_rng(seed)], clip_rewards=clip_rewards)
 
     def serving(self) -> Serving:
         inputs = {
-            "frames": tf.TensorSpec([None, *framing.SHAPE], tf.uint8),
+            "frames": tf.TensorSpec([None, *FRAME_SHAPE], tf.uint8),
             "action_reward": tf.TensorSpec([None, self.network.num_actions + 1]),
             "c": tf.TensorSpec([1, UNITS]),
             "h": tf.TensorSpec([1, UNITS]),
@@ -116,7 +117,7 @@ class UnrealModel(Model[UnrealConfig]):
         """The state is the LSTM's c and h, and then the last action."""
         config = self.config
         if config.env_type == "lab":  # Every level has these frames, so Lab need not be installed.
-            screen = Part((), framing.SHAPE, "uint8", layout=ImageLayout(0, 3, False))
+            screen = Part((), FRAME_SHAPE, "uint8", layout=ImageLayout(0, 3, False))
             config = config.replace(**rgb_frames(screen).as_settings())
         elif not is_up_to_date(config, self.checkpoint.settings):
             with make_environment(config) as env:
@@ -129,7 +130,7 @@ class UnrealModel(Model[UnrealConfig]):
         distribution = acting.one_choice(self.network.num_actions, config.first_action)
         return self.as_trained(
             acting.Acting(
-                policy, distribution, preprocessing.parts, 2 * UNITS + 1, takes_reward=True, left_out=left_out
+                policy, distribution, preprocessing.parts, STATE_SIZE + 1, takes_reward=True, left_out=left_out
             )
         )
 

@@ -4,18 +4,18 @@ Frames are [N, 84, 84, 3], from 0 to 255. `action_reward` rows are the previous 
 """
 
 import math
-from typing import Any, Self
+from typing import Any
 
 from tfdist.nn import init, ops
 from tfdist.nn.layers import LSTM, Conv2D, Conv2DTranspose, Dense
 from tfdist.nn.layout import Params
 from tfdist.nn.network import Network
 from tfdist.unreal.config import AgentSettings
-from tfdist.unreal.frames import SHAPE as FRAME_SHAPE
+from tfdist.unreal.environment import FRAME_SHAPE
 
-SCOPE = "net_-1"  # The original's shared network. Its threads' copies count from 0.
+SCOPE = "net_-1"  # The scope of the original's shared network. Its threads' copies are net_0, net_1 and so on.
 UNITS = 256
-RP_FRAMES = 3
+RP_FRAMES = 3  # The frames that reward prediction sees.
 LSTM_NAMES = (f"{SCOPE}/base_lstm/basic_lstm_cell/kernel", f"{SCOPE}/base_lstm/basic_lstm_cell/bias")
 
 
@@ -65,23 +65,12 @@ class UnrealNetwork(Network):
         if reward_prediction:
             self.rp_dense = dense("rp_fc", "rp_fc1", RP_FRAMES * features, 3)
 
-    @classmethod
-    def of(cls, settings: AgentSettings) -> Self:
-        """The network that complete settings describe."""
-        assert settings.num_actions is not None
-        return cls(
-            settings.num_actions,
-            pixel_control=settings.use_pixel_change,
-            reward_prediction=settings.use_reward_prediction,
-            action_input=settings.action_input,
-        )
-
     def features(self, params: Params, frames: Any) -> Any:
         """The convolutions that every task shares."""
         return self.conv2(params, self.conv1(params, frames))
 
     def lstm_inputs(self, params: Params, features: Any, action_reward: Any) -> Any:
-        """Everything up to the recurrence. Rows are independent, so several sequences can go through together."""
+        """Everything up to the recurrence. Rows are independent, so several segments can go through together."""
         hidden = self.dense(params, features)
         return ops.concat([hidden, action_reward], axis=1) if self.action_input else hidden
 
@@ -99,3 +88,14 @@ class UnrealNetwork(Network):
     def reward_logits(self, params: Params, features: Any) -> Any:
         """For a zero, a positive and a negative reward, [1, 3], from the features of three frames, oldest first."""
         return self.rp_dense(params, ops.reshape(features, [1, -1]))
+
+
+def make_network(settings: AgentSettings) -> UnrealNetwork:
+    """The network that the settings describe, once the number of actions is known."""
+    assert settings.num_actions is not None
+    return UnrealNetwork(
+        settings.num_actions,
+        pixel_control=settings.use_pixel_change,
+        reward_prediction=settings.use_reward_prediction,
+        action_input=settings.action_input,
+    )

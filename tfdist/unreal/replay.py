@@ -1,58 +1,73 @@
-"""One actor's recent steps, from which the auxiliary tasks draw."""
+"""One actor's recent steps, from which the auxiliary tasks draw.
 
+It is separate from `tfdist.rl.replay` because it has to draw exactly as the original does, quirks included.
+"""
+
+import cv2
 import numpy as np
 
-from tfdist.unreal import frames
-from tfdist.unreal.batch import RewardSample, Sequence, reward_class
-from tfdist.unreal.environment import Observation, clipped
+from tfdist.unreal.batch import RewardSample, Rollout, Segment, action_reward, reward_class
+from tfdist.unreal.environment import FRAME_SHAPE
 from tfdist.unreal.network import RP_FRAMES
 
+_CELLS = (20, 20)
 
-class Replay:
-    """A ring of records: an observation as uint8, the action taken there, and what came of it.
 
-    Rewards are clipped. Sample it only when it is full.
+def pixel_change(frame_tm1: np.ndarray, frame_t: np.ndarray) -> np.ndarray:
+    """The mean absolute change, from 0 to 1, in each 4x4 cell of the central 80x80 pixels."""
+    cells = cv2.resize(cv2.absdiff(frame_t[2:-2, 2:-2], frame_tm1[2:-2, 2:-2]), _CELLS, interpolation=cv2.INTER_AREA)
+    return cells @ np.full(3, 1 / (3 * 255), np.float32)
+
+
+class AuxiliaryReplay:
+    """A ring of records. Each holds an observation as bytes, the action taken there, and its clipped reward.
+
+    Draw from it only when it is full.
+
+    Attributes:
+        dropped: How many steps `add` has refused.
     """
 
     def __init__(self, capacity: int, num_actions: int, pixel_changes: bool) -> None:
         self._capacity = capacity
         self._num_actions = num_actions
-        self._added = 0
-        self._frames = np.zeros((capacity, *frames.SHAPE), np.uint8)
+        self._added = self.dropped = 0
+        self._frames = np.zeros((capacity, *FRAME_SHAPE), np.uint8)
         self._action_reward = np.zeros((capacity, num_actions + 1), np.float32)
         self._actions = np.zeros(capacity, np.int32)
         self._rewards = np.zeros(capacity, np.float32)
         self._terminals = np.zeros(capacity, bool)
         self._truncations = np.zeros(capacity, bool)
         self._allowed = np.ones((capacity, num_actions), bool)
-        self._changes = np.zeros((capacity if pixel_changes else 0, *frames.CELLS), np.float32)
+        self._changes = np.zeros((capacity if pixel_changes else 0, *_CELLS), np.float32)
 
     def __len__(self) -> int:
         return min(self._added, self._capacity)
 
-    def add(
-        self,
-        before: Observation,
-        after: Observation,
-        terminal: bool,
-        truncated: bool = False,
-        allowed: np.ndarray | None = None,
-    ) -> bool:
-        """Records a step, unless it ends an episode of one step, which is no use as a sequence. Says whether it did."""
-        slot = self._added % self._capacity
-        if terminal and self._terminals[slot - 1]:
-            return False
-        self._frames[slot] = before.frame + 0.5  # The cast truncates.
-        self._action_reward[slot] = before.action_reward(self._num_actions, clip=True)
-        self._actions[slot], self._rewards[slot], self._terminals[slot] = after.action, clipped(after.reward), terminal
-        self._truncations[slot] = truncated
-        self._allowed[slot] = True if allowed is None else allowed
-        if len(self._changes):
-            self._changes[slot] = frames.pixel_change(before.frame, after.frame)
-        self._added += 1
-        return True
+    @property
+    def room(self) -> int:
+        """How many more records it takes before it is full."""
+        return self._capacity - len(self)
 
-    def sequence(self, rng: np.random.Generator, steps: int, *, pixel_changes: bool, corrected: bool) -> Sequence:
+    def add(self, rollout: Rollout) -> None:
+        """Records the steps. An episode of a single step is dropped, since no segment could be drawn from it."""
+        seen, slots = rollout.observations, self._slots(np.arange(rollout.length))
+        if rollout.ended and rollout.length == 1 and self._terminals[slots[0] - 1]:
+            self.dropped += 1
+            return
+        frames = seen["frame"]
+        for t, slot in enumerate(slots.tolist()):
+            self._frames[slot] = frames[t] + 0.5  # The cast truncates, so this rounds.
+            if len(self._changes):
+                self._changes[slot] = pixel_change(frames[t], frames[t + 1])
+        self._action_reward[slots] = action_reward(seen[:-1], self._num_actions, clip=True)
+        self._actions[slots], self._rewards[slots] = seen["action"][1:], seen["reward"][1:].clip(-1, 1)
+        self._allowed[slots] = True if rollout.allowed is None else rollout.allowed[:-1]
+        self._terminals[slots] = self._truncations[slots] = False
+        self._terminals[slots[-1]], self._truncations[slots[-1]] = rollout.ended, rollout.truncated
+        self._added += rollout.length
+
+    def segment(self, rng: np.random.Generator, steps: int, *, pixel_changes: bool, corrected: bool) -> Segment:
         """Up to `steps` consecutive steps of one episode, with their rewards or their pixel changes.
 
         The original keeps the last record for the bootstrap even when it is terminal, so that an episode's last step
@@ -65,7 +80,7 @@ class Replay:
         ends = np.flatnonzero(self._terminals[slots[:-1]])
         terminal = corrected and len(ends) > 0 and not self._truncations[slots[ends[0]]]
         length = ends[0] + terminal if len(ends) else steps
-        return Sequence(
+        return Segment(
             self._frames[slots],
             self._action_reward[slots],
             self._actions[slots[:-1]],
@@ -90,5 +105,5 @@ class Replay:
         return RewardSample(self._frames[slots], np.array(reward_class(self._rewards[self._slots(age)]), np.int32))
 
     def _slots(self, ages: int | np.ndarray) -> np.ndarray:
-        """Where the records lie, counted from the oldest."""
+        """Where the records of these ages lie in the ring. Age 0 is the oldest, and so the next to be overwritten."""
         return np.asarray((self._added + ages) % self._capacity)

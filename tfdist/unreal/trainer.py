@@ -11,6 +11,7 @@ from tfdist.console import log, show
 from tfdist.envs.preprocessing.wrapper import describe_reading, with_preprocessing
 from tfdist.nn.optimizers import RMSProp
 from tfdist.rl import episodes
+from tfdist.rl.learner import GRADIENT_NORM
 from tfdist.rl.system import GymnasiumSystem
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook
@@ -18,13 +19,13 @@ from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
 from tfdist.training.train import train
-from tfdist.unreal import defaults, frames
+from tfdist.unreal import defaults
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.environment import make_environment
+from tfdist.unreal.environment import FRAME_SHAPE, make_environment
 from tfdist.unreal.inference import UnrealModel
 from tfdist.unreal.legacy import checkpoints
 from tfdist.unreal.legacy.console import ConsoleHook
-from tfdist.unreal.network import UnrealNetwork
+from tfdist.unreal.network import make_network
 from tfdist.unreal.worker import GROUP, UnrealWorker
 
 _TAGS = {
@@ -33,7 +34,7 @@ _TAGS = {
     "pc": "loss/pixel_control",
     "vr": "loss/value_replay",
     "rp": "loss/reward_prediction",
-    "gradient_norm": "gradient_norm",
+    GRADIENT_NORM: "gradient_norm",
 }
 _RECENT_EPISODES = 20
 
@@ -57,7 +58,7 @@ class Unreal(GymnasiumSystem[UnrealConfig]):
         if checkpoint is not None:
             config = checkpoints.fitted(config, checkpoint)
         with make_environment(config) as env:
-            log.info(describe_reading(env, frames.SHAPE))
+            log.info(describe_reading(env, FRAME_SHAPE))
             config = config.replace(num_actions=int(env.get_wrapper_attr("action_space").n))
             config = with_preprocessing(config, env)
         show(f"checkpoint loaded: {checkpoint.path}" if checkpoint else "Could not find old checkpoint")
@@ -65,7 +66,7 @@ class Unreal(GymnasiumSystem[UnrealConfig]):
 
     @classmethod
     def groups(cls, config: UnrealConfig) -> Sequence[Group]:
-        weights = UnrealNetwork.of(config).initial_weights(config.seed)
+        weights = make_network(config).initial_weights(config.seed)
         optimizer = RMSProp(config.rmsp_alpha, epsilon=config.rmsp_epsilon)
         # The original's optimiser class was RMSPropApplier, and named its slots after itself.
         on_ps, slot_name = config.exchange_period == 1, "{variable}/{slot}Applier"

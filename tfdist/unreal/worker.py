@@ -1,95 +1,141 @@
 """A worker's share of the actors, and the unit of work that trains with them."""
 
 import collections
-import math
 from typing import Any
+
+import numpy as np
 
 from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.envs.wrappers import normalisation
-from tfdist.rl.findings import Actors
-from tfdist.rl.rollouts import allowed_for
+from tfdist.errors import UserError
+from tfdist.nn.compiler import Compiler
+from tfdist.rl.collector import Collector, Trajectory
+from tfdist.rl.environments import EnvList
+from tfdist.rl.learner import Gradients, Learner
+from tfdist.unreal.batch import Rollout, UnrealBatch
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.environment import make_environment, make_hosted_environment
-from tfdist.unreal.experience import Experience
-from tfdist.unreal.learner import Learner, Rows
+from tfdist.unreal.environment import OBSERVATION, make_environment, make_hosted_environment
+from tfdist.unreal.losses import UnrealLoss
+from tfdist.unreal.network import UNITS, make_network
+from tfdist.unreal.policy import STATE_SIZE, UnrealPolicy
+from tfdist.unreal.replay import AuxiliaryReplay
 
 GROUP = "network"
-_FILL_STEPS = 1000  # Over all actors in one unit, so that a stop need not wait for the buffers to fill.
-_PROBE_STEPS = 100
+_FILL_STEPS = 1000  # A unit fills for about this many steps, so that a stop need not wait for full replays.
+_HOPELESS_DROPS = 1000
+_PROBE_STEPS = 100  # The original prints its first thread's policy and value this often.
 
 
 class UnrealWorker(Worker[UnrealConfig]):
-    """Runs rounds: the actors roll out side by side on one snapshot of the weights, then each makes its update."""
+    """Each row of its batched environment is one of the original's threads, with its own replay and generator.
+
+    It trains in rounds. Several rows collect a rollout side by side, and then each rollout makes one update.
+    """
 
     def __init__(self, config: UnrealConfig, context: WorkerContext) -> None:
         super().__init__(config, context)
         share = max(1, len(range(context.index, config.parallel_size, context.count)))
-        self._width = min(share, config.exchange_period)
+        self._turns = collections.deque(range(share))
+        self._round_size = min(share, config.exchange_period)
+        self._rngs = context.rng.spawn(share)
+        self._first_rows_steps = 0
+
         make = make_hosted_environment if config.num_workers == 0 and context.count > 1 else make_environment
-        self._actors = Actors()
-        experiences = [
-            Experience(config, context.closing(make(config)), rng, self._actors.add) for rng in context.rng.spawn(share)
-        ]
-        self._learner = Learner(config, context.replicas[GROUP])
-        # On an empty batch, so that compiling counts as start-up. Every unit overwrites the replica first.
-        self._learner.apply(self._learner.gradient(experiences[0].batch(), step=0)[0], learning_rate=0.0)
-        self._experiences = collections.deque(experiences)
-        self._probed = experiences[0] if context.index == 0 else None
+        seeds = [int(rng.integers(2**31)) for rng in self._rngs]
+        self._envs = EnvList((context.closing(make(config)) for _ in seeds), seeds)
+        network, replica = make_network(config), context.replicas[GROUP]
+        compiler, self._num_actions = Compiler(network, config.kernels), network.num_actions
+        self._predictor = compiler.predictor(network.step, replica.snapshot)
+        policy = UnrealPolicy(self._predictor, self._num_actions, self._rngs, clip_rewards=config.corrected)
+        self._collector = Collector(self._envs, policy, STATE_SIZE)
+        capacity = config.experience_history_size if config.replays else 0
+        self._replays = [AuxiliaryReplay(capacity, self._num_actions, config.use_pixel_change) for _ in seeds]
+        loss = UnrealLoss(network, config.gamma_pc, config.pixel_change_lambda, corrected=config.corrected)
+        self._learner = Learner(loss, compiler, replica, max_norm=config.grad_norm_clip)
+
+        # An update on an empty rollout compiles the learner during start-up. Each unit overwrites the replica anyway.
+        empty = Rollout(np.zeros(1, OBSERVATION))
+        self._learner.apply(self._gradients(0, empty, np.zeros(STATE_SIZE, np.float32), step=0), rate=0.0)
 
     def train(self, step: int, statistics: normalisation.Statistics | None = None) -> dict[str, Any]:
-        """Makes `exchange_period` updates from the global step `step`, or goes on filling the replay buffers.
+        """Makes `exchange_period` updates from the global step `step`, or goes on filling the replays.
 
         Returns:
-            `steps` taken for learning; the numbers of each of the `updates`; the `episodes` that ended, as (steps so
-            far, score, length, success); `probes` of the first actor, as (its own steps, probabilities, value); how
-            many buffers were `filled`, and how many records they `dropped`; and the actors' `findings`.
+            `steps` taken for learning; the reports of the `updates`; the `episodes` that ended, as (steps so far,
+            score, length, success); `probes` of the first actor, as (its own steps, probabilities, value); how many
+            replays were `filled`, and how many records they `dropped`; and the environments' `findings`.
         """
-        self._actors.begin_unit(statistics)
+        self._envs.begin_unit(statistics)
+        self._predictor.refresh()
         result: dict[str, Any] = {"steps": 0, "updates": [], "episodes": [], "probes": [], "filled": 0}
-        dropped = sum(experience.dropped for experience in self._experiences)
-        if all(experience.ready for experience in self._experiences):
-            while (left := self.config.exchange_period - len(result["updates"])) > 0:
-                self._round(min(left, self._width), step, result)
-        else:
+        dropped = sum(replay.dropped for replay in self._replays)
+        if any(replay.room for replay in self._replays):
             result["filled"] = self._fill()
-        result["findings"] = self._actors.findings()
-        return result | {"dropped": sum(experience.dropped for experience in self._experiences) - dropped}
+        else:
+            while (left := self.config.exchange_period - len(result["updates"])) > 0:
+                self._round(min(left, self._round_size), step, result)
+        result["findings"] = self._envs.findings()
+        return result | {"dropped": sum(replay.dropped for replay in self._replays) - dropped}
 
-    def _act(self, experiences: list[Experience]) -> Rows:
-        allowed = allowed_for([experience.actor for experience in experiences])
-        return self._learner.act([experience.inputs() for experience in experiences], allowed)
+    def _collect(self, rows: list[int], steps: int) -> tuple[Trajectory, list[Rollout]]:
+        """Plays each row for `steps` steps or to the end of its episode, and adds them to its replay."""
+        trajectory = self._collector.collect(steps, rows, until_end=True)
+        rollouts = [Rollout.of(trajectory, n) for n in range(len(rows))]
+        if self.config.replays:
+            for row, rollout in zip(rows, rollouts, strict=True):
+                self._replays[row].add(rollout)
+        return trajectory, rollouts
 
     def _fill(self) -> int:
-        """Returns how many buffers this filled."""
-        self._learner.synchronise()
-        experiences = [experience for experience in self._experiences if not experience.ready][: self._width]
-        for _ in range(math.ceil(_FILL_STEPS / len(experiences))):
-            if not (filling := [experience for experience in experiences if not experience.ready]):
-                break
-            outputs = self._act(filling)
-            for experience, (probabilities, _, c, h) in zip(filling, outputs, strict=True):
-                experience.fill(probabilities, (c, h))
-        return sum(experience.ready for experience in experiences)
+        """Plays without learning, and returns how many replays became full. Learning begins with a new episode."""
+        replays, taken = self._replays, 0
+        chosen = [row for row, replay in enumerate(replays) if replay.room][: self._round_size]
+        while taken < _FILL_STEPS and (rows := [row for row in chosen if replays[row].room]):
+            _, rollouts = self._collect(rows, min(self.config.local_t_max, *(replays[row].room for row in rows)))
+            for row, rollout in zip(rows, rollouts, strict=True):
+                taken += rollout.length
+                if rollout.ended or not replays[row].room:
+                    self._collector.reset([row])
+                if len(replays[row]) == 1 and replays[row].dropped >= _HOPELESS_DROPS:
+                    name = self.config.env_name
+                    raise UserError(f"every episode of {name} ends at its first step, so nothing can be replayed")
+        return sum(not replays[row].room for row in chosen)
 
     def _round(self, size: int, step: int, result: dict[str, Any]) -> None:
-        experiences = list(self._experiences)[:size]
-        self._experiences.rotate(-size)
-        self._learner.synchronise()
-        for experience in experiences:
-            experience.begin_rollout()
-        while rolling := [experience for experience in experiences if experience.rolling]:
-            outputs = self._act(rolling)
-            for experience, (probabilities, value, c, h) in zip(rolling, outputs, strict=True):
-                if experience is self._probed and experience.steps % _PROBE_STEPS == 0:
-                    result["probes"].append((experience.steps, probabilities, value))
-                experience.act(probabilities, (c, h))
-        updates = []  # Like the original's threads, each takes its gradient at the weights that it acted with.
-        for experience in experiences:
-            batch = experience.batch()
-            now = step + result["steps"] * self.context.count  # As if the other workers have come as far as this one.
-            updates.append((*self._learner.gradient(batch, now), self.config.learning_rate(now)))
-            result["steps"] += int(batch.rollout.length)
-            if experience.episode is not None:
-                result["episodes"].append((result["steps"], *experience.episode))
-        for gradient, terms, learning_rate in updates:
-            result["updates"].append({**terms, "gradient_norm": self._learner.apply(gradient, learning_rate)})
+        rows = list(self._turns)[:size]
+        self._turns.rotate(-size)
+        trajectory, rollouts = self._collect(rows, self.config.local_t_max)
+        assert trajectory.states is not None
+        updates = []  # As in the original's threads, each gradient is taken at the weights that chose its actions.
+        for n, (row, rollout) in enumerate(zip(rows, rollouts, strict=True)):
+            # The schedules assume that every other worker has come as far in its unit as this one.
+            now = step + result["steps"] * self.context.count
+            gradients = self._gradients(row, rollout, trajectory.states[0, n], now)
+            updates.append((gradients, self.config.learning_rate(now)))
+            result["steps"] += rollout.length
+            if rollout.ended:
+                result["episodes"] += [(result["steps"], *episode) for episode in self._collector.reset([row])]
+            if row == 0 and self.context.index == 0:
+                result["probes"] += self._probes(trajectory, n, rollout.length)
+        self._predictor.refresh()
+        for gradients, rate in updates:
+            result["updates"].append({name: float(x) for name, x in self._learner.apply(gradients, rate).items()})
+
+    def _gradients(self, row: int, rollout: Rollout, state: np.ndarray, step: int) -> Gradients:
+        """Of the loss on the rollout, and on a draw from the row's replay for each auxiliary task."""
+        config, replay, rng = self.config, self._replays[row], self._rngs[row]
+        steps, corrected = config.local_t_max, config.corrected
+        batch = UnrealBatch(
+            rollout.segment(steps, self._num_actions, corrected),
+            (state[:UNITS], state[UNITS:]),
+            replay.segment(rng, steps, pixel_changes=True, corrected=corrected) if config.use_pixel_change else None,
+            replay.segment(rng, steps, pixel_changes=False, corrected=corrected) if config.use_value_replay else None,
+            replay.reward_sample(rng, corrected=corrected) if config.use_reward_prediction else None,
+        )
+        return self._learner.gradients(UnrealLoss.inputs(batch, config.discount(step), config.entropy_weight(step)))
+
+    def _probes(self, trajectory: Trajectory, n: int, length: int) -> list[tuple[int, np.ndarray, float]]:
+        before, outputs = self._first_rows_steps, trajectory.outputs
+        self._first_rows_steps += length
+        times = range(-before % _PROBE_STEPS, length, _PROBE_STEPS)
+        return [(before + t, outputs["probabilities"][t, n], outputs["values"][t, n]) for t in times]

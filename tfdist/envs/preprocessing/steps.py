@@ -34,7 +34,7 @@ class Grey:
 
 
 @dataclasses.dataclass(frozen=True)
-class Truncate:
+class TruncatePixels:
     """Makes bytes of the pixels by dropping their fractions."""
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
@@ -42,7 +42,7 @@ class Truncate:
 
 
 @dataclasses.dataclass(frozen=True)
-class Round:
+class RoundPixels:
     """Makes bytes of the pixels by rounding them."""
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
@@ -122,7 +122,7 @@ class Stack:
     length: int
 
 
-FrameStep = Grey | Truncate | Round | NewestRgb | Resize | Flatten | Scale
+FrameStep = Grey | TruncatePixels | RoundPixels | NewestRgb | Resize | Flatten | Scale
 _KINDS = {kind.__name__: kind for kind in typing.get_args(FrameStep | Stack)}
 
 

@@ -43,7 +43,7 @@ def make_environment(config: ActorCriticConfig, render_mode: str | None = None) 
         square = steps.Resize(config.image_size, config.image_size, "area")
         is_one_frame = len(list(leaves(env.observation_space))) == 1 and read[0].image and not read[0].image.frames
         stack = [steps.Stack(_ATARI_FRAMES)] if is_screen and is_one_frame else []
-        return preprocess(env, Preprocessing(read, [steps.Round(), square, *stack]))
+        return preprocess(env, Preprocessing(read, [steps.RoundPixels(), square, *stack]))
 
 
 def with_spaces(config: C, env: gymnasium.Env) -> C:

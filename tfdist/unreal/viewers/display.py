@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 from PIL import Image
 
@@ -15,13 +16,16 @@ from tfdist.envs.preprocessing.wrapper import describe_reading
 from tfdist.envs.video import VideoWriter
 from tfdist.envs.wrappers import normalisation
 from tfdist.errors import UserError
-from tfdist.rl.rollouts import Actor
-from tfdist.unreal import frames
-from tfdist.unreal.agent import Agent
+from tfdist.rl.collector import Collector
+from tfdist.rl.distributions import softmax
+from tfdist.rl.environments import EnvList
 from tfdist.unreal.batch import reward_class
-from tfdist.unreal.config import AgentSettings, DisplayConfig
-from tfdist.unreal.environment import make_environment
-from tfdist.unreal.network import RP_FRAMES
+from tfdist.unreal.config import DisplayConfig
+from tfdist.unreal.environment import FRAME_SHAPE, make_environment
+from tfdist.unreal.inference import UnrealModel
+from tfdist.unreal.network import RP_FRAMES, UNITS
+from tfdist.unreal.policy import STATE_SIZE
+from tfdist.unreal.replay import pixel_change
 from tfdist.unreal.viewers import panels, viewing
 
 Sink = Callable[[np.ndarray], None]
@@ -42,22 +46,18 @@ def main(config: DisplayConfig) -> None:
         cause = "--headless opens no window" if config.headless else "there is no screen for a window"
         raise UserError(f"{cause}. Add --video=FILE, or --frame_saving for PNG files.")
     model = viewing.load_viewed(config)
-    agent = Agent(
-        model.network, model.weights, np.random.default_rng(config.seed), model.config.kernels, clip_rewards=True
-    )
     steps = config.steps or (None if windowed else _HEADLESS_STEPS)
     with contextlib.ExitStack() as stack:
         env = stack.enter_context(make_environment(model.config))
         normalisation.freeze(env, model.statistics)
-        actor = Actor(env, config.seed)
-        log.info(describe_reading(actor.env, frames.SHAPE))
+        log.info(describe_reading(env, FRAME_SHAPE))
         sinks = [_png_files(Path(config.frame_save_dir).expanduser())] if config.frame_saving else []
         if video:
             sinks.append(stack.enter_context(VideoWriter(video, _FPS)).add)
         if windowed:
             sinks.append(stack.enter_context(_window()))
         with contextlib.suppress(_WindowClosedError):
-            for view in itertools.islice(play(agent, actor, model.config), steps):
+            for view in itertools.islice(play(model, env, config.seed), steps):
                 image = panels.draw(view)
                 for sink in sinks:
                     sink(image)
@@ -65,31 +65,32 @@ def main(config: DisplayConfig) -> None:
         show(f"Wrote {written}.")
 
 
-def play(agent: Agent, actor: Actor, settings: AgentSettings) -> Iterator[panels.View]:
-    """Episode after episode, a step at a time."""
+def play(model: UnrealModel, env: gymnasium.Env, seed: int) -> Iterator[panels.PanelContents]:
+    """Plays episode after episode, and yields what to show after each step."""
+    network, weights, envs = model.network, model.weights, EnvList([env], [seed])
+    collector, game = Collector(envs, model.policy(seed, clip_rewards=True), STATE_SIZE), envs[0]
     values: collections.deque[float] = collections.deque(maxlen=panels.VALUE_HISTORY)
     while True:
-        agent.reset()
-        history = collections.deque([actor.observation.frame] * RP_FRAMES, maxlen=RP_FRAMES)
-        ended = False
-        while not ended:
-            action, probabilities, value = agent.act(actor.observation, actor.allowed)
-            _, terminated, truncated = actor.step(action)
-            ended = terminated or truncated
-            frame, _, reward = actor.observation
-            values.append(value)
+        history = collections.deque([game.observation.frame] * RP_FRAMES, maxlen=RP_FRAMES)
+        while not game.is_over:
+            outputs = collector.collect(1, until_end=True).outputs
+            (frame, action, reward), state = game.observation, collector.observe().state
+            values.append(float(outputs["values"][0, 0]))
             pixel_control = reward_prediction = None
-            if settings.use_pixel_change:
-                pixel_control = (frames.pixel_change(history[-1], frame), agent.pixel_q()[..., action])
-            if settings.use_reward_prediction:
-                reward_prediction = (agent.reward_probabilities(np.stack(history)), reward_class(reward))
+            if model.config.use_pixel_change and state is not None:
+                q = np.asarray(network.pixel_q(weights, state[:, UNITS:]))[0, ..., action]
+                pixel_control = (pixel_change(history[-1], frame), q)
+            if model.config.use_reward_prediction:
+                logits = network.reward_logits(weights, network.features(weights, np.stack(history)))
+                reward_prediction = (softmax(np.asarray(logits))[0], reward_class(reward))
             history.append(frame)
-            yield panels.View(frame, actor.score, probabilities, list(values), pixel_control, reward_prediction)
-        actor.restart()
+            probabilities = outputs["probabilities"][0, 0]
+            yield panels.PanelContents(frame, game.score, probabilities, list(values), pixel_control, reward_prediction)
+        collector.reset()
 
 
 def _png_files(directory: Path) -> Sink:
-    """Numbers go on from any frames that are there already."""
+    """Saves each image under the next number, counting on from any frames that the folder already holds."""
     try:
         directory.mkdir(parents=True, exist_ok=True)
         first = 1 + max((int(path.stem) for path in directory.glob("*.png") if path.stem.isdecimal()), default=-1)

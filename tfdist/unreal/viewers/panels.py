@@ -15,7 +15,7 @@ _MAX_BARS_HEIGHT = 220
 
 
 @dataclasses.dataclass(frozen=True)
-class View:
+class PanelContents:
     """What there is to show. A head that the network lacks is None.
 
     Attributes:
@@ -33,7 +33,7 @@ class View:
     reward_prediction: tuple[np.ndarray, int] | None = None
 
 
-def draw(view: View) -> np.ndarray:
+def draw(view: PanelContents) -> np.ndarray:
     """The panels in the original's places, as uint8 RGB."""
     canvas = Image.new("RGB", SIZE)
     pen = ImageDraw.Draw(canvas)

@@ -1,7 +1,9 @@
-"""The replay buffer, and the actor that fills it and makes rollouts."""
+"""The replay, and the worker that fills it and makes rollouts."""
 
 import collections
+import contextlib
 import json
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,26 +11,31 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.unreal.fixtures import gym_config
+from tfdist.cluster.replica import Replica
+from tfdist.cluster.worker import WorkerContext
 from tfdist.errors import UserError
 from tfdist.rl.distributions import sample
-from tfdist.unreal.environment import Observation, make_environment
-from tfdist.unreal.experience import Experience, rollout_sequence
-from tfdist.unreal.replay import Replay
+from tfdist.rl.learner import Learner
+from tfdist.unreal.batch import Rollout
+from tfdist.unreal.environment import OBSERVATION
+from tfdist.unreal.replay import AuxiliaryReplay
+from tfdist.unreal.trainer import Unreal
+from tfdist.unreal.worker import GROUP, UnrealWorker
 
-UNIFORM = np.full(4, 0.25)
-BUSY_STATE = (np.ones(256, np.float32),) * 2
 
-
-def numbered(number, action=0, reward=0.0):
-    return Observation(np.full((84, 84, 3), number, np.float32), action, reward)
+def numbered(*observations, **endings):
+    """A rollout, from the one value of each frame with the action and the reward that led to it."""
+    return Rollout(np.array(list(observations), OBSERVATION), **endings)
 
 
 def replay_of(count, capacity, terminals=(), rewards=None):
-    """Record k has frame k, and action k % 4."""
-    replay, rewards = Replay(capacity, 4, pixel_changes=True), rewards or {}
-    for k in range(count):
-        before = numbered(k, (k - 1) % 4, rewards.get(k - 1, 0.0))
-        replay.add(before, numbered(k + 1, k % 4, rewards.get(k, 0.0)), k in terminals)
+    """Record k has frame k, and action k % 4. They are added in rollouts of up to three steps."""
+    replay, rewards, first = AuxiliaryReplay(capacity, 4, pixel_changes=True), rewards or {}, 0
+    for last in range(count):
+        if last in terminals or last in (first + 2, count - 1):
+            seen = [(k, (k - 1) % 4, rewards.get(k - 1, 0.0)) for k in range(first, last + 2)]
+            replay.add(numbered(*seen, terminated=last in terminals))
+            first = last + 1
     return replay
 
 
@@ -37,21 +44,21 @@ def numbers(frames):
 
 
 def test_frames_are_rounded_to_bytes_and_rewards_clipped():
-    replay = Replay(5, 4, pixel_changes=True)
+    replay = AuxiliaryReplay(5, 4, pixel_changes=True)
     for _ in range(5):
-        replay.add(numbered(6.6, 2, -7.0), numbered(57.6, 3, 4.0), False)
+        replay.add(numbered((6.6, 2, -7.0), (57.6, 3, 4.0)))
     rng = np.random.default_rng(0)
-    values = replay.sequence(rng, 2, pixel_changes=False, corrected=False)
+    values = replay.segment(rng, 2, pixel_changes=False, corrected=False)
     assert values.frames.dtype == np.uint8
     assert numbers(values.frames) == [7, 7, 7]
     assert values.action_reward[0].tolist() == [0, 0, 1, 0, -1]
     assert (values.actions.tolist(), values.rewards.tolist()) == ([3, 3], [1, 1])
-    np.testing.assert_allclose(replay.sequence(rng, 2, pixel_changes=True, corrected=False).rewards, 0.2, rtol=1e-5)
+    np.testing.assert_allclose(replay.segment(rng, 2, pixel_changes=True, corrected=False).rewards, 0.2, rtol=1e-5)
 
 
 def test_sequences_start_anywhere_in_the_originals_range():
     replay, rng = replay_of(17, capacity=10), np.random.default_rng(0)
-    starts = {replay.sequence(rng, 3, pixel_changes=False, corrected=False).frames[0, 0, 0, 0] for _ in range(200)}
+    starts = {replay.segment(rng, 3, pixel_changes=False, corrected=False).frames[0, 0, 0, 0] for _ in range(200)}
     assert starts == {7, 8, 9, 10, 11}
 
 
@@ -65,7 +72,7 @@ def test_a_sequence_stays_in_one_episode(count, halves, corrected):
     terminals = {2 * half for half in halves}
     replay, rng = replay_of(count, 12, terminals), np.random.default_rng(count)
     for _ in range(10):
-        drawn = replay.sequence(rng, 4, pixel_changes=False, corrected=corrected)
+        drawn = replay.segment(rng, 4, pixel_changes=False, corrected=corrected)
         first, length = numbers(drawn.frames)[0], int(drawn.length)
         assert count - 12 <= first and 1 <= length <= 4
         assert numbers(drawn.frames) == list(range(first, first + 5))
@@ -99,8 +106,7 @@ def test_reward_samples_of_one_kind():
     ("corrected", "rewards", "inputs"), [(False, [5, -3, 0], [2, 5, -1, 0]), (True, [1, -1, 0], [1, 1, -1, 0])]
 )
 def test_rollout_rewards(corrected, rewards, inputs):
-    seen = [numbered(0, 0, 2.0), numbered(1, 3, 5.0), numbered(2, 1, -3.0)]
-    rollout = rollout_sequence(seen, False, 3, 4, corrected)
+    rollout = numbered((0, 0, 2.0), (1, 3, 5.0), (2, 1, -3.0)).segment(3, 4, corrected)
     assert (rollout.length, rollout.actions.tolist(), numbers(rollout.frames)) == (2, [3, 1, 0], [0, 1, 2, 0])
     assert (rollout.rewards.tolist(), rollout.action_reward[:, -1].tolist()) == (rewards, inputs)
 
@@ -111,9 +117,15 @@ def test_sampling_follows_the_probabilities():
     assert counts[1] == counts[3] == 0 and 340 < counts[0] < 460
 
 
-def experience_of(name, **flags):
-    config = gym_config(name, **flags)
-    return Experience(config, make_environment(config), np.random.default_rng(0))
+@contextlib.contextmanager
+def lone_worker(name, **flags):
+    """A worker with one actor, and the batches that it gives its learner. Nothing is learnt, which spares compiling."""
+    config = gym_config(name, num_actions=4, parallel_size=1, exchange_period=1, local_t_max=5, **flags)
+    (group,), batches = Unreal.groups(config), []
+    with mock.patch.multiple(Learner, gradients=lambda _, inputs: batches.append(inputs[1]), apply=lambda *_, **__: {}):
+        worker = UnrealWorker(config, WorkerContext(0, 1, {GROUP: Replica(group)}, np.random.default_rng(0)))
+        batches.clear()
+        yield worker, batches
 
 
 @pytest.mark.parametrize(
@@ -122,37 +134,25 @@ def experience_of(name, **flags):
 )
 def test_a_time_limit_is_an_ending_unless_corrected(corrected, length, terminal):
     limit = json.dumps({"max_episode_steps": 3, "length": length})
-    actor = experience_of("Beacon", env_kwargs=limit, corrected=corrected, local_t_max=5, experience_history_size=12)
-    while not actor.ready:
-        actor.fill(UNIFORM, BUSY_STATE)
-    actor.begin_rollout()
-    while actor.rolling:
-        actor.act(UNIFORM, BUSY_STATE)
-    batch = actor.batch()
+    with lone_worker("Beacon", env_kwargs=limit, corrected=corrected, experience_history_size=12) as (worker, batches):
+        assert [worker.train(0)["steps"] for _ in range(2)] == [0, 3]
+    (batch,) = batches
     assert (batch.rollout.length, batch.rollout.terminal, batch.value_replay.terminal) == (3, *terminal)
 
 
-def test_actor_fills_then_rolls_out_to_the_end_of_an_episode():
-    actor = experience_of("Jackpot", local_t_max=5, experience_history_size=10, corrected=False)
-    for _ in range(10):
-        assert not actor.ready
-        actor.fill(UNIFORM, BUSY_STATE)
-    assert actor.ready and actor.steps == 0
-    batches = []
-    for _ in range(2):
-        actor.begin_rollout()
-        while actor.rolling:
-            actor.act(UNIFORM, BUSY_STATE)
-        batches.append(actor.batch())
-    assert [(batch.rollout.length, batch.rollout.terminal) for batch in batches] == [(5, False), (2, True)]
-    assert [batch.state[0].any() for batch in batches] == [False, True]
-    assert actor.episode.score == sum(batch.rollout.rewards.sum() for batch in batches) > 1
-    _, action_reward, c, h = actor.inputs()
-    assert action_reward.tolist() == [1, 0, 0, 0, 0] and not c.any() and not h.any()
+def test_a_worker_fills_its_replay_and_then_rolls_out_to_the_end_of_an_episode():
+    with lone_worker("Jackpot", experience_history_size=10, corrected=False) as (worker, batches):
+        filling, _, ending, _ = (worker.train(0) for _ in range(4))
+    assert (filling["filled"], filling["steps"], filling["episodes"]) == (1, 0, [])
+    assert [(batch.rollout.length, batch.rollout.terminal) for batch in batches] == [(5, False), (2, True), (5, False)]
+    assert [np.any(batch.state) for batch in batches] == [False, True, False]
+    ((_, score, length, _),) = ending["episodes"]
+    assert length == 7 and score == sum(batch.rollout.rewards.sum() for batch in batches[:2]) > 1
+    assert batches[2].rollout.action_reward[0].tolist() == [1, 0, 0, 0, 0]
 
 
-def test_a_buffer_that_can_never_fill_is_an_error():
-    actor = experience_of("Instant", experience_history_size=30)
-    with pytest.raises(UserError, match="ends at its first step"):
-        for _ in range(2000):
-            actor.fill(UNIFORM, BUSY_STATE)
+def test_a_replay_that_can_never_fill_is_an_error():
+    with lone_worker("Instant", experience_history_size=30) as (worker, _):
+        assert worker.train(0)["dropped"] == 999
+        with pytest.raises(UserError, match="ends at its first step"):
+            worker.train(0)

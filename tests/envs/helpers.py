@@ -1,0 +1,14 @@
+"""Plays one environment through the data path."""
+
+import numpy as np
+
+from tfdist.rl.collector import Collector, Decision
+from tfdist.rl.environments import EnvList
+
+
+def always(action):
+    return lambda seen: Decision(np.full(len(seen.rows), action))
+
+
+def collect(env, policy, steps):
+    return Collector(EnvList([env], [0]), policy).collect(steps)
