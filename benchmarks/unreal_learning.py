@@ -79,15 +79,16 @@ def main() -> None:
 def random_scores(config: object, count: int) -> np.ndarray:
     """The scores of uniformly random actions."""
     from tfdist.rl import evaluation
+    from tfdist.rl.collector import Decision
     from tfdist.rl.model import Trial
     from tfdist.unreal.environment import make_environment
 
     rng, env = np.random.default_rng(0), make_environment(config)
 
-    def policy(_: object) -> tuple[np.ndarray, dict]:
-        return rng.integers(env.action_space.n, size=1), {}
+    def policy(_: object) -> Decision:
+        return Decision(rng.integers(env.action_space.n, size=1))
 
-    return np.array([score for score, *_ in evaluation.play(env, lambda: policy, Trial(count, seed=1), 10_000)])
+    return np.array([score for score, *_ in evaluation.play_episodes(env, policy, Trial(count, seed=1), 10_000)])
 
 
 if __name__ == "__main__":

@@ -31,8 +31,9 @@ MULTIPLY_ADDS_PER_UPDATE = (
 def profile(settings: dict[str, str], units: int) -> dict[str, Any]:
     """CPU microseconds for each step of one worker with one actor, without a cluster."""
     profiling.use_one_core()
-    from tfdist.rl.rollouts import Actor
-    from tfdist.unreal.learner import Learner
+    from tfdist.rl.environments import TrackedEnv
+    from tfdist.rl.learner import Learner
+    from tfdist.unreal.policy import UnrealPolicy
     from tfdist.unreal.trainer import Unreal
 
     config = Unreal.config_class(**settings, parallel_size=1, experience_history_size=500, num_actions=4)
@@ -40,9 +41,9 @@ def profile(settings: dict[str, str], units: int) -> dict[str, Any]:
     while not worker.train(0)["steps"]:
         pass
     parts = {
-        "simulator": [(Actor, "step"), (Actor, "restart")],
-        "acting": [(Learner, "act")],
-        "learning": [(Learner, "gradient"), (Learner, "apply")],
+        "simulator": [(TrackedEnv, "step"), (TrackedEnv, "restart")],
+        "acting": [(UnrealPolicy, "__call__")],
+        "learning": [(Learner, "gradients"), (Learner, "apply")],
     }
     with profiling.cpu_seconds(parts) as spent:
         steps = sum(worker.train(0)["steps"] for _ in range(units))

@@ -119,7 +119,7 @@ class ActorCriticModel(Model[Any]):
             depth = sum(part.image.depth for part in preprocessing.parts if part.image)
             square = steps.Resize(config.image_size, config.image_size, "area")
             stack = steps.Stack(config.observation_shape[2] // depth)
-            preprocessing = preprocessing._replace(steps=[steps.Round(), square, stack])
+            preprocessing = preprocessing._replace(steps=[steps.RoundPixels(), square, stack])
         policy = acting.Acting(
             functools.partial(self._act, preprocessing),
             self._network.distribution,
