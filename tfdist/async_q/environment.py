@@ -11,19 +11,21 @@ from tfdist.envs.preprocessing.images import ImageLayout
 from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.envs.preprocessing.wrapper import preprocess, preprocessing_of, with_preprocessing
 from tfdist.envs.wrappers.game_rules import GameRules, numbered_actions
+from tfdist.rl.collector import Collector, Decision, PolicyInput
 from tfdist.rl.distributions import sample
-from tfdist.rl.rollouts import Actor, Decision, collect
+from tfdist.rl.environments import EnvList
 
 _BACKGROUND_STEPS = 300
 
 
 def make_environment(config: AsyncQConfig, *, training: bool, render_mode: str | None = None) -> gymnasium.Env:
-    """Observes states: the last frames along the last axis, each of them grey images or a vector.
+    """An environment that observes the last frames along its last axis. A frame is grey images, or a vector.
 
-    In the original's training a lost life costs 1 and ends an episode, and the next one's first frame is never seen.
+    The original's `training` differs from play in two ways. A lost life costs 1 and ends the episode, and the next
+    episode starts with the last one's frames.
     """
     palette = _shows_the_screen(config)
-    cheapest = {"obs_type": "ram"} if palette else {}  # GreyScreen does not use the observation.
+    cheapest = {"obs_type": "ram"} if palette else {}  # `GreyScreen` asks the emulator, and ignores this observation.
     env = make_env(
         config.env_name,
         config,
@@ -80,20 +82,20 @@ def with_suitable_defaults(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQCo
 
 
 def measure_background(config: AsyncQConfig) -> np.ndarray:
-    """The median state under random play: whatever seldom changes (Bellemare et al. 2013, arXiv 1207.4708)."""
+    """The median state under random play, which shows what seldom changes (Bellemare et al. 2013, arXiv 1207.4708)."""
     rng = np.random.default_rng(config.seed)
     with make_environment(config, training=False) as env:
         actions = env.get_wrapper_attr("action_space").n
 
-        def at_random(_: np.ndarray, allowed: np.ndarray | None = None) -> Decision:
-            return rng.integers(actions, size=1) if allowed is None else sample(allowed, rng.random(1)), {}
+        def at_random(seen: PolicyInput) -> Decision:
+            return Decision(rng.integers(actions, size=1) if seen.masks is None else sample(seen.masks, rng.random(1)))
 
-        rollout = collect([Actor(env, config.seed)], at_random, _BACKGROUND_STEPS)
-    return np.median(rollout.observations[::5, 0], axis=0).round().astype(np.float32)
+        trajectory = Collector(EnvList([env], [config.seed]), at_random).collect(_BACKGROUND_STEPS)
+    return np.median(trajectory.observations[::5, 0], axis=0).round().astype(np.float32)
 
 
 def _shows_the_screen(config: AsyncQConfig) -> bool:
-    """Whether this is an Atari game that observes its colour screen, untouched by a user."""
+    """Whether this is an Atari game that observes its colour screen, with no wrapper that could change that."""
     spec = find_spec(config.env_name)
     wrapped = config.atari_protocol or config.env_wrappers or spec.additional_wrappers
     in_colour = "obs_type" not in config.env_arguments() and spec.kwargs.get("obs_type", "rgb") == "rgb"
