@@ -78,7 +78,7 @@ class AsyncQModel(Model[AsyncQConfig]):
         )
 
     def acting(self) -> acting.Acting:
-        """The state is the recent frames. Unless it is greedy, it draws from the softmax of the Q values."""
+        """The policy's state is its recent frames. When it is not greedy, it draws from the softmax of Q."""
         config = self.config
         if not is_up_to_date(config, self.checkpoint.settings):
             with environment.make_environment(config, training=False) as env:

@@ -1,4 +1,4 @@
-"""`tfdist async_q`."""
+"""`tfdist async_q`: the chief's side of the Q family, which hands out work and copies the target network."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -29,7 +29,7 @@ from tfdist.training.session import Session
 from tfdist.training.system import Report
 from tfdist.training.train import train
 
-_MOSTLY = 0.5
+_MOSTLY_RANDOM = 0.5
 
 
 def main(config: AsyncQConfig, hooks: Sequence[Hook] = ()) -> None:
@@ -48,7 +48,7 @@ def main(config: AsyncQConfig, hooks: Sequence[Hook] = ()) -> None:
 
 
 class TargetCopyHook(Hook):
-    """Copies the online network to the target network. Only the chief does, so a joining worker changes nothing."""
+    """Copies the online network to the target network. The chief does it, so the period is in global steps."""
 
     def after_run(self, session: Session, report: Report) -> None:
         config = session.config
@@ -58,14 +58,14 @@ class TargetCopyHook(Hook):
 
 
 class ExplorationWarningHook(Hook):
-    """Says so when `--max_seconds`, which no schedule can follow, has ended a run that still acts mostly at random."""
+    """Warns if `--max_seconds` has ended a run that still acts mostly at random. Schedules count steps, not time."""
 
     def end(self, session: Session) -> None:
         config = session.config
         (share,) = schedules.exploration(
             session.step, config.ep_start, np.zeros(1), config.learn_start, config.ep_end_t
         )
-        if session.finished and session.step < config.max_step and share > _MOSTLY:
+        if session.finished and session.step < config.max_step and share > _MOSTLY_RANDOM:
             log.warning(
                 f"{share:.0%} of actions are still random, since exploration falls over "
                 f"--ep_end_t={config.ep_end_t} steps. For a short run, give its length as --max_step."

@@ -28,7 +28,7 @@ from tfdist.thought_sc2.rollouts import Played, Series, play_batch
 from tfdist.thought_sc2.source_game import arenas
 from tfdist.thought_sc2.source_game.config import ModelConfig, SourceGameConfig
 
-_NEVER = 1e-30  # A probability whose logarithm is finite.
+_NEVER = 1e-30  # Added to the probabilities, so that their logarithms are finite.
 _DEFAULT_GAMES = 1000
 _GAMES_AT_ONCE = 2000
 # These two hold for a network with images, and for an environment that plays one game at a time.
@@ -37,7 +37,7 @@ _SLOW_GAMES_AT_ONCE = 20
 
 
 class ThoughtModel(Model[ModelConfig]):
-    """The policy network, in playing mode."""
+    """A checkpoint's policy and value network, with batch norm's moving statistics."""
 
     system = "ppo"
     config_class = ModelConfig
@@ -151,7 +151,7 @@ class ThoughtModel(Model[ModelConfig]):
     def _results(
         self, play: Callable[..., list[Played]], trial: Trial, quick: bool, env_name: str, **level: int
     ) -> dict[str, Any]:
-        """Plays the trial in batches. A draw at the game's own time limit does not count as cut off."""
+        """Plays the trial's games in batches, and sums them up. A draw at the game's own limit is not a cut-off."""
         total = trial.episodes or (_DEFAULT_GAMES if quick else _DEFAULT_SLOW_GAMES)
         size = _GAMES_AT_ONCE if quick else _SLOW_GAMES_AT_ONCE
         outcomes = []

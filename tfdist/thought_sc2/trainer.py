@@ -1,4 +1,4 @@
-"""An iteration of either Thought-SC2 trainer: collect, a barrier, update, report."""
+"""What both Thought-SC2 trainers do in an iteration: play all its games, then update on them, and report."""
 
 import abc
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,10 @@ _HISTOGRAM_PERIOD = 10
 
 
 class AgentTrainer(ModelSystem[C]):
-    """`session.state` has `games`, `minibatches` (the original's `global_step`) and the last iteration's `tally`."""
+    """Divides an iteration's games into `--parallel` shares, each of which one of the original's processes would play.
+
+    `session.state` has `games`, `minibatches` (the original's `global_step`) and the last iteration's `tally`.
+    """
 
     iterations = True
     model_class = ThoughtModel
@@ -57,10 +60,12 @@ class AgentTrainer(ModelSystem[C]):
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         checkpoint = checkpoints.modernise(checkpoint)
         arrays = checkpoint.arrays
-        twins = {network.old_name(name): array for name, array in arrays.items() if name.startswith(network.POLICY)}
+        old_policy = {
+            network.old_name(name): array for name, array in arrays.items() if name.startswith(network.POLICY)
+        }
         state = {"minibatches": int(arrays.get("global_step", 0)), **checkpoint.state}
         return checkpoint.replace(
-            arrays=input_scale.from_raw({**twins, **arrays}, self.config.scale_inputs), state=state
+            arrays=input_scale.from_raw({**old_policy, **arrays}, self.config.scale_inputs), state=state
         )
 
     def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
@@ -96,28 +101,30 @@ class AgentTrainer(ModelSystem[C]):
         ended = episodes.record(state, games)
         if (gradient := losses.pop("gradient", None)) is not None and session.step % _HISTOGRAM_PERIOD == 0:
             self._write_histograms(session, gradient)
+        mean_return = returns / (len(shares) + 0.0001)  # The original adds this to the divisor.
         return Report(
             env_steps=int(games[:, 1].sum()),
-            scalars={RETURN_TAG: returns / (len(shares) + 0.0001), WIN_RATE_TAG: wins / len(results), **ended},
+            scalars={RETURN_TAG: mean_return, WIN_RATE_TAG: wins / len(results), **ended},
             extras={"difficulty": difficulty, "win_rate": wins / len(results), "games": state["games"]},
             data=losses,
         )
 
     def _shares(self, session: Session) -> list[dict[str, Any]]:
-        """Exactly `num_for_update` games. A share's seed does not depend on which worker plays it."""
+        """Divides `num_for_update` games into shares, whose seeds do not depend on which worker plays them."""
         config = self.config
         sizes = map(len, np.array_split(range(config.num_for_update), min(config.parallel, config.num_for_update)))
         return [{"games": size, "seed": [config.seed, session.step, i]} for i, size in enumerate(sizes)]
 
     def collect(self, session: Session, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
         """Has the workers play the shares."""
-        # A worker plays a bundle as one batch. But a share of minimaps has 100 MB, and a message must stay below 2 GB.
-        bundles = len(shares) if self.config.add_image else session.workers
+        # A worker plays all the shares of a unit as one batch. With minimaps each share is a unit of its own, because
+        # it has about 100 MB and a result must stay below 2 GB.
+        count = len(shares) if self.config.add_image else min(session.workers, len(shares))
         units = [
             session.submit(
                 "collect", reads=self._policy_groups, shares=[shares[i] for i in part], difficulty=difficulty
             )
-            for part in np.array_split(range(len(shares)), min(bundles, len(shares)))
+            for part in np.array_split(range(len(shares)), count)
         ]
         return [share for result in session.wait(units) for share in result]
 
@@ -141,8 +148,8 @@ class AgentTrainer(ModelSystem[C]):
         return losses, done - first
 
     def run_jobs(self, session: Session, jobs: list[dict[str, Any]]) -> dict[str, Any]:
-        """Has the workers do one exchange period of every share. Returns the losses of the last."""
-        # Shares that take turns need no trip to the ps in between, so they are one unit.
+        """Has the workers take every share's steps of one exchange period. Returns the last step's losses."""
+        # Without an exchange period the shares take turns on one worker, so all their jobs are one unit.
         bundles = [[job] for job in jobs] if self.config.exchange_period else [jobs]
         units = [session.submit("update", reads=[OLD], trains=self._policy_groups, jobs=bundle) for bundle in bundles]
         return session.wait(units)[-1]

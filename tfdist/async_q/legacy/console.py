@@ -68,7 +68,7 @@ class Reporter:
 
 
 class ReportHook(Hook):
-    """Sums up all workers' steps since the last report, for TensorBoard and the console."""
+    """Every `--test_step` steps, sums up what all workers have done, for TensorBoard and the console."""
 
     def begin(self) -> None:
         self._window = Tally()

@@ -28,7 +28,7 @@ from tfdist.training.system import Report
 from tfdist.training.train import train
 
 _INITIAL_TYPES = ("original", "normal", "xavier", "he", "zeros")
-# A resumed run keeps these. A new one that only borrows the weights takes the defaults, as in the original.
+# A resumed run keeps these settings. A new run that only starts from its weights takes the defaults, like the original.
 _OF_THE_RUN = {"env_name", "training", *EnvSettings.flags(), *StarCraftSettings.flags()}
 
 
@@ -98,7 +98,7 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
 
     def collect(self, session: Session, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
         shares = [{**share, "statistics": self.statistics} for share in shares]
-        if self.config.exchange_period and self.config.training:  # Then any worker may update on any share.
+        if self.config.exchange_period and self.config.training:  # Any worker may get any share's job, via the chief.
             collected = super().collect(session, shares, difficulty)
         else:
             units = session.submit_each(
@@ -129,7 +129,7 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
 
 
 def _without_idle_image(config: SourceGameConfig) -> SourceGameConfig:
-    """The tower is only built beside added inputs."""
+    """Turns `--add_image` off without added inputs, since the original only builds the ResNet beside those."""
     return config if config.ob_space_add else config.replace(add_image=False)
 
 

@@ -20,7 +20,7 @@ _CARRIED_OVER = ("scale_inputs",)
 
 
 def is_transfer(config: SourceGameConfig) -> bool:
-    """From the thought game into a network with additions. Any other restore loads every variable."""
+    """Whether a thought-game policy goes into a network with additions. Any other restore loads every variable."""
     extended = config.ob_space_add or config.act_space_add or config.add_image
     return bool(extended) and (config.restore_from, config.restore_to) == ("mini", "source")
 

@@ -45,7 +45,7 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
         return config.training and (config.exchange_period > 0 or is_chosen)
 
     def sharing_pays(self, workers: int) -> bool:
-        """Whether that many workers are quicker learning together."""
+        """Whether that many workers would take a step sooner by sharing its minibatch than one would alone."""
         return data_parallel.pays(self._network, self.config.batch_size, workers)
 
     def collect_and_keep(self, peers: Peers, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
