@@ -68,7 +68,7 @@ class QLearner:
         The batch has `actions` and `targets`. It has `observations` too, unless those of acting are reused.
         """
         self.online_q.refresh()
-        if not self._acted:
+        if not self._acted:  # Otherwise the learner refreshes it, once it has taken the activations.
             self.acting_q.refresh()
         report = self._learner.update(batch, learning_rate, self._acted)
         return float(report["loss"]), float(report["q"])
