@@ -71,7 +71,7 @@ class Counter(tfdist.Worker):
         if step == 3 and self.config.failures > (raised.stat().st_size if raised.exists() else 0):
             with raised.open("a") as file:
                 file.write("x")
-            raise ZeroDivisionError("the simulator broke")
+            raise RuntimeError("the simulator broke")
         # One ahead is an update that reached the ps before its step was abandoned or its worker lost.
         if any(set(array.flat) - {step, step + 1} for array in self.count.arrays().values()) and self.config.nan_at < 0:
             raise tfdist.UserError(f"WRONG VARIABLES at step {step}: {self.count.arrays()}")

@@ -13,21 +13,21 @@ from tfdist.cluster import collectives
 
 
 def together(count, work):
-    mailboxes = [collectives.Mailbox() for _ in range(count)]
-    collectives.start_on_threads(mailboxes)
+    ends = [collectives.Rendezvous() for _ in range(count)]
+    collectives.start_on_threads(ends)
     with ThreadPoolExecutor(count) as pool:
         try:
-            everyone = [collectives.Peers(rank, count, mailbox) for rank, mailbox in enumerate(mailboxes)]
+            everyone = [collectives.Peers(rank, count, rendezvous) for rank, rendezvous in enumerate(ends)]
             return list(pool.map(work, everyone, timeout=60))
         finally:
-            for mailbox in mailboxes:
-                mailbox.close()
+            for rendezvous in ends:
+                rendezvous.close()
 
 
 @pytest.mark.parametrize("count", [1, 2, 5])
 @pytest.mark.parametrize("shape", [(), (3,), (7, 101)])
 def test_sums_and_messages_of_any_size_arrive_whole(monkeypatch, count, shape):
-    monkeypatch.setattr(collectives, "_PARCEL_BYTES", 1000)
+    monkeypatch.setattr(collectives, "_SHARD_BYTES", 1000)
     monkeypatch.setattr(collectives, "_DIRECT_BYTES", 100)
     arrays = [np.array(x) for x in np.random.default_rng(0).normal(size=(count, *shape)).astype(np.float32)]
     results = together(count, lambda us: (us.sum(arrays[us.rank]), us.gather({"x": arrays[us.rank]})))

@@ -69,7 +69,7 @@ def test_a_failing_environment_shows_its_own_traceback(tmp_path):
         assert process.wait() == 1
     assert process.output.count("Rebuilding its environments") == 2
     assert "tfdist: worker 0 failed" in process.output
-    assert 'raise ZeroDivisionError("the simulator broke")' in process.output
+    assert 'raise RuntimeError("the simulator broke")' in process.output
     assert (tmp_path / "run" / "model.ckpt-3.index").exists()
 
 

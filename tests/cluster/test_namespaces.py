@@ -116,7 +116,7 @@ def hosts(monkeypatch):
 def stand_in(hosts, admitted):
     """The stand-in for a chief on the first host. It is fenced as any task is."""
     chief = network.Task("chief", 0, "192.0.2.1", 2222)
-    fenced = hosts.enter_context(contextlib.closing(firewall.Fence(chief, [chief.host, *admitted])))
+    fenced = hosts.enter_context(contextlib.closing(firewall.Firewall(chief, [chief.host, *admitted])))
     hosts.enter_context(network.standing_in(chief, fenced.around()))
 
 
@@ -152,7 +152,7 @@ def test_no_stranger_gets_in_before_the_fence_has_found_the_server(hosts, monkey
     has_knocked, find = threading.Event(), firewall._listeners
     monkeypatch.setattr(firewall, "_listeners", lambda port: has_knocked.wait() and find(port))
     fenced = hosts.enter_context(
-        contextlib.closing(firewall.Fence(network.Task("ps", 0, "192.0.2.1", 2222), ["192.0.2.2"]))
+        contextlib.closing(firewall.Firewall(network.Task("ps", 0, "192.0.2.1", 2222), ["192.0.2.2"]))
     )
     for i in range(2):
         hosts.ip(2 * i, f"address add 2001:db8::{i + 1}/64 dev eth0 nodad")

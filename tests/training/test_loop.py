@@ -110,7 +110,7 @@ def test_it_never_starts_afresh_over_a_run(tmp_path):
 
 def test_an_environment_that_raises_is_rebuilt(tmp_path, capsys):
     train(tmp_path / "run", steps=6, failures=2, control=str(tmp_path))
-    assert capsys.readouterr().err.count("ZeroDivisionError: the simulator broke. Rebuilding") == 2
+    assert capsys.readouterr().err.count("RuntimeError: the simulator broke. Rebuilding") == 2
     assert saved(tmp_path / "run")[0] == 6
 
 

@@ -19,6 +19,7 @@ from tests.toy import Counter, Toy
 from tests.training.test_loop import saved, train
 from tests.training.test_stopping import At, acting_at_step_3
 from tfdist.cluster import executor, rpc
+from tfdist.envs.factory import make_env
 
 
 def with_worker(worker_class, **members):
@@ -32,14 +33,30 @@ class Mistaken(Counter):
             1: lambda: np.ones(2) + np.ones(3),
             2: lambda: tf.ones(2) + tf.ones(3),
             3: lambda: {"cannot be sent": object()},
+            4: self.refuse,
         }[self.config.seed]()
 
+    def refuse(self):
+        raise ValueError("the batch is empty")
 
-@pytest.mark.parametrize("mistake", range(4))
+
+@pytest.mark.parametrize("mistake", range(5))
 def test_a_bug_in_a_worker_is_shown_and_not_retried(tmp_path, capsys, mistake):
     with pytest.raises(tfdist.TfdistError, match=r"(?s)worker \d failed:\nTraceback.*Error"):
         train(tmp_path, system=with_worker(Mistaken), seed=mistake)
     assert "Rebuilding" not in capsys.readouterr().err
+
+
+def test_what_an_environment_raises_is_retried_whatever_it_is(tmp_path, capsys):
+    class Cheating(Counter):
+        def collect(self):
+            with make_env("tfdist/Maze-v0") as env:
+                env.reset()
+                env.step(99)
+
+    with pytest.raises(tfdist.TfdistError, match="max_env_restarts=1 is used up"):
+        train(tmp_path, system=with_worker(Cheating), num_threads=1, units=1, max_env_restarts=1)
+    assert capsys.readouterr().err.count("Rebuilding") == 1
 
 
 class Simulator:

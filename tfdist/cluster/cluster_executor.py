@@ -24,7 +24,7 @@ from tfdist.nn.layout import Arrays
 from tfdist.process import watchdog
 
 _MESSAGE = tf.TensorSpec([None], tf.uint8)
-# A call that waits in a task's Python holds one of TensorFlow's threads there. Their number is the chief's to say.
+# Each op that waits in a task's Python holds a thread there. A task sizes that pool from the chief's configuration.
 _WAITING_CALLS = 2 * collectives.STARTED_AHEAD + 8
 
 
@@ -61,8 +61,8 @@ class ClusterExecutor(Executor):
             ask = functools.partial(asking.submit, self._ask, task.index, device)
             firsts.append(ask())
             self._watch(task.index, itertools.chain(firsts[-1:], iter(ask, None)).__next__)
-        # Every worker answers once before anything else is done. Later its constructor may hold its Python's lock, and
-        # TensorFlow holds this one's while it registers a function with a silent worker, so nobody could name that.
+        # Hear from every worker before it is built. Its constructor may hold its Python's lock for long, and only a
+        # worker that has answered once may be silent for that long (see `Silences`).
         for first in firsts:
             first.result()
         signed = {**greeting, "leader": dataclasses.astuple(self._leader), "token": self._token}
@@ -140,7 +140,7 @@ def prepare_coordinator() -> None:
 
 @contextlib.contextmanager
 def sizing_spawned_tasks() -> Iterator[None]:
-    """A task that is spawned imports the program again, whose ops may come before anything can size its pools."""
+    """Sizes the pools of spawned tasks by a variable, since the program that they import again may run an op first."""
     with contextlib.ExitStack() as stack:
         if tensorflow_setup.has_started() and THREADS_VARIABLE not in os.environ:
             os.environ[THREADS_VARIABLE] = str(_WAITING_CALLS)
@@ -151,7 +151,7 @@ def sizing_spawned_tasks() -> Iterator[None]:
 def _prepare_to_connect(chief: Task, tasks: Sequence[Task]) -> tf.train.ClusterSpec:
     prepare_coordinator()
     # The first op starts the threads that will run a hook's ops, which must not descend from the private network's.
-    # Without it, connecting would also put off the start of the server until the fence has stopped looking for it.
+    # Without it, connecting would also put off the start of the server until the firewall has stopped looking for it.
     tf.constant(0)
     return tf.train.ClusterSpec(addresses([chief, *tasks]))
 

@@ -1,7 +1,11 @@
-"""What the workers of one `Session.submit_each` can do together.
+"""The collectives among the workers of one `Session.submit_each`: all-reduce, all-to-all and gather.
 
-They do it in numbered rounds, in which each has one parcel of bytes for every other. A worker holds no connection: it
-leaves its parcels in its own mailbox and waits. The executor carries them from there, as `rounds` describes.
+All three are built from numbered rounds of all-to-all, in which every worker has one shard of bytes for each of the
+others. A worker holds no connection: it leaves its shards at its `Rendezvous` and waits there for the incoming ones.
+
+On a cluster a round is one TensorFlow function that spans all the workers. TensorFlow sends a tensor straight from the
+task that makes it to the task that needs it, so no shard passes through the chief or a ps. The chief keeps the next
+few rounds started, so that the workers never wait for it. In one process, a thread hands the shards over.
 """
 
 import contextlib
@@ -20,32 +24,36 @@ from tfdist.errors import Abandoned
 from tfdist.nn.layout import aligned_empty
 from tfdist.process import watchdog
 
-Parcels = Sequence[np.ndarray]
+Shards = Sequence[np.ndarray]
 
-_PARCEL_BYTES = 1 << 26  # Anything longer takes several rounds, so no size is too large for a message.
-_DIRECT_BYTES = 1 << 20  # To send this much in all costs less than a second round.
+STARTED_AHEAD = 4  # The rounds that the chief keeps started.
+_SHARD_BYTES = 1 << 26  # Anything longer takes several rounds, so no size is too large for a message.
+_DIRECT_BYTES = 1 << 20  # Up to this much in all, sending whole vectors costs less than a second round.
 _NOTHING = np.zeros(0, np.uint8)
+# Shards and receipts are vectors, so a matrix can say that the rounds have ended. Raising in the op instead could
+# cancel the ops with which the chief saves.
+_CLOSED = np.zeros((0, 0), np.uint8)
 
 
-class Closed(Abandoned):
+class PeersLost(Abandoned):
     """No more rounds will come: a worker has failed, or the coordinator is gone."""
 
 
-class Mailbox:
-    """One worker's end of one coordinator's rounds. Every method waits until it is served, or raises `Closed`."""
+class Rendezvous:
+    """Where one worker's thread and the rounds of one coordinator meet. Waiting in a closed one raises `PeersLost`."""
 
     def __init__(self) -> None:
         self._rounds = itertools.count()
-        self._outgoing: dict[int, Parcels] = {}
-        self._incoming: dict[int, Parcels] = {}
+        self._outgoing: dict[int, Shards] = {}
+        self._incoming: dict[int, Shards] = {}
         self._changed = threading.Condition()
         self._closed = False
         self.is_waiting = False  # Whether its worker is waiting for the others.
 
-    def swap(self, parcels: Parcels) -> Parcels:
-        """Takes part in the next round: gives a parcel for each rank, and gets one from each."""
+    def all_to_all(self, shards: Shards) -> Shards:
+        """Takes part in the next round: gives a shard for each rank, and gets one from each."""
         number = next(self._rounds)
-        self._put(self._outgoing, number, parcels)
+        self._put(self._outgoing, number, shards)
         self.is_waiting = True
         try:
             with watchdog.timed(None):
@@ -53,30 +61,30 @@ class Mailbox:
         finally:
             self.is_waiting = False
 
-    def take(self, number: int) -> Parcels:
+    def take(self, number: int) -> Shards:
         """What the worker sends in that round."""
         return self._get(self._outgoing, number)
 
-    def deliver(self, number: int, parcels: Parcels) -> None:
+    def deliver(self, number: int, shards: Shards) -> None:
         """Gives the worker what it receives in that round."""
-        self._put(self._incoming, number, parcels)
+        self._put(self._incoming, number, shards)
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
 
-    def _put(self, box: dict[int, Parcels], number: int, parcels: Parcels) -> None:
+    def _put(self, by_round: dict[int, Shards], number: int, shards: Shards) -> None:
         with self._changed:
-            box[number] = parcels
+            by_round[number] = shards
             self._changed.notify_all()
 
-    def _get(self, box: dict[int, Parcels], number: int) -> Parcels:
+    def _get(self, by_round: dict[int, Shards], number: int) -> Shards:
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or number in box)
+            self._changed.wait_for(lambda: self._closed or number in by_round)
             if self._closed:
-                raise Closed
-            return box.pop(number)
+                raise PeersLost
+            return by_round.pop(number)
 
 
 class Peers:
@@ -88,27 +96,27 @@ class Peers:
         has_sent: Whether the others have heard from this worker, which then cannot begin the unit again alone.
     """
 
-    def __init__(self, rank: int = 0, count: int = 1, mailbox: Mailbox | None = None) -> None:
+    def __init__(self, rank: int = 0, count: int = 1, rendezvous: Rendezvous | None = None) -> None:
         self.rank, self.count, self.has_sent = rank, count, False
-        self._mailbox = mailbox or Mailbox()
+        self._rendezvous = rendezvous or Rendezvous()
 
     def sum(self, array: np.ndarray) -> np.ndarray:
-        """The sum of every worker's array, the same on all to the last bit."""
+        """All-reduce: the sum of every worker's array, the same on all to the last bit."""
         if self.count == 1:
             return array
-        parts = np.array_split(np.ravel(array), max(1, math.ceil(array.nbytes / _PARCEL_BYTES)))
-        return _joined([piece for part in parts for piece in self._sum(part)]).reshape(array.shape)
+        parts = np.array_split(np.ravel(array), max(1, math.ceil(array.nbytes / _SHARD_BYTES)))
+        return _joined([piece for part in parts for piece in self._all_reduce(part)]).reshape(array.shape)
 
     def exchange(self, values: Sequence[Any]) -> list[Any]:
         """Sends `values[rank]` to each rank, and returns what each has sent here. Values are as a unit's results."""
         if self.count == 1:
             return list(values)
         outgoing = [rpc.encode(None if rank == self.rank else value) for rank, value in enumerate(values)]
-        longest = np.array([max(map(len, outgoing))], np.int64).view(np.uint8)  # So all know how many rounds it takes.
-        first = self._swap([np.concatenate([message[:_PARCEL_BYTES], longest]) for message in outgoing])
-        rounds: list[Parcels] = [[parcel[:-8] for parcel in first]]
-        for start in range(_PARCEL_BYTES, max(parcel[-8:].view(np.int64)[0] for parcel in first), _PARCEL_BYTES):
-            rounds.append(self._swap([message[start : start + _PARCEL_BYTES] for message in outgoing]))
+        longest = np.array([max(map(len, outgoing))], np.int64).view(np.uint8)  # Tells all how many rounds follow.
+        first = self._all_to_all([np.concatenate([message[:_SHARD_BYTES], longest]) for message in outgoing])
+        rounds: list[Shards] = [[shard[:-8] for shard in first]]
+        for start in range(_SHARD_BYTES, max(shard[-8:].view(np.int64)[0] for shard in first), _SHARD_BYTES):
+            rounds.append(self._all_to_all([message[start : start + _SHARD_BYTES] for message in outgoing]))
         received = [rpc.decode(_joined(pieces)) for pieces in zip(*rounds, strict=True)]
         received[self.rank] = values[self.rank]
         return received
@@ -118,37 +126,39 @@ class Peers:
         values = self.exchange([value if rank == 0 else None for rank in range(self.count)])
         return values if self.rank == 0 else None
 
-    def _sum(self, vector: np.ndarray) -> Parcels:
-        """The sum, in pieces. Each worker adds up one of them, so its traffic does not grow with their number."""
-        if self.count == 2 or vector.nbytes * self.count <= _DIRECT_BYTES:
-            return [_added(self._swap([vector] * self.count))]
-        return self._swap([_added(self._swap(np.array_split(vector, self.count)))] * self.count)
+    def _all_reduce(self, vector: np.ndarray) -> Shards:
+        """The sum, in shards.
 
-    def _swap(self, vectors: Parcels) -> Parcels:
+        A large vector takes a reduce-scatter, in which each worker adds up one shard, and then an all-gather. So a
+        worker's traffic does not grow with the number of workers.
+        """
+        if self.count == 2 or vector.nbytes * self.count <= _DIRECT_BYTES:
+            return [_added(self._all_to_all([vector] * self.count))]
+        return self._all_to_all([_added(self._all_to_all(np.array_split(vector, self.count)))] * self.count)
+
+    def _all_to_all(self, vectors: Shards) -> Shards:
         """One round. The vector for this worker itself stays here."""
         self.has_sent, own = True, vectors[self.rank]
-        parcels = [_NOTHING if rank == self.rank else vector.view(np.uint8) for rank, vector in enumerate(vectors)]
-        return [own if rank == self.rank else x.view(own.dtype) for rank, x in enumerate(self._mailbox.swap(parcels))]
+        shards = [_NOTHING if rank == self.rank else vector.view(np.uint8) for rank, vector in enumerate(vectors)]
+        return [
+            own if rank == self.rank else x.view(own.dtype)
+            for rank, x in enumerate(self._rendezvous.all_to_all(shards))
+        ]
 
 
-def _added(vectors: Parcels) -> np.ndarray:
+def _added(vectors: Shards) -> np.ndarray:
     total = aligned_empty(len(vectors[0]), dtype=vectors[0].dtype)
     return functools.reduce(functools.partial(np.add, out=total), vectors)
 
 
-def _joined(pieces: Parcels) -> np.ndarray:
+def _joined(pieces: Shards) -> np.ndarray:
     if len(pieces) == 1:
         return pieces[0]
     return np.concatenate(pieces, out=aligned_empty(sum(map(len, pieces)), dtype=pieces[0].dtype))
 
 
-STARTED_AHEAD = 4
-# In place of a parcel or a receipt, which are vectors. An op that failed could take the chief's save down with it.
-_CLOSED = np.zeros((0, 0), np.uint8)
-
-
 def start_on_cluster(devices: Sequence[str], token: str, on_failure: Callable[[], object]) -> None:
-    """Runs rounds until one fails."""
+    """Runs rounds among the workers on these devices, until one fails."""
 
     def one_round(message: tf.Tensor) -> list[tf.Tensor]:
         sent, receipts = [], []
@@ -157,7 +167,7 @@ def start_on_cluster(devices: Sequence[str], token: str, on_failure: Callable[[]
                 sent.append(rpc.call_unordered([message], len(devices)))
         for rank, device in enumerate(devices):
             with tf.device(device):
-                receipts += rpc.call_unordered([message, *(parcels[rank] for parcels in sent)], 1)
+                receipts += rpc.call_unordered([message, *(shards[rank] for shards in sent)], 1)
         return receipts
 
     function = tf.function(one_round, autograph=False).get_concrete_function(tf.TensorSpec([None], tf.uint8))
@@ -174,31 +184,28 @@ def start_on_cluster(devices: Sequence[str], token: str, on_failure: Callable[[]
         threading.Thread(target=run, args=[first], daemon=True).start()
 
 
-def serve(mailbox: Mailbox, number: int, count: int, parcels: Parcels) -> list[np.ndarray]:
-    """A worker's two calls in such a round, among `count` workers. The first brings no parcels."""
-    if not parcels:
+def serve(rendezvous: Rendezvous, number: int, count: int, shards: Shards) -> list[np.ndarray]:
+    """A worker's side of a round. It is called without shards to give its own, and then with those that it receives."""
+    if not shards:
         try:
-            return list(mailbox.take(number))
-        except Closed:
+            return list(rendezvous.take(number))
+        except PeersLost:
             return [_CLOSED] * count
-    if any(parcel.ndim == _CLOSED.ndim for parcel in parcels):
-        mailbox.close()
+    if any(shard.ndim == _CLOSED.ndim for shard in shards):
+        rendezvous.close()
         return [_CLOSED]
-    mailbox.deliver(number, parcels)
-    return [np.zeros(0, np.uint8)]
+    rendezvous.deliver(number, shards)
+    return [_NOTHING]
 
 
-def start_on_threads(mailboxes: Sequence[Mailbox]) -> None:
-    """Runs rounds among the workers of this process, until a mailbox closes."""
-
-    def one_round(number: int) -> None:
-        sent = [mailbox.take(number) for mailbox in mailboxes]
-        for rank, mailbox in enumerate(mailboxes):
-            mailbox.deliver(number, [parcels[rank] for parcels in sent])
+def start_on_threads(workers: Sequence[Rendezvous]) -> None:
+    """Runs rounds among the workers of this process, until the rendezvous of one closes."""
 
     def run() -> None:
-        with contextlib.suppress(Closed):
+        with contextlib.suppress(PeersLost):
             for number in itertools.count():
-                one_round(number)
+                sent = [worker.take(number) for worker in workers]
+                for rank, worker in enumerate(workers):
+                    worker.deliver(number, [shards[rank] for shards in sent])
 
     threading.Thread(target=run, daemon=True).start()

@@ -68,7 +68,7 @@ def _wants_gpu(request: str, parameters: int) -> bool:
 
 
 def _why_no_gpu() -> str | None:
-    """TensorFlow lists no GPU whose libraries it cannot load, so this asks the driver. None if there is no GPU."""
+    """Why TensorFlow lists no GPU although the driver has one. None if the machine has none."""
     try:
         driver, count = ctypes.CDLL(CUDA_DRIVER), ctypes.c_int()
     except OSError:

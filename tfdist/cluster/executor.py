@@ -25,7 +25,7 @@ Rows = dict[str, Any]  # For each sparse group of a unit, the ids that it names,
 Unit = tuple[Any, Rows]  # What `_compile` made, and the rows to call it with.
 Pulled = list[list[tf.Tensor]]  # The vectors of each group that a unit reads, then of each that it trains.
 STALL_SECONDS = 30.0
-_LOOKS = 30  # In that time.
+_LOOKS = 30  # How often a worker is asked for its activity in that time.
 
 
 class Executor(abc.ABC):
@@ -110,7 +110,7 @@ class Executor(abc.ABC):
         threading.Thread(target=watch, daemon=True).start()
 
     def _on_silence(self, index: int, seconds: float) -> None:  # noqa: B027 (a thread always answers)
-        """A worker has not answered for that much longer."""
+        """Hears that a worker's answer has been missing for so many more seconds."""
 
     def _pull(self, reads: Names, trains: Names, rows: Rows) -> Pulled:
         shared = {name: self.groups[name] for name in reads + trains}

@@ -22,6 +22,7 @@ from tfdist.cluster.spec import Cluster
 from tfdist.cluster.tasks import Task
 from tfdist.console import log
 from tfdist.process import private_network
+from tfdist.tensorflow_internals import REUSE_PORT
 
 T = TypeVar("T")
 Addresses = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -31,35 +32,29 @@ REFRESH_SECONDS = 2.0
 _LOOKUPS_PER_SECOND = 10
 _LOOPBACK = (ipaddress.ip_network("127.0.0.0/8"), ipaddress.ip_network("::1"))
 _FAMILIES = (socket.AF_INET, socket.AF_INET6)
-_SHARES_PORT = "TF_GRPC_REUSE_PORT"
 _SO_ATTACH_FILTER, _SO_ATTACH_REUSEPORT_CBPF = 26, 51
-_LOAD_WORD, _LOAD_BYTE, _STORE, _RECALL, _AND, _SKIP, _IF_EQUAL, _RETURN = (
-    0x20,
-    0x30,
-    0x02,
-    0x60,
-    0x54,
-    0x05,
-    0x15,
-    0x06,
-)
-_IP_HEADER = 2**32 - 0x100000  # Where a filter finds it: SKF_NET_OFF.
+# The operations of classic BPF that the filter uses.
+_LOAD_WORD, _LOAD_BYTE, _STORE, _RECALL = 0x20, 0x30, 0x02, 0x60
+_AND, _SKIP, _IF_EQUAL, _RETURN = 0x54, 0x05, 0x15, 0x06
+_IP_HEADER = 2**32 - 0x100000  # SKF_NET_OFF, the offset at which a filter finds a packet's IP header.
 _SOURCE_WORDS = {4: range(12, 16, 4), 6: range(8, 24, 4)}  # The source address in the header, by version.
 _ACCEPT, _DROP = (_RETURN, 0, 0, 2**32 - 1), (_RETURN, 0, 0, 0)
 
 
 def start_server(task: Task, cluster: Cluster, start: Callable[[], T], *, warn: bool = True) -> T:
-    """Calls `start`, which opens the task's port: on the private network if there is one, else behind a fence."""
+    """Calls `start`, which opens the task's port: on the private network if there is one, else behind a filter."""
 
     def prepared() -> T:
         network.prepare(task, [task, *cluster.servers, cluster.leader])
-        with contextlib.nullcontext() if private_network.is_joined() else Fence(task, cluster.hosts).around(warn=warn):
+        with (
+            contextlib.nullcontext() if private_network.is_joined() else Firewall(task, cluster.hosts).around(warn=warn)
+        ):
             return start()
 
     return private_network.inside(prepared)
 
 
-class Fence:
+class Firewall:
     """Admits this machine and some hosts, each a name, an address or a network such as 10.0.0.0/24.
 
     Names are looked up again and again, since a pod's resolves only once it runs, and changes when it starts again.
@@ -76,10 +71,10 @@ class Fence:
 
     @contextlib.contextmanager
     def around(self, *, warn: bool = True) -> Iterator[None]:
-        """Fences the server that starts on the task's port inside the block, from its first moment until `close`."""
+        """Filters the server that starts on the task's port inside the block, from its first moment until `close`."""
         started, failures = threading.Event(), []
 
-        def fence_listeners(placeholders: contextlib.ExitStack, own: set[int]) -> None:
+        def filter_listeners(placeholders: contextlib.ExitStack, own: set[int]) -> None:
             with placeholders:
                 try:
                     while True:
@@ -100,7 +95,7 @@ class Fence:
             failures.append(error)
             yield
         else:
-            thread = threading.Thread(target=fence_listeners, args=(placeholders, own))
+            thread = threading.Thread(target=filter_listeners, args=(placeholders, own))
             thread.start()
             try:
                 yield
@@ -133,7 +128,7 @@ class Fence:
             self._check_routes()
 
     def _look_up(self) -> None:
-        for host, found in zip(self._found, network.side_by_side(_resolve, self._found), strict=True):
+        for host, found in zip(self._found, network.map_on_threads(_resolve, self._found), strict=True):
             if found is not None:
                 self._found[host] = found
 
@@ -148,7 +143,7 @@ class Fence:
             self._program = program
 
     def _check_routes(self) -> None:
-        """Says so if the others will not know this host by the address that it sends from, as with two networks."""
+        """Warns if this host sends from an address that the others do not admit, as it may with two networks."""
         own, listed = self._found.get(self._task.host), self._listed()
         # Some systems give a host's own name a loopback address, which tells nothing of what the others see.
         if self._has_checked_routes or not own or any(addresses.is_loopback for addresses in own):
@@ -169,7 +164,7 @@ def _parse(text: str) -> Addresses:
 
 
 def _resolve(host: str) -> list[Addresses] | None:
-    """None if the name server cannot say at the moment, which must not shut a known host out."""
+    """A host's addresses. None means that the name server is failing, which must not shut a known host out."""
     with contextlib.suppress(ValueError):
         return [_parse(host)]
     try:
@@ -181,7 +176,7 @@ def _resolve(host: str) -> list[Addresses] | None:
 
 
 def _source_towards(peer: Addresses) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    """Connecting a datagram socket chooses the route, and sends nothing."""
+    """The address from which this host reaches a peer. Connecting a datagram socket finds it, and sends nothing."""
     with contextlib.suppress(OSError), socket.socket(_FAMILIES[peer.version == 6], socket.SOCK_DGRAM) as asking:
         asking.connect((str(peer.network_address), 1))
         return _parse(asking.getsockname()[0]).network_address
@@ -223,7 +218,7 @@ def _listeners(port: int) -> set[int]:
 def _holding_back(port: int) -> Iterator[set[int]]:
     """Drops every packet for a server that starts on the port inside the block, and so has no filter yet.
 
-    The server shares the port with sockets that came first, and that steer all to themselves. Gives their descriptors.
+    Placeholder sockets open the port first, steer every packet to themselves, and drop it. Gives their descriptors.
     """
     if sys.platform != "linux":
         raise OSError("only Linux has socket filters")
@@ -240,6 +235,6 @@ def _holding_back(port: int) -> Iterator[set[int]]:
             first.listen()
             _set_program(first, _SO_ATTACH_REUSEPORT_CBPF, [(_RETURN, 0, 0, 0)])
             descriptors.add(first.fileno())
-        os.environ[_SHARES_PORT] = "true"
-        stack.callback(os.environ.pop, _SHARES_PORT)
+        os.environ[REUSE_PORT] = "true"
+        stack.callback(os.environ.pop, REUSE_PORT)
         yield descriptors

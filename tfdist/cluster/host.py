@@ -14,15 +14,15 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from tfdist.cluster import devices, rpc
-from tfdist.cluster.collectives import Closed, Mailbox, Peers
+from tfdist.cluster.collectives import Peers, PeersLost, Rendezvous
 from tfdist.cluster.replica import Replica, no_changes
 from tfdist.cluster.tables import TableReplica
 from tfdist.cluster.tasks import RestartBudget
+from tfdist.cluster.tensorflow_setup import release_free_memory
 from tfdist.cluster.worker import Blueprint, Worker, WorkerContext
 from tfdist.console import log
 from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
 from tfdist.process import signals, watchdog
-from tfdist.process.children import release_free_memory
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class WorkerHost:
     """Runs units on a `Worker`: loads its replicas, calls it, and hands back its changes.
 
     Call it from one thread, so that an environment is built, stepped and closed on the same one. Only `activity`,
-    `successor` and the mailbox are for other threads.
+    `successor` and the rendezvous are for other threads.
     """
 
     def __init__(self, system: Blueprint, index: int, rank: int | None = None) -> None:
@@ -49,13 +49,18 @@ class WorkerHost:
         self._calls = itertools.count()
         self._doing: tuple[int, str, int] | None = None
         self._shown: set[type] = set()
-        self._mailbox = "", Mailbox()
+        self._rendezvous = "", Rendezvous()  # With the token of the coordinator that it serves.
         self._peers = Peers()
 
     def prepare(self, settings: dict[str, Any], count: int, entropy: list[int], run: str, size: int) -> np.ndarray:
-        """Builds the worker and returns the reply. One built for the same run is kept, replay and all.
+        """Builds the worker and returns the reply. A worker of the same launch is kept, with its replay.
 
-        `size` counts the parameters that are trained.
+        Args:
+            settings: The chief's.
+            count: How many workers there are when none is missing.
+            entropy: Seeds the worker, together with its index.
+            run: Identifies the launch.
+            size: How many parameters are trained, from which the device follows.
         """
         try:
             if self._identity != (run, settings, count):
@@ -74,49 +79,52 @@ class WorkerHost:
     def run(self, request: dict[str, Any], vectors: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Does one unit. Returns the reply, then the vectors to push."""
         if self._context is None:
-            raise RuntimeError("this worker has been restarted")  # So is the coordinator, which then prepares it.
+            # This process has replaced a worker that died. The error fails the op, so the supervisor starts a new
+            # coordinator, whose greeting builds the worker.
+            raise RuntimeError("this worker has been restarted")
         peers = Peers()
         if place := request.pop("place", None):
             rank, count, token = place
-            peers = request["arguments"]["peers"] = Peers(rank, count, self.mailbox(token))
+            peers = request["arguments"]["peers"] = Peers(rank, count, self.rendezvous(token))
         self._peers = peers
 
         def attempt(worker: Worker[Any]) -> list[np.ndarray]:
-            if peers.has_sent:  # All must begin again, which a new coordinator brings about.
-                raise Closed
+            # Once the peers have this worker's shards, it cannot try again alone. A new coordinator restarts them all.
+            if peers.has_sent:
+                raise PeersLost
             return self._unit(worker, vectors, **request)
 
         try:
             return self._call_with_retries(request["method"], attempt)
-        except Closed:
+        except PeersLost:
             reply = rpc.failure(DisconnectedError(f"the workers cannot finish {request['method']} together"))
         except TfdistError as error:
             reply = rpc.failure(error)
         return [reply, *(vector for name in request["trains"] for vector in no_changes(self._groups[name]))]
 
-    def open_mailbox(self, token: str) -> Mailbox:
-        """One for the coordinator with that token. The last one's closes."""
-        (_, last), self._mailbox = self._mailbox, (token, Mailbox())
+    def open_rendezvous(self, token: str) -> Rendezvous:
+        """Makes the rendezvous for the coordinator with that token, and closes that of the one before."""
+        (_, last), self._rendezvous = self._rendezvous, (token, Rendezvous())
         last.close()
-        return self._mailbox[1]
+        return self._rendezvous[1]
 
-    def mailbox(self, token: str) -> Mailbox:
-        """That coordinator's. It is closed if another has come since."""
-        owner, mailbox = self._mailbox
+    def rendezvous(self, token: str) -> Rendezvous:
+        """The rendezvous of the coordinator with that token, or a closed one if another has replaced it."""
+        owner, rendezvous = self._rendezvous
         if token != owner:
-            mailbox = Mailbox()
-            mailbox.close()
-        return mailbox
+            rendezvous = Rendezvous()
+            rendezvous.close()
+        return rendezvous
 
     def activity(self) -> tuple[str, str] | None:
-        """A mark that changes with any progress, and where the call is. None if it is idle or waits for peers."""
-        if (doing := self._doing) is None or self._mailbox[1].is_waiting:
+        """Text that changes with any progress, and where the unit is now. None if it is idle or waits for peers."""
+        if (doing := self._doing) is None or self._rendezvous[1].is_waiting:
             return None
         number, method, thread = doing
         return f"{number} {watchdog.last_progress(thread)}", f"in {method}, at {watchdog.place_of(thread)}"
 
     def successor(self, call: watchdog.Call) -> "WorkerHost":
-        """The host that goes on, on another thread, since that call of this one has hung.
+        """A host that takes over on another thread, since this one's thread has hung in `call`.
 
         Raises:
             TfdistError: It has hung too often, or in a unit that cannot begin again.
@@ -126,7 +134,7 @@ class WorkerHost:
         self._count_hang(call)
         host = copy.copy(self)
         host._worker = host._doing = None
-        host._context = self._context and dataclasses.replace(self._context)  # What was opened stays with this one.
+        host._context = self._context and dataclasses.replace(self._context)  # The copy owns nothing to close.
         return host
 
     def close(self) -> None:
@@ -186,10 +194,10 @@ class WorkerHost:
                 raise
             except BaseException as error:  # Also an environment's `sys.exit`.
                 self.close()
-                self._judge(error)
+                self._raise_unless_retried(error)
 
     def _timed(self, method: str) -> watchdog.timed:
-        """Times a user's method as a whole, since its simulator may be out of sight. tfdist's own mark their calls."""
+        """Times a user's method as a whole, since it may call a simulator that tfdist has not wrapped."""
         is_ours = self._system.worker_class.__module__.startswith("tfdist.")
         return watchdog.timed(None if is_ours else f"its worker's {method}")
 
@@ -202,7 +210,7 @@ class WorkerHost:
         finally:
             self._doing = None
 
-    def _judge(self, error: BaseException) -> None:
+    def _raise_unless_retried(self, error: BaseException) -> None:
         """Raises the error that ends the run, or announces another try."""
         name, trace = f"worker {self._index}", "".join(traceback.format_exception(error)).rstrip()
         if isinstance(error, watchdog.HungError):
@@ -232,27 +240,25 @@ class WorkerHost:
 
 
 def _is_a_bug(error: BaseException, worker_class: type) -> bool:
-    """Whether the error is a mistake that never left the code of the worker, of tfdist and of their libraries.
+    """Whether rebuilding the environments cannot help.
 
-    Any other code may be a simulator's. So may the cause of an error that a user's worker raises itself.
+    An environment that tfdist has built marks its own faults. A user's worker may also call a simulator directly, so
+    an unmarked error is a bug only if it never left the code of the worker, of tfdist and of their libraries.
     """
 
     def package(frame: FrameType) -> str:
-        module = frame.f_globals.get("__name__", "")
-        return module if module.startswith("tfdist.envs") else module.partition(".")[0]
+        return frame.f_globals.get("__name__", "").partition(".")[0]
 
     def is_the_workers(frame: FrameType) -> bool:
         owner = frame.f_locals.get("self")
         in_its_module = frame.f_globals.get("__name__") == worker_class.__module__
         return isinstance(owner, Worker) or (in_its_module and owner is None)
 
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if not all(package(frame) in _LIBRARIES or is_the_workers(frame) for frame in frames):
+    if watchdog.is_environment_fault(error) or isinstance(error, OSError):
         return False
-    if package(frames[-1]) in _LIBRARIES:
-        return not isinstance(error, OSError)
-    last_line = traceback.extract_tb(error.__traceback__)[-1].line or ""
-    return isinstance(error, _MISTAKES) and not last_line.startswith("raise ")
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    stayed_inside = all(package(frame) in _LIBRARIES or is_the_workers(frame) for frame in frames)
+    return stayed_inside and (package(frames[-1]) in _LIBRARIES or isinstance(error, _MISTAKES))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Which tasks answer, and restarting those that this process owns."""
+"""Which tasks are alive and take calls, and restarting those that this process owns."""
 
 import ctypes
 import functools
@@ -16,10 +16,11 @@ from tfdist.process import children, reaper, signals, watchdog
 from tfdist.process.private_network import PrivateNetwork
 
 Serve = Callable[[Task, bool], int]  # Runs a task, given whether an earlier process of it has hung.
-_EXILE_SECONDS = 600.0
+_EXPULSION_SECONDS = 600.0
+_REPORT_SECONDS = 3.0  # A coordinator that is able to ask reports on each worker more often than this.
 
 
-class Roster:
+class Membership:
     """The ps and worker tasks as the supervisor last saw them.
 
     Attributes:
@@ -38,7 +39,7 @@ class Roster:
         self._answer_by: dict[Task, float] = {}
         self._starting: set[Task] = set()
         self._have_hung: set[Task] = set()
-        self._exiled_until: dict[Task, float] = {}
+        self._expelled_until: dict[Task, float] = {}
 
     def start(self) -> None:
         """Starts the tasks that this process owns."""
@@ -46,7 +47,7 @@ class Roster:
             self._start(task)
 
     def close(self) -> None:
-        """Ends them."""
+        """Ends the tasks that this process owns."""
         for child in self._children.values():
             child.send(signals.LEAVE)
         for child in self._children.values():
@@ -63,12 +64,12 @@ class Roster:
     def update(self) -> set[Task]:
         """Probes every task, and returns those that have just been lost. Owned ones are started again."""
         answers = network.probe_all(self._cluster.servers, self._private)
-        for task, until in list(self._exiled_until.items()):
-            if answers[task] is network.Answer.REFUSED or time.monotonic() > until:
-                del self._exiled_until[task]
+        for task, until in list(self._expelled_until.items()):
+            if answers[task] is network.Liveness.REFUSED or time.monotonic() > until:
+                del self._expelled_until[task]
             else:
-                answers[task] = network.Answer.SILENT
-        self.answering = {task for task, answer in answers.items() if answer is network.Answer.PRESENT}
+                answers[task] = network.Liveness.SILENT
+        self.answering = {task for task, answer in answers.items() if answer is network.Liveness.PRESENT}
         self._starting -= self.answering
         self._answer_by.update(dict.fromkeys(self.answering, time.monotonic() + self._config.peer_timeout))
         lost = {task: fate for task in self._answer_by if (fate := self._fate(task, answers[task]))}
@@ -82,20 +83,20 @@ class Roster:
         One that someone else has started cannot be told to leave. It is left out until it has ended, or for a while.
         """
         if self.is_foreign(task):
-            self._exiled_until[task] = time.monotonic() + _EXILE_SECONDS
+            self._expelled_until[task] = time.monotonic() + _EXPULSION_SECONDS
         advice = ". Start it again" if self.is_foreign(task) else ""
         self._lose(task, f"has not taken a call for too long (--step_timeout){advice}", has_hung=True)
 
-    def is_exiled(self, task: Task) -> bool:
-        """Whether a call to the task would never return."""
-        return task in self._exiled_until
+    def is_expelled(self, task: Task) -> bool:
+        """Whether the task is left out because a call to it would never return."""
+        return task in self._expelled_until
 
-    def _fate(self, task: Task, answer: network.Answer) -> str | None:
+    def _fate(self, task: Task, answer: network.Liveness) -> str | None:
         if task in self._children and not self._children[task].is_alive:
             return self._children[task].fate
-        if answer is network.Answer.REFUSED and self.is_foreign(task):
+        if answer is network.Liveness.REFUSED and self.is_foreign(task):
             return "is gone"
-        if answer is not network.Answer.PRESENT and time.monotonic() > self._answer_by[task]:
+        if answer is not network.Liveness.PRESENT and time.monotonic() > self._answer_by[task]:
             return "did not start" if self.is_starting(task) else f"has been silent for {self._config.peer_timeout:g} s"
         return None
 
@@ -129,9 +130,6 @@ class Roster:
         self._starting.add(task)
 
 
-_REPORT_SECONDS = 3.0  # A coordinator that is able to ask reports on each worker more often than this.
-
-
 class _Silence(ctypes.Structure):
     """For how long a worker has taken no call, for how long it may, and when the coordinator last reported on it."""
 
@@ -139,7 +137,12 @@ class _Silence(ctypes.Structure):
 
 
 class Silences:
-    """The silence of each worker, by its index, in memory that the supervisor shares with one coordinator."""
+    """Finds a worker whose server answers probes but takes no calls. The supervisor shares it with one coordinator.
+
+    A server has few threads for calls, and a call that never returns keeps one, even after its coordinator is gone.
+    The coordinator notices such a worker, since it asks each for its activity every second. But it cannot ask while
+    TensorFlow waits for that very worker, to connect or to register a function. Then the supervisor makes a call.
+    """
 
     def __init__(self, workers: int, step_timeout: float | None) -> None:
         self._workers = multiprocessing.RawArray(_Silence, [(0.0, watchdog.FLOOR_SECONDS, time.monotonic())] * workers)
@@ -160,7 +163,7 @@ class Silences:
             self._workers[task.index].seconds = 0.0
         workers, due = [task for task in workers if task in answering], time.monotonic() - _REPORT_SECONDS
         unreported = [task for task in workers if self._workers[task.index].reported < due]
-        answers = network.side_by_side(lambda task: network.takes_calls(task, private), unreported)
+        answers = network.map_on_threads(lambda task: network.takes_calls(task, private), unreported)
         for task, has_answered in zip(unreported, answers, strict=True):
             if not has_answered:
                 self._workers[task.index].seconds += network.PROBE_SECONDS

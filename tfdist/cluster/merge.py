@@ -11,7 +11,7 @@ import math
 
 import tensorflow as tf
 
-# Beyond these, a worker's own steps are too long to learn from, and the weights no longer settle.
+# With a larger factor a worker's own steps are too long to learn from. With a larger reach the weights never settle.
 _LARGEST_RATE_FACTOR, _LARGEST_REACH = 3.0, 1.5
 
 
@@ -24,14 +24,18 @@ def not_yet_done(change: tf.Tensor, moved: tf.Tensor, reach: tf.Tensor) -> tf.Te
 
 
 def reach(workers: int) -> float:
-    """It is 1 up to 8 workers. More make so few exchanges each that a weight may need to go further in one."""
+    """How far the workers together may move a weight, as a multiple of one worker's change.
+
+    Up to 8 workers it is 1, so that a correction which they share is made only once. More workers divide the same
+    budget into fewer exchanges each, so the weights must be allowed to move further in each.
+    """
     return min(max(1, workers / 8), _LARGEST_REACH)
 
 
 def rate_factor(workers: int) -> float:
     """What a worker multiplies the learning rate by, to make up for the part of its change that is left out.
 
-    It is the square-root rule for a larger batch, from the two workers that learning rates here are chosen for.
+    More workers act like a larger batch, whose rate may grow with its square root. The default rates suit two workers.
     """
     return min(math.sqrt(max(1, workers / 2)), _LARGEST_RATE_FACTOR)
 
@@ -41,8 +45,8 @@ def mean_square(local: tf.Tensor, pulled: tf.Tensor, shared: tf.Tensor, decay: t
 
     Args:
         local: The worker's copy, after its steps.
-        pulled: The same before them.
-        shared: The ps's.
-        decay: Over all of those steps.
+        pulled: The worker's copy, before its steps.
+        shared: The value on the ps now.
+        decay: The average's decay over all of the worker's steps together.
     """
     return decay * shared + tf.nn.relu(local - decay * pulled)  # Rounding must not make it negative.

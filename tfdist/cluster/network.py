@@ -15,6 +15,7 @@ from typing import TypeVar
 from tfdist.cluster.tasks import Task
 from tfdist.errors import UserError
 from tfdist.process.private_network import PrivateNetwork
+from tfdist.tensorflow_internals import GET_STATUS
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,11 +25,10 @@ R = TypeVar("R")
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _FRAME_HEADER = struct.Struct(">xHBBI")  # HTTP/2's: the length (here under 64 kB), the type, the flags and the stream.
 _DATA, _HEADERS, _END_STREAM, _END_HEADERS = 0, 1, 1, 4
-_GET_STATUS = b"/tensorflow.WorkerService/GetStatus"
 PROBE_SECONDS = 1.0
 
 
-class Answer(enum.Enum):
+class Liveness(enum.Enum):
     """What a probe found."""
 
     PRESENT = enum.auto()
@@ -36,15 +36,15 @@ class Answer(enum.Enum):
     SILENT = enum.auto()
 
 
-def probe(task: Task, private: PrivateNetwork | None = None) -> Answer:
+def probe(task: Task, private: PrivateNetwork | None = None) -> Liveness:
     """Asks whether a task's server is there, on the machine's network or on a private one."""
     try:
         with _connect(task, private) as connection:
-            return Answer.PRESENT if connection.recv(4096) else Answer.SILENT
+            return Liveness.PRESENT if connection.recv(4096) else Liveness.SILENT
     except ConnectionRefusedError:
-        return Answer.REFUSED
+        return Liveness.REFUSED
     except OSError:
-        return Answer.SILENT
+        return Liveness.SILENT
 
 
 def takes_calls(task: Task, private: PrivateNetwork | None = None) -> bool:
@@ -52,7 +52,7 @@ def takes_calls(task: Task, private: PrivateNetwork | None = None) -> bool:
 
     The request is written by hand, since gRPC's client would start threads, after which this process could not fork.
     """
-    fields = {b":method": b"POST", b":scheme": b"http", b":path": _GET_STATUS, b":authority": b"tfdist"}
+    fields = {b":method": b"POST", b":scheme": b"http", b":path": GET_STATUS.encode(), b":authority": b"tfdist"}
     fields |= {b"content-type": b"application/grpc", b"te": b"trailers"}
     headers = b"".join(b"\0%c%b%c%b" % (len(name), name, len(value), value) for name, value in fields.items())
     frames = [(_HEADERS, _END_HEADERS, headers), (_DATA, _END_STREAM, bytes(5))]  # Five zeros are an empty message.
@@ -79,14 +79,14 @@ def _connect(task: Task, private: PrivateNetwork | None) -> Iterator[socket.sock
         yield connection
 
 
-def probe_all(tasks: Iterable[Task], private: PrivateNetwork | None = None) -> dict[Task, Answer]:
-    """Probes side by side."""
+def probe_all(tasks: Iterable[Task], private: PrivateNetwork | None = None) -> dict[Task, Liveness]:
+    """Probes the tasks all at once."""
     tasks = list(tasks)
-    return dict(zip(tasks, side_by_side(lambda task: probe(task, private), tasks), strict=True))
+    return dict(zip(tasks, map_on_threads(lambda task: probe(task, private), tasks), strict=True))
 
 
-def side_by_side(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Maps on threads. None outlives the call, so the caller may fork afterwards."""
+def map_on_threads(function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+    """Like `map`. No thread outlives the call, so the caller may fork afterwards."""
     threads: list[threading.Thread] = []
     with ThreadPoolExecutor(64, initializer=lambda: threads.append(threading.current_thread())) as pool:
         results = list(pool.map(function, items))
@@ -159,8 +159,8 @@ def require_free(task: Task, patience: float = 0.0) -> None:
 
 
 @contextlib.contextmanager
-def standing_in(task: Task, fencing: contextlib.AbstractContextManager[None]) -> Iterator[None]:
-    """Answers probes on a task's port while its server is not running. It starts to listen inside `fencing`."""
+def standing_in(task: Task, firewall: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+    """Answers probes on a task's port while its server is not running. It starts to listen inside `firewall`."""
     done = threading.Event()
 
     def answer() -> None:
@@ -171,7 +171,7 @@ def standing_in(task: Task, fencing: contextlib.AbstractContextManager[None]) ->
 
     require_free(task, patience=3)
     is_dual = socket.has_dualstack_ipv6()
-    with fencing:
+    with firewall:
         family = socket.AF_INET6 if is_dual else socket.AF_INET
         listener = socket.create_server(("", task.port), family=family, dualstack_ipv6=is_dual, reuse_port=True)
     with listener:
@@ -187,7 +187,7 @@ def standing_in(task: Task, fencing: contextlib.AbstractContextManager[None]) ->
 
 def prepare(task: Task, peers: Iterable[Task]) -> None:
     """What a process does before TensorFlow opens `task`'s port and calls its peers."""
-    require_free(task, patience=3)  # What a dead predecessor had forked holds its port until that is reaped.
+    require_free(task, patience=3)  # A fork of the task's earlier process may hold the port for a moment.
     _bypass_proxies(peers)
     os.environ["GRPC_FAIL_FAST"] = "use_caller"
 

@@ -23,7 +23,7 @@ class Replica:
         self._group, self._workers = group, workers
         self._rate_factor = merge.rate_factor(workers) if group.merges else 1.0
         self._updates = tf.Variable(0.0, trainable=False)
-        # What a unit pushes beside the weights' change, or in its place.
+        # The optimiser's slots and powers if it runs here. If it runs on the ps, the gradient and the learning rate.
         self._state: list[tf.Variable] = []
         if group.steps_locally:
             initial = [np.full(self.layout.size, value) for value in group.slots.values()]
@@ -40,7 +40,7 @@ class Replica:
         return self.layout.unpack_arrays(self.weights.numpy())
 
     def snapshot(self) -> dict[str, np.ndarray]:
-        """The same, read-only and without a copy. Later updates leave it as it is."""
+        """The current weights in NumPy, read-only and without a copy. Later updates leave it as it is."""
         return self.layout.unpack_arrays(_view(self.weights))
 
     def apply(self, gradients: Params | tf.Tensor, learning_rate: float | tf.Tensor) -> None:
@@ -95,7 +95,7 @@ class Replica:
             return [self.weights.numpy()]
         state = [_view(variable) for variable in self._state]
         if self._group.merges:
-            # In place of the powers, which follow from the number of updates.
+            # The ps works out the powers from the number of updates, so their vector carries that and the reach.
             state[-1] = np.array([updates, merge.reach(self._workers)], np.float32)
         if self._group.steps_locally:
             return [_view(self.weights) - pulled, *state]
@@ -118,7 +118,7 @@ def _view(variable: tf.Variable) -> np.ndarray:
 
 
 def _fill(variable: tf.Variable, value: npt.ArrayLike) -> None:
-    """A variable's own methods spend several times as long in Python, which a short unit notices."""
+    """Assigns by the raw op, since `Variable.assign` spends several times as long in Python."""
     tf.raw_ops.AssignVariableOp(resource=variable.handle, value=np.asarray(value, np.float32), validate_shape=True)
 
 

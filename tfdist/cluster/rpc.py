@@ -1,8 +1,8 @@
-"""Calls into a task's Python, through TensorFlow's own channel.
+"""A small RPC layer over TensorFlow's own channel, by which the chief calls into a task's Python.
 
-`tf.numpy_function` only runs in the process that traced it, because the op holds a token for a Python function. A task
-that traces one dispatcher before anything else owns the first token, so the chief can name it in a `PyFunc` op placed
-on that task. A message is JSON followed by the raw bytes of its arrays; nothing is unpickled.
+A `PyFunc` op names its Python function by a token, which means something only in the process that registered the
+function. Every task registers one dispatcher before anything else, so its token is the same everywhere, and the chief
+can place such an op on any task. A message is the raw bytes of its arrays followed by JSON; nothing is unpickled.
 """
 
 import contextlib
@@ -16,40 +16,29 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.errors import DisconnectedError, TfdistError, UserError
+from tfdist.tensorflow_internals import FIRST_PY_FUNC
 
-Dispatcher = Callable[..., list[np.ndarray]]
-
-_TOKEN = "pyfunc_0"
 _ERRORS = (UserError, DisconnectedError, TfdistError)
 _ARRAY = "__array__"
 _ALIGNMENT = 16
-_MAX_BYTES = 2**31 - 2**20  # Protocol buffers end at 2 GiB, with what TensorFlow puts around a tensor.
-# How the lines begin with which TensorFlow surrounds an error's cause.
+_MAX_BYTES = 2**31 - 2**20  # A protocol buffer holds under 2 GiB, and TensorFlow needs some of that for itself.
+# TensorFlow surrounds the cause of an error with lines that begin like this.
 _TRACE_LINES = ("Graph execution error", "Detected at node", "<stack traces", "File ", "{{function_node", "[[")
-
-
-def listen(dispatcher: Dispatcher) -> object:
-    """Makes `dispatcher(message, *vectors)` this process's receiver for as long as the result is kept."""
-    with tf.Graph().as_default() as graph:  # A `tf.function` would fix this process's devices before it has its work.
-        token = tf.numpy_function(dispatcher, [], tf.uint8).op.get_attr("token").decode()
-    if token != _TOKEN:
-        raise TfdistError("a tf.numpy_function was traced before this task started; trace it in a Worker instead")
-    return graph
 
 
 def call(message: tf.Tensor, vectors: Sequence[tf.Tensor] = (), results: int = 0) -> list[tf.Tensor]:
     """The op that reaches the dispatcher of the task it is placed on. Gives the reply, then `results` vectors."""
-    return tf.raw_ops.PyFunc(input=[message, *vectors], token=_TOKEN, Tout=[tf.uint8] + [tf.float32] * results)
+    return tf.raw_ops.PyFunc(input=[message, *vectors], token=FIRST_PY_FUNC, Tout=[tf.uint8] + [tf.float32] * results)
 
 
 def call_unordered(inputs: Sequence[tf.Tensor], results: int) -> list[tf.Tensor]:
-    """The same on bytes alone. It waits for its inputs only, where a graph runs one `call` after the other."""
-    return tf.raw_ops.PyFuncStateless(input=inputs, token=_TOKEN, Tout=[tf.uint8] * results)
+    """Like `call`, for bytes alone. A graph runs its `call`s in order, but each of these as soon as it has inputs."""
+    return tf.raw_ops.PyFuncStateless(input=inputs, token=FIRST_PY_FUNC, Tout=[tf.uint8] * results)
 
 
 @contextlib.contextmanager
 def reaching_tasks() -> Iterator[None]:
-    """Marks a failure of the ops inside as a lost task, unlike that of an op in a system's or a hook's own code."""
+    """Reports a failed op inside the block as a lost task. Elsewhere, as in a hook, a failed op is a plain error."""
     try:
         yield
     except tf.errors.OpError as error:
@@ -89,7 +78,7 @@ def encode(value: Any) -> np.ndarray:
     try:
         header = json.dumps(value, default=describe).encode()
     except TypeError as error:
-        raise TypeError(str(error)) from None  # Without json's frames, which could pass for a simulator's.
+        raise TypeError(str(error)) from None  # With json's frames, `host` would not see that it is a bug.
     return np.concatenate([*chunks, np.frombuffer(header + len(header).to_bytes(8, "little"), np.uint8)])
 
 
@@ -113,7 +102,7 @@ def fulfil(future: Future[Any], call: Callable[[], Any]) -> None:
 
 
 def settle(future: Future[Any], call: Callable[[], Any]) -> None:
-    """The same for a future that is running already."""
+    """Like `fulfil`, for a future that is running already."""
     try:
         future.set_result(call())
     except Exception as error:
@@ -131,7 +120,7 @@ def failure(error: TfdistError) -> np.ndarray:
 
 
 def result_of(reply: np.ndarray) -> Any:
-    """A reply's result; raises its error."""
+    """Returns the result that a reply carries, or raises its error."""
     content = decode(reply)
     if "error" in content:
         raise _ERRORS[content["kind"]](content["error"])

@@ -20,7 +20,7 @@ _MAX_HOST_NAME = 255
 def exit_status(stopped_by: int | None) -> int:
     """The status of a task that a signal stopped before the budget, with the run saved.
 
-    A scheduler takes 0 for a finished job, so there it is the shell's 128 + the signal. Ctrl-C comes from a person.
+    A scheduler takes 0 for a finished job, so there it is the shell's 128 + the signal. Ctrl-C always gives 0.
     """
     is_scheduled = any(os.environ.get(name, "").strip() not in ("", "{}") for name in ("TF_CONFIG", "SLURM_JOB_ID"))
     return 128 + stopped_by if is_scheduled and stopped_by and stopped_by != signal.SIGINT else 0
@@ -38,7 +38,7 @@ def cpu_quota() -> int | None:
 
 
 def _cpu_cgroups() -> Iterator[Path]:
-    """A container may have its own cgroup mounted as the root, which is among the parents."""
+    """The folders of this process's cgroups and of their parents. In a container, its own may be the root."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controllers, path = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):

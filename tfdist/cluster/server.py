@@ -22,6 +22,7 @@ from tfdist.console import log
 from tfdist.errors import TfdistError, UserError
 from tfdist.nn import seeding
 from tfdist.process import children, hangs, signals, watchdog
+from tfdist.tensorflow_internals import register_first_py_func
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ class _Server:
         self._host = WorkerHost(system, task.index, cluster.rank(task))
         self._supervised = cluster.leads
         self._calls: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = queue.SimpleQueue()
-        self._run: str | None = None  # The launch that has greeted this task.
+        self._run: str | None = None  # The token of the launch that has greeted this task.
         self._watching: contextlib.AbstractContextManager[None] | None = None
         self._leave_at = float("inf")
         self._outcome: TfdistError | int = 0  # An error, or the exit status.
@@ -67,8 +68,8 @@ class _Server:
             while (now := time.monotonic()) < self._leave_at:
                 with contextlib.suppress(queue.Empty):
                     rpc.fulfil(*self._calls.get(timeout=0.1))
-                if now - trimmed > _TRIM_SECONDS:  # Vectors of megabytes leave holes in the heap.
-                    children.release_free_memory()
+                if now - trimmed > _TRIM_SECONDS:  # Pulling and pushing large vectors fragments the heap.
+                    tensorflow_setup.release_free_memory()
                     trimmed = now
             self._host.close()
             return self._status()
@@ -81,7 +82,7 @@ class _Server:
     def _leave_if_stuck(self) -> None:
         while (now := time.monotonic()) < self._leave_at + _CLOSING_SECONDS:
             if now >= self._leave_at:
-                self._host.open_mailbox("")  # A unit that waits for its peers ends, and the environments can close.
+                self._host.open_rendezvous("")  # A unit that waits for its peers ends, and the environments can close.
             time.sleep(0.2)
         children.run_and_exit(self._status)
 
@@ -95,7 +96,7 @@ class _Server:
         cores = cluster.cores_of(task)
         tensorflow_setup.claim_devices(cores, gpu=None)  # A worker takes its GPU once it knows the network.
         tensorflow_setup.one_blas_thread()
-        receiver = rpc.listen(self._dispatch)
+        receiver = register_first_py_func(self._dispatch)
         # The server only moves vectors. A worker's arithmetic runs in its own process's context, with the GPU.
         options = tf.compat.v1.ConfigProto(
             device_count={"GPU": 0}, intra_op_parallelism_threads=cores, inter_op_parallelism_threads=max(2, cores)
@@ -107,7 +108,7 @@ class _Server:
         return receiver, server
 
     def _watch_calls(self, step_timeout: float | None) -> None:
-        """The chief's limit holds unless this task has its own. The reaper is needed until the process has ended."""
+        """Starts to time calls, with the chief's limit unless this task has its own. It goes on until the exit."""
         if not self._watching:
             name = self._task.name
             self._watching = hangs.watching(name, self._config.step_timeout or step_timeout, hangs.exiting(name))
@@ -130,12 +131,12 @@ class _Server:
     def _watch_chief(self) -> None:
         chief, last_heard = self._cluster.leader, time.monotonic()
         while True:
-            if network.probe(chief) is network.Answer.PRESENT:
+            if network.probe(chief) is network.Liveness.PRESENT:
                 last_heard = time.monotonic()
             name = "peer_timeout" if self._run else "startup_timeout"
             if time.monotonic() - last_heard > (patience := getattr(self._config, name)):
                 # Ask twice: this process may be the one that was frozen.
-                if network.probe(chief) is not network.Answer.PRESENT:
+                if network.probe(chief) is not network.Liveness.PRESENT:
                     why = f"the chief, {chief}, has not answered for {patience:g} s (--{name})"
                     self._leave(0, TfdistError(f"{self._task.name} is leaving: {why}"))
                     return
@@ -152,9 +153,11 @@ class _Server:
                 reply = rpc.failure(error)
             return [reply, *changes]
         if kind == "round":
-            return collectives.serve(self._host.mailbox(content["token"]), content["number"], content["count"], vectors)
+            return collectives.serve(
+                self._host.rendezvous(content["token"]), content["number"], content["count"], vectors
+            )
         if kind == "end_rounds":
-            self._host.mailbox(content).close()
+            self._host.rendezvous(content).close()
             return [rpc.success(None)]
         if kind == "activity":
             watchdog.learn(content)  # What took another worker long may take this one as long.
@@ -170,9 +173,9 @@ class _Server:
         return [rpc.success(None)]
 
     def _refusal(self, caller: Task) -> str | None:
-        """Another run's chief may neither use this task nor dismiss it, while its own answers."""
+        """Why the caller may neither use nor dismiss this task, if the task has another chief that still answers."""
         own = self._cluster.leader
-        if network.is_same_address(caller, own) or network.probe(own) is not network.Answer.PRESENT:
+        if network.is_same_address(caller, own) or network.probe(own) is not network.Liveness.PRESENT:
             return None
         return f"{self._task} belongs to another run, whose chief is at {own.address}: choose other ports"
 
@@ -183,9 +186,9 @@ class _Server:
         is_new, self._run = self._run != worker["run"], worker["run"]
         if self._task.job == "ps":
             return rpc.success(None)
-        self._host.open_mailbox(token)  # That frees a unit which still waits for the last coordinator's workers.
+        self._host.open_rendezvous(token)  # That frees a unit which still waits for the last coordinator's workers.
 
-        if str(self._config.device).lower() in ("cpu", "gpu"):  # Machines may differ.
+        if str(self._config.device).lower() in ("cpu", "gpu"):  # A task's own choice wins, as machines differ.
             worker["settings"]["device"] = self._config.device
 
         def prepare() -> np.ndarray:
@@ -203,13 +206,13 @@ class _Server:
         return self._on_main_thread(prepare)
 
     def _conflict(self, command: str, launched: dict[str, Any], resolved: dict[str, Any]) -> str | None:
-        """The chief's settings rule, so a task need not repeat them. But it may not be told to do something else."""
+        """How this task's command line contradicts the chief's, if it does. It need not repeat the chief's flags."""
         if command != self._system.name:
             return f"{self._task.name} was started as {self._system.name}, but the chief runs {command}"
         changed = self._config.differences(resolved)
         conflicts = [
             f"--{name} is {ours} here and {theirs} there"
             for name, (ours, theirs) in self._config.differences(launched).items()
-            if name in self._config.given and name in changed
+            if name in self._config.non_default() and name in changed
         ]
         return f"{self._task.name} disagrees with the chief: {'; '.join(conflicts)}" if conflicts else None

@@ -66,7 +66,7 @@ class SharedGroup:
     def push(self, vectors: Sequence[tf.Tensor], pulled: Sequence[tf.Tensor]) -> None:
         """Applies the vectors of `Replica.changes`, which are empty if the unit changed nothing.
 
-        `pulled` is what the unit began with. A lone ps still has that, so it does not cross the network again.
+        `pulled` is what the unit began with. With one ps it is still there, and does not cross the network again.
         """
         update = functools.partial(self._merge, pulled=pulled) if self.group.merges else self._push
         tf.cond(tf.size(vectors[0]) > 0, lambda: update(vectors), lambda: None)
@@ -99,7 +99,7 @@ class SharedGroup:
         self._apply(self.layout.pack_arrays(gradients), np.float32(learning_rate))
 
     def _split(self, whole: Mapping[str, Any]) -> dict[str, Any]:
-        """Arrays or tensors by weight, as the same by part."""
+        """Cuts arrays or tensors by the weights' names into those of the variables' parts."""
         return {
             part: whole[name][rows] if len(parts) > 1 else whole[name]
             for name, parts in self._parts.items()
@@ -185,7 +185,7 @@ class SharedGroup:
         self._constrain()
 
     def _constrain(self) -> None:
-        """Each worker's change keeps a weight within its bounds, but the sum of several need not."""
+        """Applies the constraints again, since the sum of several workers' changes may break what each has kept."""
         for name, constrain in self.group.constraints.items():
             parts = self._parts[name]
             with tf.device(self.weights[next(iter(parts))].device):

@@ -5,7 +5,7 @@ import ipaddress
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from tfdist import json_values
@@ -29,7 +29,7 @@ class Cluster:
         me: The task that this process was started as; None if it starts them all.
         cores: What a scheduler has given each task.
         is_private: Its tasks all start here, and are to have a network of their own.
-        guests: The hosts of `--allow_hosts`.
+        allowed_hosts: The hosts of `--allow_hosts`.
     """
 
     ps: tuple[Task, ...]
@@ -38,7 +38,7 @@ class Cluster:
     me: Task | None = None
     cores: int | None = None
     is_private: bool = False
-    guests: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ()
 
     @property
     def servers(self) -> tuple[Task, ...]:
@@ -51,8 +51,8 @@ class Cluster:
 
     @property
     def hosts(self) -> list[str]:
-        """Those that may connect to a task."""
-        return [*(task.host for task in (*self.servers, self.leader)), *self.guests]
+        """The hosts that may connect to a task."""
+        return [*(task.host for task in (*self.servers, self.leader)), *self.allowed_hosts]
 
     @property
     def leads(self) -> bool:
@@ -68,7 +68,7 @@ class Cluster:
         return sum(worker.host == task.host for worker in self.workers[: task.index])
 
     def cores_of(self, task: Task) -> int:
-        """A worker's share of its host, which must be this one."""
+        """A task's share of the cores. Call it on the task's own host."""
         neighbours = sum(worker.host == task.host for worker in self.workers)
         return min(usable_cores(), self.cores) if self.cores else max(1, usable_cores() // max(1, neighbours))
 
@@ -95,7 +95,7 @@ def describe(config: ClusterConfig) -> Cluster | None:
     """
     cluster = _find(config)
     if cluster is None or cluster.me or config.open_ports:
-        return cluster and dataclasses.replace(cluster, guests=tuple(map(_guest, config.allow_hosts)))
+        return cluster and dataclasses.replace(cluster, allowed_hosts=tuple(map(_allowed_host, config.allow_hosts)))
     # A private network has no address but this one.
     ps, workers = (
         tuple(dataclasses.replace(task, host=LOOPBACK) for task in job) for job in (cluster.ps, cluster.workers)
@@ -103,7 +103,7 @@ def describe(config: ClusterConfig) -> Cluster | None:
     return dataclasses.replace(_cluster(ps, workers, None, None, ""), is_private=True)
 
 
-def _guest(text: str) -> str:
+def _allowed_host(text: str) -> str:
     try:
         return str(ipaddress.ip_network(text.strip(), strict=False))
     except ValueError:
@@ -119,7 +119,7 @@ def _find(config: ClusterConfig) -> Cluster | None:
         if job:
             raise UserError(f"--num_workers=0 trains in one process, so it cannot go with --job_name={job}")
         return None
-    hosts_given = any(getattr(config, name) and name in config.given for name in ("ps_hosts", "worker_hosts"))
+    hosts_given = any(getattr(config, name) for name in {"ps_hosts", "worker_hosts"} & config.non_default())
     if not hosts_given and (described := _read_tf_config()):
         return _from_tf_config(described, job, config)
     # With a number of workers that is not Slurm's, each task is a run of its own, as in a sweep over seeds.
@@ -128,10 +128,8 @@ def _find(config: ClusterConfig) -> Cluster | None:
         return _from_slurm(config)
     shape = config.local_shape()
     if hosts_given or (job and shape.first_port is None):
-        ps, workers = (
-            _tasks("ps", config.ps_hosts, "--ps_hosts"),
-            _tasks("worker", config.worker_hosts, "--worker_hosts"),
-        )
+        ps = _tasks("ps", config.ps_hosts.replace(",", " ").split(), "--ps_hosts")
+        workers = _tasks("worker", config.worker_hosts.replace(",", " ").split(), "--worker_hosts")
     else:
         count, first = shape.ps + shape.workers, shape.first_port
         ports = network.free_ports(count) if first is None else range(first, first + count)
@@ -145,7 +143,7 @@ def _find(config: ClusterConfig) -> Cluster | None:
 
 
 def _leave_if_evaluator(job: object) -> None:
-    if str(job).strip().lower() == "evaluator":
+    if job == "evaluator":
         log.info("This task is an evaluator, and has nothing to do: the workers evaluate, with --eval_every.")
         raise SystemExit(0)
 
@@ -178,19 +176,17 @@ def _cluster(
 
 
 def _job(name: object, where: str) -> str:
-    if (job := _JOBS.get(str(name).strip().lower().removesuffix("s")) or _JOBS.get(str(name).strip().lower())) is None:
+    if (job := _JOBS.get(str(name))) is None:
         raise UserError(f"{where} is {name!r}: the jobs are ps, worker and chief")
     return job
 
 
 def _tasks(job: str, hosts: object, where: str) -> tuple[Task, ...]:
-    if isinstance(hosts, str):
-        hosts = [host for host in hosts.split(",") if host.strip()]
-    if not hosts or not isinstance(hosts, Sequence):
+    if not hosts or not isinstance(hosts, list):
         raise UserError(f"{where} must list host:port for at least one {job} task")
     tasks = []
     for index, text in enumerate(hosts):
-        match = re.fullmatch(r"(?:grpc://)?(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", str(text).strip())
+        match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]+)):(\d{1,5})", str(text))
         if not match or not 0 < int(match[3]) < 65536:
             raise UserError(f"{where}: {text!r} is not host:port with a port from 1 to 65535")
         host = match[1] or match[2]
@@ -199,7 +195,7 @@ def _tasks(job: str, hosts: object, where: str) -> tuple[Task, ...]:
 
 
 def _read_tf_config() -> dict[str, Any]:
-    text = os.environ.get("TF_CONFIG", "").lstrip("\ufeff").strip() or "{}"
+    text = os.environ.get("TF_CONFIG", "").strip() or "{}"
     try:
         return _object(json_values.parse(text), "TF_CONFIG")
     except json.JSONDecodeError as error:
@@ -211,7 +207,7 @@ def _read_tf_config() -> dict[str, Any]:
 def _object(value: object, where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UserError(f"{where} must be a JSON object, not {json.dumps(value)[:60]}")
-    return {key.strip().lower(): item for key, item in value.items()}
+    return value
 
 
 def _from_tf_config(described: dict[str, Any], flag_job: str | None, config: ClusterConfig) -> Cluster:
@@ -232,9 +228,9 @@ def _from_tf_config(described: dict[str, Any], flag_job: str | None, config: Clu
     if flag_job and (flag_job == "ps") != (job == "ps"):
         raise UserError(f"--job_name is {flag_job}, but TF_CONFIG's task.type is {job}")
     index = str(task.get("index", config.task_index)).strip()
-    if not re.fullmatch(r"-?\d{1,9}(\.0*)?", index):
+    if not re.fullmatch(r"-?\d{1,9}", index):
         raise UserError(f"TF_CONFIG's task.index is {index!r}: it must be a whole number")
-    if "task_index" in config.given and config.task_index != float(index):
+    if config.task_index and config.task_index != int(index):
         raise UserError(f"--task_index is {config.task_index}, but TF_CONFIG's task.index is {index}")
     chief = jobs["chief"][0] if "chief" in jobs else None
-    return _cluster(jobs["ps"], jobs["worker"], chief, (job, int(float(index))), "TF_CONFIG's task.index")
+    return _cluster(jobs["ps"], jobs["worker"], chief, (job, int(index)), "TF_CONFIG's task.index")

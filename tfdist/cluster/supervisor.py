@@ -15,8 +15,8 @@ from collections.abc import Callable, Iterator, Sequence
 from tfdist.cluster import network, schedulers
 from tfdist.cluster.cluster_executor import dismiss
 from tfdist.cluster.config import ClusterConfig
-from tfdist.cluster.firewall import Fence
-from tfdist.cluster.membership import Roster, Serve, Silences
+from tfdist.cluster.firewall import Firewall
+from tfdist.cluster.membership import Membership, Serve, Silences
 from tfdist.cluster.spec import Cluster
 from tfdist.cluster.tasks import RestartBudget, Task, start_process
 from tfdist.console import log, surviving_closed_output
@@ -27,11 +27,11 @@ from tfdist.process.private_network import PrivateNetwork
 _POLL_SECONDS = 0.5
 _SAVE_SECONDS = 10.0
 _MESSENGER_SECONDS = 10.0
-_INSISTING_SECONDS = 5.0  # A second signal sooner than this is a slip of the finger, or a scheduler's echo.
+_INSISTING_SECONDS = 5.0  # A second signal sooner than this is taken for a double Ctrl-C or a scheduler's repeat.
 
 
-class Outcome(enum.IntEnum):
-    """How a coordinator ended. No exit status is that large, so any other result is an error's or `sys.exit`'s."""
+class CoordinatorExit(enum.IntEnum):
+    """How a coordinator ended. The values lie above all exit statuses, so they differ from an error or `sys.exit`."""
 
     FINISHED = 256
     STOPPED = 257
@@ -58,11 +58,10 @@ class Supervisor:
         self._config = config
         self._coordinate = coordinate
         self._save_seconds = max(_SAVE_SECONDS, config.peer_timeout)
-        self._roster = Roster(cluster, config, serve, private)
+        self._membership = Membership(cluster, config, serve, private)
         self._private = private
         self._budget = RestartBudget(config.max_restarts)
-        self._signals: list[float] = []  # When each arrived.
-        self._first_signal: int | None = None
+        self._signals: dict[float, int] = {}  # By the time of their arrival.
 
     def run(self) -> int:
         """Returns every task's exit status once no process is left, or raises why the run cannot go on."""
@@ -71,25 +70,24 @@ class Supervisor:
         why: str | int = "the chief stopped with an error; its output has the cause"
         with signals.handling(self._on_signal, signals.STOP), surviving_closed_output():
             try:
-                self._roster.start()
-                is_finished = self._coordinate_to_the_end() is Outcome.FINISHED
-                why = status = 0 if is_finished else schedulers.exit_status(self._first_signal)
+                self._membership.start()
+                is_finished = self._coordinate_to_the_end() is CoordinatorExit.FINISHED
+                why = status = 0 if is_finished else schedulers.exit_status(next(iter(self._signals.values()), None))
                 return status
             finally:
                 self._dismiss(why)
-                self._roster.close()
+                self._membership.close()
 
     def _on_signal(self, number: int) -> None:
-        self._first_signal = self._first_signal or number
-        self._signals.append(time.monotonic())
+        self._signals[time.monotonic()] = number
 
     def _chief(self) -> Task:
         port = self._config.chief_port or network.free_ports(1, self._private)[0]
         return self._cluster.chief or Task("chief", 0, self._cluster.leader.host, port)
 
-    def _coordinate_to_the_end(self) -> Outcome:
+    def _coordinate_to_the_end(self) -> CoordinatorExit:
         first = True
-        while members := self._gather(first):
+        while members := self._wait_for_members(first):
             chief, silences = self._chief(), Silences(len(self._cluster.workers), self._config.step_timeout)
             coordinate = functools.partial(self._coordinate, chief, members, silences)
             coordinator = start_process("tfdist-chief", coordinate, self._private)
@@ -100,11 +98,11 @@ class Supervisor:
                 raise
             coordinator.end()
             result = coordinator.result
-            if result in (Outcome.FINISHED, Outcome.STOPPED):
-                return Outcome(result)
+            if result in (CoordinatorExit.FINISHED, CoordinatorExit.STOPPED):
+                return CoordinatorExit(result)
             if result == 0:
                 break
-            if result not in (None, Outcome.DISCONNECTED, Outcome.HUNG):
+            if result not in (None, CoordinatorExit.DISCONNECTED, CoordinatorExit.HUNG):
                 raise coordinator.error
             if self._signals:
                 if result is None and coordinator.killed_by != signals.LEAVE:
@@ -112,36 +110,38 @@ class Supervisor:
                 log.info("Stopped. Running again resumes from the newest checkpoint.")
                 break
             if not changed:
-                has_hung = coordinator.has_hung or result == Outcome.HUNG
+                has_hung = coordinator.has_hung or result == CoordinatorExit.HUNG
                 what = "has hung" if has_hung else "lost the cluster" if result else coordinator.fate
                 if not self._budget.take(self._config.hang_seconds if has_hung else 0.0):
                     raise TfdistError(f"the coordinator {what}, and --max_restarts is used up. Run again to resume.")
                 log.warning(f"The coordinator {what}; starting another.")
             first = False
-        return Outcome.STOPPED
+        return CoordinatorExit.STOPPED
 
-    def _gather(self, first: bool) -> list[Task]:
+    def _wait_for_members(self, first: bool) -> list[Task]:
         """Waits for every ps and a worker, and at the start a while for the other workers. Empty if interrupted."""
-        cluster, roster = self._cluster, self._roster
+        cluster, membership = self._cluster, self._membership
         name = "startup_timeout" if first else "peer_timeout"
         patience = getattr(self._config, name)
         began = announced = time.monotonic()
         viable_since = float("inf")
         with self._standing_in():
             while not self._signals:
-                roster.update()
+                membership.update()
                 now = time.monotonic()
-                members = [task for task in cluster.servers if task in roster.answering]
+                members = [task for task in cluster.servers if task in membership.answering]
                 missing = [task for task in cluster.servers if task not in members]
                 viable = set(cluster.ps) < set(members)
                 viable_since = min(viable_since, now) if viable else float("inf")
-                expected = [task for task in missing if roster.is_starting(task) or (first and roster.is_foreign(task))]
+                expected = [
+                    task for task in missing if membership.is_starting(task) or (first and membership.is_foreign(task))
+                ]
                 if viable and (not expected or now - viable_since > self._config.peer_timeout):
                     if missing:
                         log.warning(f"Training without {_list(missing)}. A worker rejoins as soon as it answers.")
                     return members
                 needed = [task for task in missing if task.job == "ps"] or missing
-                if not viable and now - began > patience and not any(map(roster.is_starting, needed)):
+                if not viable and now - began > patience and not any(map(membership.is_starting, needed)):
                     start = "Start it, correct its address, or see --allow_hosts."
                     advice = start if first else "Start all tasks again to resume."
                     raise TfdistError(f"{_list(needed)} did not answer within {patience:g} s (--{name}). {advice}")
@@ -157,8 +157,8 @@ class Supervisor:
         """While no coordinator runs, the other tasks must still hear a separate chief, or they would leave."""
         with contextlib.ExitStack() as stack:
             if chief := self._cluster.chief:
-                fence = stack.enter_context(contextlib.closing(Fence(chief, self._cluster.hosts)))
-                stack.enter_context(network.standing_in(chief, fence.around(warn=False)))
+                firewall = stack.enter_context(contextlib.closing(Firewall(chief, self._cluster.hosts)))
+                stack.enter_context(network.standing_in(chief, firewall.around(warn=False)))
             yield
 
     def _watch(self, coordinator: children.Child, chief: Task, members: Sequence[Task], silences: Silences) -> bool:
@@ -167,16 +167,20 @@ class Supervisor:
         starting_until = heard + self._config.startup_timeout
         while True:
             coordinator.wait(_POLL_SECONDS)
-            if coordinator.result not in (None, Outcome.DISCONNECTED):
+            if coordinator.result not in (None, CoordinatorExit.DISCONNECTED):
                 return False
             if self._signals:
                 self._stop(coordinator)
                 return False
-            lost = self._roster.update().intersection(members)
-            if not lost and (silent := silences.culprit(self._cluster.workers, self._roster.answering, self._private)):
-                self._roster.expel(silent)
+            lost = self._membership.update().intersection(members)
+            if not lost and (
+                silent := silences.culprit(self._cluster.workers, self._membership.answering, self._private)
+            ):
+                self._membership.expel(silent)
                 lost = {silent}
-            joined = [task for task in self._cluster.workers if task in self._roster.answering and task not in members]
+            joined = [
+                task for task in self._cluster.workers if task in self._membership.answering and task not in members
+            ]
             if any(task.job == "ps" for task in lost):
                 log.warning("The variables went with it. Training goes on from the newest checkpoint once it is back.")
                 return True
@@ -187,7 +191,7 @@ class Supervisor:
                 return True
             if not coordinator.is_alive:
                 return False
-            if network.probe(chief, self._private) is network.Answer.PRESENT:
+            if network.probe(chief, self._private) is network.Liveness.PRESENT:
                 heard, starting_until = time.monotonic(), 0.0
             elif time.monotonic() < starting_until and not coordinator.is_frozen:
                 heard = time.monotonic()  # It opens its port only once it has read the checkpoint.
@@ -198,20 +202,20 @@ class Supervisor:
     def _stop(self, coordinator: children.Child) -> None:
         """Lets the coordinator save, unless that takes too long or the user insists."""
         coordinator.send(signal.SIGTERM)
-        coordinator.send(signals.LEAVE)  # Ends one that is still starting.
+        coordinator.send(signals.LEAVE)  # This ends a coordinator that is still starting, and has nothing to save.
         deadline = time.monotonic() + self._save_seconds
         while coordinator.is_alive and time.monotonic() < deadline:
-            if self._signals[-1] - self._signals[0] > _INSISTING_SECONDS:
+            if max(self._signals) - min(self._signals) > _INSISTING_SECONDS:
                 return
             coordinator.wait(0.1)
 
     def _dismiss(self, why: str | int) -> None:
-        """Tells the tasks that others started to leave. A messenger that hangs in connecting is replaced."""
+        """Has a child tell the tasks that others have started to leave. It is replaced if it cannot connect."""
         patience, deadline = _MESSENGER_SECONDS, time.monotonic() + self._config.peer_timeout
         while time.monotonic() < deadline:
-            foreign = filter(self._roster.is_foreign, self._cluster.servers)
-            answers = network.probe_all(task for task in foreign if not self._roster.is_exiled(task))
-            if not (present := [task for task, answer in answers.items() if answer is network.Answer.PRESENT]):
+            foreign = filter(self._membership.is_foreign, self._cluster.servers)
+            answers = network.probe_all(task for task in foreign if not self._membership.is_expelled(task))
+            if not (present := [task for task, answer in answers.items() if answer is network.Liveness.PRESENT]):
                 return
             tell = functools.partial(dismiss, self._chief(), present, self._cluster, why)
             messenger = start_process("tfdist-chief", tell)

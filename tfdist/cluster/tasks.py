@@ -5,12 +5,12 @@ import dataclasses
 import functools
 import ipaddress
 import time
-from collections.abc import Callable
 from typing import Any
 
 from tfdist.cluster import tensorflow_setup
 from tfdist.cluster.config import RESTART_WINDOW_SECONDS
-from tfdist.process.children import Child
+from tfdist.process import private_network
+from tfdist.process.children import Child, Main
 from tfdist.process.private_network import PrivateNetwork
 from tfdist.settings import registry
 
@@ -43,16 +43,18 @@ class Task:
         return f"{self.name} at {self.address}"
 
 
-def start_process(name: str, function: Callable[[], int], network: PrivateNetwork | None = None) -> Child:
+def start_process(name: str, function: Main, network: PrivateNetwork | None = None) -> Child:
     """Runs `function` in a child that has TensorFlow and this process's flags.
 
     The child is forked where that is safe, since sharing the imported TensorFlow saves seconds and most of its memory.
     """
     main = functools.partial(_with_tensorflow, function, registry.snapshot())
-    return Child(name, main, network, fork=tensorflow_setup.can_fork())
+    join = functools.partial(private_network.join, network.entrance) if network else None
+    with private_network.spawning_into(network.entrance if network else None):
+        return Child(name, main, fork=tensorflow_setup.can_fork(), prepare=join)
 
 
-def _with_tensorflow(function: Callable[[], int], flags: Any) -> int:
+def _with_tensorflow(function: Main, flags: Any) -> int:
     tensorflow_setup.quiet_tensorflow()
     registry.adopt(flags)
     return function()
@@ -67,7 +69,10 @@ class RestartBudget:
         self._times: collections.deque[float] = collections.deque()
 
     def take(self, hung_seconds: float = 0.0) -> bool:
-        """Counts a restart, if one is left. The wait for a hung call is left out, or a loop of hangs would not end."""
+        """Counts a restart, and returns False if none was left.
+
+        The time spent waiting for a hung call is not part of the ten minutes, or a loop of hangs would never end.
+        """
         self._hung_seconds += hung_seconds
         now = time.monotonic() - self._hung_seconds
         while self._times and now - self._times[0] > RESTART_WINDOW_SECONDS:

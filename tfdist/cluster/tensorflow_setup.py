@@ -12,13 +12,13 @@ from pathlib import Path
 
 import threadpoolctl
 
+from tfdist.tensorflow_internals import has_started, import_without_keras
+
 CUDA_DRIVER = "libcuda.so.1"
 THREADS_VARIABLE = "TF_NUM_INTEROP_THREADS"
 _CUDA_NOT_INITIALIZED = 3
 _LOG_LEVEL = "TF_CPP_MIN_LOG_LEVEL"
 _M_ARENA_MAX = -8
-# TensorFlow loads Keras by importing this, and does without if it cannot. `tensorflow.keras` then loads on first use.
-_KERAS = "keras.src.optimizers"
 
 # The folder in which the command was typed; None in a library call, whose process belongs to its caller.
 command_folder: contextvars.ContextVar[Path | None] = contextvars.ContextVar("command_folder", default=None)
@@ -46,32 +46,20 @@ def quiet_tensorflow() -> None:
         # glibc gives each of TensorFlow's many threads a heap of its own, which adds a third to a task's memory.
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     if "tensorflow" not in sys.modules:
-        sys.modules.setdefault(_KERAS, None)  # type: ignore[arg-type]  # Keras takes a quarter of the time.
-        gc.disable()  # The import makes no garbage to speak of, and a tenth of its time goes in looking for some.
+        gc.disable()  # Collections would take a tenth of the import's time, and find almost nothing.
         try:
-            import tensorflow  # noqa: F401
+            import_without_keras()
         finally:
             gc.freeze()
             gc.enable()
-            if sys.modules[_KERAS] is None:
-                del sys.modules[_KERAS]
-    # TF32 keeps 10 bits of a product. Without it, a GPU gives the results of the CPU and of the originals.
+    # TF32 rounds the factors of a product to 10 bits. Without it, a GPU's results match the CPU's and the originals'.
     sys.modules["tensorflow"].config.experimental.enable_tensor_float_32_execution(False)
     if quiet:
         sys.modules["tensorflow"].get_logger().setLevel(logging.CRITICAL)
 
 
-def has_started() -> bool:
-    """Whether TensorFlow has run an op in this process, which fixes its devices and threads."""
-    from tensorflow.python.eager import context
-
-    # Every public way to ask initialises CUDA. Without this attribute, "yes" is the answer that is always safe.
-    current = context.context_safe()
-    return current is not None and getattr(current, "_context_handle", True) is not None
-
-
 def can_fork() -> bool:
-    """Neither TensorFlow's threads nor CUDA survive a fork, whichever library has initialised it."""
+    """Whether a fork could use TensorFlow. Its threads do not survive one, and nor does CUDA, whoever started it."""
     if sys.platform != "linux" or has_started():
         return False
     try:
@@ -104,7 +92,7 @@ def inter_op_threads() -> int:
 
 
 def show_gpu(rank: int | None) -> None:
-    """Lets TensorFlow see one GPU, counted round the machine's, or none. Until its first op, this can be changed."""
+    """Lets TensorFlow see one GPU, number `rank` modulo their count, or none. After its first op, this does nothing."""
     import tensorflow as tf
 
     if not has_started():
@@ -113,5 +101,11 @@ def show_gpu(rank: int | None) -> None:
 
 
 def one_blas_thread() -> contextlib.AbstractContextManager[object]:
-    """Every core has a worker already, and BLAS's own threads would spin against them. Undone if used in a `with`."""
+    """Limits BLAS to one thread, since every core has a worker already. Used in a `with`, the limit ends with it."""
     return threadpoolctl.threadpool_limits(1, "blas")
+
+
+def release_free_memory() -> None:
+    """Hands freed heap back to the system, where the C library can. XLA's compiler leaves hundreds of megabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -45,7 +45,7 @@ class ThreadExecutor(Executor):
         self._threads = {index: self._start_thread(index) for index in range(0 if self._is_inline else threads)}
 
     def create(self, groups: Sequence[Group], values: Arrays) -> None:
-        with tf.device("CPU:0"):  # As on a ps.
+        with tf.device("CPU:0"):  # A ps keeps them there too.
             super().create(groups, values)
 
     def greet(self, greeting: dict[str, Any]) -> list[Future[Any]]:
@@ -148,11 +148,11 @@ class ThreadExecutor(Executor):
         return [self._give(functools.partial(unit[0], unit[1], message), rank) for rank, message in enumerate(by_rank)]
 
     def _start_rounds(self) -> None:
-        collectives.start_on_threads([host.open_mailbox(self._token) for host in self._hosts])
+        collectives.start_on_threads([host.open_rendezvous(self._token) for host in self._hosts])
 
     def _end_rounds(self) -> None:
         for host in self._hosts:
-            host.mailbox(self._token).close()
+            host.rendezvous(self._token).close()
 
 
 def _at_once(call: Callable[[], Any]) -> Future[Any]:

@@ -16,7 +16,7 @@ from typing import Any
 import gymnasium
 
 from tfdist.errors import UserError
-from tfdist.process import watchdog
+from tfdist.process import children, watchdog
 
 _CLOSING_SECONDS = 10.0
 _QUOTED_BYTES = 2000
@@ -37,17 +37,12 @@ class HostedEnv(gymnasium.Env):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts until `close`)
         self._socket, theirs = socket.socketpair()
         with theirs:
-            # In a session of its own, Ctrl-C does not reach the child, and one signal can end all that it started.
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,
+            # It has a session of its own, so Ctrl-C does not reach it, and one signal can end all that it started.
+            env, log, channel = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}, self._log, theirs.fileno()
+            self._child = children.start_python(
+                "-m", __name__, channel, stdout=log, stderr=log, pass_fds=[channel], env=env
             )
-        self._kill = weakref.finalize(self, _kill, self._child, os.getpid())  # A hung one is never closed.
+        self._kill = weakref.finalize(self, _kill, self._child, os.getpid())  # For a hung one, which nobody closes.
         self._connection = Connection(os.dup(self._socket.fileno()))
         try:
             self.observation_space, self.action_space = self._call(builder, *arguments)
@@ -73,18 +68,18 @@ class HostedEnv(gymnasium.Env):
                 self._child.wait(_CLOSING_SECONDS)
 
     def _call(self, name: str, *arguments: object, **keywords: object) -> Any:
-        """A failure, or the child's death, raises with its last output."""
-        try:
-            with watchdog.timed(name if name in ("reset", "step") else "constructor"):
+        """Calls a method in the child. If that fails or the child dies, the error quotes the child's last output."""
+        with watchdog.timed(name if name in ("reset", "step") else "constructor"):
+            try:
                 self._connection.send((name, arguments, keywords))
                 error, value = self._connection.recv()
-        except (EOFError, OSError):
-            error = RuntimeError("its process has ended")
-        if error is None:
-            return value
-        if isinstance(error, UserError):
-            raise error
-        raise RuntimeError(f"{self._name} failed: {error}{self._last_words()}")
+            except (EOFError, OSError):
+                error = RuntimeError("its process has ended")
+            if error is None:
+                return value
+            if isinstance(error, UserError):
+                raise error
+            raise RuntimeError(f"{self._name} failed: {error}{self._last_words()}")
 
     def _last_words(self) -> str:
         if self._log.closed:

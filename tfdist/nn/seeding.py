@@ -1,51 +1,21 @@
-"""Lends a user's model seeded generators, and leaves the caller's own as they were.
-
-Neither TensorFlow nor Keras has a public way to put its global generator back, so this file uses their private names.
-"""
+"""The global random generators, from which a user's model or environment may draw."""
 
 import contextlib
 import random
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
+
+from tfdist.tensorflow_internals import restoring_generator
 
 _lock = threading.Lock()  # The generators belong to the process, and workers may be threads.
 
 
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Inside the block, the global generators of Python, NumPy and TensorFlow follow from `seed`."""
-    with _lock, contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
-        for name in ("_seed", "_rng"):  # Setting the caller's seed again would repeat the numbers that it has drawn.
-            stack.callback(setattr, context.context(), name, getattr(context.context(), name, None))
-        random.seed(seed)
-        np.random.seed(seed)
-        tf.random.set_seed(seed)
-        yield
-
-
-@contextlib.contextmanager
-def as_keras_generator(generator: Any) -> Iterator[None]:
-    """Inside the block, `keras.random` draws from that `SeedGenerator` wherever this thread gives it no seed."""
-    from keras.src.backend.common import global_state
-
-    before = global_state.get_global_attribute("global_seed_generator")
-    global_state.set_global_attribute("global_seed_generator", generator)
-    try:
-        yield
-    finally:
-        global_state.set_global_attribute("global_seed_generator", before)
-
-
 def seed(entropy: Sequence[int]) -> None:
-    """Seeds Python's, NumPy's and, if it is loaded, PyTorch's."""
+    """Seeds the generators of Python, NumPy and, if it is loaded, PyTorch."""
     python_seed, numpy_seed, torch_seed, _ = _seeds(entropy)
     random.seed(python_seed)
     np.random.seed(numpy_seed)
@@ -53,20 +23,35 @@ def seed(entropy: Sequence[int]) -> None:
         torch.manual_seed(torch_seed)
 
 
+def seed_tensorflow(entropy: Sequence[int]) -> None:
+    """Seeds TensorFlow's generator. That also resets its random kernels, so use it only in a process of tfdist's."""
+    tf.random.set_seed(_seeds(entropy)[-1])
+
+
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
-    """Puts the states of those three back after the block."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
-        if torch := sys.modules.get("torch"):
-            stack.enter_context(torch.random.fork_rng())
+    """Puts the generators that `seed` covers back as they were, after the block."""
+    torch = sys.modules.get("torch")
+    with _restoring_python_and_numpy(), torch.random.fork_rng() if torch else contextlib.nullcontext():
         yield
 
 
-def seed_tensorflow(entropy: Sequence[int]) -> None:
-    """Seeds TensorFlow's, whose state cannot be read and put back. So this is for a process that is tfdist's own."""
-    tf.random.set_seed(_seeds(entropy)[-1])
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Inside the block, the generators of Python, NumPy and TensorFlow follow from `seed`. Then they are put back."""
+    with _lock, _restoring_python_and_numpy(), restoring_generator():
+        random.seed(seed)
+        np.random.seed(seed)
+        tf.random.set_seed(seed)
+        yield
+
+
+@contextlib.contextmanager
+def _restoring_python_and_numpy() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state(legacy=False))
+        yield
 
 
 def _seeds(entropy: Sequence[int]) -> list[int]:

@@ -1,9 +1,12 @@
-"""Child processes that start quickly, have a name in `ps`, and never outlive their parent."""
+"""Starting a child process, and noticing that the parent has died.
+
+A `Child` runs a function of this program, has a name in `ps`, and never outlives its parent. `start_python` runs a
+fresh interpreter, for a helper that must share nothing with this one.
+"""
 
 import contextlib
 import ctypes
 import gc
-import json
 import multiprocessing
 import os
 import signal
@@ -21,9 +24,11 @@ from tqdm import tqdm
 
 from tfdist import console
 from tfdist.errors import ReportedError, TfdistError
-from tfdist.process import private_network, reaper, signals
+from tfdist.process import reaper, signals
 
-HUNG_STATUS = 124  # As of the command `timeout`.
+Main = Callable[[], int]  # What a process runs. It returns the exit status.
+
+HUNG_STATUS = 124  # The command `timeout` uses the same status.
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _NO_RESULT = -1
 _CAUSE_BYTES = 4096
@@ -36,20 +41,21 @@ class _Ending(ctypes.Structure):
 
 
 class Child:
-    """Runs a function in a new process, with the stop and leave signals blocked until it handles them.
+    """Runs a function in a new process, where the stop and leave signals stay blocked until it handles them.
 
-    A fork shares the imported TensorFlow, which saves seconds and most of a task's memory.
+    Args:
+        name: What `ps` shows.
+        function: It returns the exit status.
+        fork: Whether to fork. Otherwise the child is spawned, and both functions must survive pickle.
+        prepare: It is called first, while the child has only one thread.
     """
 
-    def __init__(
-        self, name: str, function: Callable[[], int], network: private_network.PrivateNetwork | None, *, fork: bool
-    ) -> None:
-        entrance = network.entrance if network else None
+    def __init__(self, name: str, function: Main, *, fork: bool, prepare: Callable[[], None] | None = None) -> None:
         context: Any = multiprocessing.get_context("fork" if fork else "spawn")
         self._ending = context.RawValue(_Ending, _NO_RESULT)
-        arguments = (name, function, os.getpid(), self._ending, entrance)
+        arguments = (name, function, prepare, os.getpid(), self._ending)
         self._process = context.Process(target=_child_main, args=arguments, name=name)
-        with signals.blocked(), private_network.spawning_into(entrance):
+        with signals.blocked():
             self._process.start()
 
     @property
@@ -110,21 +116,24 @@ class Child:
         self._process.join()
 
 
-def _child_main(
-    name: str, function: Callable[[], int], parent: int, ending: _Ending, entrance: private_network.Entrance | None
-) -> NoReturn:
+def _child_main(name: str, function: Main, prepare: Callable[[], None] | None, parent: int, ending: _Ending) -> None:
     gc.freeze()  # Or the first collection would touch, and so copy, every page that is shared with the parent.
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _die_with_parent()
     _prctl(_PR_SET_NAME, name.encode()[:15])
-    tqdm.set_lock(threading.RLock())  # Its own is shared between forks, and one that is killed never releases it.
+    tqdm.set_lock(threading.RLock())  # tqdm's own lock is shared by all forks, and one may die holding it.
 
     def run() -> int:
-        if entrance:
-            private_network.join(entrance)
-        threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+        if prepare:
+            prepare()
+        when_orphaned(parent, lambda: _exit(1))
         return function()
 
     run_and_exit(run, ending)
+
+
+def _die_with_parent() -> None:
+    """Has Linux kill this process, which works even while a call holds Python's lock and `when_orphaned` cannot."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _prctl(option: int, value: int | bytes) -> None:
@@ -133,23 +142,28 @@ def _prctl(option: int, value: int | bytes) -> None:
 
 
 def tie_forks() -> None:
-    """Makes whatever this thread forks die with it, at once: a fork would keep the task's port and connections open."""
+    """Makes whatever this thread forks die with it, since a fork would keep a task's port and connections open."""
     parent, thread = os.getpid(), threading.get_ident()
 
     def tie() -> None:
         if (os.getppid(), threading.get_ident()) == (parent, thread):
-            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            _die_with_parent()
 
     os.register_at_fork(after_in_child=tie)
 
 
-def _follow(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1)
-    _exit(1)
+def when_orphaned(parent: int, action: Callable[[], object]) -> None:
+    """Calls `action` on another thread, once the process with that id is no longer this one's parent."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(1)
+        action()
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
-def run_and_exit(function: Callable[[], int], ending: _Ending | None = None) -> NoReturn:
+def run_and_exit(function: Main, ending: _Ending | None = None) -> NoReturn:
     """Ends the process with `function`'s status, which also goes into `ending`.
 
     TensorFlow's servers cannot shut down, so a normal exit would hang.
@@ -168,7 +182,7 @@ def run_and_exit(function: Callable[[], int], ending: _Ending | None = None) -> 
         _exit(status)
 
 
-def _outcome_of(function: Callable[[], int]) -> tuple[int, str]:
+def _outcome_of(function: Main) -> tuple[int, str]:
     """The exit status, and the cause of a failure."""
     try:
         return function(), ""
@@ -187,20 +201,14 @@ def _outcome_of(function: Callable[[], int]) -> tuple[int, str]:
         return 1, f"{type(error).__name__}: {error}"
 
 
-def start_reaper(orders: reaper.Orders | None = None) -> subprocess.Popen[bytes]:
-    """Starts a small process that, once this one is dead, kills its descendants, such as simulators."""
-    orders = orders or reaper.Orders()
-    return subprocess.Popen(
-        [sys.executable, "-P", reaper.__file__, str(os.getpid()), json.dumps(orders)],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=None if orders.who else subprocess.DEVNULL,
-        pass_fds=[] if orders.memory is None else [orders.memory],
-        start_new_session=True,
-    )
+def start_python(*arguments: object, detached: bool = True, **options: Any) -> subprocess.Popen[bytes]:
+    """Starts this interpreter afresh. The current folder is not on its path, so a user's file cannot shadow a module.
 
-
-def release_free_memory() -> None:
-    """Hands freed heap back to the system, where the C library can. XLA's compiler leaves hundreds of megabytes."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    Args:
+        *arguments: Its command line.
+        detached: Keeps it away from the terminal's input, output and Ctrl-C, in a session of its own.
+        **options: For `subprocess.Popen`.
+    """
+    if detached:
+        options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "start_new_session": True} | options
+    return subprocess.Popen([sys.executable, "-P", *map(str, arguments)], **options)

@@ -5,7 +5,9 @@ interrupted by a signal. Any other thread is left behind. If the call holds Pyth
 """
 
 import contextlib
+import json
 import mmap
+import os
 import signal
 import tempfile
 import threading
@@ -28,8 +30,8 @@ def watching(
 
     Args:
         who: What messages call this process.
-        step_timeout: The flag.
-        on_hang: It must return at once.
+        step_timeout: The value of `--step_timeout`.
+        on_hang: The remedy, which must not block.
         last_words: The reaper says them if the process dies.
         reaps: Whether the reaper then kills what the process had started.
     """
@@ -46,7 +48,8 @@ def watching(
         file.truncate(watchdog.SHARED_BYTES)
         stack.enter_context(watchdog.share(mmap.mmap(file.fileno(), 0)))
         orders = reaper.Orders(last_words, reaps, who, step_timeout, file.fileno())
-        stack.callback(stack.enter_context(children.start_reaper(orders)).kill)
+        process = children.start_python(reaper.__file__, os.getpid(), json.dumps(orders), pass_fds=[file.fileno()])
+        stack.callback(stack.enter_context(process).kill)
         looker = threading.Thread(target=look, daemon=True)
         looker.start()
         stack.callback(looker.join)
@@ -55,7 +58,7 @@ def watching(
 
 
 def exiting(who: str) -> OnHang:
-    """The remedy in a process that another can replace."""
+    """The remedy for a process that its supervisor will start again: it says where it hung, and exits."""
 
     def on_hang(_: int, call: watchdog.Call) -> NoReturn:
         log.warning(f"{who} {call}.")

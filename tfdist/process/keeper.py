@@ -14,7 +14,7 @@ _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
 def _make_network() -> list[str]:
-    """Returns the namespaces that it has made. A user namespace gives anyone the right that only root has otherwise."""
+    """Returns the kinds of namespace that it has made. Anyone but root needs a user namespace for the network one."""
     libc = ctypes.CDLL(None, use_errno=True)
     if libc.unshare(_CLONE_NEWNET) == 0:
         made = ["net"]

@@ -16,7 +16,6 @@ import multiprocessing.reduction
 import multiprocessing.spawn
 import os
 import socket
-import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -25,7 +24,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from tfdist.errors import TfdistError, UserError
-from tfdist.process import signals
+from tfdist.process import children, signals
 
 T = TypeVar("T")
 
@@ -77,9 +76,8 @@ class PrivateNetwork(contextlib.ExitStack):
     def _start_keeper(self) -> Entrance:
         self._keeper, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.enter_context(self._keeper).settimeout(None)
-        argv = [sys.executable, "-I", "-S", str(Path(__file__).with_name("keeper.py"))]
         with theirs, signals.blocked():  # A scheduler signals every process, and the run needs this one until it ends.
-            process = subprocess.Popen(argv, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True)
+            process = children.start_python("-I", "-S", Path(__file__).with_name("keeper.py"), stdin=theirs.fileno())
         self.callback(self.enter_context(process).kill)
         complaint, descriptors, _, _ = socket.recv_fds(self._keeper, 1024, 2)
         for descriptor in descriptors:
@@ -95,7 +93,7 @@ class PrivateNetwork(contextlib.ExitStack):
         return entrance
 
     def require_entry(self) -> None:
-        """Raises `UnavailableError` unless a forked task can enter. A library may start a thread in every fork."""
+        """Raises `UnavailableError` if a fork cannot enter, as when some library starts a thread in every fork."""
         if self.entrance.user is None:
             return
         if (child := os.fork()) == 0:
@@ -137,7 +135,7 @@ def _map_ids(keeper: Path) -> None:
 def spawning_into(entrance: Entrance | None) -> Iterator[None]:
     """A process that this thread spawns inside the block enters the user namespace before it imports anything.
 
-    The imports start threads, and multiprocessing offers no step ahead of them but its command line.
+    It must, since imports start threads. The command line is the only place where multiprocessing runs code so early.
     """
     if entrance is None or entrance.user is None:
         yield
@@ -164,7 +162,7 @@ def join(entrance: Entrance) -> None:
     global _inside
 
     def drop_capabilities() -> None:
-        """Entering a user namespace gives a thread all of them, with which it could write a read-only file."""
+        """A thread gains all capabilities by entering a user namespace, and could then write a read-only file."""
         if entrance.user is not None:
             _call("capset", _capabilities_header(), entrance.capabilities)
 

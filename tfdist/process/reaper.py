@@ -1,7 +1,7 @@
 """A script that does for its parent what the parent cannot do for itself.
 
 It ends a parent whose hung environment holds Python's lock. And once the parent is dead, even by SIGKILL, it kills
-what the parent had started.
+what the parent had started. It imports nothing of tfdist, so that it stays small beside every worker.
 """
 
 import contextlib
@@ -22,17 +22,17 @@ _POLL_SECONDS = 0.5
 
 
 class Orders(NamedTuple):
-    """See `hangs.watching`. `memory` is the descriptor of the file that the parent's `watchdog` shares, if it does."""
+    """The arguments of `hangs.watching`, and the descriptor of the file in which the parent's `watchdog` shares."""
 
-    last_words: str = ""
-    reaps: bool = True
-    who: str = ""
-    step_timeout: float | None = None
-    memory: int | None = None
+    last_words: str
+    reaps: bool
+    who: str
+    step_timeout: float | None
+    memory: int
 
 
 class _Family:
-    """Orphans lose their link to the dead parent, so they are listed while it lives."""
+    """The parent's descendants. They are listed while it lives, since nothing links orphans to a dead process."""
 
     def __init__(self, parent: psutil.Process) -> None:
         self._parent = parent
@@ -56,12 +56,12 @@ class _Family:
                     process.kill()  # psutil checks that the id has not passed to another process.
 
 
-class _Pulse:
-    """Counts the time for which the parent is inside a call and its other threads do not run."""
+class _LockWatch:
+    """Times a call of the parent during which its own `Watch` does not run, because the call holds Python's lock."""
 
-    def __init__(self, parent: psutil.Process, orders: Orders, memory: int) -> None:
+    def __init__(self, parent: psutil.Process, orders: Orders) -> None:
         self._parent, self._orders = parent, orders
-        self._shared = memoryview(mmap.mmap(memory, 0)).cast("d")
+        self._shared = memoryview(mmap.mmap(orders.memory, 0)).cast("d")
         self._looked, self._seconds = 0.0, 0.0
 
     def update(self) -> None:
@@ -95,14 +95,12 @@ def _say(message: str) -> None:
 
 
 def _serve(parent: psutil.Process, orders: Orders) -> None:
-    family = _Family(parent)
-    pulse = None if orders.memory is None else _Pulse(parent, orders, orders.memory)
+    family, lock_watch = _Family(parent), _LockWatch(parent, orders)
     while os.getppid() == parent.pid:
         with contextlib.suppress(psutil.Error):
             if orders.reaps:
                 family.update()
-            if pulse:
-                pulse.update()
+            lock_watch.update()
         time.sleep(_POLL_SECONDS)
     family.kill()
 

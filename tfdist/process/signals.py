@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-LEAVE = signal.SIGVTALRM  # From a supervisor to its child. No terminal or scheduler sends it.
+LEAVE = signal.SIGVTALRM  # A supervisor asks its child to leave with this, which no terminal or scheduler sends.
 _ALWAYS = (signal.SIGINT, signal.SIGTERM)
 # These stop a run only where they would otherwise kill it: nohup ignores SIGHUP, and a program may use the other two.
 _IF_FATAL = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -56,7 +56,7 @@ def blocked() -> Iterator[None]:
 
 
 def _before_fork() -> None:
-    # Python drops a signal that reaches a handler of its own in a child that is still starting.
+    # Our signals stay blocked during the fork, since Python drops one that it catches in a child that is starting.
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ours)
 
 
@@ -65,7 +65,7 @@ def _after_fork() -> None:
 
 
 def _in_forked_child() -> None:
-    """With our handlers, an environment's helper would outlive `terminate()`, and its `join()` would never return."""
+    """Gives a fork the earlier handlers. With ours, an environment's helper would survive its `terminate()`."""
     for number, handler in _displaced.items():
         if signal.getsignal(number) is _ours[number]:
             signal.signal(number, handler or signal.SIG_DFL)

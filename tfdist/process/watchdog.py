@@ -1,6 +1,6 @@
 """Tells an environment that has hung from one that is slow, for `--step_timeout`.
 
-A thread marks each call into an environment with `timed`, as `envs.checks.Checked` does for `reset`, `step` and
+A thread marks each call into an environment with `timed`, as the wrapper `Checked` does for `reset`, `step` and
 `close`. Another thread polls a `Watch`, which says how long each such call has lasted and how long it may last:
 
     watch = Watch(config.step_timeout)
@@ -12,8 +12,10 @@ Time outside these calls never counts, so compiling, learning and waiting for pe
 Without `--step_timeout`, a call's limit follows from the longest calls so far. Those are known per process, and
 `history` and `learn` carry them to another.
 
+`timed` also marks an exception that leaves a call into an environment, so that a worker can tell it from its own bugs.
+
 No thread can look while a call holds Python's lock. For that case a process `share`s its state with its reaper.
-`cluster.hangs` has the remedies.
+`hangs` has the remedies.
 """
 
 import contextlib
@@ -36,10 +38,11 @@ PATIENT_SECONDS = 600.0
 FACTOR = 10.0
 SHARED_BYTES = 24
 _ENVIRONMENT_CALLS = ("constructor", "reset", "step", "render", "close")
+_FAULT = "_raised_by_an_environment"
 _LONGEST_GAP_SECONDS = 1.0
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _DEBUGGERS = ("bdb", "pydevd")
-# The shared numbers: when a `Watch` last looked, the default limit of the newest call, and the largest that it saw.
+# The reaper reads these: when a `Watch` last looked, the newest call's default limit, and the largest such limit.
 _LOOKED, _NEWEST, _LARGEST = range(3)
 
 _Entry = tuple[str, float, float]  # A call's name, when it began, and its default limit.
@@ -87,13 +90,22 @@ class timed:  # A class costs less than a `contextmanager`, and this runs at eve
     def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
         name, now = self._name, time.monotonic()
         if name and failure is None and now - self._began > _longest.get(name, -1.0):
-            learn({name: min(now - self._began, default_limit(name))})  # A suspended process may have slept for days.
+            learn({name: min(now - self._began, default_limit(name))})  # The cap is for a process that was suspended.
         _begin(self._thread, self._outer and self._outer[0], now)
         if self._thread in _abandoned:
             _abandoned.remove(self._thread)
             raise Abandoned
+        if failure is None:
+            return
         if isinstance(failure, _Interruption):
             raise HungError(*failure.args) from None
+        if name in _ENVIRONMENT_CALLS:
+            vars(failure)[_FAULT] = True  # The exception keeps its class, which the user's own code may catch.
+
+
+def is_environment_fault(error: BaseException) -> bool:
+    """Whether the exception came out of a `timed` call into an environment."""
+    return _FAULT in vars(error)
 
 
 def _begin(thread: int, name: str | None, now: float) -> None:

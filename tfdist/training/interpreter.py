@@ -18,8 +18,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
@@ -30,7 +28,7 @@ import cloudpickle
 from tfdist.cluster.tensorflow_setup import as_command
 from tfdist.envs.user_code import live
 from tfdist.errors import ReportedError, TfdistError, UserError
-from tfdist.process import signals
+from tfdist.process import children, signals
 from tfdist.settings import registry
 from tfdist.training import notebook
 from tfdist.training.config import TrainingConfig
@@ -83,9 +81,8 @@ def run(trainer: str, config: TrainingConfig, hooks: Sequence[Hook], objects: Ma
 def _private_folder() -> Iterator[tuple[Path, int]]:
     """A temporary folder and a descriptor. Should all who hold that be killed, a small process removes the folder."""
     name = tempfile.mkdtemp(prefix="tfdist-")
-    argv = [sys.executable, "-I", "-S", "-c", _SWEEPER, name]
-    with subprocess.Popen(
-        argv, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True
+    with children.start_python(
+        "-I", "-S", "-c", _SWEEPER, name, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL
     ) as sweeper:
         assert sweeper.stdin is not None
         try:
@@ -142,10 +139,9 @@ def _watch(folder: Path, lifeline: int) -> tuple[int, bool]:
             variables[notebook.FILE_VARIABLE] = str(folder / "progress")
             relays.append(functools.partial(_relay_progress, folder / "progress", draw))
         stack.enter_context(signals.handling(received.append, signals.STOP))
-        argv = [sys.executable, "-u", "-P", "-c", _PROGRAM, str(folder), str(os.getpid()), *map(str, sys.path)]
-        launcher = stack.enter_context(
-            subprocess.Popen(argv, env=os.environ | variables, pass_fds=[lifeline], **redirected)
-        )
+        argv = ["-u", "-c", _PROGRAM, folder, os.getpid(), *sys.path]
+        options = {"env": os.environ | variables, "pass_fds": [lifeline], **redirected}
+        launcher = stack.enter_context(children.start_python(*argv, detached=False, **options))
         stack.callback(launcher.terminate)  # It saves, should anything here raise.
         passed_on = 0
         while launcher.returncode is None:
@@ -172,7 +168,8 @@ def _relay_progress(path: Path, draw: notebook.Draw) -> None:
 
 def serve(folder: str, parent: int) -> None:
     """The launcher's program."""
-    threading.Thread(target=_stop_after, args=(parent,), daemon=True).start()
+    # If the caller dies, as when a notebook's kernel is restarted, the run saves and ends.
+    children.when_orphaned(parent, lambda: os.kill(os.getpid(), signal.SIGTERM))
     importlib.import_module("tfdist.envs.registration")
     registry.adopt(pickle.loads(Path(folder, "flags").read_bytes()))
     trainer, config, hooks = pickle.loads(Path(folder, "job").read_bytes())
@@ -190,13 +187,6 @@ def serve(folder: str, parent: int) -> None:
             Path(folder, "hooks").write_bytes(pickle.dumps(dict(_attributes(hooks).items() - at_launch.items())))
         else:
             shutil.rmtree(folder, ignore_errors=True)
-
-
-def _stop_after(parent: int) -> None:
-    """A run whose kernel was restarted saves and ends."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _attributes(hooks: Sequence[Hook]) -> memory.Pickled:

@@ -14,7 +14,7 @@ import numpy as np
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.executor import Executor
-from tfdist.cluster.supervisor import Outcome
+from tfdist.cluster.supervisor import CoordinatorExit
 from tfdist.console import log, show, surviving_closed_output
 from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
 from tfdist.process import signals
@@ -83,7 +83,7 @@ Saver = saving.CheckpointSaverHook
 _STOPPED = "tfdist/stopped"  # In the state: the launch that has trained all it will, and only waits for evaluations.
 
 
-def run(launch: Launch, connect: Connect, interruption: Interruption) -> Outcome:
+def run(launch: Launch, connect: Connect, interruption: Interruption) -> CoordinatorExit:
     """Trains until the run ends, a signal arrives, or this coordinator must make way for another."""
     with surviving_closed_output(interruption.request), contextlib.suppress(Abandoned):
         session, hooks, saver, carrier = _create_session(launch, connect, interruption)
@@ -96,12 +96,12 @@ def run(launch: Launch, connect: Connect, interruption: Interruption) -> Outcome
         if not session.restarting:
             _print_summary(launch.named, session)
         if session.finished:
-            return Outcome.FINISHED
+            return CoordinatorExit.FINISHED
     if interruption.restart:
-        return Outcome.DISCONNECTED
+        return CoordinatorExit.DISCONNECTED
     if not interruption.signalled:
         raise BrokenPipeError("the run has saved and stopped, since nothing reads its output")
-    return Outcome.STOPPED
+    return CoordinatorExit.STOPPED
 
 
 def _train_and_save(launch: Launch, session: Session, hooks: Sequence[Hook], saver: Saver, carrier: Carrier) -> None:

@@ -8,7 +8,7 @@ from tfdist.cluster import devices, schedulers, tensorflow_setup
 from tfdist.cluster.config import usable_cores
 from tfdist.cluster.executor import Executor
 from tfdist.cluster.host import catching_exit
-from tfdist.cluster.supervisor import Outcome
+from tfdist.cluster.supervisor import CoordinatorExit
 from tfdist.cluster.thread_executor import ThreadExecutor
 from tfdist.console import log
 from tfdist.errors import TfdistError
@@ -56,11 +56,11 @@ def run(launch: loop.Launch) -> int:
         stack.enter_context(hangs.watching("The run", timeout, on_hang, last_words=died))
         stack.callback(executor.close)
         launch = dataclasses.replace(launch, hooks=[*launch.hooks, rescue])
-        is_finished = _run_through_hangs(launch, connect, interruption) is Outcome.FINISHED
+        is_finished = _run_through_hangs(launch, connect, interruption) is CoordinatorExit.FINISHED
     return 0 if is_finished else schedulers.exit_status(interruption.signalled)
 
 
-def _run_through_hangs(launch: loop.Launch, connect: loop.Connect, interruption: Interruption) -> Outcome:
+def _run_through_hangs(launch: loop.Launch, connect: loop.Connect, interruption: Interruption) -> CoordinatorExit:
     """Begins again if the environment hangs that a system builds to learn its spaces, before anything else exists."""
     tries = 0
 

@@ -16,7 +16,7 @@ from tfdist.cluster.cluster_executor import ClusterExecutor, prepare_coordinator
 from tfdist.cluster.membership import Silences
 from tfdist.cluster.server import serve
 from tfdist.cluster.spec import Cluster
-from tfdist.cluster.supervisor import Outcome, Supervisor
+from tfdist.cluster.supervisor import CoordinatorExit, Supervisor
 from tfdist.cluster.tasks import Task
 from tfdist.console import log
 from tfdist.errors import DisconnectedError
@@ -99,7 +99,7 @@ def _on_cluster(launch: loop.Launch, cluster: Cluster, private: PrivateNetwork |
 
 def _coordinate(
     launch: loop.Launch, cluster: Cluster, evaluates: bool, chief: Task, tasks: Sequence[Task], silences: Silences
-) -> Outcome:
+) -> CoordinatorExit:
     """The body of a coordinator's process."""
 
     def connect(*_: object) -> ClusterExecutor:
@@ -124,7 +124,7 @@ def _coordinate(
             return loop.run(launch, connect, interruption)
     except watchdog.HungError as error:
         log.warning(f"{who} {error.call}.")
-        return Outcome.HUNG
+        return CoordinatorExit.HUNG
     except DisconnectedError as error:
         log.warning(f"A call to the cluster failed: {error}")
-        return Outcome.DISCONNECTED
+        return CoordinatorExit.DISCONNECTED

@@ -26,7 +26,7 @@ def import_pysc2() -> None:
     os.environ["PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION"] = "python"
     # The window for people is never opened, and would bring pygame, SciPy and an unmaintained video library.
     sys.modules["pysc2.lib.renderer_human"] = types.ModuleType("renderer_human")
-    # Its call of `shuffle` passes an argument that is gone, and only orders colours.
+    # pysc2 shuffles its colours with an argument that Python 3.11 has removed, and their order does not matter.
     with mock.patch.object(random, "shuffle"), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         import pysc2.env.sc2_env  # noqa: F401
     flags.FLAGS.mark_as_parsed()

@@ -18,12 +18,12 @@ import tensorflow as tf
 from tfdist.cluster.groups import Group
 from tfdist.console import log
 from tfdist.errors import UserError
+from tfdist.tensorflow_internals import SYNC_REPLICAS_HOOK, step_read_collection
 from tfdist.training.hooks import Hook
 from tfdist.training.session import Report, Session
 
 _v1 = tf.compat.v1
 _STEP = "global_step"
-_STEP_READ = "global_step_read_op_cache"  # The collection in which TensorFlow's own hooks look for the step.
 _LAUNCH = "tfdist/launch"  # In the state: the latest launch, and the step at which it began.
 
 # By class name: TensorFlow's hooks that never work without a graph, and those that do if they are given names.
@@ -33,7 +33,7 @@ _NEED_A_GRAPH = {
     "ProfilerHook": "--profile_step",
     "FeedFnHook": "the arguments of session.submit",
     "GlobalStepWaiterHook": "a test of session.step in System.step",
-    "_SyncReplicasOptimizerHook": "session.wait and session.apply_gradients",
+    SYNC_REPLICAS_HOOK: "session.wait and session.apply_gradients",
 }
 _TAKE_NAMES = {
     "LoggingTensorHook": "names in place of tensors, or tfdist.LoggingHook",
@@ -66,7 +66,7 @@ class _Names(tf.Graph):
     def __init__(self, groups: Sequence[Group]) -> None:
         super().__init__()
         self.tensors: dict[str, tf.Tensor] = {}
-        for collection in (_v1.GraphKeys.GLOBAL_STEP, _STEP_READ):
+        for collection in (_v1.GraphKeys.GLOBAL_STEP, step_read_collection()):
             self.add_to_collection(collection, self._tensor(_STEP, tf.int64, ()))
         for group in groups:
             for name, array in group.weights.items():
