@@ -55,7 +55,9 @@ setup(
         "pillow>=10",
         "psutil>=6",
         "tensorboard>=2.21",
-        "tensorflow>=2.22",  # After importing 2.21, OSMesa segfaults. DeepMind Lab draws with it.
+        # After importing 2.21, OSMesa segfaults, and DeepMind Lab draws with it. Raise the upper bound once
+        # tests/test_tensorflow_internals.py passes on the new release.
+        "tensorflow>=2.22,<2.23",
         "threadpoolctl>=3.5",
         "tqdm>=4.66",
     ],

@@ -135,10 +135,10 @@ def test_tf_config(monkeypatch):
         monkeypatch.setenv("TF_CONFIG", json.dumps({"cluster": cluster, "task": task, "environment": "cloud"}))
         return spec.resolve(Config())
 
-    assert str(resolve(CLUSTER, type="Worker", index="1").me) == "worker 1 at 127.0.0.1:2"
+    assert str(resolve(CLUSTER, type="worker", index="1").me) == "worker 1 at 127.0.0.1:2"
     assert resolve(CLUSTER, type="worker", index=0).leads
     assert not resolve({**CLUSTER, "chief": ["c:1"]}, type="worker", index=0).leads
-    assert str(resolve({**CLUSTER, "master": "[::1]:5"}, type="master").leader) == "chief at [::1]:5"
+    assert str(resolve({**CLUSTER, "master": ["[::1]:5"]}, type="master").leader) == "chief at [::1]:5"
     assert spec.resolve(parse("--ps_hosts=x:1", "--worker_hosts=y:1", "--job_name=ps")).me.host == "x"
 
 

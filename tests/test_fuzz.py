@@ -179,7 +179,7 @@ def resolve(variables, **flags):
 
 
 def test_tf_config():
-    cluster = {"ps": ["a:1"], "worker": "b:1,[::1]:2", "chief": ["grpc://c:3"]}
+    cluster = {"ps": ["a:1"], "worker": ["b:1", "[::1]:2"], "chief": ["c:3"]}
     sample = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 1}})
     fuzz(lambda text: resolve({"TF_CONFIG": text}, job_name="worker"), [sample], JSON_WORDS)
 

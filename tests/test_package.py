@@ -13,7 +13,7 @@ from tfdist import jit
 SYSTEMS = {"async_q", "unreal", "ppo", "a3c", "thought_sc2", "dl2", "scheduler"}
 LAYERS = [
     {"console", "errors", "jit"},
-    {"limits", "plotting", "process", "json_values"},
+    {"limits", "plotting", "process", "tensorflow_internals", "json_values"},
     {"settings", "tables"},
     {"nn", "envs", "checkpoint"},
     {"cluster"},
@@ -36,8 +36,7 @@ def test_imports_point_one_way():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 imported += [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
         for top, second, *_ in (f"{name}.".split(".") for name in imported):
-            assert top != "keras" or path.name == "seeding.py", path  # These files say why.
-            assert (top, second) != ("tensorflow", "python") or path.name in ("tensorflow_setup.py", "seeding.py"), path
+            assert top != "keras" and (top, second) != ("tensorflow", "python"), path  # See tensorflow_internals.py.
             assert part not in ("envs", "process") or top != "tensorflow", path
             assert top != "tfdist" or second in ("", part) or level[second] < level[part], (path, second)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tfdist.nn import seeding
+from tfdist.tensorflow_internals import as_keras_generator
 
 
 class Pass(NamedTuple):
@@ -67,7 +67,7 @@ class StatelessModel:
         """Takes a value for each of `weights` and `seeds`."""
         layer, pairs = self._layer, zip([*self.weights, *self.seeds], [*weights, *seeds], strict=True)
         values = {id(variable): tf.cast(value, variable.dtype) for variable, value in pairs}
-        with seeding.as_keras_generator(self._generator):
+        with as_keras_generator(self._generator):
             output, state, losses = layer.stateless_call(
                 [values[id(variable)] for variable in layer.trainable_variables],
                 [values[id(variable)] for variable in layer.non_trainable_variables],

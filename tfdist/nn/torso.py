@@ -12,6 +12,7 @@ import tensorflow as tf
 from tfdist.errors import UserError
 from tfdist.nn import seeding, stateless
 from tfdist.nn.network import Layer, Weight
+from tfdist.tensorflow_internals import as_keras_generator
 
 _ROWS = 3  # In the batch on which a model is tried.
 _LARGEST_SEED = 2**31 - 1
@@ -107,7 +108,7 @@ class Torso(Layer):
     def _new_model(self, build: Callable[[], Any], seed: int, frozen_last: bool) -> stateless.StatelessModel:
         if tf.keras.backend.backend() != "tensorflow":
             raise UserError(f"Keras is set to {tf.keras.backend.backend()}: set KERAS_BACKEND=tensorflow")
-        with seeding.as_keras_generator(generator := tf.keras.random.SeedGenerator(seed % _LARGEST_SEED)):
+        with as_keras_generator(generator := tf.keras.random.SeedGenerator(seed % _LARGEST_SEED)):
             made = build()
             if not (isinstance(made, tf.keras.Layer | tf.Module) and callable(made)):
                 raise UserError(f"the function must return a Keras model or a callable tf.Module, and gave {made!r}")
