@@ -1,15 +1,16 @@
 """Four TensorFlow 1 distributed reinforcement-learning systems on one parameter-server runtime.
 
-The names in `__all__` and the Gymnasium ids `tfdist/...` are the public interface; the modules are internal. A name is
-imported on first use, so `import tfdist` does not import TensorFlow.
+The public interface is the names in `__all__`, those of `tfdist.rl` and `tfdist.nn`, and the Gymnasium ids
+`tfdist/...`. All else is internal. A name is imported on first use, so `import tfdist` does not import TensorFlow.
 """
 
+import importlib
 import pkgutil
 import sys
 from pathlib import Path
 from typing import Any
 
-__version__ = "0.1.0"
+from tfdist.version import __version__ as __version__
 
 
 def _is_the_command() -> bool:
@@ -18,7 +19,8 @@ def _is_the_command() -> bool:
     return Path(program).name in ("tfdist", "-mtfdist")
 
 
-if not _is_the_command():  # It registers them once its flags are valid: Gymnasium would treble the time of --help.
+# Importing Gymnasium would treble the time of --help, so the command registers the environments later, by itself.
+if not _is_the_command():
     import tfdist.envs.registration  # noqa: F401
 
 _PUBLIC = {
@@ -32,7 +34,7 @@ _PUBLIC = {
     "tfdist.nn.layers": ["Dense"],
     "tfdist.nn.network": ["Network"],
     "tfdist.settings": ["flag"],
-    "tfdist.tools.loading": ["load_model"],
+    "tfdist.tools.models": ["load_model"],
     "tfdist.training.config": ["TrainingConfig"],
     "tfdist.training.hooks": ["Hook"],
     "tfdist.training.hooks.standard": ["LoggingHook", "StopAfterTimeHook", "StopAtStepHook"],
@@ -46,10 +48,12 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("nn", "rl"):
+        return importlib.import_module(f"tfdist.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tfdist' has no attribute {name!r}")
     return pkgutil.resolve_name(f"{_HOMES[name]}:{name}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "__version__", "nn", "rl"]

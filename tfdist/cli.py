@@ -1,117 +1,25 @@
-"""The `tfdist` command: a command's name leads to its flags, and its flags to its function."""
+"""The `tfdist` command, and `tfdist.main`, which gives a user's script the same command line."""
 
 from __future__ import annotations
 
-import dataclasses
-import importlib
-import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import tfdist
 from tfdist.cluster.tensorflow_setup import as_command
 from tfdist.console import log, show
 from tfdist.errors import ReportedError, TfdistError, UserError
-from tfdist.settings import Settings, arguments, suggest
+from tfdist.settings import arguments, suggest, usage
+from tfdist.systems import SYSTEM_COMMANDS, Command, CustomTrainer
+from tfdist.tools.commands import TOOLS, ScriptEvaluateCommand, ScriptExportCommand
+from tfdist.version import __version__
 
 if TYPE_CHECKING:
     from tfdist.training.hooks import Hook
     from tfdist.training.system import System
 
+COMMANDS = {command.name: command for command in (*SYSTEM_COMMANDS, *TOOLS)}
 _HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Command:
-    """Where a command lives. Its code is named, not imported, so that `--help` needs no TensorFlow.
-
-    Attributes:
-        function: Called with the settings, then the positional arguments.
-        model_flags: The function also gets `model_flags`: those flags that its settings do not have.
-    """
-
-    summary: str
-    settings: str
-    function: str
-    positional: tuple[str, ...] = ()
-    model_flags: bool = False
-
-
-COMMANDS = {
-    "thought_game": Command(
-        "Train Thought-SC2's PPO agent in the thought game.",
-        "tfdist.thought_sc2.config:ThoughtGameConfig",
-        "tfdist.thought_sc2.thought_game:main",
-    ),
-    "source_game": Command(
-        "Transfer that agent to StarCraft II, or to a stand-in for it.",
-        "tfdist.thought_sc2.source_game.config:SourceGameConfig",
-        "tfdist.thought_sc2.source_game.trainer:main",
-    ),
-    "ppo": Command("Train PPO on any Gymnasium environment.", "tfdist.ppo.config:GymConfig", "tfdist.ppo.trainer:main"),
-    "a3c": Command("Train A3C on any Gymnasium environment.", "tfdist.a3c.config:A3CConfig", "tfdist.a3c.trainer:main"),
-    "async_q": Command(
-        "Train or play asynchronous Q-learning: one-step Q, Sarsa, n-step Q or PQN.",
-        "tfdist.async_q.config:AsyncQConfig",
-        "tfdist.async_q.trainer:main",
-    ),
-    "unreal": Command(
-        "Train UNREAL: A3C with auxiliary tasks.", "tfdist.unreal.config:UnrealConfig", "tfdist.unreal.trainer:main"
-    ),
-    "dl2": Command("Train the DL2 cluster scheduler.", "tfdist.tools.dl2:DL2Flags", "tfdist.tools.dl2:train"),
-    "dl2_compare": Command(
-        "Run a workload through every scheduler.", "tfdist.tools.dl2:DL2CompareFlags", "tfdist.tools.dl2:compare"
-    ),
-    "evaluate": Command(
-        "Play a checkpoint or a run. Flags of the command that trained it override its stored settings.",
-        "tfdist.tools.config:Evaluation",
-        "tfdist.tools.commands:evaluate",
-        ("PATH",),
-        model_flags=True,
-    ),
-    "inspect": Command(
-        "Say what a checkpoint is.",
-        "tfdist.tools.config:Inspection",
-        "tfdist.tools.commands:inspect",
-        ("PATH",),
-        model_flags=True,
-    ),
-    "export": Command(
-        "Write a checkpoint's policy as a SavedModel.",
-        "tfdist.settings.reading:ReadingSettings",
-        "tfdist.tools.commands:export",
-        ("PATH", "DIR"),
-        model_flags=True,
-    ),
-    "compare": Command(
-        "Compare the runs at or below some folders. Those that differ only in their seed form a group.",
-        "tfdist.tools.config:Comparison",
-        "tfdist.tools.comparing:compare",
-        ("RUN_DIR...",),
-    ),
-    "display": Command(
-        "Watch an UNREAL agent and its auxiliary heads.",
-        "tfdist.unreal.config:DisplayConfig",
-        "tfdist.unreal.viewers.display:main",
-    ),
-    "visualize": Command(
-        "Draw an UNREAL agent's filters.",
-        "tfdist.unreal.config:VisualizeConfig",
-        "tfdist.unreal.viewers.visualize:main",
-    ),
-}
-# What `tfdist.main` adds to a user's script. Their functions are also given the system.
-_SCRIPT_COMMANDS = {
-    "evaluate": Command(
-        "Evaluate a checkpoint or a run.",
-        "tfdist.tools.config:OwnEvaluation",
-        "tfdist.tools.own_systems:evaluate",
-        ("PATH",),
-        model_flags=True,
-    ),
-    "export": dataclasses.replace(COMMANDS["export"], function="tfdist.tools.own_systems:export"),
-}
 
 
 def run(argv: Sequence[str] | None = None) -> int:
@@ -124,18 +32,17 @@ def main(system: type[System[Any]], *, hooks: Sequence[Hook] = ()) -> NoReturn:
 
     The script also takes `evaluate PATH` and `export PATH DIR`, if the system defines `evaluate` and `serving`.
     """
+    trainer, (program, *argv) = CustomTrainer(system), sys.argv
+    tools = {command.name: command for command in (ScriptEvaluateCommand(system), ScriptExportCommand(system))}
 
-    def train() -> None:
-        if (name := "".join(sys.argv[1:2])) in _SCRIPT_COMMANDS:
-            _run_command(name, _SCRIPT_COMMANDS[name], sys.argv[2:], sys.argv[0], system=system)
-            return
-        usage = f"{sys.argv[0]} [flags]"
-        summary = (system.__doc__ or "").strip().split("\n")[0]
-        if parsed := _parse(system.config_class, sys.argv[1:], system.name, usage, summary):
+    def work() -> None:
+        if argv and argv[0] in tools:
+            _run(tools[argv[0]], argv[1:], f"{program} {argv[0]}")
+        elif line := _parse(trainer, argv, program):
             with as_command():
-                tfdist.train(system, parsed.settings, hooks=hooks)
+                trainer.train(line.sources, hooks)
 
-    sys.exit(_exit_status(train))
+    sys.exit(_exit_status(work))
 
 
 def _exit_status(work: Callable[[], None]) -> int:
@@ -163,42 +70,33 @@ def _dispatch(argv: list[str]) -> None:
     if argv[0] in _HELP_FLAGS:
         show(_overview())
     elif argv[0] == "--version":
-        show(f"tfdist {tfdist.__version__}")
+        show(f"tfdist {__version__}")
     elif name in COMMANDS:
-        _run_command(name, COMMANDS[name], argv[1:])
+        _run(COMMANDS[name], argv[1:], f"tfdist {name}")
     else:
         raise UserError(f"there is no command {argv[0]!r}.{suggest(name, COMMANDS)} tfdist --help lists them all.")
 
 
-def _run_command(name: str, command: Command, argv: list[str], program: str = "tfdist", **extra: Any) -> None:
-    usage = " ".join([program, name, *command.positional, "[flags]"])
-    settings_class = pkgutil.resolve_name(command.settings)
-    if parsed := _parse(settings_class, argv, name, usage, command.summary, command.positional, command.model_flags):
-        extra |= {"model_flags": parsed.unknown} if command.model_flags else {}
+def _run(command: Command, argv: list[str], program: str) -> None:
+    if line := _parse(command, argv, program):
         with as_command():
-            importlib.import_module("tfdist.envs.registration")
-            pkgutil.resolve_name(command.function)(parsed.settings, *parsed.positional, **extra)
+            import tfdist.envs.registration  # noqa: F401  (Not earlier, since Gymnasium would slow --help down.)
+
+            command.run(line)
 
 
-def _parse(
-    settings_class: type[Settings],
-    argv: list[str],
-    name: str,
-    usage: str,
-    summary: str,
-    positional: tuple[str, ...] = (),
-    keep_unknown: bool = False,
-) -> arguments.Parsed[Any] | None:
+def _parse(command: Command, argv: list[str], program: str) -> arguments.Parsed[Any] | None:
     """Parses a command line, or shows the help that it asks for and returns None."""
+    wanted, synopsis = command.positional, " ".join([program, *command.positional, "[flags]"])
     if _HELP_FLAGS.intersection(argv):
-        show(arguments.help_text(settings_class, name, usage, summary))
+        show(usage.help_text(command.settings(), command.name, synopsis, command.summary, full="--helpfull" in argv))
         return None
-    parsed = arguments.parse(settings_class, argv, name, keep_unknown=keep_unknown)
-    if (extra := parsed.positional[len(positional) :]) and not "".join(positional).endswith("..."):
-        raise UserError(f"unexpected argument {extra[0]!r}; a flag is written --name=value. Usage: {usage}")
-    if missing := positional[len(parsed.positional) :]:
-        raise UserError(f"{missing[0]} is missing. Usage: {usage}")
-    return parsed
+    line = arguments.parse(command.settings(), argv, command.name, keep_unknown=command.takes_model_flags)
+    if (extra := line.positional[len(wanted) :]) and not "".join(wanted).endswith("..."):
+        raise UserError(f"unexpected argument {extra[0]!r}; a flag is written --name=value. Usage: {synopsis}")
+    if missing := wanted[len(line.positional) :]:
+        raise UserError(f"{missing[0]} is missing. Usage: {synopsis}")
+    return line
 
 
 def _overview() -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import pkgutil
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -10,69 +10,81 @@ from typing import Any
 
 import gymnasium
 
-from tfdist.cli import COMMANDS
+from tfdist.checkpoint import load
 from tfdist.cluster import spec
+from tfdist.envs.settings import EnvSettings
 from tfdist.envs.user_code import live
 from tfdist.errors import UserError
-from tfdist.settings import arguments, suggest
-from tfdist.tools.loading import load_model
+from tfdist.settings import Sources, arguments, suggest
+from tfdist.systems import TRAINERS, CustomTrainer, Trainer
+from tfdist.tools import models
 from tfdist.training import interpreter, run_directory
 from tfdist.training.config import STAMP, TrainingConfig
 from tfdist.training.hooks import Hook
 from tfdist.training.session import Session
+from tfdist.training.system import System
 
 
 def learn(
-    trainer: str, env: str | Callable[..., gymnasium.Env] | None = None, *, hooks: Sequence[Hook] = (), **settings: Any
+    trainer: str | type[System[Any]],
+    env: str | Callable[..., gymnasium.Env] | None = None,
+    *,
+    hooks: Sequence[Hook] = (),
+    **settings: Any,
 ) -> Any:
     """Trains as the command `trainer` does, and returns the model. After Ctrl-C it saves, and returns that.
 
     Args:
-        trainer: The name of a command that trains, such as "ppo".
+        trainer: The name of a command that trains, such as "ppo", or a subclass of `System`.
         env: A Gymnasium id, a class, or a function that makes an environment.
         hooks: They run on the chief.
         **settings: Any of the command's flags. They win over `preset` and `flagfile`. `network` and `env_wrappers` may
             be the functions themselves, and `env_kwargs` a dict. Without `run_dir`, each call starts a new run.
 
     Returns:
-        What `load_model` gives for the run's folder. A task of a cluster that is not its chief exits instead.
+        What `load_model` gives for the run's folder, or the checkpoint of a system that has no `model_class`. A task of
+        a cluster that is not its chief exits instead.
 
     Raises:
         UserError: The arguments cannot work.
         TfdistError: The run cannot go on. Its newest checkpoint is whole.
         KeyboardInterrupt: Ctrl-C came before there was anything to save.
     """
-    settings_class = _settings_class(trainer)
+    command = _trainer(trainer)
     if not isinstance(hooks, Sequence):
         hooks = [hooks]
     if classes := [hook.__name__ for hook in hooks if isinstance(hook, type)]:
         raise UserError(f"hooks takes objects, not classes: write {classes[0]}()")
-    settings = live.named(settings | _env_settings(trainer, settings_class, env, settings))
-    config = arguments.from_keywords(settings_class, trainer, settings)
+    settings = live.named(settings | _env_settings(command, env, settings))
+    sources: Sources[Any] = arguments.from_keywords(command.settings(), command.name, settings)
+    config, witness = sources.resolve(), _RunDirHook()
     if not getattr(config, "is_train", True):
         raise UserError("is_train=False trains nothing. tfdist.load_model loads a run.")
-    function, witness = COMMANDS[trainer].function, _RunDirHook()
     handed_over = {flag: value for flag, value in settings.items() if _names_in(value)}
-    with _in_a_folder(trainer, config) as config:
+    with _new_folder(command.name, config) as place:
         if cluster := spec.resolve(config):
-            interpreter.run(function, config, [*hooks, witness], _from_this_process(config) | _objects(settings))
+            objects = _from_this_process(config) | _objects(settings)
+            interpreter.run(functools.partial(command.train, sources.giving(**place)), [*hooks, witness], objects)
             if cluster.me and not cluster.leads:
                 sys.exit()
         else:
-            pkgutil.resolve_name(function)(config.replace(**handed_over), [*hooks, witness])
+            command.train(sources.giving(**place, **handed_over), [*hooks, witness])
     if witness.run_dir is None:
         raise KeyboardInterrupt
-    return load_model(witness.run_dir, trust_code=True, **handed_over)
+    checkpoint = load(witness.run_dir)
+    model = command.model(checkpoint.settings)
+    return models.build(model, checkpoint, handed_over | {"trust_code": True}) if model else checkpoint
 
 
 @contextlib.contextmanager
-def _in_a_folder(trainer: str, config: TrainingConfig) -> Iterator[TrainingConfig]:
-    """Gives a run without a folder a new one, since the environment may have been edited under the same name.
+def _new_folder(trainer: str, config: TrainingConfig) -> Iterator[dict[str, str]]:
+    """The flag that gives a run without a folder a new one.
 
-    The folder is made at once, so that calls side by side get one each, and is removed if nothing is written there.
+    The default folder would resume, although a notebook may have edited its environment under the same name. The new
+    one is made at once, so that calls side by side get one each, and is removed if nothing is written there.
     """
     if config.names_its_folder:
-        yield config
+        yield {}
         return
     pattern = f"runs/{trainer}/{STAMP}-seed{config.seed}"
     while True:
@@ -85,7 +97,7 @@ def _in_a_folder(trainer: str, config: TrainingConfig) -> Iterator[TrainingConfi
             raise UserError(f"cannot use {folder} for the run: {error.strerror}") from None
         break
     try:
-        yield config.overridden(run_dir=str(folder))
+        yield {"run_dir": str(folder)}
     finally:
         with contextlib.suppress(OSError):
             folder.rmdir()
@@ -100,26 +112,25 @@ class _RunDirHook(Hook):
         self.run_dir = session.run_dir
 
 
-def _settings_class(trainer: str) -> type[TrainingConfig]:
-    classes = {name: pkgutil.resolve_name(command.settings) for name, command in COMMANDS.items()}
-    trainers = [name for name, settings_class in classes.items() if issubclass(settings_class, TrainingConfig)]
-    if trainer not in trainers:
-        raise UserError(f"the trainers are {', '.join(trainers)}, not {trainer!r}.{suggest(str(trainer), trainers)}")
-    return classes[trainer]
+def _trainer(trainer: object) -> Trainer:
+    if isinstance(trainer, type) and issubclass(trainer, System):
+        return CustomTrainer(trainer)
+    if not isinstance(trainer, str) or trainer not in TRAINERS:
+        hint = suggest(str(trainer), TRAINERS)
+        raise UserError(f"the trainers are {', '.join(TRAINERS)} and subclasses of System, not {trainer!r}.{hint}")
+    return TRAINERS[trainer]
 
 
-def _env_settings(
-    trainer: str, settings_class: type[TrainingConfig], env: object, settings: dict[str, Any]
-) -> dict[str, Any]:
+def _env_settings(command: Trainer, env: object, settings: dict[str, Any]) -> dict[str, Any]:
     """The flags that choose `env`."""
     if env is None:
         return {}
-    if "env_name" not in settings_class.flags():
-        raise UserError(f"{trainer} has a simulator of its own, and takes no environment")
+    if "env_name" not in (settings_class := command.settings()).flags():
+        raise UserError(f"{command.name} has a simulator of its own, and takes no environment")
     if "env_name" in settings:
         raise UserError("give the environment as env or as env_name, not both")
-    # To UNREAL's command, a name without a type is a level of DeepMind Lab.
-    return {"env_name": env} | ({"env_type": settings.get("env_type", "gym")} if trainer == "unreal" else {})
+    beside = settings_class.for_gymnasium if issubclass(settings_class, EnvSettings) else {}
+    return {**beside, **settings, "env_name": env}
 
 
 def _names_in(value: object) -> list[live.Name]:

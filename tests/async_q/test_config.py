@@ -24,6 +24,11 @@ def parse(*argv):
     return arguments.parse(AsyncQConfig, list(argv), "async_q").settings
 
 
+def with_recipe(*argv):
+    sources = arguments.parse(AsyncQConfig, argv, "async_q").sources
+    return defaults.with_recipe(sources.resolve(), sources)
+
+
 def ports(*argv):
     cluster = spec.resolve(parse(*argv))
     return [task.port for task in cluster.ps], [task.port for task in cluster.workers]
@@ -34,7 +39,7 @@ def test_every_original_setting_is_a_flag_with_its_default():
 
 
 def test_the_original_preset_keeps_those_defaults_on_a_short_budget():
-    config = defaults.with_recipe(parse("--preset=original", "--max_step=1000"))
+    config = with_recipe("--preset=original", "--max_step=1000")
     assert config == parse(*ORIGINAL_DEFAULTS.split(), "--max_step=1000", "--nocorrected")
 
 
@@ -73,7 +78,7 @@ def test_the_actors_divide_the_batch(batch, actors):
     ],
 )
 def test_many_workers_share_the_actors_of_a_short_run(flags, workers, actors, rollout):
-    config = defaults.with_recipe(parse(*flags.split())).shared_among(workers)
+    config = with_recipe(*flags.split()).shared_among(workers)
     assert (config.actors, config.rollout_size) == (actors, rollout)
 
 

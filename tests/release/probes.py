@@ -1,6 +1,5 @@
 """Looks at a command's settings and fresh weights without running it. The only use of internals in this folder."""
 
-import dataclasses
 import json
 import tempfile
 import types
@@ -24,12 +23,17 @@ def _catch(*arguments, **_):
     raise _Caught(*arguments)
 
 
+def command_line(command, *argv):
+    """The sources of the settings that the command would run with."""
+    entry = cli.COMMANDS[command]
+    with mock.patch.object(entry, "run", _catch), pytest.raises(_Caught) as caught:
+        helpers.tfdist(command, *entry.positional, *argv)
+    return caught.value.args[0].sources
+
+
 def parsed(command, *argv):
     """The settings as the command line gives them."""
-    entry = dataclasses.replace(cli.COMMANDS[command], function=f"{__name__}:_catch")
-    with mock.patch.dict(cli.COMMANDS, {command: entry}), pytest.raises(_Caught) as caught:
-        helpers.tfdist(command, *entry.positional, *argv)
-    return caught.value.args[0]
+    return command_line(command, *argv).resolve()
 
 
 def resolved(command, *argv):

@@ -34,8 +34,8 @@ def record_command(command):
         flags[name] |= {key: getattr(info, key) for key in ("aliases", "choices") if getattr(info, key)}
     presets = {}
     for path in sorted((helpers.ROOT / "flags" / command).glob("*.txt")):
-        chosen = probes.parsed(command, f"--preset={path.stem}")
-        presets[path.stem] = probes.values(chosen, sorted(chosen.given))
+        chosen = probes.command_line(command, f"--preset={path.stem}")
+        presets[path.stem] = probes.values(chosen.resolve(), sorted(chosen.given))
     plain, declared = probes.values(probes.settled(command, *needs), flags), probes.values(config, flags)
     resolved = {name: value for name, value in plain.items() if value != declared[name] and name != "run_dir"}
     return {"needs": needs, "flags": flags, "resolved": resolved, "presets": presets}
@@ -65,10 +65,10 @@ def record_run(name, run, scratch):
     if run.seeded:
         (stored / runs.SEEDED).write_text(json.dumps({p.name: thin(p) for p in runs.prefixes(stored)}) + "\n")
     run_dir = runs.unpack(name, scratch / f"{name}_unpacked")
-    config = probes.parsed(run.command, f"--flagfile={run_dir / 'flags.txt'}")
+    sources = probes.command_line(run.command, f"--flagfile={run_dir / 'flags.txt'}")
     facts = helpers.tfdist("inspect", run_dir, "--json").json()
     expected = {
-        "flags": probes.values(config, sorted(config.given)),
+        "flags": probes.values(sources.resolve(), sorted(sources.given)),
         "fresh": probes.fresh_weights(run.command, *run.argv),
         "outputs": {prefix.name: runs.predict(run, prefix) for prefix in runs.prefixes(run_dir)},
         "inspect": facts | {"checkpoint": Path(facts["checkpoint"]).name, "settings": {}},

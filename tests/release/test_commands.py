@@ -5,12 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from tests import helpers
 from tests.helpers import ROOT
 from tests.release import probes
 
 EXPECTED = json.loads((Path(__file__).parent / "commands.json").read_text())
 PRESETS = [(command, preset) for command in EXPECTED for preset in EXPECTED[command]["presets"]]
 CHANGELOG = (ROOT / "docs" / "CHANGELOG.md").read_text()
+# The flags that have been removed, each with an upgrade step.
+REMOVED = {"ppo": ["corrected"], "a3c": ["corrected"]}
 
 
 def text(value):
@@ -19,7 +22,16 @@ def text(value):
 
 def defaults(command):
     needed = dict(argument.removeprefix("--").split("=") for argument in EXPECTED[command]["needs"])
-    return {name: flag["default"] for name, flag in EXPECTED[command]["flags"].items()} | needed
+    flags = EXPECTED[command]["flags"]
+    return {name: flag["default"] for name, flag in flags.items() if name not in REMOVED.get(command, ())} | needed
+
+
+@pytest.mark.parametrize(("command", "name"), [(command, name) for command in REMOVED for name in REMOVED[command]])
+def test_a_removed_flag_has_an_upgrade_step_and_still_opens_in_a_released_flags_txt(command, name, tmp_path):
+    assert any(f"`--{name}`" in line and f"`{command}`" in line for line in CHANGELOG.splitlines())
+    assert f"has no flag --{name}" in helpers.tfdist(command, f"--{name}=True", status=2).err
+    (tmp_path / "flags.txt").write_text(f"# tfdist {command} --flagfile=flags.txt\n--{name}=True\n--seed=3\n")
+    assert probes.parsed(command, f"--flagfile={tmp_path}/flags.txt").seed == 3
 
 
 @pytest.mark.parametrize("command", EXPECTED)

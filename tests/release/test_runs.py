@@ -31,7 +31,8 @@ def test_it_loads_and_predicts_the_same(name, tmp_path):
     facts = helpers.tfdist("inspect", run_dir, "--json").json()
     assert facts.pop("settings").items() >= {"seed": 7}.items()
     facts |= {"checkpoint": Path(facts["checkpoint"]).name, "settings": {}}
-    assert facts.items() >= EXPECTED[name]["inspect"].items()
+    renamed = {"system": "thought_sc2"} if run.command in ("thought_game", "source_game") else {}  # See the changelog.
+    assert facts.items() >= (EXPECTED[name]["inspect"] | renamed).items()
 
 
 def test_its_flags_parse_to_the_same_values(name):

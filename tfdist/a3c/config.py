@@ -43,7 +43,7 @@ class A3CConfig(ActorCriticConfig):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PlayingConfig(A3CConfig):
+class A3CModelConfig(A3CConfig):
     """What a loaded checkpoint can be told."""
 
     greedy: bool = flag(True, "Play the most likely action. Otherwise sample one, as in training.")

@@ -10,7 +10,7 @@ from tfdist.cluster.config import LocalShape
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.limits import IMAGE_ENVIRONMENT_BYTES, MAX_ENVIRONMENTS, MAX_IMAGE_SIDE
-from tfdist.settings import flag
+from tfdist.settings import Sources, flag
 from tfdist.training.config import Places, TrainingConfig
 
 CONVOLUTIONS = ((8, 4), (4, 2), (3, 1))  # The size and the stride of each.
@@ -80,6 +80,7 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
         choices=("original", "he"),
         sticky=True,
     )
+    corrected: bool = flag(True, "Repair the defects in the original's learning maths.")
     double_q: bool = flag(False, "Let the online network choose the action that the target network values.")
     discount: float = flag(0.99, "Discount per step.", minimum=0, maximum=1)
     q_lambda: float = flag(0.8, "PQN's lambda: 0 gives one-step targets, and 1 n-step returns.", minimum=0, maximum=1)
@@ -222,11 +223,15 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
         folder = str(directories.locate(self))
         return Places(folder, folder)
 
+    def implied(self, sources: Sources[Self]) -> Self:
+        """The original's launcher read the number of ps tasks from an environment variable."""
+        return sources.fill(self, num_ps=_variable("ps_num", 1024) or self.num_ps)
+
     def local_shape(self) -> LocalShape:
-        """Honours the variables of the original's launcher, unless a flag says otherwise."""
+        """Honours the other variables of the original's launcher, unless a flag says otherwise."""
         shape = super().local_shape()
         return LocalShape(
-            shape.ps if "num_ps" in self.given else _variable("ps_num", 1024) or shape.ps,
+            shape.ps,
             shape.workers if self.num_workers is not None else _variable("worker_num", 1024) or shape.workers,
             _variable("start_port", 65535),
         )

@@ -1,9 +1,9 @@
 """Checkpoints: TF1's name-based bundles, with what a true resume needs under `tfdist/`."""
 
-from tfdist.checkpoint.finding import find
 from tfdist.checkpoint.format import Checkpoint
-from tfdist.checkpoint.reading import DamagedError, load, read
-from tfdist.checkpoint.writing import write
+from tfdist.checkpoint.paths import find
+from tfdist.checkpoint.reader import DamagedError, load, read
+from tfdist.checkpoint.writer import write
 
 load_checkpoint = load  # Its public name, as `tfdist.load_checkpoint`.
 

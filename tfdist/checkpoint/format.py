@@ -11,11 +11,11 @@ from typing import Any, Self
 import numpy as np
 
 from tfdist.checkpoint import names
-from tfdist.checkpoint.header import FIELDS
+from tfdist.checkpoint.header import FIELDS, require_types
 from tfdist.console import log
 from tfdist.errors import UserError
 
-VERSION = 1
+VERSION = 2
 VERSION_KEY = "tfdist/format_version"
 HEADER_KEY = "tfdist/header"
 _LISTED = 8
@@ -62,6 +62,13 @@ class Checkpoint:
     def header(self) -> dict[str, Any]:
         """What is stored as JSON beside the variables."""
         return {name: getattr(self, name) for name in FIELDS}
+
+    def require_state(self, types: Mapping[str, Any]) -> None:
+        """Raises `UserError` if an entry of the state is not of the type that its reader relies on."""
+        try:
+            require_types(self.state, types)
+        except ValueError as error:
+            raise UserError(f"the checkpoint {self.path} has no valid {HEADER_KEY} ({error})") from None
 
     def read_as(self, rename: names.Rename, ignore_unused: bool) -> Self:
         """As the flags of those names say. A checkpoint is renamed only once."""

@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar
 
 from tfdist.envs.user_code import keywords, live
 from tfdist.errors import UserError
-from tfdist.settings import Settings, flag
+from tfdist.settings import Settings, flag, sticky
 
 # The fields of an `envs.preprocessing.parts.Part`, against which a checkpoint's are checked.
 StoredPart = tuple[tuple[Any, ...], tuple[int, ...], str, tuple[tuple[int, int], ...], tuple[Any, ...], tuple[int, ...]]
@@ -17,13 +17,17 @@ class EnvSettings(Settings):
     """Mixed into a system's settings, which declare `env_name` with their own default.
 
     Attributes:
-        old_reading: The weights were trained under an earlier rule for what an image is, and so keep it.
-        old_torso: The weights are of a user's torso that got its integers scaled, and numbers its frozen weights last.
+        image_rule: The name of the rule that says which observations are images. Empty means the trainer's own.
+        scale_integers: A user's torso gets integers scaled as the built-in layers do, and not as they are.
+        keras_weight_order: A user's torso numbers its weights as Keras lists them, with the frozen ones last.
         observation_keys: The keys that lead to each part of an observation, in the order that the network reads them.
         observation_parts: The parts of an observation that the network reads.
         preprocessing: The steps that those go through: see `envs.preprocessing`. None if the run does not store them.
         first_action: The number that the environment gives to the first of its `Discrete` actions.
+        for_gymnasium: The other flags that make `env_name` mean a Gymnasium environment, as `learn` and `evaluate` do.
     """
+
+    for_gymnasium: ClassVar[Mapping[str, Any]] = {}
 
     env_kwargs: str = flag("", 'Arguments for the environment, as JSON: {"max_episode_steps": 200}.', sticky=True)
     env_wrappers: tuple[str, ...] = flag(
@@ -53,9 +57,10 @@ class EnvSettings(Settings):
         sticky=True,
     )
 
-    old_reading: bool = False
-    old_torso: bool = False
-    observation_keys: tuple[tuple[str, ...], ...] = ()
+    image_rule: str = sticky("")
+    scale_integers: bool = sticky(False)
+    keras_weight_order: bool = sticky(False)
+    observation_keys: tuple[tuple[str, ...], ...] = sticky(())
     observation_parts: tuple[StoredPart, ...] = ()
     preprocessing: tuple[tuple[Any, ...], ...] | None = None
     first_action: int = 0
@@ -79,21 +84,11 @@ class EnvSettings(Settings):
                 """--env_kwargs='{"max_episode_steps": 200, "continuous": true}'"""
             ) from None
 
-    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
-        """One environment's arguments mean nothing to another. One that a program handed over has to be named anew."""
-        is_another = self.changes("env_name", stored) and not stored.get("env_name", "").startswith(f"{live.MAIN}:")
-        return super().outdated(stored) | ({"env_kwargs"} if is_another else set())
+    @classmethod
+    def outdated(cls, stored: Mapping[str, Any], changed: Mapping[str, Any]) -> set[str]:
+        """One environment's arguments mean nothing to another.
 
-    def inherit(self, stored: Mapping[str, Any], *, same_run: bool = False) -> Self:
-        """Weights always bring along how observations were read.
-
-        A checkpoint that stores settings, but not its reading, is older than today's rules.
+        But an environment that was stored as `__main__:name` can only be given again under a new name.
         """
-        settings, typed = super().inherit(stored, same_run=same_run), self.typed(stored)
-        # An actor-critic's parts begin with their keys, and are all that some of its runs store.
-        keys = typed.get("observation_keys") or [part[0] for part in typed.get("observation_parts", ()) if part[0]]
-        return settings.replace(
-            old_reading=stored.get("old_reading", bool(stored)),
-            old_torso=stored.get("old_torso", ":" in typed.get("network", "")),
-            observation_keys=tuple(tuple(map(str, path)) for path in keys),
-        )
+        is_another = "env_name" in changed and not stored.get("env_name", "").startswith(f"{live.MAIN}:")
+        return super().outdated(stored, changed) | ({"env_kwargs"} if is_another else set())

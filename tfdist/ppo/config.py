@@ -8,7 +8,7 @@ from tfdist.settings import flag
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GymConfig(ActorCriticConfig):
+class PPOConfig(ActorCriticConfig):
     """`tfdist ppo`."""
 
     num_envs: int = flag(8, "Environments over the whole cluster.", minimum=1, maximum=MAX_ENVIRONMENTS)
@@ -48,7 +48,7 @@ class GymConfig(ActorCriticConfig):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PlayingConfig(GymConfig):
+class PPOModelConfig(PPOConfig):
     """What a loaded checkpoint can be told."""
 
     greedy: bool = flag(True, "Play the most likely action. Otherwise sample one, as in training.")

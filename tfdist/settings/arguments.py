@@ -1,171 +1,225 @@
-"""From a command line to `Settings`, through absl's parser."""
+"""From a command line to the `Sources` of a command's settings.
 
-import contextlib
+Beyond absl's spellings this takes any letter case, `-` for `_`, `--no-name`, `--switch False`, `--preset`, and
+flagfiles as people paste them from a shell. So the line is taken apart here, and each absl flag is handed its own text.
+"""
+
+import collections
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, Generic, TypeVar
-
-from absl import flags
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Generic
 
 from tfdist.console import log
 from tfdist.errors import UserError
-from tfdist.settings import Settings, constants, flagfiles, registry, spelling, suggest
-from tfdist.settings.fields import flag_text
-from tfdist.settings.helping import help_text as help_text
-from tfdist.settings.registry import FLAGS, SettingFlag
+from tfdist.settings import constants, flagfiles, registry
+from tfdist.settings.base import Settings
+from tfdist.settings.fields import ValueParser, flag_text, suggest
+from tfdist.settings.registry import FLAGS
+from tfdist.settings.sources import S, Sources
 
-S = TypeVar("S", bound=Settings)
-
-_parsed_here = False  # Tells an earlier command in this process from `app.run`.
+_BOOLEAN_WORDS = {"true", "false", "t", "f", "1", "0"}
+_MAX_FLAGFILES = 100
+_MAX_FLAGFILE_BYTES = 4 << 20
+_MAX_ARGUMENTS = 20_000
+_LONGEST_NAME = 100
 
 
 @dataclasses.dataclass
 class Parsed(Generic[S]):
-    """A command line, taken apart."""
+    """A command line, taken apart.
 
-    settings: S
+    Attributes:
+        unknown: The flags that are left for a model's settings, whose class only the checkpoint can tell.
+    """
+
+    sources: Sources[S]
     positional: list[str]
     unknown: list[str]
 
+    @property
+    def settings(self) -> S:
+        """The settings, where there is no checkpoint to consult."""
+        return self.sources.resolve()
 
-def parse(
-    settings_class: type[S],
-    argv: Sequence[str],
-    command: str,
-    *,
-    keep_unknown: bool = False,
-    valued_elsewhere: Collection[str] = (),
-) -> Parsed[S]:
-    """Parses `argv` into `FLAGS` and into settings. Later flags win.
 
-    If `app.run` has parsed the command line already, the script's own flags and positional arguments are left to it,
-    and a value that the script has since put into `FLAGS` counts as given.
+def parse(settings_class: type[S], argv: Sequence[str], command: str, *, keep_unknown: bool = False) -> Parsed[S]:
+    """Parses `argv` into settings and into absl's `FLAGS`, where a script may have flags of its own. Later flags win.
 
     Args:
         settings_class: The command's settings.
         argv: The arguments, without the program's name.
         command: Its name, for presets and messages.
-        keep_unknown: Return the flags that nothing defines, for another `parse`, in place of refusing them.
-        valued_elsewhere: Those of them that take a value.
+        keep_unknown: Return the flags that nothing defines, in place of refusing them.
     """
-    global _parsed_here
-    by_script = FLAGS.is_parsed() and not _parsed_here
-    earlier = {} if _parsed_here else _set_by_script(settings_class)
-    own = _fresh_flags(settings_class, unparse=_parsed_here)
-    line = spelling.rewrite(
-        argv, _vocabulary(settings_class, own, valued_elsewhere), command, keep_unknown=keep_unknown
-    )
-    constants.warn_if_unused(command, settings_class, line.files)
-    for_absl = []
-    with _as_user_error(command, settings_class):
-        for name, text in line.known:
-            if name in own and own[name] is not FLAGS[name]:
-                own[name].parse(text)
-            elif not by_script or isinstance(FLAGS[name], SettingFlag):
-                for_absl.append(f"--{name}={text}")
-            elif isinstance(value := FLAGS[name].value, str) and flagfiles.unquote(value) == text:
-                FLAGS[name].value = text  # absl's own reading of flags.txt has left the quotes on.
-        FLAGS([command, *for_absl, *([] if keep_unknown else line.unknown)])
-        _parsed_here = not by_script
-        for name, value in earlier.items():
-            own[name].value, own[name].using_default_value = value, False
-    registry.use_logging_flags()
-    return Parsed(_settings(settings_class, own), [] if by_script else line.positional, line.unknown)
+    own = registry.own_flags(settings_class)
+    names = {_normal(name): name for name in FLAGS} | {name: name for name in FLAGS}
+    for spelling, name in settings_class.spellings().items():
+        if spelling == name or spelling not in FLAGS or FLAGS[spelling] not in registry.script_flags():
+            names |= {spelling: name, _normal(spelling): name}
+    switches = {name for name in FLAGS if own.get(name, FLAGS[name]).boolean}
+    line = _CommandLine(settings_class, command, names, switches, keep_unknown).read(argv)
+    by_script = registry.was_parsed_by_script()
+    sources = registry.assign(settings_class, own, line.known)
+    line.report(sources)
+    return Parsed(sources, [] if by_script else line.positional, line.unknown)
 
 
 def parse_values(settings_class: type[Settings], argv: Sequence[str], command: str) -> dict[str, Any]:
-    """The values of the flags in `argv`, without the defaults."""
-    settings = parse(settings_class, argv, command).settings
-    return {name: getattr(settings, name) for name in settings.given}
+    """The values of the flags in `argv`, without the defaults. absl's `FLAGS` is neither read nor changed."""
+    return _CommandLine.of_settings(settings_class, command).read(argv).values()
 
 
-def from_keywords(settings_class: type[S], command: str, keywords: Mapping[str, Any]) -> S:
-    """Settings from a function's arguments, checked as flags are. `FLAGS` is neither read nor changed."""
-    own: dict[str, flags.Flag[Any]] = {name: SettingFlag(settings_class, name) for name in settings_class.flags()}
-    private = flags.FlagValues()
-    for name, flag in own.items():
-        private[name] = flag
-    argv = [
-        f"--{name}={_keyword_text(name, value)}"
-        for name, value in sorted(keywords.items(), key=lambda item: item[0] not in ("preset", "flagfile"))
-        if value is not None or (name in own and registry.ValueParser(settings_class, name).optional)
-    ]
-    names = {spelling.normal(alias): name for alias, name in settings_class.spellings().items()}
-    switches = {name for name, flag in own.items() if flag.boolean}
-    line = spelling.rewrite(argv, spelling.Vocabulary(settings_class, names, switches), command)
-    constants.warn_if_unused(command, settings_class, line.files)
-    with _as_user_error(command, settings_class):
-        private([command, *(f"--{name}={text}" for name, text in line.known), *line.unknown])
-    return _settings(settings_class, own)
-
-
-def _keyword_text(name: str, value: object) -> str:
-    return ",".join(f"{key}={item}" for key, item in value.items()) if isinstance(value, Mapping) else flag_text(value)
-
-
-def _set_by_script(settings_class: type[Settings]) -> dict[str, Any]:
-    """The values that were assigned to `FLAGS`, and not parsed."""
-    ours = [flag for name in settings_class.flags() if name in FLAGS and isinstance(flag := FLAGS[name], SettingFlag)]
-    return {flag.name: flag.value for flag in ours if not flag.using_default_value and flag.value != flag.parsed}
-
-
-def _fresh_flags(settings_class: type[Settings], *, unparse: bool) -> dict[str, flags.Flag[Any]]:
-    """The flag of each setting. It is the script's, if that defines the name; a name of absl's own is shadowed."""
-    registry.forget_others(settings_class)
-    registry.define(settings_class)
-    own = {
-        name: SettingFlag(settings_class, name) if registry.is_absls(name) else FLAGS[name]
-        for name in settings_class.flags()
+def from_keywords(settings_class: type[S], command: str, keywords: Mapping[str, Any]) -> Sources[S]:
+    """A function's arguments, checked as flags are. They win over `preset` and `flagfile`."""
+    optional = {
+        name for name in settings_class.flags() if name in keywords and ValueParser(settings_class, name).optional
     }
-    if unparse:
-        for flag in own.values():
-            flag.unparse()
-    return own
+    argv = [
+        f"--{name}={flag_text(value)}"
+        for name, value in sorted(keywords.items(), key=lambda item: item[0] not in ("preset", "flagfile"))
+        if value is not None or name in optional
+    ]
+    line = _CommandLine.of_settings(settings_class, command).read(argv)
+    sources = Sources(settings_class, line.values())
+    line.report(sources)
+    return sources
 
 
-def _vocabulary(
-    settings_class: type[Settings], own: dict[str, flags.Flag[Any]], valued_elsewhere: Collection[str]
-) -> spelling.Vocabulary:
-    names = {spelling.normal(name): name for name in FLAGS} | {name: name for name in FLAGS}
-    for name, info in settings_class.flags().items():
-        names[spelling.normal(name)] = name
-        for alias in info.aliases:
-            if alias not in FLAGS or isinstance(FLAGS[alias], SettingFlag) or registry.is_absls(alias):
-                names |= {alias: name, spelling.normal(alias): name}
-    switches = {name for name in FLAGS if own.get(name, FLAGS[name]).boolean}
-    return spelling.Vocabulary(settings_class, names, switches, valued_elsewhere)
+def _normal(spelling: str) -> str:
+    return spelling.strip().lower().replace("-", "_")
 
 
-def _settings(settings_class: type[S], own: dict[str, flags.Flag[Any]]) -> S:
-    given, defaults = {}, {}
-    for name, flag in own.items():
-        value = flag.value
-        if not isinstance(flag, SettingFlag):
-            if value is None:
-                continue
+@dataclasses.dataclass
+class _CommandLine:
+    """Sorts arguments into flags and positional ones, with each flagfile and preset expanded in its place.
+
+    Attributes:
+        names: The flag that each spelling means.
+        switches: The flags that need no value.
+        known: Pairs of a flag's name and its text, in order.
+        unknown: The other flags.
+        files: The flagfiles and presets that were read.
+    """
+
+    settings_class: type[Settings]
+    command: str
+    names: Mapping[str, str]
+    switches: Collection[str]
+    keep_unknown: bool = False
+    known: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    unknown: list[str] = dataclasses.field(default_factory=list)
+    positional: list[str] = dataclasses.field(default_factory=list)
+    files: list[Path] = dataclasses.field(default_factory=list)
+    _queue: collections.deque[str] = dataclasses.field(default_factory=collections.deque)
+
+    @classmethod
+    def of_settings(cls, settings_class: type[Settings], command: str) -> "_CommandLine":
+        """A line that may hold no flag of absl's or of a script's."""
+        names = {_normal(spelling): name for spelling, name in settings_class.spellings().items()}
+        switches = {name for name in settings_class.flags() if ValueParser(settings_class, name).is_switch}
+        return cls(settings_class, command, names, switches)
+
+    def read(self, argv: Sequence[str]) -> "_CommandLine":
+        self._queue.extend(argv)
+        while self._queue:
+            if len(self._queue) + len(self.known) + len(self.unknown) > _MAX_ARGUMENTS:
+                raise UserError(f"the command line and its flagfiles hold more than {_MAX_ARGUMENTS:,} arguments")
+            argument = self._queue.popleft()
+            if "\0" in argument:
+                raise UserError(f"{argument[:80]!r} holds a NUL character. Save the flagfile as UTF-8.")
+            if not argument.startswith("-"):
+                self.positional.append(argument)
+            elif argument != "--":
+                self._read_flag(argument)
+        if not self.keep_unknown:
+            self._refuse_unknown()
+        return self
+
+    def values(self) -> dict[str, Any]:
+        values = {}
+        for name, text in self.known:
             try:
-                value = registry.ValueParser(settings_class, name).parse(flag_text(value))
+                values[name] = ValueParser(self.settings_class, name).parse(text)
             except ValueError as error:
-                raise UserError(f"--{name}={flag_text(value)} is also a setting of tfdist, which {error}") from None
-        if flag.present or not flag.using_default_value:
-            given[name] = value
-            if settings_class.flags()[name].inert:
+                raise UserError(f"--{name}={text}: {error}") from None
+        return values
+
+    def report(self, sources: Sources[Any]) -> None:
+        """Refuses a value that is out of bounds, and says what the user may expect to count, but does not."""
+        sources.resolve()
+        for name, info in self.settings_class.flags().items():
+            if info.inert and name in sources.given:
                 log.info(f"--{name} is accepted for old scripts and has no effect.")
+        constants.warn_if_unused(self.settings_class, self.files)
+
+    def _read_flag(self, argument: str) -> None:
+        spelling, equals, value = argument.lstrip("-").partition("=")
+        key, text = _normal(spelling), value if equals else None
+        if not 0 < len(key) <= _LONGEST_NAME:
+            raise UserError(f"{argument[:80]!r} is no flag; a flag is written --name=value")
+        negated = self._find(spelling.strip()[2:].lstrip("-_")) if key.startswith("no") else None
+        if name := self._find(spelling):
+            if text is None and name in self.switches:
+                text = self._boolean_word() or "true"
+            self.known.append((name, self._value(name, text)))
+        elif negated and negated in self.switches:
+            if text is not None:
+                raise UserError(f"--{key} takes no value: write --no{negated}, or --{negated}=true or false")
+            self.known.append((negated, "false"))
+        elif key == "preset":
+            self._read_file(flagfiles.find_preset(self.command, self._value(key, text)))
+        elif key == "flagfile":
+            self._read_file(_path(self._value(key, text)))
         else:
-            defaults[name] = value
-    declared = settings_class.defaults()
-    changed = {name: value for name, value in defaults.items() if value != declared[name]}
-    # A script's own defaults rank as stored values do: above the class's, and below a checkpoint's.
-    return settings_class(given=frozenset(given), inherited=frozenset(changed), **given, **changed)
+            if text is None:
+                text = self._value(key, text) if key == "undefok" else self._boolean_word()
+            self.unknown.append(f"--{key}" if text is None else f"--{key}={text}")
+
+    def _read_file(self, path: Path) -> None:
+        if len(self.files) >= _MAX_FLAGFILES or sum(file.stat().st_size for file in self.files) > _MAX_FLAGFILE_BYTES:
+            raise UserError(
+                f"{self.files[-1]}: the flagfiles include each other in a circle, or come to more than "
+                f"{_MAX_FLAGFILES} files or {_MAX_FLAGFILE_BYTES >> 20} MB"
+            )
+        self.files.append(path)
+        if not constants.holds_constants(path):
+            self._queue.extendleft(reversed(flagfiles.read_flagfile(path)))
+        elif self.keep_unknown:  # An original's constants describe the model, whose flags are not known yet.
+            self.unknown.append(f"--flagfile={path}")
+        else:
+            self._queue.extendleft(reversed(constants.read_constants(path, self.settings_class)))
+
+    def _refuse_unknown(self) -> None:
+        """As in absl, `--undefok=a,b` excuses those flags, and their negations."""
+        pairs = [argument.removeprefix("--").partition("=")[::2] for argument in self.unknown]
+        excused = {_normal(name) for key, text in pairs if key == "undefok" for name in text.split(",")}
+        for key, _ in pairs:
+            if key != "undefok" and not excused & {key, key.removeprefix("no")}:
+                known = [
+                    name
+                    for name in self.names.values()
+                    if name in self.settings_class.flags() or not registry.is_absls(name)
+                ]
+                hint = suggest(key, [*known, "preset", "flagfile"], "--")
+                raise UserError(f"{self.command} has no flag --{key}.{hint} --help lists them all.")
+
+    def _find(self, spelling: str) -> str | None:
+        return self.names.get(spelling) or self.names.get(_normal(spelling))
+
+    def _boolean_word(self) -> str | None:
+        return self._queue.popleft() if self._queue and self._queue[0].lower() in _BOOLEAN_WORDS else None
+
+    def _value(self, name: str, text: str | None) -> str:
+        if text is not None:
+            return text
+        if not self._queue or self._queue[0].startswith("--"):
+            raise UserError(f"--{name} needs a value")
+        return self._queue.popleft()
 
 
-@contextlib.contextmanager
-def _as_user_error(command: str, settings_class: type[Settings]) -> Iterator[None]:
+def _path(text: str) -> Path:
     try:
-        yield
-    except flags.UnrecognizedFlagError as error:
-        known = [*settings_class.flags(), *(flag.name for flag in registry.script_flags()), "preset", "flagfile"]
-        hint = suggest(error.flagname, known, "--")
-        raise UserError(f"{command} has no flag --{error.flagname}.{hint} --help lists them all.") from None
-    except flags.Error as error:
-        raise UserError(str(error).removeprefix("flag ")) from None
+        return Path(text).expanduser()
+    except (RuntimeError, ValueError):
+        raise UserError(f"--flagfile={text}: there is no such home folder") from None

@@ -14,15 +14,10 @@ from typing import Any
 from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.settings.base import Settings
-from tfdist.settings.fields import flag_text
+from tfdist.settings.fields import ValueParser, flag_text
 from tfdist.settings.flagfiles import read_text
-from tfdist.settings.registry import ValueParser
 
 _SUFFIXES = (".py", ".config")
-_FILES = {
-    **dict.fromkeys(["dl2", "dl2_compare"], ("parameters.py", "rl_model.config", "sl_model.config")),
-    **dict.fromkeys(["unreal", "display", "visualize"], ("constants.py",)),
-}
 _LARGEST = 1e100
 _LONGEST = 5_000
 _MAX_CHARACTERS = 100_000
@@ -67,11 +62,11 @@ def holds_constants(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES and not re.search(r"^[ \t]*--?[A-Za-z]", read_text(path), re.MULTILINE)
 
 
-def warn_if_unused(command: str, settings_class: type[Settings], read: Sequence[Path]) -> None:
+def warn_if_unused(settings_class: type[Settings], read: Sequence[Path]) -> None:
     """The originals read their settings from the working folder, so their users expect edits there to count."""
     if any(path.suffix.lower() in _SUFFIXES for path in read):
         return
-    for path in map(Path, _FILES.get(command, ())):
+    for path in map(Path, settings_class.constants_files):
         with contextlib.suppress(UserError):  # It is absent, or another program's.
             if settings_class.spellings().keys() & set(re.findall(r"^\w+", read_text(path).lower(), re.MULTILINE)):
                 log.info(f"{path} is here and is not used. --flagfile={path} reads it.")

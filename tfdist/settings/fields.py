@@ -1,16 +1,22 @@
-"""Declaring a flag: a dataclass field with its help, its bounds and how long its value lasts."""
+"""One flag: a dataclass field with its help, its bounds and how long its value lasts, and that value as text."""
 
 import dataclasses
 import difflib
+import functools
 import math
 import re
 import shlex
+import types
+import typing
 from collections.abc import Iterable, Mapping
 from typing import Any
+
+from absl import flags
 
 from tfdist.errors import UserError
 
 _URL = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.-]*://")
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +79,62 @@ def flag(default: Any, help: str, **options: Any) -> Any:
     return dataclasses.field(default=default, metadata={"flag": FlagInfo(help, **options)})
 
 
+def sticky(default: Any) -> Any:
+    """Declares a field that is no flag, but that trained weights depend on, and that follows them into a new run."""
+    return dataclasses.field(default=default, metadata={"sticky": True})
+
+
+def outlives(field: dataclasses.Field[Any], *, same_run: bool) -> bool:
+    """Whether a stored value holds in a later launch of the same run, or else in a new run from its weights."""
+    if (info := field.metadata.get("flag")) is None:
+        return same_run or "sticky" in field.metadata
+    return info.is_kept if same_run else info.sticky
+
+
+class ValueParser(flags.ArgumentParser[Any]):
+    """Parses the text of a flag as its field's annotation says."""
+
+    def __init__(self, settings_class: Any, name: str) -> None:
+        annotation = _annotations(settings_class)[name]
+        is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
+        options = typing.get_args(annotation) if is_union else (annotation,)
+        self.optional = types.NoneType in options
+        self.many = typing.get_origin(options[0]) is tuple
+        self.kind = typing.get_args(options[0])[0] if self.many else options[0]
+        self.is_switch = self.kind is bool and not self.many
+        self._choices = {choice.lower(): choice for choice in settings_class.flags()[name].choices}
+
+    def parse(self, argument: Any) -> Any:
+        if not isinstance(argument, str):
+            return argument
+        if self.optional and argument in ("", "None"):
+            return None
+        try:
+            if self.many:
+                return tuple(self._one(item.strip()) for item in argument.split(",") if item.strip())
+            return self._one(argument)
+        except ValueError:
+            raise ValueError(f"must be {self.flag_type()}") from None
+
+    def _one(self, text: str) -> Any:
+        if self.kind is bool:
+            return flags.BooleanParser().parse(text)
+        if self.kind is int and not text.lstrip("+-").isdigit():  # A budget is often typed as 1e6.
+            if not float(text).is_integer():
+                raise ValueError(text)
+            return int(float(text))
+        return self.kind(self._choices.get(text.lower(), text))
+
+    def flag_type(self) -> str:
+        word = _KINDS.get(self.kind, "text")
+        return f"a comma-separated list, each item {word}" if self.many else word
+
+
+@functools.cache
+def _annotations(settings_class: type) -> dict[str, Any]:
+    return typing.get_type_hints(settings_class)
+
+
 def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
     """Returns " Did you mean ...?" for a misspelt word, or nothing."""
     close = difflib.get_close_matches(word, list(known), n=1)
@@ -81,6 +143,8 @@ def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
 
 def flag_text(value: object) -> str:
     """A value as it is typed after `--name=`."""
+    if isinstance(value, Mapping):
+        return ",".join(f"{key}={item}" for key, item in value.items())
     if isinstance(value, tuple | list):
         return ",".join(map(str, value))
     return "" if value is None else str(value)

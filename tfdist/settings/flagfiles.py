@@ -8,6 +8,8 @@ from tfdist.errors import UserError
 from tfdist.settings.fields import flag_text, suggest
 
 _MAX_CHARACTERS = 1 << 20
+# The first line of a flags.txt that was written beside checkpoints of format 1. Every trainer then had --corrected.
+_FORMAT_1 = re.compile(r"# tfdist \S+ --flagfile=flags\.txt$", re.MULTILINE)
 # A line, or the lines of a flag whose value is quoted JSON.
 _LINE = re.compile(r"^[ \t]*--?[\w-]+[= ]'\s*\{[^']*'.*|^.+", re.MULTILINE)
 _QUOTES = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
@@ -52,7 +54,7 @@ def read_flagfile(path: Path) -> list[str]:
             raise UserError(f"{path}, line {number}: expected --name=value, found {match[0].strip()[:80]!r}") from None
     if not arguments:
         log.warning(f"{path} holds no flags.")
-    return arguments
+    return ["--undefok=corrected", *arguments] if _FORMAT_1.match(text) else arguments
 
 
 def flag_line(name: str, value: object) -> str:

@@ -1,57 +1,21 @@
 """Settings as absl flags in `flags.FLAGS`, beside those that a script defines itself."""
 
-import functools
-import types
-import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from absl import flags, logging
+from absl.logging import converter
 
 from tfdist.console import log
+from tfdist.errors import UserError
 from tfdist.settings.base import Settings
-from tfdist.settings.fields import flag_text
+from tfdist.settings.fields import ValueParser, flag_text
+from tfdist.settings.flagfiles import unquote
+from tfdist.settings.sources import S, Sources
 
 FLAGS = flags.FLAGS
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 
-
-class ValueParser(flags.ArgumentParser[Any]):
-    """Parses the text of a flag as its field's annotation says."""
-
-    def __init__(self, settings_class: type[Settings], name: str) -> None:
-        annotation = _annotations(typing.cast(type, settings_class))[name]
-        is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
-        options = typing.get_args(annotation) if is_union else (annotation,)
-        self.optional = types.NoneType in options
-        self.many = typing.get_origin(options[0]) is tuple
-        self.kind = typing.get_args(options[0])[0] if self.many else options[0]
-        self._choices = {choice.lower(): choice for choice in settings_class.flags()[name].choices}
-
-    def parse(self, argument: Any) -> Any:
-        if not isinstance(argument, str):
-            return argument
-        if self.optional and argument in ("", "None"):
-            return None
-        try:
-            if self.many:
-                return tuple(self._one(item.strip()) for item in argument.split(",") if item.strip())
-            return self._one(argument)
-        except ValueError:
-            raise ValueError(f"must be {self.flag_type()}") from None
-
-    def _one(self, text: str) -> Any:
-        if self.kind is bool:
-            return flags.BooleanParser().parse(text)
-        if self.kind is int and not text.lstrip("+-").isdigit():  # A budget is often typed as 1e6.
-            if not float(text).is_integer():
-                raise ValueError(text)
-            return int(float(text))
-        return self.kind(self._choices.get(text.lower(), text))
-
-    def flag_type(self) -> str:
-        word = _KINDS.get(self.kind, "text")
-        return f"a comma-separated list, each item {word}" if self.many else word
+_parsed_here = False  # Whether it was tfdist that parsed `FLAGS`, for an earlier command, and not a script's `app.run`.
 
 
 class _Serializer(flags.ArgumentSerializer[Any]):
@@ -74,7 +38,7 @@ class SettingFlag(flags.Flag[Any]):
             name,
             None,
             settings_class.flags()[name].help,
-            boolean=parser.kind is bool and not parser.many,
+            boolean=parser.is_switch,
             allow_override=True,
             allow_using_method_names=True,
         )
@@ -86,10 +50,13 @@ class SettingFlag(flags.Flag[Any]):
         super().parse(argument)
         self.parsed = self.value
 
+    def unparse(self) -> None:
+        super().unparse()
+        self.parsed = self.value
 
-@functools.cache
-def _annotations(settings_class: type) -> dict[str, Any]:
-    return typing.get_type_hints(settings_class)
+    @property
+    def is_assigned(self) -> bool:
+        return not self.using_default_value and self.value != self.parsed
 
 
 def define(settings_class: type[Settings], module: str | None = None) -> None:
@@ -116,6 +83,71 @@ def _is_of_another(flag: flags.Flag[Any], settings_class: type[Settings]) -> boo
     return isinstance(flag, SettingFlag) and flag.settings_class is not settings_class
 
 
+def was_parsed_by_script() -> bool:
+    """Whether `app.run` has read the command line, and has taken the script's own flags and positional arguments."""
+    return FLAGS.is_parsed() and not _parsed_here
+
+
+def own_flags(settings_class: type[Settings]) -> dict[str, flags.Flag[Any]]:
+    """The flag of each setting. It is the script's, if that defines the name. A name of absl's own is shadowed."""
+    forget_others(settings_class)
+    define(settings_class)
+    return {
+        name: SettingFlag(settings_class, name) if is_absls(name) else FLAGS[name] for name in settings_class.flags()
+    }
+
+
+def assign(settings_class: type[S], own: Mapping[str, flags.Flag[Any]], texts: Sequence[tuple[str, str]]) -> Sources[S]:
+    """Hands each flag its text. A value that the script has put into `FLAGS` wins, and counts as given.
+
+    Args:
+        settings_class: The command's settings.
+        own: Their `own_flags`.
+        texts: Pairs of a flag's name and its text.
+    """
+    global _parsed_here
+    by_script = was_parsed_by_script()
+    if _parsed_here:
+        for flag in own.values():
+            flag.unparse()
+    assigned = {name: flag.value for name, flag in own.items() if isinstance(flag, SettingFlag) and flag.is_assigned}
+    try:
+        for name, text in texts:
+            flag = own[name] if name in own else FLAGS[name]
+            if not by_script or isinstance(flag, SettingFlag):
+                flag.parse(text)
+                flag.using_default_value = False
+            elif isinstance(flag.value, str) and unquote(flag.value) == text:
+                flag.value = text  # absl's own reading of flags.txt has left the quotes on.
+        FLAGS.mark_as_parsed()
+        FLAGS.validate_all_flags()
+    except flags.Error as error:
+        raise UserError(str(error).removeprefix("flag ")) from None
+    _parsed_here = not by_script
+    for name, value in assigned.items():
+        own[name].value, own[name].using_default_value = value, False
+    use_logging_flags()
+    return _sources(settings_class, own)
+
+
+def _sources(settings_class: type[S], own: Mapping[str, flags.Flag[Any]]) -> Sources[S]:
+    given, defaults, declared = {}, {}, settings_class.defaults()
+    for name, flag in own.items():
+        value = flag.value
+        if not isinstance(flag, SettingFlag):
+            if value is None:
+                continue
+            try:
+                value = ValueParser(settings_class, name).parse(flag_text(value))
+            except ValueError as error:
+                raise UserError(f"--{name}={flag_text(value)} is also a setting of tfdist, which {error}") from None
+        if flag.present or not flag.using_default_value:
+            given[name] = value
+        elif value != declared[name]:
+            defaults[name] = value
+    return Sources(settings_class, given, defaults=defaults)
+
+
 def is_absls(name: str) -> bool:
     """Whether every absl program has this flag."""
     return name in FLAGS and (FLAGS.find_module_defining_flag(name) or "").startswith("absl.")
@@ -139,16 +171,11 @@ def script_arguments() -> Iterator[tuple[str, str]]:
                 yield flag.name, text
 
 
-def unused_by(settings: Settings) -> list[str]:
-    """The flags that were parsed for a class of settings, and that these settings were built without."""
+def unused_by(sources: Sources[Any]) -> list[str]:
+    """The flags that were parsed for a class of settings, and that a script then built its settings without."""
     parsed = dict.fromkeys(flag for name in FLAGS if isinstance(flag := FLAGS[name], SettingFlag) and flag.present)
-    return [
-        flag.name
-        for flag in parsed
-        if flag.settings_class is type(settings)
-        and flag.name not in settings.given
-        and getattr(settings, flag.name) == flag.default != flag.value
-    ]
+    ours = [flag for flag in parsed if flag.settings_class is sources.settings_class]
+    return [flag.name for flag in ours if flag.name not in sources.given and flag.value != flag.default]
 
 
 def snapshot() -> dict[str, tuple[Any, int]] | None:
@@ -180,4 +207,4 @@ def use_logging_flags() -> None:
     if given:
         logging.use_absl_handler()
     if "verbosity" in given:
-        log.setLevel(logging.converter.absl_to_standard(logging.get_verbosity()))
+        log.setLevel(converter.absl_to_standard(logging.get_verbosity()))

@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from tfdist.cluster.config import LocalShape
 from tfdist.errors import UserError
 from tfdist.limits import MAX_ENVIRONMENTS
-from tfdist.settings import flag
+from tfdist.settings import Sources, flag
 from tfdist.training.config import STAMP, Places, TrainingConfig
 
 TRAINED_SUMS = ("AdaptiveWeight", "AttentionWeight")  # Each is also the name of its variables.
+ORIGINAL_MODEL = "./model/20190121-210229_mini/"  # The original ships it, and restores it by default.
 PROTOSS = (20, 10)  # Base inputs and actions.
 _SET_BY_DEBUG_MODE = {"parallel", "thread_num", "num_for_update", "train_iters", "max_iters"}
 _GAME_STEPS = 50  # Of a typical game.
@@ -73,6 +74,7 @@ class AgentConfig(TrainingConfig):
         False, "Train on inputs scaled to about 1. Checkpoints take raw observations either way.", sticky=True
     )
 
+    corrected: bool = flag(True, "Repair the defects in the original's learning maths.")
     learning_rate: float = flag(1e-4, "Adam's step size.", above=0)
     adam_epsilon: float = flag(1e-5, "Adam's epsilon.", above=0)
     gamma: float = flag(0.9995, "Discount.", minimum=0, maximum=1)
@@ -103,6 +105,8 @@ class AgentConfig(TrainingConfig):
     # A checkpoint of another race has others.
     base_inputs: int = PROTOSS[0]
     base_actions: int = PROTOSS[1]
+    # Whether this launch starts a local worker for each of `parallel`, however few cores there are.
+    worker_per_share: bool = False
 
     def require_protoss(self, what: str) -> None:
         """Raises `UserError` unless the network has the base inputs and actions that `what` is made for."""
@@ -118,14 +122,19 @@ class AgentConfig(TrainingConfig):
         if self.scale_inputs:
             self.require_protoss("--scale_inputs")
 
-    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
+    def implied(self, sources: Sources[Self]) -> Self:
+        return sources.fill(self, when="parallel", worker_per_share=True)
+
+    @classmethod
+    def outdated(cls, stored: Mapping[str, Any], changed: Mapping[str, Any]) -> set[str]:
+        names = super().outdated(stored, changed) | {"worker_per_share"}
         was_debugging = stored.get("debug_mode") or not stored.get("on_server", True)
-        return super().outdated(stored) | (_SET_BY_DEBUG_MODE if was_debugging else set())
+        return names | _SET_BY_DEBUG_MODE if was_debugging else names
 
     def default_workers(self) -> int:
         if self.debug_mode:
             return 1
-        return self.parallel if "parallel" in self.given else min(super().default_workers(), self.parallel)
+        return self.parallel if self.worker_per_share else min(super().default_workers(), self.parallel)
 
     def memory_needs(self) -> dict[str, int]:
         samples = self.num_for_update * _GAME_STEPS
@@ -152,6 +161,12 @@ class ThoughtGameConfig(AgentConfig):
         100, "A game is drawn after one action fewer than this.", minimum=2, maximum=1_000_000, sticky=True
     )
     seed: int = flag(1234, "Seeds the weights and all sampling.", minimum=0, maximum=2**32 - 1)
+
+    def implied(self, sources: Sources[Self]) -> Self:
+        config = super().implied(sources)
+        if not config.restore_model:
+            return config
+        return sources.fill(config, when="restore_model", restore_model_path=ORIGINAL_MODEL)
 
     def default_places(self, command: str) -> Places:
         return Places(f"model/{STAMP}_mini", f"logs/{STAMP}_mini")

@@ -1,83 +1,108 @@
-"""`tfdist evaluate`, `tfdist inspect` and `tfdist export`."""
+"""The commands that work on any system's runs. As in `systems.py`, they import late."""
 
-import contextlib
-import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from __future__ import annotations
 
-import numpy as np
+import dataclasses
+from typing import TYPE_CHECKING, Any
 
-from tfdist.checkpoint import load
-from tfdist.cluster import devices
-from tfdist.console import log, show
-from tfdist.envs.user_code.trust import UntrustedError
-from tfdist.envs.video import VideoWriter
-from tfdist.errors import UserError
-from tfdist.rl.model import Model, Trial
-from tfdist.settings import arguments
-from tfdist.settings.reading import ReadingSettings
-from tfdist.tools import exporting, inspecting, loading
-from tfdist.tools.config import Evaluation, Inspection
+from tfdist.settings import ReadingSettings, Settings
+from tfdist.settings.arguments import Parsed
+from tfdist.systems import Command
+from tfdist.tools.config import CompareFlags, EvaluateFlags, InspectFlags, ScriptEvaluateFlags
+
+if TYPE_CHECKING:
+    from tfdist.training.system import System
 
 
-def evaluate(config: Evaluation, path: str, model_flags: Sequence[str]) -> None:
-    """Plays a checkpoint and prints the result."""
-    model = _model(config, path, model_flags, "evaluate")
-    device = _choose_device(model)
-    with device(), VideoWriter(config.video) if config.video else contextlib.nullcontext() as video:
-        record = video.add if video else None
-        trial = Trial(
-            config.episodes, config.seed, config.max_episode_steps, config.env_name, config.difficulty, record
-        )
-        result = model.evaluate(trial)
-    print_facts(result, config.json)
+class EvaluateCommand(Command):
+    """Play a checkpoint or a run. Flags of the command that trained it override its stored settings."""
+
+    name = "evaluate"
+    positional = ("PATH",)
+    takes_model_flags = True
+
+    def settings(self) -> type[Settings]:
+        return EvaluateFlags
+
+    def run(self, line: Parsed[Any]) -> None:
+        from tfdist.tools.evaluate import evaluate
+
+        evaluate(line.settings, line.positional[0], line.unknown)
 
 
-def inspect(config: Inspection, path: str, model_flags: Sequence[str]) -> None:
-    """Prints what a checkpoint is. One that does not load still has its variables listed."""
+class InspectCommand(Command):
+    """Say what a checkpoint is."""
 
-    def settings_of(model_class: type[Model[Any]]) -> dict[str, Any]:
-        return arguments.parse_values(model_class.config_class, model_flags, "inspect")
+    name = "inspect"
+    positional = ("PATH",)
+    takes_model_flags = True
 
-    print_facts(inspecting.facts(path, config, settings_of), config.json)
+    def settings(self) -> type[Settings]:
+        return InspectFlags
 
+    def run(self, line: Parsed[Any]) -> None:
+        from tfdist.tools.inspect import inspect
 
-def export(config: ReadingSettings, path: str, directory: str, model_flags: Sequence[str]) -> None:
-    """Writes a checkpoint's policy as a SavedModel that needs nothing but TensorFlow."""
-    target = exporting.empty_folder(directory)
-    model = _model(config, path, model_flags, "export")
-    try:
-        acting = model.acting()
-    except UntrustedError:
-        raise
-    except UserError as error:
-        log.warning(f"the export has no act signature for raw observations: {error}")
-        acting = None
-    exporting.write(model.serving(), acting, target)
+        inspect(line.settings, line.positional[0], line.unknown)
 
 
-def _model(config: ReadingSettings, path: str, model_flags: Sequence[str], command: str) -> Model[Any]:
-    checkpoint = load(path, rename=config.rename, ignore_unused=config.ignore_unused)
-    model_class = loading.require_model_class(checkpoint)
-    settings = arguments.parse_values(model_class.config_class, model_flags, command)
-    return loading.build_model(model_class, checkpoint, settings | {"trust_code": config.trust_code})
+class ExportCommand(Command):
+    """Write a checkpoint's policy as a SavedModel."""
+
+    name = "export"
+    positional = ("PATH", "DIR")
+    takes_model_flags = True
+
+    def settings(self) -> type[Settings]:
+        return ReadingSettings
+
+    def run(self, line: Parsed[Any]) -> None:
+        from tfdist.tools.export import export
+
+        export(line.settings, line.positional[0], line.positional[1], line.unknown)
 
 
-def _choose_device(model: Model[Any]) -> devices.Scope:
-    """A GPU only on request: episodes are played one step at a time, which is little arithmetic for any network."""
-    request = "gpu" if str(getattr(model.config, "device", "")).lower() == "gpu" else "cpu"
-    devices.claim(request, parameters=0, rank=0)
-    return devices.choose(request, parameters=0, rank=0, name="The evaluation")
+class CompareCommand(Command):
+    """Compare the runs at or below some folders. Those that differ only in their seed form a group."""
+
+    name = "compare"
+    positional = ("RUN_DIR...",)
+
+    def settings(self) -> type[Settings]:
+        return CompareFlags
+
+    def run(self, line: Parsed[Any]) -> None:
+        from tfdist.tools.compare import compare
+
+        compare(line.settings, line.positional)
 
 
-def print_facts(facts: Mapping[str, Any], as_json: bool) -> None:
-    """One to a line, or as one JSON object."""
-    if as_json:
-        show(json.dumps(facts, default=lambda value: np.asarray(value).tolist()))
-        return
-    width = max(map(len, facts)) + 2
-    for key, value in facts.items():
-        if isinstance(value, Mapping):
-            show("\n".join([key, *(f"  {name} {item}" for name, item in value.items())]))
-        else:
-            show(f"{key:<{width}}{f'{value:.6g}' if isinstance(value, float | np.floating) else value}")
+TOOLS = (EvaluateCommand(), InspectCommand(), ExportCommand(), CompareCommand())
+
+
+# A user's script offers these two, since only the script has the code of its system.
+@dataclasses.dataclass
+class ScriptEvaluateCommand(EvaluateCommand):
+    """Evaluate a checkpoint or a run."""
+
+    system: type[System[Any]]
+
+    def settings(self) -> type[Settings]:
+        return ScriptEvaluateFlags
+
+    def run(self, line: Parsed[Any]) -> None:
+        from tfdist.tools.evaluate import evaluate_system
+
+        evaluate_system(self.system, line.settings, line.positional[0], line.unknown)
+
+
+@dataclasses.dataclass
+class ScriptExportCommand(ExportCommand):
+    """Write a checkpoint's policy as a SavedModel."""
+
+    system: type[System[Any]]
+
+    def run(self, line: Parsed[Any]) -> None:
+        from tfdist.tools.export import export_system
+
+        export_system(self.system, line.settings, line.positional[0], line.positional[1], line.unknown)

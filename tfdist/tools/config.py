@@ -2,12 +2,11 @@
 
 import dataclasses
 
-from tfdist.settings import Settings, flag
-from tfdist.settings.reading import ReadingSettings
+from tfdist.settings import ReadingSettings, Settings, flag
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class OwnEvaluation(ReadingSettings):
+class ScriptEvaluateFlags(ReadingSettings):
     """`evaluate` of a user's script."""
 
     episodes: int | None = flag(None, "Episodes to play; the default depends on the system.", minimum=1)
@@ -16,7 +15,7 @@ class OwnEvaluation(ReadingSettings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Evaluation(OwnEvaluation):
+class EvaluateFlags(ScriptEvaluateFlags):
     """`tfdist evaluate`."""
 
     env_name: str | None = flag(None, "The environment to play in; by default the one it was trained in.")
@@ -28,7 +27,7 @@ class Evaluation(OwnEvaluation):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Inspection(ReadingSettings):
+class InspectFlags(ReadingSettings):
     """`tfdist inspect`."""
 
     variables: bool = flag(False, "List every variable with its shape.")
@@ -36,7 +35,7 @@ class Inspection(ReadingSettings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Comparison(Settings):
+class CompareFlags(Settings):
     """`tfdist compare`."""
 
     tag: str = flag("", "What to compare; by default DL2's val_jct, eval/return, or else episode/return.")

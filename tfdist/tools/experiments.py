@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tfdist import json_values
-from tfdist.checkpoint import Checkpoint, finding, reading
+from tfdist.checkpoint import Checkpoint, paths, reader
 from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.settings.fields import flag_text, shell_flags
-from tfdist.tools import loading
+from tfdist.tools import models
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import history
 from tfdist.training.hooks.best import comparable
@@ -146,10 +146,10 @@ def _run_folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 def _read_run(path: Path) -> Run:
     """A flag that is newer than the run has its default. A user's own system is known only by what it stored."""
-    header = next(filter(None, map(reading.read_header, finding.in_directory(path))), None)
+    header = next(filter(None, map(reader.read_header, paths.in_directory(path))), None)
     if not header or not header["command"]:
         raise UserError("it has no checkpoint to tell its settings")
-    model = loading.model_class(Checkpoint(Path(), {}, header["command"]))
+    model = models.model_class(Checkpoint(path, {}, **header))
     config_class = model.config_class if model else TrainingConfig
     config_class.typed(header["settings"])  # Refuses a setting of the wrong type.
     flags, values = config_class.flags(), config_class.defaults() | header["settings"]

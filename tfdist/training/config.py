@@ -5,8 +5,7 @@ import re
 from typing import NamedTuple
 
 from tfdist.cluster.config import ClusterConfig
-from tfdist.settings import flag
-from tfdist.settings.reading import ReadingSettings
+from tfdist.settings import ReadingSettings, flag
 
 STAMP = "{stamp}"
 
@@ -49,7 +48,6 @@ class TrainingConfig(ClusterConfig, ReadingSettings):
     max_seconds: float | None = flag(
         None, "Save and stop after training for this long, counted from this launch.", minimum=0, per_task=True
     )
-    corrected: bool = flag(True, "Repair the defects in the original's learning maths.")
     kernels: str = flag(
         "auto",
         "On a CPU, use tfdist's own kernels for the layers where they are faster, or only TensorFlow's.",

@@ -3,10 +3,10 @@
 import contextlib
 import re
 from pathlib import Path
+from typing import Any
 
-from tfdist.settings import registry
+from tfdist.settings import Sources, registry
 from tfdist.settings.flagfiles import flag_line
-from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
@@ -14,6 +14,9 @@ from tfdist.training.system import Report
 
 class FlagsHook(Hook):
     """Writes `flags.txt` when a run begins, and again once a later launch has trained."""
+
+    def __init__(self, sources: Sources[Any]) -> None:
+        self._sources = sources
 
     def after_create_session(self, session: Session) -> None:
         self._written = False
@@ -25,21 +28,19 @@ class FlagsHook(Hook):
             self._write(session)
 
     def _write(self, session: Session) -> None:
-        path = session.files.text(session.run_dir / "flags.txt")
-        session.files.write_text(session.run_dir / "flags.txt", flags_text(path, session.system.name, session.config))
+        path, config = session.files.text(session.run_dir / "flags.txt"), session.config
+        values = {name: getattr(config, name) for name in config.flags() if name not in ("job_name", "task_index")}
+        values["run_dir"] = str(path.parent.resolve())
+        chosen, others = self._sources.giving(run_dir=values["run_dir"]).flagfile(values, _names_in(path))
+        lines = [f"# To run the job again: tfdist {session.system.name} --flagfile=flags.txt", *chosen]
+        lines += [flag_line(name, text) for name, text in registry.script_arguments() if name not in values]
+        lines += ["", "# Not given: defaults, or taken from the checkpoint.", *(f"# {line}" for line in others)]
+        session.files.write_text(session.run_dir / "flags.txt", "\n".join(lines) + "\n")
         self._written = True
 
 
-def flags_text(path: Path, command: str, config: TrainingConfig) -> str:
-    """What this launch and earlier ones chose. The rest are comments: to give a flag can change its meaning."""
-    values = {name: getattr(config, name) for name in config.flags() if name not in ("job_name", "task_index")}
-    values["run_dir"] = str(path.parent.resolve())
-    chosen = {"run_dir", *config.given, *config.inherited_values()}
-    with contextlib.suppress(OSError, UnicodeError):  # An earlier launch may have chosen what equals a default.
-        chosen |= config.inherited.intersection(re.findall(r"^--(\w+)=", path.read_text("utf-8-sig"), re.MULTILINE))
-    lines = [f"# tfdist {command} --flagfile=flags.txt"]
-    lines += [flag_line(name, value) for name, value in values.items() if name in chosen]
-    lines += [flag_line(name, text) for name, text in registry.script_arguments() if name not in values]
-    lines += ["", "# Not given: defaults, or taken from the checkpoint."]
-    lines += [f"# {flag_line(name, value)}" for name, value in values.items() if name not in chosen]
-    return "\n".join(lines) + "\n"
+def _names_in(path: Path) -> list[str]:
+    """The flags that an earlier launch wrote, other than as comments."""
+    with contextlib.suppress(OSError, UnicodeError):
+        return re.findall(r"^--(\w+)=", path.read_text("utf-8-sig"), re.MULTILINE)
+    return []

@@ -1,22 +1,20 @@
 """What a coordinator starts from: the run's own checkpoint, another run's weights, or fresh ones."""
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tfdist import limits
-from tfdist.checkpoint import Checkpoint, finding, load, reading
+from tfdist.checkpoint import Checkpoint, load, paths, reader
 from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
-from tfdist.console import log, muted
+from tfdist.console import log
 from tfdist.envs.user_code import trust
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
-from tfdist.settings import registry
-from tfdist.settings.base import blaming_stored
+from tfdist.settings import Sources, registry
 from tfdist.settings.fields import shell_flags
 from tfdist.training import saving
 from tfdist.training.config import TrainingConfig
@@ -24,38 +22,72 @@ from tfdist.training.run_directory import RunDirectory, places
 from tfdist.training.system import C, System
 
 
-def preview(system_class: type[System[C]], config: C) -> C:
+class Restored(NamedTuple):
+    """A system that is ready to train.
+
+    Attributes:
+        start: The values and counters that the groups start from.
+        resumed: Whether those are the run's own.
+        sources: Where the system's settings came from, the checkpoint included.
+    """
+
+    system: System[Any]
+    groups: Sequence[Group]
+    start: Checkpoint
+    resumed: bool
+    sources: Sources[Any]
+
+
+def stored_settings(command: str, config: TrainingConfig) -> Mapping[str, Any]:
+    """The settings of the run that a launch would resume. They are empty for a new run."""
+    path = Path(places(command, config).checkpoints).expanduser()
+    for prefix in reader.by_age(paths.in_directory(path)):
+        if header := reader.read_header(prefix):
+            return header["settings"] if header["command"] == command else {}
+    return {}
+
+
+def preview(system_class: type[System[C]], sources: Sources[C]) -> C:
     """The settings that the run will have, as far as they are known before it has a folder and a cluster.
 
     Raises:
         UserError: They do not go together, or the default folder holds the run of another seed.
     """
-    for name in registry.unused_by(config):
+    for name in registry.unused_by(sources):
         log.warning(f"--{name} has no effect, since the script does not pass it to tfdist.train. tfdist.main would.")
-    path = Path(places(system_class.name, config).checkpoints).expanduser()
-    stored: Mapping[str, Any] = {}
-    for prefix in reading.by_age(finding.in_directory(path)) if path.is_dir() else ():
-        with contextlib.suppress(UserError), muted():  # `restore` says what is wrong with it.
-            if (checkpoint := reading.read(prefix)).command == system_class.name:
-                stored = checkpoint.settings
-            break
-    if stored and config.changes("seed", stored) and not config.names_its_folder:
+    command, config = system_class.name, sources.resolve()
+    stored = stored_settings(command, config)
+    if "seed" in sources.changes(stored) and not config.names_its_folder:
         raise UserError(
-            f"{path} holds the run of --seed={stored['seed']}. Give each seed a folder of its own, such as "
-            f"{shell_flags({'run_dir': f'runs/{system_class.name}-seed{config.seed}'})}, or name that one as --run_dir "
-            "to continue it."
+            f"{places(command, config).checkpoints} holds the run of --seed={stored['seed']}. Give each seed a folder "
+            f"of its own, such as {shell_flags({'run_dir': f'runs/{command}-seed{config.seed}'})}, or name that one as "
+            "--run_dir to continue it."
         )
-    config = config.inherit(stored, same_run=True)
-    trust.require_all(config.as_dict())
-    _require_room(config)
+    sources = sources.over(stored, same_run=True)
+    trust.require_all((config := sources.resolve()).as_dict())
+    with sources.blaming_stored():
+        _require_room(config)
+    return config
+
+
+def settle(system_class: type[System[C]], sources: Sources[C], checkpoint: Checkpoint | None) -> C:
+    """The settings that a system is built with: resolved, derived and then configured. It says what was derived."""
+    resolved = sources.resolve()
+    trust.require_all(resolved.as_dict())
+    with sources.blaming_stored():
+        derived = system_class.derive(resolved, checkpoint, sources)
+        if chosen := {name: new for name, (new, _) in derived.differences(resolved.as_dict()).items()}:
+            log.info(f"Chosen to suit this run: {shell_flags(chosen)}")
+        config = system_class.configure(derived, checkpoint)
+        config.check_combination()
     return config
 
 
 def restore(
-    system_class: type[System[Any]], config: TrainingConfig, directory: RunDirectory, *, recovering: bool
-) -> tuple[System[Any], Sequence[Group], Checkpoint, bool]:
-    """The system, its groups, the values and counters that they start from, and whether those are the run's own."""
-    path = directory.path
+    system_class: type[System[Any]], sources: Sources[Any], directory: RunDirectory, *, recovering: bool
+) -> Restored:
+    """Builds the system, and finds what it starts from. A coordinator that replaces a lost one is `recovering`."""
+    path, config = directory.path, sources.resolve()
     own = saving.newest(directory, system_class.checkpoint_name, config.partition_strategy)
     if own and own.command not in (None, system_class.name):
         raise UserError(f"{path} is a run of {own.command}, not of {system_class.name}: choose another --run_dir")
@@ -64,20 +96,19 @@ def restore(
     found = own or _initial(system_class, config) or system_class.warm_start(config)
     if found:  # The run's own checkpoints have the new names already, when the same command line is run again.
         found = found.read_as(() if own and own.command else config.rename, config.ignore_unused)
+        found.require_state(system_class.state_types)
     stored = found.settings if found and found.command == system_class.name else {}
-    config = config.inherit(stored, same_run=own is not None)
-    trust.require_all(config.as_dict())
-    with blaming_stored(config.inherited_values()):
-        config = system_class.configure(config, found)
-        config.check_combination()
-    _require_room(config)
+    sources = sources.over(stored, same_run=own is not None)
+    config = settle(system_class, sources, found)
+    with sources.blaming_stored():
+        _require_room(config)
     system = system_class(config)
     groups = system_class.groups(system.config)
     trust.remember(system.config.as_dict())
     weights, slots = initial_values(groups)
     if found is None:
         log.info(f"Starting from fresh weights in {path}.")
-        return system, groups, Checkpoint(path, weights | slots), False
+        return Restored(system, groups, Checkpoint(path, weights | slots), False, sources)
 
     start = fitted(system, weights, slots, found if own else _at_zero(found), resuming=own is not None)
     if config.init_from and not own:
@@ -87,7 +118,7 @@ def restore(
         raise UserError(f"the checkpoint {found.path} cannot be trained on: {broken[0]} is NaN or infinite")
     changes = _changes(system.config, own) if own and not recovering else {}
     if changes and system.last_step is not None and start.step >= system.last_step:
-        _refuse_or_warn(config, path, changes)
+        _refuse_or_warn(config, path, {name: changes[name] for name in sources.changes(stored) if name in changes})
         changes = {}
     log.info(f"Resuming from {found.path} at step {start.step:,}." if own else f"Starting from {found.path} in {path}.")
     if len(stored_slots) < len(slots):
@@ -96,7 +127,7 @@ def restore(
         log.info(f"Changed since: {_listed(changes)}.")
         if (rate := system.scheduled_rate(start.step, start.state)) is not None:
             log.info(f"The learning rate goes on from {rate:.3g}.")
-    return system, groups, start.replace(arrays=slots | dict(start.arrays)), own is not None
+    return Restored(system, groups, start.replace(arrays=slots | dict(start.arrays)), own is not None, sources)
 
 
 def initial_values(groups: Sequence[Group]) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
@@ -110,7 +141,7 @@ def fitted(system: System[Any], weights: Arrays, slots: Arrays, found: Checkpoin
     config = system.config
     start = system.restore(found, resuming=resuming)
     rename = config.rename if weights.keys() - start.arrays.keys() else ()
-    start = start.read_as(rename, config.ignore_unused or _chooses_its_arrays(type(system)))
+    start = start.read_as(rename, config.ignore_unused)
     stored_slots = {name: array for name, array in slots.items() if name in start.arrays}
     return start.replace(arrays=start.take({**weights, **stored_slots}))
 
@@ -132,26 +163,19 @@ def _global_step(checkpoint: Checkpoint) -> int:
         if array.size == 1 and array.dtype.kind in "iuf" and 0 <= array.item() < 2**63 and array.item() % 1 == 0
     }
     named = [step for name, step in scalars.items() if name.rpartition("/")[2] == "global_step"]
-    return next(iter(named or [step for step in scalars.values() if step == finding.step_of(checkpoint.path)]), 0)
+    return next(iter(named or [step for step in scalars.values() if step == paths.step_of(checkpoint.path)]), 0)
 
 
 def _at_zero(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.replace(step=0, env_steps=0, seconds=0.0, state={})
 
 
-def _chooses_its_arrays(system_class: type[System[Any]]) -> bool:
-    """Whether a user's system has a say in what is read or stored, and so may leave arrays over on purpose."""
-    methods = (system_class.warm_start, system_class.restore, system_class.checkpoint_arrays)
-    return any(not method.__module__.startswith("tfdist.") for method in methods)
-
-
 def _require_room(config: TrainingConfig) -> None:
     if needs := config.memory_needs():
         cluster = spec.resolve(config)
         machines = len({worker.host for worker in cluster.workers}) if cluster else 1
-        with blaming_stored(config.inherited_values()):
-            for what, size in needs.items():
-                limits.require_memory(what, size, machines)
+        for what, size in needs.items():
+            limits.require_memory(what, size, machines)
 
 
 def _changes(config: TrainingConfig, own: Checkpoint) -> dict[str, tuple[Any, Any]]:
@@ -165,9 +189,8 @@ def _listed(changes: Mapping[str, tuple[Any, Any]]) -> str:
     return ", ".join(f"--{name} {old} -> {new}" for name, (new, old) in changes.items())
 
 
-def _refuse_or_warn(config: TrainingConfig, path: Path, changes: Mapping[str, tuple[Any, Any]]) -> None:
+def _refuse_or_warn(config: TrainingConfig, path: Path, asked: Mapping[str, tuple[Any, Any]]) -> None:
     """A finished run must not pass for the one that these flags describe."""
-    asked = {name: pair for name, pair in changes.items() if name in config.given}
     if not asked:
         return
     if "seed" in asked or not config.names_its_folder:

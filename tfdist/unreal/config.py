@@ -3,13 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.limits import MAX_ENVIRONMENTS
-from tfdist.settings import arguments, flag
-from tfdist.settings.reading import ReadingSettings
+from tfdist.settings import ReadingSettings, Sources, arguments, flag
 from tfdist.training.config import Places, TrainingConfig, default_folder
 
 _REPLAY_STEP_BYTES = 23_000
@@ -24,6 +23,9 @@ class AgentSettings(EnvSettings):
         num_actions: From the checkpoint, or else from the environment.
         action_input: Whether the LSTM reads the previous action and reward; from the checkpoint.
     """
+
+    constants_files = ("constants.py",)
+    for_gymnasium: ClassVar[Mapping[str, Any]] = {"env_type": "gym"}
 
     env_type: str = flag(
         "maze",
@@ -59,9 +61,10 @@ class AgentSettings(EnvSettings):
     num_actions: int | None = None
     action_input: bool = True
 
-    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
-        leaves_maze = stored.get("env_type") == "maze" and self.changes("env_name", stored)
-        return super().outdated(stored) | ({"env_type"} if leaves_maze else set())
+    @classmethod
+    def outdated(cls, stored: Mapping[str, Any], changed: Mapping[str, Any]) -> set[str]:
+        leaves_maze = stored.get("env_type") == "maze" and "env_name" in changed
+        return super().outdated(stored, changed) | ({"env_type"} if leaves_maze else set())
 
     @classmethod
     def from_constants(cls, constants: dict[str, Any]) -> dict[str, Any]:
@@ -71,14 +74,14 @@ class AgentSettings(EnvSettings):
         named = {"Lab": {"env_type": "lab", "env_name": "seekavoid_arena_01"}, "DebugMaze": {"env_type": "maze"}}
         return constants | named.get(str(constants["env_name"]), {"env_type": "gym"})
 
-    def with_env_type(self) -> Self:
-        """A copy in which a name without a type means a Lab level, unless a checkpoint has said otherwise."""
-        return self.with_defaults(env_type="lab") if self.env_type == "maze" and "env_name" in self.given else self
+    def implied(self, sources: Sources[Self]) -> Self:
+        """As in the original, a name without a type means a Lab level."""
+        return sources.fill(self, when="env_name", env_type="lab")
 
     @property
     def folder(self) -> str:
         """Where the checkpoints are without `--run_dir`. Each environment has its own, so none resumes another's."""
-        name = "maze" if self.with_env_type().env_type == "maze" else self.env_name
+        name = "maze" if self.env_type == "maze" else self.env_name
         return self.checkpoint_dir or default_folder("unreal", name)
 
 
@@ -92,6 +95,7 @@ class UnrealConfig(AgentSettings, TrainingConfig):
     exchange_period: int = flag(
         16, "Updates that a worker makes between exchanges with the ps. 1 is the original's protocol.", minimum=1
     )
+    corrected: bool = flag(True, "Repair the defects in the original's learning maths.")
     local_t_max: int = flag(20, "The longest rollout, and the length of replayed sequences.", minimum=1)
     rmsp_alpha: float = flag(0.99, "RMSProp's decay.", minimum=0, maximum=1)
     rmsp_epsilon: float = flag(0.1, "RMSProp's epsilon, inside the root.", above=0)
@@ -127,14 +131,15 @@ class UnrealConfig(AgentSettings, TrainingConfig):
     @classmethod
     def maze_settings(cls) -> dict[str, Any]:
         """The learner's settings under which the maze is solved. They are written once, in the preset."""
-        preset = arguments.from_keywords(cls, "unreal", {"preset": "maze"})
-        return {name: getattr(preset, name) for name in preset.given - {"env_type"}}
+        preset = arguments.parse_values(cls, ["--preset=maze"], "unreal")
+        return {name: value for name, value in preset.items() if name != "env_type"}
 
-    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
+    @classmethod
+    def outdated(cls, stored: Mapping[str, Any], changed: Mapping[str, Any]) -> set[str]:
         """A run that leaves the maze also leaves the settings that suit only the maze."""
-        if "env_type" not in (outdated := super().outdated(stored)):
+        if "env_type" not in (outdated := super().outdated(stored, changed)):
             return outdated
-        return outdated | {name for name, value in self.maze_settings().items() if stored.get(name) == value}
+        return outdated | {name for name, value in cls.maze_settings().items() if stored.get(name) == value}
 
     @classmethod
     def from_constants(cls, constants: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any, Self
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.limits import MAX_IMAGE_SIDE
-from tfdist.settings import flag
+from tfdist.settings import flag, sticky
 from tfdist.training.config import Places, TrainingConfig, default_folder
 
 _FIXED_BY_WEIGHTS = (
@@ -30,6 +30,8 @@ class ActorCriticConfig(EnvSettings, TrainingConfig):
         action_bounds: The lowest and the highest value of each of those numbers; None where there is no bound.
         masked: Whether a reset gives a mask that is heeded. Masks that only come later are heeded too.
         earlier_steps: What the running moments had seen when `--init_from` took them over.
+        pool_frames: An Atari id with a fixed frame skip has the last two frames of each step max-pooled.
+        start_inside_bounds: The mean of an action with only one bound is offset, so that it starts inside that bound.
     """
 
     env_name: str = flag("", "A Gymnasium id, or module:Id to import the module that registers it.", sticky=True)
@@ -75,7 +77,6 @@ class ActorCriticConfig(EnvSettings, TrainingConfig):
     value_weight: float = flag(0.5, "Weight of the value loss.", minimum=0)
     gamma: float = flag(0.99, "Discount.", minimum=0, maximum=1)
     gae_lambda: float = flag(0.95, "Lambda of generalised advantage estimation.", minimum=0, maximum=1)
-    corrected: bool = flag(True, "This command has none of the original's defects to keep.", inert=True)
 
     observation_shape: tuple[int, ...] = ()
     images: bool = False
@@ -85,6 +86,8 @@ class ActorCriticConfig(EnvSettings, TrainingConfig):
     action_bounds: tuple[tuple[float | None, float | None], ...] = ()
     masked: bool = False
     earlier_steps: int = 0
+    pool_frames: bool = sticky(True)
+    start_inside_bounds: bool = sticky(True)
 
     @property
     def num_numbers(self) -> int:

@@ -97,5 +97,11 @@ class SourceGameConfig(EnvSettings, AgentConfig, StarCraftSettings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ModelConfig(SourceGameConfig, ThoughtGameConfig):
-    """What a loaded checkpoint can be told: the flags of both trainers, since it can play either's game."""
+class ThoughtModelConfig(SourceGameConfig, ThoughtGameConfig):
+    """What a loaded checkpoint can be told: the flags of both trainers, since it can play either's game.
+
+    Attributes:
+        other_game_steps: `max_agent_steps` in the game that it was not trained in, where the stored one does not hold.
+    """
+
+    other_game_steps: int | None = None

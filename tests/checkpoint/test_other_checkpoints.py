@@ -125,7 +125,9 @@ def test_inspect_says_what_a_file_nearly_is(tmp_path):
     prefix = save_with_tf1(tmp_path / "part" / "mini", arrays)
     prefix.with_suffix(".data-00000-of-00001").unlink()
     facts = tfdist("inspect", prefix.with_suffix(".index"), "--json").json()
-    assert (facts["system"], facts["variables"][f"{LAYER}/weights"]) == ("ppo", [64, 64]) and ".data" in facts["damage"]
+    assert (facts["system"], facts["variables"][f"{LAYER}/weights"]) == ("thought_sc2", [64, 64]) and ".data" in facts[
+        "damage"
+    ]
 
     with tf.Graph().as_default():
         tf.compat.v1.Variable(np.zeros((2, 5)), name="only/w")

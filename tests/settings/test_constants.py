@@ -113,4 +113,7 @@ def test_a_value_that_grows_is_refused_with_its_line(read, lines):
 
 def test_a_list_that_a_call_changes_is_not_taken_as_it_was(read, capsys):
     config = read("parameters.py", "NUM_AGENTS = 3\nADJUST_LR_STEPS = [1, 2]\nADJUST_LR_STEPS.remove(2)")
-    assert "adjust_lr_steps" not in config.given and "does not set --adjust_lr_steps" in capsys.readouterr().err
+    assert (
+        config.adjust_lr_steps == DL2Config.adjust_lr_steps
+        and "does not set --adjust_lr_steps" in capsys.readouterr().err
+    )

@@ -15,7 +15,7 @@ from tfdist.errors import UserError
 from tfdist.plotting import PlotFile
 from tfdist.settings import suggest
 from tfdist.tools import experiments
-from tfdist.tools.config import Comparison
+from tfdist.tools.config import CompareFlags
 from tfdist.tools.experiments import Run
 from tfdist.training.hooks.best import lower_is_better
 
@@ -25,7 +25,7 @@ _COLOURS, _LINE_STYLES = 10, ("-", "--", ":", "-.")
 _JCTS = ("val_jct", "Central JCT", "train/jct")  # DL2's validation; or without one, the training of either simulator.
 
 
-def compare(config: Comparison, *folders: str) -> None:
+def compare(config: CompareFlags, folders: Sequence[str]) -> None:
     """Prints each group's statistics, the best first, and draws their curves."""
     plot = PlotFile(config.plot, inches=(8, 4.5)) if config.plot else None
     runs = experiments.find_runs(folders)

@@ -15,15 +15,15 @@ from tests.helpers import metrics, tfdist
 from tests.toy import Config
 from tests.training.test_loop import Terminate, train
 from tfdist import checkpoint
-from tfdist.ppo.config import GymConfig
-from tfdist.tools import comparing
+from tfdist.ppo.config import PPOConfig
+from tfdist.tools.compare import interquartile_mean
 from tfdist.training.hooks import history
 
 
 def write_run(path, score, command="ppo", evaluation=None, step=0, **settings):
     """Its return is 0 for nine tenths of 1,000 steps, and then `score` on average."""
     path.mkdir(parents=True)
-    stored = ({} if command == "dl2" else GymConfig(run_dir=str(path)).as_dict()) | settings
+    stored = ({} if command == "dl2" else PPOConfig(run_dir=str(path)).as_dict()) | settings
     checkpoint.write(checkpoint.Checkpoint(path / "model.ckpt-1000", {"w": np.zeros(1)}, command, stored, step))
     returns = [0] * 8 + [score - 1, score + 1]
     lines = [{"step": i, "env_steps": 100 * i + 100, "episode/return": value} for i, value in enumerate(returns)]
@@ -78,7 +78,7 @@ def test_real_runs_and_what_is_no_run(tmp_path):
 @given(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=12))
 def test_the_interquartile_mean_is_scipys(values):
     stats = pytest.importorskip("scipy.stats")
-    assert comparing.interquartile_mean(np.array(values)) == pytest.approx(stats.trim_mean(values, 0.25), abs=1e-6)
+    assert interquartile_mean(np.array(values)) == pytest.approx(stats.trim_mean(values, 0.25), abs=1e-6)
 
 
 def labels(*argv):

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from tfdist.checkpoint import finding, partitions, writing
+from tfdist.checkpoint import migrations, partitions, paths, writer
 from tfdist.checkpoint.format import HEADER_KEY, VERSION, VERSION_KEY, Checkpoint
 from tfdist.checkpoint.header import parse_header
 from tfdist.checkpoint.names import Rename
@@ -43,12 +43,12 @@ def load(
         ignore_unused: A network may leave some of its weights out.
         partition_strategy: How TF1 looked up partitioned variables: "mod", "div", or a mapping from names to those.
     """
-    return read_first(finding.find(path), partition_strategy).read_as(rename, ignore_unused)
+    return read_first(paths.find(path), partition_strategy).read_as(rename, ignore_unused)
 
 
 def read_first(prefixes: Sequence[Path], partition_strategy: partitions.Strategy = ()) -> Checkpoint:
     """Reads the first prefix. If it is damaged and numbered, says so and goes back through the other numbered ones."""
-    numbered = by_age([prefix for prefix in prefixes if finding.step_of(prefix) is not None])
+    numbered = by_age([prefix for prefix in prefixes if paths.step_of(prefix) is not None])
     errors: list[DamagedError] = []
     for prefix in numbered or prefixes[:1]:
         try:
@@ -65,7 +65,7 @@ def read_first(prefixes: Sequence[Path], partition_strategy: partitions.Strategy
 def by_age(numbered: Sequence[Path]) -> list[Path]:
     """Newest first. A run that went on from a TF1 checkpoint is newer than that, whatever the number in its name."""
     names = [prefix.name for prefix in numbered]
-    named = finding.named_by_state_file(numbered[0].parent) if numbered else None
+    named = paths.named_by_state_file(numbered[0].parent) if numbered else None
     if named not in names[1:] or not read_header(numbered[index := names.index(named)]):
         return list(numbered)
     older = [prefix for prefix in numbered[:index] if not read_header(prefix)]
@@ -74,17 +74,18 @@ def by_age(numbered: Sequence[Path]) -> list[Path]:
 
 def read_header(prefix: Path) -> dict[str, Any]:
     """Only the header. It is empty unless tfdist wrote the checkpoint, and that part of it is whole."""
-    with contextlib.suppress(OSError, *_READ_ERRORS):
-        writing.finish_interrupted(prefix.parent)
-        with writing.plain_path(prefix.parent) as directory:
-            return parse_header(tf.train.load_checkpoint(str(directory / prefix.name)).get_tensor(HEADER_KEY))
+    with contextlib.suppress(OSError, HeaderError, *_READ_ERRORS):
+        writer.finish_interrupted(prefix.parent)
+        with writer.plain_path(prefix.parent) as directory:
+            reader = tf.train.load_checkpoint(str(directory / prefix.name))
+            return _header(prefix, {key: np.asarray(reader.get_tensor(key)) for key in (VERSION_KEY, HEADER_KEY)})
     return {}
 
 
 def read_outline(prefix: Path) -> Checkpoint | None:
     """The names and shapes, with zeros for values, as far as an `.index` or else a `.meta` file tells them."""
     variables = {}
-    with contextlib.suppress(OSError, *_READ_ERRORS), writing.plain_path(prefix.parent) as directory:
+    with contextlib.suppress(OSError, *_READ_ERRORS), writer.plain_path(prefix.parent) as directory:
         reader = tf.train.load_checkpoint(str(directory / prefix.name))
         dtypes = reader.get_variable_to_dtype_map()
         variables = {name: (shape, dtypes[name]) for name, shape in reader.get_variable_to_shape_map().items()}
@@ -104,31 +105,36 @@ def read_outline(prefix: Path) -> Checkpoint | None:
 def read(prefix: Path, partition_strategy: partitions.Strategy = ()) -> Checkpoint:
     """Reads every variable of one checkpoint, which checks their checksums."""
     with contextlib.suppress(OSError):
-        writing.finish_interrupted(prefix.parent)
+        writer.finish_interrupted(prefix.parent)
     if not prefix.is_file() and not Path(f"{prefix}.index").is_file():
         raise DamagedError(f"the checkpoint {prefix} is incomplete: {prefix.name}.index is missing")
-    if unreadable := [path for path in finding.files_of(prefix) if not os.access(path, os.R_OK)]:
+    if unreadable := [path for path in paths.files_of(prefix) if not os.access(path, os.R_OK)]:
         raise UserError(f"cannot read {unreadable[0]}: permission denied")
     try:
-        with writing.plain_path(prefix.parent) as directory:
+        with writer.plain_path(prefix.parent) as directory:
             reader = tf.train.load_checkpoint(str(directory / prefix.name))
             arrays = partitions.joined(str(directory / prefix.name), reader)
     except _READ_ERRORS as error:
-        has_data = prefix.is_file() or any(".data-" in path.name for path in finding.files_of(prefix))
+        has_data = prefix.is_file() or any(".data-" in path.name for path in paths.files_of(prefix))
         cause = str(getattr(error, "message", error)).split("\n")[0].split(". Perhaps")[0].split(": perhaps")[0]
         what = f"is truncated, corrupt or not a checkpoint ({cause})" if has_data else "has lost its .data file"
         raise DamagedError(f"the checkpoint {prefix} {what}") from None
     if not arrays:
         raise DamagedError(f"the checkpoint {prefix} holds no variables")
-    version = arrays.pop(VERSION_KEY, np.int32(0))
-    if version.shape or version.dtype.kind != "i":
-        raise HeaderError(f"the checkpoint {prefix} has no valid {VERSION_KEY}")
-    if version > VERSION:
-        raise UserError(f"{prefix} is in format {version}, and this tfdist reads up to {VERSION}: upgrade tfdist")
-    if not version:
+    if VERSION_KEY not in arrays:
         return Checkpoint(prefix, partitions.in_order_of_ids(prefix, reader, arrays, partition_strategy))
+    variables = {name: array for name, array in arrays.items() if name not in (VERSION_KEY, HEADER_KEY)}
+    return Checkpoint(prefix, variables, **_header(prefix, arrays))
+
+
+def _header(prefix: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """The header of a checkpoint that tfdist wrote, in today's format."""
+    version = arrays[VERSION_KEY]
+    if version.shape or version.dtype.kind != "i" or version < 1:
+        raise HeaderError(f"the checkpoint {prefix} has no valid {VERSION_KEY}")
+    if version > VERSION:  # It is not damaged, so nothing may fall back to an older one and write over it.
+        raise UserError(f"{prefix} is in format {version}, and this tfdist reads up to {VERSION}: upgrade tfdist")
     try:
-        header = parse_header(arrays.pop(HEADER_KEY, np.array(None)).item())
+        return migrations.upgraded(parse_header(arrays.get(HEADER_KEY, np.array(None)).item()), int(version))
     except ValueError as error:
         raise HeaderError(f"the checkpoint {prefix} has no valid {HEADER_KEY} ({error})") from None
-    return Checkpoint(prefix, arrays, **header)

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from tfdist.checkpoint.finding import STATE_FILE, in_directory
 from tfdist.checkpoint.format import HEADER_KEY, VERSION, VERSION_KEY, Checkpoint
+from tfdist.checkpoint.paths import STATE_FILE, in_directory
 from tfdist.errors import TfdistError
 
 _STAGING = ".saving"

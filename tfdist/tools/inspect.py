@@ -1,53 +1,56 @@
 """What `tfdist inspect` can say of a file, also of one that no command can load."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-from tfdist.checkpoint import Checkpoint, finding, reading
+from tfdist.checkpoint import Checkpoint, paths, reader
 from tfdist.checkpoint.format import HEADER_KEY, UnusedWeightsError
 from tfdist.errors import UserError
-from tfdist.rl.model import Model
-from tfdist.tools import loading
-from tfdist.tools.config import Inspection
+from tfdist.settings import Sources, arguments
+from tfdist.tools import models
+from tfdist.tools.config import InspectFlags
+from tfdist.tools.evaluate import print_facts
 
-SettingsOf = Callable[[type[Model[Any]]], dict[str, Any]]
+
+def inspect(config: InspectFlags, path: str, model_flags: Sequence[str]) -> None:
+    """Prints what a checkpoint is. One that does not load still has its variables listed."""
+    print_facts(_facts(path, config, model_flags), config.json)
 
 
-def facts(path: str, config: Inspection, settings_of: SettingsOf) -> dict[str, Any]:
-    """The facts by name. `settings_of` gives the user's flags for a kind of model."""
+def _facts(path: str, config: InspectFlags, model_flags: Sequence[str]) -> dict[str, Any]:
     place = Path(path).expanduser()
     if place.is_file() and _is_event_file(place):
         return _event_facts(place, [place])
     try:
-        prefixes = finding.find(path)
+        prefixes = paths.find(path)
     except UserError:
         if place.is_dir() and (files := sorted(filter(_is_event_file, place.glob("*tfevents*")))):
             return _event_facts(place, files)
         raise
     try:
-        checkpoint, damage = reading.read_first(prefixes), None
+        checkpoint, damage = reader.read_first(prefixes), None
     except UserError as error:
-        if isinstance(error, reading.HeaderError) or (outline := reading.read_outline(prefixes[0])) is None:
+        if isinstance(error, reader.HeaderError) or (outline := reader.read_outline(prefixes[0])) is None:
             raise
         checkpoint, damage = outline, str(error)
-    return _checkpoint_facts(checkpoint.read_as(config.rename, config.ignore_unused), damage, config, settings_of)
+    return _checkpoint_facts(checkpoint.read_as(config.rename, config.ignore_unused), damage, config, model_flags)
 
 
 def _checkpoint_facts(
-    checkpoint: Checkpoint, damage: str | None, config: Inspection, settings_of: SettingsOf
+    checkpoint: Checkpoint, damage: str | None, config: InspectFlags, model_flags: Sequence[str]
 ) -> dict[str, Any]:
-    writer = "tfdist" if damage and HEADER_KEY in checkpoint.arrays else "TensorFlow 1"
+    author = "tfdist" if damage and HEADER_KEY in checkpoint.arrays else "TensorFlow 1"
     found: dict[str, Any] = {
         "checkpoint": str(checkpoint.path),
         "format": "V1" if checkpoint.path.is_file() else "V2",
-        "written_by": f"tfdist {checkpoint.command}" if checkpoint.command else writer,
+        "written_by": f"tfdist {checkpoint.command}" if checkpoint.command else author,
     }
-    found |= _network_facts(checkpoint, settings_of)
+    found |= _network_facts(checkpoint, model_flags)
     if damage:
         found.pop("step", None)  # Only names and shapes were read.
         found["damage"] = damage
@@ -60,19 +63,21 @@ def _checkpoint_facts(
     return found
 
 
-def _network_facts(checkpoint: Checkpoint, settings_of: SettingsOf) -> dict[str, Any]:
+def _network_facts(checkpoint: Checkpoint, model_flags: Sequence[str]) -> dict[str, Any]:
     """The system and its description; or else the system that it `nearly` is, and the `problem`."""
-    if (model_class := loading.model_class(checkpoint)) is None:
-        if nearest := loading.nearest_by_renaming(checkpoint):
+    if (model_class := models.model_class(checkpoint)) is None:
+        if nearest := models.nearest_by_renaming(checkpoint):
             return {"nearly": nearest[0].system, "problem": f"its names differ; it loads with {nearest[1]}"}
         return {}
-    settings = settings_of(model_class)
+    settings = arguments.parse_values(model_class.config_class, model_flags, "inspect")
     try:
-        return {"system": model_class.system, **loading.outline(model_class, checkpoint, settings)}
-    except loading.MISFITS as error:
+        with models.refusing_misfits(checkpoint):
+            config = model_class.settings_for(checkpoint, Sources(model_class.config_class, settings))
+            return {"system": model_class.system, **model_class.outline(checkpoint, config)}
+    except UserError as error:
         # tfdist writes no checkpoint that misfits its own settings, but a user may have added weights to one.
         if checkpoint.command and not settings and not isinstance(error, UnusedWeightsError):
-            raise UserError(str(error)) from None
+            raise
         return {"nearly": model_class.system, "problem": str(error)}
 
 

@@ -1,19 +1,47 @@
 """`tfdist export`: a policy as a SavedModel that needs nothing but TensorFlow."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from tfdist.console import show
+from tfdist.console import log, show
+from tfdist.envs.user_code.trust import UntrustedError
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
 from tfdist.rl.acting import Acting
 from tfdist.rl.model import Serving
+from tfdist.settings import ReadingSettings
+from tfdist.tools import models
+from tfdist.training.system import System
 
 
-def empty_folder(directory: str) -> Path:
+def export(config: ReadingSettings, path: str, directory: str, model_flags: Sequence[str]) -> None:
+    """Writes a model's `predict` and `act`."""
+    target = _empty_folder(directory)
+    model = models.from_command_line("export", config, path, model_flags)
+    try:
+        acting = model.acting()
+    except UntrustedError:
+        raise
+    except UserError as error:
+        log.warning(f"the export has no act signature for raw observations: {error}")
+        acting = None
+    _write(model.serving(), acting, target)
+
+
+def export_system(
+    system: type[System[Any]], config: ReadingSettings, path: str, directory: str, flags: Sequence[str]
+) -> None:
+    """Writes `System.serving` of a checkpoint."""
+    target = _empty_folder(directory)
+    checkpoint = models.checkpoint_for(system, "serving", config, path, flags)
+    function, inputs = system.serving(checkpoint)
+    _write(Serving(function, inputs, checkpoint.arrays), None, target)
+
+
+def _empty_folder(directory: str) -> Path:
     """Where an export may go without replacing anything."""
     target = Path(directory).expanduser()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -21,7 +49,7 @@ def empty_folder(directory: str) -> Path:
     return target
 
 
-def write(serving: Serving, acting: Acting | None, target: Path) -> None:
+def _write(serving: Serving, acting: Acting | None, target: Path) -> None:
     """Saves the signatures `serving_default`, which is a model's `predict`, and `act`, and says what each takes."""
     module = tf.Module()
     module.weights = {name: tf.Variable(array, trainable=False) for name, array in serving.weights.items()}

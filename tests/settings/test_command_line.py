@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import pkgutil
 import shlex
 import subprocess
 import sys
@@ -38,7 +37,7 @@ def parse(*argv):
 @pytest.mark.parametrize("argv", ["--nofast", "--no-fast", "--fast=False", "--fast False", "-fast=0", "--FAST=false"])
 def test_spellings_of_false(argv):
     config = parse(*argv.split(), "--lr", "-1e-3", "--logtostderr", "--undefok=gone", "--gone=1")
-    assert (config.fast, config.rate, config.given) == (False, -0.001, {"fast", "rate"})
+    assert config == Config(fast=False, rate=-0.001)
 
 
 def test_a_flagfile_as_people_save_it(tmp_path):
@@ -179,8 +178,8 @@ def test_every_preset_parses():
     assert len(paths) > 5
     for path in paths:
         command = path.parent.name
-        settings_class = pkgutil.resolve_name(COMMANDS[command].settings)
-        assert arguments.parse(settings_class, [f"--preset={path.stem}"], command).settings.given
+        settings_class = COMMANDS[command].settings()
+        assert arguments.parse(settings_class, [f"--preset={path.stem}"], command).sources.given
 
 
 def test_help_imports_nothing_heavy():

@@ -4,7 +4,7 @@ import dataclasses
 import fcntl
 import json
 import os
-import pkgutil
+import re
 
 import pytest
 
@@ -14,7 +14,7 @@ from tests.toy import Config, Counter, Toy
 from tfdist.cli import COMMANDS
 from tfdist.dl2.config import DL2Config
 from tfdist.dl2.trainer import DL2
-from tfdist.settings import arguments, flagfiles
+from tfdist.settings import Sources, arguments, flagfiles
 from tfdist.training.config import Places
 
 TRAINERS = ["thought_game", "source_game", "ppo", "async_q", "unreal", "dl2"]
@@ -22,7 +22,7 @@ THREADS = {"num_workers": 0, "num_threads": 1}
 
 
 def parse(command, *argv):
-    return arguments.parse(pkgutil.resolve_name(COMMANDS[command].settings), argv, command).settings
+    return arguments.parse(COMMANDS[command].settings(), argv, command).sources
 
 
 def stored(config):
@@ -30,11 +30,12 @@ def stored(config):
 
 
 def resume(command, first, second=""):
-    return parse(command, *second.split()).inherit(stored(parse(command, *first.split())), same_run=True)
+    earlier = stored(parse(command, *first.split()).resolve())
+    return parse(command, *second.split()).over(earlier, same_run=True).resolve()
 
 
 def train(system=Toy, hooks=(), **flags):
-    tfdist.train(system, system.config_class.of(**THREADS, **flags), hooks=hooks)
+    tfdist.train(system, Sources(system.config_class, THREADS | flags), hooks=hooks)
 
 
 @pytest.mark.parametrize("command", TRAINERS)
@@ -42,7 +43,7 @@ def test_every_preset_survives_a_resume_but_the_cluster_does_not(command):
     for preset in flagfiles.presets(command):
         launch = f"--preset={preset} --seed=7 --recovery_secs=3"
         resumed = resume(command, f"{launch} --num_ps=3 --ps_hosts=a:1 --max_seconds=5 --run_dir=moved")
-        assert resumed == parse(command, *launch.split())
+        assert resumed == parse(command, *launch.split()).resolve()
 
 
 @pytest.mark.parametrize(
@@ -73,13 +74,13 @@ def test_a_conflict_with_a_stored_flag_names_it():
 
 
 def test_a_warm_start_takes_only_what_the_weights_depend_on():
-    config = parse("thought_game").inherit(stored(parse("thought_game", "--use_bn", "--train_iters=3", "--seed=1")))
-    assert config == parse("thought_game", "--use_bn")
+    earlier = stored(parse("thought_game", "--use_bn", "--train_iters=3", "--seed=1").resolve())
+    assert parse("thought_game").over(earlier).resolve() == parse("thought_game", "--use_bn").resolve()
 
 
 def dl2(earlier=None, **flags):
-    config = DL2Config.of(num_workers=0, **flags).inherit(earlier or {}, same_run=True)
-    return DL2.configure(config, None)
+    sources = Sources(DL2Config, {"num_workers": 0, **flags}).over(earlier or {}, same_run=True)
+    return DL2.derive(sources.resolve(), None, sources)
 
 
 @pytest.mark.parametrize("mode", ["SL", "SL+RL"])
@@ -100,7 +101,7 @@ def test_dl2_leaves_imitations_defaults_behind_and_keeps_what_was_chosen():
     assert dl2(first_format) == imitation
 
 
-def test_workers_and_a_resume_hold_the_chiefs_settings(tmp_path):
+def test_workers_and_a_resume_hold_the_chiefs_settings(tmp_path, capsys):
     seen = []
 
     @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -116,13 +117,17 @@ def test_workers_and_a_resume_hold_the_chiefs_settings(tmp_path):
         config_class, worker_class = Wide, Recording
 
         @classmethod
-        def configure(cls, config, checkpoint):
-            return config.with_defaults(pause=1e-6 if checkpoint else 1e-5)
+        def derive(cls, config, checkpoint, sources):
+            return sources.fill(config, pause=1e-6 if checkpoint else 1e-5)
 
     place = {"run_dir": str(tmp_path), **THREADS}
     tfdist.train(Mine, Wide(steps=1, units=2, width=3, slow_worker=5, **place))
-    tfdist.train(Mine, Wide(steps=2, units=4, **place))  # 4 is the default, and is meant.
-    tfdist.train(Mine, Wide.of(**place).replace(steps=3).with_defaults(width=9))
+    assert "Chosen to suit this run: --pause=1e-05\n" in capsys.readouterr().err
+    checkpoint = tfdist.learn(Mine, steps=2, units=4, **place)  # 4 is the default, and is meant.
+    assert checkpoint.step == 2
+    assert "Keeping" not in capsys.readouterr().err
+    tfdist.train(Mine, Wide(steps=3, **place))
+    assert re.search("Keeping the run's .*--width=3", capsys.readouterr().err)
     assert [(config.steps, config.units) for config in seen] == [(1, 2), (2, 4), (3, 4)]
     assert {(config.width, config.slow_worker, config.pause) for config in seen} == {(3, 5, 1e-5)}
     assert stored(seen[-1]) == tfdist.load_checkpoint(tmp_path).settings
@@ -132,8 +137,8 @@ def test_flags_txt_runs_the_job_again_and_only_training_rewrites_it(tmp_path, ca
     path = tmp_path / "flags.txt"
     train(run_dir=str(tmp_path), steps=1, units=2, failures=0)
     train(run_dir=str(tmp_path), steps=2)
-    again = arguments.parse(Config, [f"--flagfile={path}"], "toy").settings
-    assert (again.steps, again.units, "failures" in again.given) == (2, 2, True)
+    again = arguments.parse(Config, [f"--flagfile={path}"], "toy").sources
+    assert again.given.items() >= {"steps": 2, "units": 2, "failures": 0}.items()
     text = path.read_text()
     train(run_dir=str(tmp_path), steps=9, max_seconds=0)
     train(run_dir=str(tmp_path), units=3)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import pkgutil
 import sys
 
 import pytest
@@ -14,6 +13,7 @@ from tests import helpers
 from tests.helpers import Process
 from tests.toy import Config, Toy
 from tfdist import cli
+from tfdist.ppo.config import PPOModelConfig
 from tfdist.settings import Settings, arguments, registry
 
 FLAGS = flags.FLAGS
@@ -21,18 +21,18 @@ FLAGS = flags.FLAGS
 
 @pytest.fixture
 def script(monkeypatch):
-    """A process that has parsed nothing yet. Calls `tfdist.main`, and returns the settings that it would train with."""
+    """A process that has parsed nothing yet. Calls `tfdist.main`, and returns the sources that it would train with."""
 
     def main(system, *argv, before=lambda: None):
         trained = []
         monkeypatch.setattr(sys, "argv", ["script.py", *argv])
-        monkeypatch.setattr(tfdist, "train", lambda _, config, hooks: trained.append(config), raising=False)
+        monkeypatch.setattr("tfdist.training.train.train", lambda _, sources, hooks: trained.append(sources))
         before()
         with pytest.raises(SystemExit) as exit_info:
             tfdist.main(system)
         return trained[0] if trained else exit_info.value.code
 
-    monkeypatch.setattr(arguments, "_parsed_here", False)
+    monkeypatch.setattr(registry, "_parsed_here", False)
     monkeypatch.setattr(logging.logging.root, "handlers", [])
     registry.forget_others(Settings)  # flagsaver cannot bring back a flag that a script has taken over.
     with flagsaver.flagsaver():
@@ -44,12 +44,12 @@ def script(monkeypatch):
 def test_a_scripts_flags_live_beside_the_settings(script, capsys):
     flags.DEFINE_integer("N", 1, "The script's own.", module_name="script.py")
     flags.DEFINE_boolean("dry_run", True, "A switch.", module_name="script.py")
-    config = script(Toy, "--N", "3", "--no-dry-run", "--steps=1e3", "-v", "1", "--undefok=gone", "--nogone")
-    assert (FLAGS.N, FLAGS.dry_run, FLAGS.steps, config.given) == (3, False, 1000, {"steps"})
+    sources = script(Toy, "--N", "3", "--no-dry-run", "--steps=1e3", "-v", "1", "--undefok=gone", "--nogone")
+    assert (FLAGS.N, FLAGS.dry_run, FLAGS.steps, sources.given) == (3, False, 1000, {"steps": 1000})
     assert logging.level_debug()
     assert script(Toy, "--dry_rum") == 2
     assert "Did you mean --dry_run?" in capsys.readouterr().err
-    for option, lists_absl in [("--help", False)]:
+    for option, lists_absl in [("--help", False), ("--helpfull", True)]:
         assert script(Toy, option) == 0
         shown = capsys.readouterr().out
         assert ("The script's own." in shown, "--steps=" in shown, "--verbosity" in shown) == (True, True, lists_absl)
@@ -61,9 +61,9 @@ def test_a_flag_that_both_define_is_one_flag(script):
 
     flags.DEFINE_string("seed", "5", "Defined after the system.")
     flags.DEFINE_integer("units", 7, "So is this.")
-    config = script(Mine, "--seed=6")
-    assert (FLAGS.seed, config.seed, config.units) == ("6", 6, 7)
-    assert config.inherit({"seed": 1, "units": 2}, same_run=True) == Config(seed=6, units=2)
+    sources = script(Mine, "--seed=6")
+    assert (FLAGS.seed, sources.resolve()) == ("6", Config(seed=6, units=7))
+    assert sources.over({"seed": 1, "units": 2}, same_run=True).resolve() == Config(seed=6, units=2)
     assert script(Mine, "--seed=six") == 2
 
 
@@ -72,7 +72,7 @@ def test_a_setting_may_have_a_name_of_absls(script):
     class Loud(Config):
         verbosity: str = tfdist.flag("low", "Not absl's.")
 
-    assert script(type("Mine", (Toy,), {"config_class": Loud}), "--verbosity=high").verbosity == "high"
+    assert script(type("Mine", (Toy,), {"config_class": Loud}), "--verbosity=high").resolve().verbosity == "high"
 
 
 def test_what_app_run_parsed_and_what_the_script_then_set_both_count(script):
@@ -84,7 +84,9 @@ def test_what_app_run_parsed_and_what_the_script_then_set_both_count(script):
         FLAGS.units = 9
 
     flags.DEFINE_multi_string("tag", [], "Must not be parsed twice.")
-    config = script(Mine, "--tag=a", "--steps=5", "--units=2", "--simulator", "False", "input", before=app_run)
+    config = script(
+        Mine, "--tag=a", "--steps=5", "--units=2", "--simulator", "False", "input", before=app_run
+    ).resolve()
     assert (config, FLAGS.tag) == (Config(steps=5, units=9, simulator=False), ["a"])
 
 
@@ -92,13 +94,10 @@ def test_what_app_run_parsed_and_what_the_script_then_set_both_count(script):
     "argv", ["RUN --greedy False --gamma=0.5", "--gamma=0.5 --nogreedy RUN", "--anneal RUN --greedy=0 --gamma=.5"]
 )
 def test_a_models_flags_may_stand_anywhere(argv, monkeypatch):
-    calls = []
-    entry = dataclasses.replace(cli.COMMANDS["evaluate"], function=f"{__name__}:record")
-    monkeypatch.setitem(cli.COMMANDS, "evaluate", entry)
-    monkeypatch.setitem(globals(), "record", lambda _, path, model_flags: calls.append((path, model_flags)))
+    lines = []
+    monkeypatch.setattr(cli.COMMANDS["evaluate"], "run", lines.append)
     helpers.tfdist("evaluate", *argv.split())
-    ((path, model_flags),) = calls
-    values = arguments.parse_values(pkgutil.resolve_name("tfdist.ppo.config:PlayingConfig"), model_flags, "evaluate")
+    (path,), values = lines[0].positional, arguments.parse_values(PPOModelConfig, lines[0].unknown, "evaluate")
     assert (path, values["greedy"], values["gamma"]) == ("RUN", False, 0.5)
 
 

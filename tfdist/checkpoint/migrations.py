@@ -1,0 +1,60 @@
+"""Turns the header of an earlier format into today's, so that no other code has to recognise an old run.
+
+A migration sees only the header, and never changes a file. Its values are written out here, and not imported, since
+they describe what a release did and must not follow today's defaults. docs/checkpoints.md describes each format.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from tfdist import json_values
+
+Header = dict[str, Any]
+
+# What each trainer took for an image before they shared one rule.
+_FIRST_IMAGE_RULES = {"ppo": "bytes_only", "a3c": "bytes_only", "async_q": "bounded_grid", "unreal": "grid_within_255"}
+
+
+def upgraded(header: Header, version: int) -> Header:
+    """The header as today's tfdist would have written it.
+
+    Raises:
+        ValueError: A stored setting is not of the shape that its format has.
+    """
+    try:
+        return _from_format_1(header) if version == 1 else header
+    except (TypeError, LookupError, ArithmeticError) as error:
+        raise ValueError(f"its settings are not those of format {version}: {error}") from None
+
+
+def _from_format_1(header: Header) -> Header:
+    command, settings = header["command"], dict(header["settings"])
+    if command in _FIRST_IMAGE_RULES:
+        # The first runs of format 1 have no `old_reading`, and it is true in a later run that went on from them.
+        is_first = settings.pop("old_reading", True)
+        has_torso = ":" in settings.get("network", "")
+        settings["image_rule"] = _FIRST_IMAGE_RULES[command] if is_first else ""
+        settings |= {"scale_integers": has_torso, "keras_weight_order": has_torso}
+        if command in ("ppo", "a3c"):
+            settings.pop("corrected", None)  # It never had an effect there.
+            settings |= {"pool_frames": not is_first, "start_inside_bounds": not is_first}
+            settings |= _actor_critic_inputs(settings)
+    # ale-py has dropped the ids that read a game's RAM.
+    if ram := re.fullmatch(r"(ALE/\w+)-ram-v5", str(settings.get("env_name"))):
+        arguments = json_values.parse(settings.get("env_kwargs") or "{}") | {"obs_type": "ram"}
+        settings |= {"env_name": f"{ram[1]}-v5", "env_kwargs": json.dumps(arguments)}
+    return header | {"settings": settings}
+
+
+def _actor_critic_inputs(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The order of an observation's keys and its preprocessing, which format 1 left implicit in the stored parts."""
+    if not (parts := settings.get("observation_parts")):
+        return {}  # The first runs store no parts, so acting reads them from the environment.
+    steps: list[list[Any]] = []
+    if settings["images"]:
+        layouts = [part[4] for part in parts if part[4]]
+        depth, side = sum(max(frames, 1) * channels for frames, channels, *_ in layouts), settings["image_size"]
+        steps = [["RoundPixels"], ["Resize", side, side, "area"], ["Stack", settings["observation_shape"][2] // depth]]
+    return {"observation_keys": [part[0] for part in parts if part[0]], "preprocessing": steps}

@@ -1,0 +1,56 @@
+"""`tfdist evaluate`, and `evaluate` of a user's script."""
+
+import contextlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tfdist.cluster import devices
+from tfdist.console import show
+from tfdist.envs.video import VideoWriter
+from tfdist.rl.model import Model, Trial
+from tfdist.tools import models
+from tfdist.tools.config import EvaluateFlags, ScriptEvaluateFlags
+from tfdist.training.system import System
+
+
+def evaluate(config: EvaluateFlags, path: str, model_flags: Sequence[str]) -> None:
+    """Plays a checkpoint and prints the result."""
+    model = models.from_command_line("evaluate", config, path, model_flags, config.env_name)
+    device = _choose_device(model)
+    with device(), VideoWriter(config.video) if config.video else contextlib.nullcontext() as video:
+        record = video.add if video else None
+        trial = Trial(config.episodes, config.seed, config.max_episode_steps, config.difficulty, record)
+        result = model.evaluate(trial)
+    print_facts(result, config.json)
+
+
+def evaluate_system(system: type[System[Any]], config: ScriptEvaluateFlags, path: str, flags: Sequence[str]) -> None:
+    """Prints what `System.evaluate` makes of a checkpoint."""
+    checkpoint = models.checkpoint_for(system, "evaluate", config, path, flags)
+    with VideoWriter(config.video) if config.video else contextlib.nullcontext() as video:
+        episodes = config.episodes or checkpoint.settings["eval_episodes"]
+        result = system.evaluate(checkpoint, episodes, video.add if video else None)
+    print_facts(result, config.json)
+
+
+def _choose_device(model: Model[Any]) -> devices.Scope:
+    """A GPU only on request: episodes are played one step at a time, which is little arithmetic for any network."""
+    request = "gpu" if str(getattr(model.config, "device", "")).lower() == "gpu" else "cpu"
+    devices.claim(request, parameters=0, rank=0)
+    return devices.choose(request, parameters=0, rank=0, name="The evaluation")
+
+
+def print_facts(facts: Mapping[str, Any], as_json: bool) -> None:
+    """One to a line, or as one JSON object."""
+    if as_json:
+        show(json.dumps(facts, default=lambda value: np.asarray(value).tolist()))
+        return
+    width = max(map(len, facts)) + 2
+    for key, value in facts.items():
+        if isinstance(value, Mapping):
+            show("\n".join([key, *(f"  {name} {item}" for name, item in value.items())]))
+        else:
+            show(f"{key:<{width}}{f'{value:.6g}' if isinstance(value, float | np.floating) else value}")

@@ -1,0 +1,138 @@
+"""From a checkpoint to the model of the system that wrote it."""
+
+import contextlib
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tfdist.checkpoint import Checkpoint, load, names
+from tfdist.console import log
+from tfdist.envs.settings import EnvSettings
+from tfdist.envs.user_code import live
+from tfdist.errors import UserError
+from tfdist.rl.model import Model
+from tfdist.settings import ReadingSettings, Sources, arguments
+from tfdist.systems import TRAINERS
+from tfdist.training import restoring
+from tfdist.training.system import System
+
+ModelClass = type[Model[Any]]
+
+
+def load_model(
+    path: str | os.PathLike[str],
+    *,
+    rename: names.Rename = (),
+    ignore_unused: bool = False,
+    trust_code: bool = False,
+    **settings: Any,
+) -> Any:
+    """Loads a checkpoint of any of the systems, written by tfdist or by an original.
+
+    Args:
+        path: A directory, a prefix, or any file of a checkpoint.
+        rename: `"OLD=NEW,..."`, or a mapping, of name prefixes.
+        ignore_unused: Go on although the network leaves weights of the checkpoint out.
+        trust_code: Import the modules that the checkpoint names, although this user has not trained with them.
+        **settings: Flags of the command that trained it, for what shapes cannot tell. They win over stored settings,
+            and take objects as those of `learn` do.
+
+    Returns:
+        A model whose `system` names the system and whose `predict` runs the network.
+
+    Raises:
+        UserError: There is no such checkpoint, it is damaged, or it fits no system.
+    """
+    checkpoint = load(path, rename=rename, ignore_unused=ignore_unused)
+    return build(require_model_class(checkpoint), checkpoint, live.named(settings) | {"trust_code": trust_code})
+
+
+def from_command_line(
+    command: str, config: ReadingSettings, path: str, model_flags: Sequence[str], env_name: str | None = None
+) -> Model[Any]:
+    """The model at `path`, under the flags of the command that trained it. `env_name` is where it is to play."""
+    checkpoint = load(path, rename=config.rename, ignore_unused=config.ignore_unused)
+    model = require_model_class(checkpoint)
+    given = arguments.parse_values(model.config_class, model_flags, command) | {"trust_code": config.trust_code}
+    if not env_name:
+        return build(model, checkpoint, given)
+    if not issubclass(model.config_class, EnvSettings):
+        raise UserError(f"{model.system} has a simulator of its own, and no --env_name")
+    return build(model, checkpoint, given | {"env_name": env_name}, model.config_class.for_gymnasium)
+
+
+def build(
+    model: ModelClass, checkpoint: Checkpoint, given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+) -> Model[Any]:
+    """The model, with the given settings over the stored ones."""
+    with refusing_misfits(checkpoint):
+        built = model.load(checkpoint, Sources(model.config_class, given, defaults=defaults or {}))
+    log.info(f"Loaded {checkpoint.path}.")
+    return built
+
+
+@contextlib.contextmanager
+def refusing_misfits(checkpoint: Checkpoint) -> Iterator[None]:
+    """Turns into a `UserError` whatever a model raises when it is built from arrays of the wrong shapes."""
+    try:
+        yield
+    except (ValueError, LookupError, TypeError) as error:
+        raise UserError(f"the settings and variables of {checkpoint.path} describe no network: {error}") from error
+
+
+def model_class(checkpoint: Checkpoint) -> ModelClass | None:
+    """The model that can read the checkpoint. An original's goes to the first that recognises it."""
+    if checkpoint.command is None:
+        candidates = (trainer.model({}) for trainer in TRAINERS.values() if trainer.landmarks)
+        return next((model for model in candidates if model and model.recognises(checkpoint)), None)
+    if (trainer := TRAINERS.get(checkpoint.command)) is None:
+        return None
+    checkpoint.require_state(trainer.system().state_types)
+    return trainer.model(checkpoint.settings)
+
+
+def require_model_class(checkpoint: Checkpoint) -> ModelClass:
+    """`model_class`, or an error that says what the checkpoint is instead."""
+    if found := model_class(checkpoint):
+        return found
+    if checkpoint.command:
+        raise UserError(
+            f"{checkpoint.path} is from {checkpoint.command}, which is no system of tfdist's own. Use its script's "
+            "commands `evaluate PATH` and `export PATH DIR`"
+        )
+    held = ", ".join(sorted(checkpoint.arrays)[:4])
+    nearest = nearest_by_renaming(checkpoint)
+    hint = f". The shapes match {nearest[0].system}'s under other names: try {nearest[1]}" if nearest else ""
+    raise UserError(
+        f"{checkpoint.path} is not a checkpoint of Thought-SC2, PPO, async Q, UNREAL or DL2: it holds {held}{hint}"
+    )
+
+
+def nearest_by_renaming(checkpoint: Checkpoint) -> tuple[ModelClass, str] | None:
+    """The model that the checkpoint fits under other names, and the flag that gives it those."""
+    for name, shape in (landmark for trainer in TRAINERS.values() for landmark in trainer.landmarks.items()):
+        if rename := names.suggest_rename(checkpoint.arrays, {name: shape}):
+            candidate = checkpoint.read_as(rename, ignore_unused=True)
+            if model := model_class(candidate):
+                with contextlib.suppress(UserError), refusing_misfits(candidate):
+                    model.load(candidate, Sources(model.config_class))
+                    return model, f"--rename={shlex.quote(rename)}"
+    return None
+
+
+def checkpoint_for(
+    system: type[System[Any]], method: str, config: ReadingSettings, path: str, flags: Sequence[str]
+) -> Checkpoint:
+    """What a `method` of a user's system gets: the weights that it would train on from, and the settings in force."""
+    if getattr(system, method).__func__ is getattr(System, method).__func__:
+        raise UserError(f"{system.__name__} does not define `{method}`")
+    sources = arguments.parse(system.config_class, flags, system.name).sources.giving(trust_code=config.trust_code)
+    strategy = sources.resolve().partition_strategy
+    found = load(path, rename=config.rename, ignore_unused=config.ignore_unused, partition_strategy=strategy)
+    if found.command not in (None, system.name):
+        raise UserError(f"{found.path} is a checkpoint of {found.command}, not of {system.name}")
+    settings = restoring.settle(system, sources.over(found.settings, same_run=True), found)
+    weights, slots = restoring.initial_values(system.groups(settings))
+    restored = restoring.fitted(system(settings), weights, slots, found, resuming=found.command is not None)
+    return restored.replace(arrays={name: restored.arrays[name] for name in weights}, settings=settings.as_dict())
