@@ -6,7 +6,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
-(VERSION,) = re.findall(r'^__version__ = "(.+)"$', (ROOT / "tfdist" / "__init__.py").read_text(), re.MULTILINE)
+(VERSION,) = re.findall(r'^__version__ = "(.+)"$', (ROOT / "tfdist" / "version.py").read_text(), re.MULTILINE)
 PRESETS = [f"tfdist.presets.{path.name}" for path in sorted((ROOT / "flags").iterdir()) if path.is_dir()]
 EXTRAS = {
     "gpu": ["tensorflow[and-cuda]>=2.22"],  # CUDA's libraries, and the assembler and libdevice that XLA needs.

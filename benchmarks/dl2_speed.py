@@ -71,7 +71,7 @@ def main() -> None:
         runs.append(run := measure.run([*TASK, *flags], options.seconds + WARMUP_SECONDS, warmup=WARMUP_SECONDS))
         measure.emit("dl2", name, run.beside(ORIGINAL_RATE) | {"steps_per_second": round(run.step_rate)})
     measure.emit("dl2", "the ps, for an update", runs[0].ps_load(2, runs[0].step_rate))
-    config = DL2Config.of(training_mode="SL+RL", corrected=False).resolved()
+    config = DL2Config.complete(training_mode="SL+RL", corrected=False)
     measure.emit("dl2", "one worker without a cluster", profile(config, steps=500))
     baselines(config, 1)  # Compiles them, or loads them from the disk.
     measure.emit("dl2", "baselines", baselines(config, 1))

@@ -24,7 +24,7 @@ from sample_factory.envs.env_utils import register_env
 from sample_factory.train import make_runner
 from sample_factory.utils.utils import log
 
-from tfdist.ppo.config import GymConfig
+from tfdist.ppo.config import PPOConfig
 from tfdist.settings import arguments
 
 WARM_UP_ITERATIONS = 2
@@ -51,7 +51,7 @@ def make_env(name: str, *_: Any, **__: Any) -> gymnasium.Env:
     return gymnasium.make(name)
 
 
-def flags_for(config: GymConfig, asynchronous: bool) -> list[str]:
+def flags_for(config: PPOConfig, asynchronous: bool) -> list[str]:
     """Its names for our settings. Its value clipping is put out of reach, and its flags offer no linear annealing."""
     settings = {
         "env": config.env_name,
@@ -98,7 +98,7 @@ def main() -> None:
     )
     parser.add_argument("--asynchronous", action="store_true", help="sample and learn in processes of their own")
     options, flags = parser.parse_known_args()
-    config = arguments.parse(GymConfig, flags, "ppo").settings
+    config = arguments.parse(PPOConfig, flags, "ppo").settings
     register_env(config.env_name, make_env)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         argv = flags_for(config, options.asynchronous)

@@ -23,7 +23,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecFrameStack, VecNormalize
 
-from tfdist.ppo.config import GymConfig
+from tfdist.ppo.config import PPOConfig
 from tfdist.settings import arguments
 from tfdist.thought_sc2.config import ThoughtGameConfig
 
@@ -69,7 +69,7 @@ class Trunk(BaseFeaturesExtractor):
         return self.layers(observations)
 
 
-def learner(config: GymConfig | ThoughtGameConfig, envs: VecEnv, policy: dict[str, Any], **settings: Any) -> Any:
+def learner(config: PPOConfig | ThoughtGameConfig, envs: VecEnv, policy: dict[str, Any], **settings: Any) -> Any:
     """PPO with the settings that both commands have."""
     return stable_baselines3.PPO(
         "CnnPolicy" if len(envs.observation_space.shape) == 3 else "MlpPolicy",
@@ -95,7 +95,7 @@ def unit_actions(env: gymnasium.Env) -> gymnasium.Env:
     return env
 
 
-def ppo(config: GymConfig, subprocesses: bool) -> dict[str, Any]:
+def ppo(config: PPOConfig, subprocesses: bool) -> dict[str, Any]:
     """Trains, then plays the most likely actions. SB3 scales the rewards where tfdist normalises the returns."""
     spread = {"n_envs": config.num_envs, "vec_env_cls": SubprocVecEnv if subprocesses else None}
     if config.atari_protocol:
@@ -140,7 +140,7 @@ def thought_game(config: ThoughtGameConfig) -> dict[str, Any]:
 
 def main() -> None:
     """Runs the peer of one command."""
-    configs = {"ppo": GymConfig, "thought_game": ThoughtGameConfig}
+    configs = {"ppo": PPOConfig, "thought_game": ThoughtGameConfig}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )

@@ -43,7 +43,7 @@ def measure(flags: list[str]) -> dict[str, Any]:
     hook, quiet = StopAtTarget(), io.StringIO()
     with tempfile.TemporaryDirectory() as run_dir, contextlib.redirect_stdout(quiet), contextlib.redirect_stderr(quiet):
         argv = ["--preset=stand_in", "--num_workers=0", "--num_threads=1", f"--run_dir={run_dir}", *flags]
-        tfdist.train(SourceGame, arguments.parse(SourceGameConfig, argv, "source_game").settings, hooks=[hook])
+        tfdist.train(SourceGame, arguments.parse(SourceGameConfig, argv, "source_game").sources, hooks=[hook])
     return {"games": hook.games, "win_rates": hook.rates}
 
 

@@ -37,9 +37,9 @@ def learn(seed: int, flags: list[str], first_pass_only: bool) -> tuple[dict[str,
     """One run's figures, and its metrics."""
     with tempfile.TemporaryDirectory() as run_dir:
         argv = ["--num_workers=0", "--num_threads=1", *flags, f"--seed={seed}", f"--run_dir={run_dir}"]
-        config = arguments.parse(ThoughtGame.config_class, argv, ThoughtGame.name).settings
+        sources = arguments.parse(ThoughtGame.config_class, argv, ThoughtGame.name).sources
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            tfdist.train(ThoughtGame, config, hooks=[StopAtFirstPass()] if first_pass_only else [])
+            tfdist.train(ThoughtGame, sources, hooks=[StopAtFirstPass()] if first_pass_only else [])
             model = tfdist.load_model(run_dir)
         lines = read_metrics(Path(run_dir))
     result = {"seed": seed, "games": lines[-1]["games"]}

@@ -15,6 +15,7 @@ import psutil
 
 from tests.forking import Fork
 from tfdist import cli
+from tfdist.settings import arguments
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -36,6 +37,13 @@ def tfdist(*argv, status=0):
         result = Result(cli.run([str(argument) for argument in argv]), out.getvalue(), err.getvalue())
     assert result.status == status, result.err
     return result
+
+
+def settled(system, **flags):
+    """The settings that a new run of the system has with these flags."""
+    from tfdist.training import restoring
+
+    return restoring.settle(system, arguments.from_keywords(system.config_class, system.name, flags), None)
 
 
 def without_workers():

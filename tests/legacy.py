@@ -25,4 +25,9 @@ def legacy(relative):
 
 def original(settings_class, command, **flags):
     """The settings of `tfdist COMMAND --preset=original`, under which the reference data holds."""
-    return arguments.from_keywords(settings_class, command, {"preset": "original", **flags})
+    return arguments.from_keywords(settings_class, command, {"preset": "original", **flags}).resolve()
+
+
+def original_flags(settings_class, command):
+    """What that preset sets."""
+    return arguments.parse_values(settings_class, ["--preset=original"], command)

@@ -1,7 +1,6 @@
 """The manual: its commands, its links and its flag tables."""
 
 import importlib.util
-import pkgutil
 import re
 import runpy
 import shlex
@@ -49,9 +48,7 @@ def test_commands_parse_and_what_they_name_exists(page, tmp_path, monkeypatch):
     for name, *argv in commands(page):
         command = COMMANDS[name]
         if "--help" not in argv:
-            parsed = arguments.parse(
-                pkgutil.resolve_name(command.settings), argv, name, keep_unknown=command.model_flags
-            )
+            parsed = arguments.parse(command.settings(), argv, name, keep_unknown=command.takes_model_flags)
             assert len(parsed.positional) == len(command.positional), argv
     text = page.read_text()
     for script in re.findall(r"python ((?:benchmarks|docs)/\S+\.py)", text):

@@ -8,23 +8,23 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from tests import test_constants
 from tests.dl2 import test_files as dl2_files
 from tests.fuzzing import fuzz
 from tests.scheduler import test_files as workload_files
 from tests.scheduler.test_logs import sacct
+from tests.settings import test_constants
 from tfdist import TrainingConfig, UserError
-from tfdist.checkpoint import finding, writing
+from tfdist.checkpoint import paths, writer
 from tfdist.checkpoint.header import parse_header
 from tfdist.cluster import spec
 from tfdist.dl2.config import DL2Config
 from tfdist.dl2.simulator.speed_file import read_speed_file
 from tfdist.dl2.simulator.trace_file import read_trace
-from tfdist.ppo.config import GymConfig
+from tfdist.ppo.config import PPOConfig
 from tfdist.scheduler.simulator.settings import WorkloadSettings
 from tfdist.scheduler.workloads.sources import load_workloads
 from tfdist.scheduler.workloads.throughput_file import read_throughputs
-from tfdist.settings import arguments, constants
+from tfdist.settings import Sources, arguments, constants
 from tfdist.training.rewind import rewind_metrics
 
 # Python's own parser warns of odd escapes, and NumPy's warning would mean that a size got past the checks.
@@ -119,7 +119,7 @@ FLAG_WORDS = ["--flagfile=file", "--flagfile=~", " --seed=1", "\n--a='{", " --",
 
 def test_flagfiles(saved):
     fuzz(
-        lambda text: arguments.from_keywords(GymConfig, "ppo", {"flagfile": saved(text)}),
+        lambda text: arguments.from_keywords(PPOConfig, "ppo", {"flagfile": saved(text)}),
         [FLAGS],
         FLAG_WORDS,
         edits=200,
@@ -129,7 +129,7 @@ def test_flagfiles(saved):
 def test_command_lines(saved):
     sample = "--env_name a --Hidden-Sizes=8,1e2 --no-clip-rewards --clip_rewards False -seed 3"
     sample += ' --env_kwargs={"a":[1]} -- --preset taxi'
-    fuzz(lambda line: arguments.parse(GymConfig, line.split(" "), "ppo"), [sample], FLAG_WORDS, edits=100, runs=10)
+    fuzz(lambda line: arguments.parse(PPOConfig, line.split(" "), "ppo"), [sample], FLAG_WORDS, edits=100, runs=10)
 
 
 @pytest.mark.parametrize(
@@ -151,20 +151,20 @@ def test_headers():
     fuzz(parse_header, [json.dumps(header)], JSON_WORDS, edits=1000, refusal=ValueError)
 
 
-@pytest.mark.parametrize("settings_class", [GymConfig, DL2Config])
+@pytest.mark.parametrize("settings_class", [PPOConfig, DL2Config])
 def test_stored_settings(settings_class):
     """Each is replaced by a value of every JSON type."""
     for name in settings_class.defaults():
         for value in (None, True, -1, 0.5, 10**400, "x", [], ["x"], [[0.5]], {"a": 1}):
             with contextlib.suppress(UserError):
-                settings_class().inherit({name: value}, same_run=True)
+                Sources(settings_class).over({name: value}, same_run=True)
 
 
 def test_state_files(saved, tmp_path):
     def resume(text):
-        saved(text, finding.STATE_FILE)
-        assert sorted(prefix.name for prefix in finding.find(tmp_path)) == ["best", "model-1"]
-        writing.write_state_file(tmp_path, ["model-1"])
+        saved(text, paths.STATE_FILE)
+        assert sorted(prefix.name for prefix in paths.find(tmp_path)) == ["best", "model-1"]
+        writer.write_state_file(tmp_path, ["model-1"])
 
     saved("", "model-1.index"), saved("", "best.index")
     sample = 'model_checkpoint_path: "C:\\\\old\\\\best"\nall_model_checkpoint_paths: "/old/model-1"\n'

@@ -12,7 +12,7 @@ from tfdist import jit
 
 SYSTEMS = {"async_q", "unreal", "ppo", "a3c", "thought_sc2", "dl2", "scheduler"}
 LAYERS = [
-    {"console", "errors", "jit"},
+    {"console", "errors", "jit", "version"},
     {"limits", "plotting", "process", "tensorflow_internals", "json_values"},
     {"settings", "tables"},
     {"nn", "envs", "checkpoint"},
@@ -20,9 +20,10 @@ LAYERS = [
     {"training"},
     {"rl", "jobs"},
     SYSTEMS,
+    {"dl2_commands"},
+    {"systems"},
     {"tools"},
-    {"cli"},
-    {"learning"},
+    {"cli", "learning"},
     {"__init__", "__main__"},
 ]
 
@@ -38,7 +39,7 @@ def test_imports_point_one_way():
         for top, second, *_ in (f"{name}.".split(".") for name in imported):
             assert top != "keras" and (top, second) != ("tensorflow", "python"), path  # See tensorflow_internals.py.
             assert part not in ("envs", "process") or top != "tensorflow", path
-            assert top != "tfdist" or second in ("", part) or level[second] < level[part], (path, second)
+            assert top != "tfdist" or second == part or level[second or "__init__"] < level[part], (path, second)
 
 
 def test_no_modules_import_each_other_in_a_circle():

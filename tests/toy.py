@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import tfdist
-from tfdist.checkpoint import writing
+from tfdist.checkpoint import writer
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -115,8 +115,8 @@ class Traps(tfdist.Hook):
     def begin(self):
         pass_through("starting", self.control)
         if __name__ == "__main__":  # Holds a save after its files are written and before they are moved.
-            sync = writing._sync
-            writing._sync = lambda path: (path.suffix == ".index" and pass_through("saving", self.control), sync(path))
+            sync = writer._sync
+            writer._sync = lambda path: (path.suffix == ".index" and pass_through("saving", self.control), sync(path))
 
     def before_run(self, session):
         pass_through("stepping", self.control)

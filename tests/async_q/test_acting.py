@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from tests.async_q import tasks
 from tests.envs.test_atari import Scripted
+from tests.helpers import settled
 from tfdist.async_q import environment, schedules
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.legacy.console import Reporter
@@ -16,6 +17,8 @@ from tfdist.errors import UserError
 from tfdist.rl.collector import Collector, Decision
 from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.environments import EnvList
+from tfdist.settings import Sources
+from tfdist.training import restoring
 
 RGB = np.full((30, 40, 3), (200, 72, 72), np.uint8)  # Its grey is 99.
 SCREEN = spaces.Box(0, 255, RGB.shape, np.uint8)
@@ -84,14 +87,14 @@ def test_spaces_that_cannot_work_are_named():
     ],
 )
 def test_defaults_suit_the_environment(flags, frame_shape, history_length, random_start, bounds):
-    config = AsyncQ.configure(AsyncQConfig.of(**flags), None)
+    config = settled(AsyncQ, **flags)
     assert config.state_shape == (*frame_shape, history_length)
     assert (config.random_start, (config.min_reward, config.max_reward)) == (random_start, bounds)
 
 
 def test_a_stored_run_keeps_its_clipping_and_its_defects():
     stored = AsyncQConfig(env_name="CartPole-v1", corrected=False).as_dict()
-    config = AsyncQ.configure(AsyncQConfig().inherit(stored, same_run=True), None)
+    config = restoring.settle(AsyncQ, Sources(AsyncQConfig).over(stored, same_run=True), None)
     assert (config.min_reward, config.max_reward, config.corrected) == (-1, 1, False)
 
 

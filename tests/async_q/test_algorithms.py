@@ -7,14 +7,12 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from tests.async_q import tasks
-from tests.helpers import tfdist
+from tests.helpers import settled, tfdist
 from tfdist import WorkerContext, checkpoint, load_model
-from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.network import as_target, make_network
 from tfdist.async_q.trainer import AsyncQ
 from tfdist.async_q.worker import AsyncQWorker
 from tfdist.cluster.replica import Replica
-from tfdist.settings import arguments
 
 
 class Script(gymnasium.Env):
@@ -38,7 +36,7 @@ class Script(gymnasium.Env):
 def scripted_worker(**flags):
     """In state s the online network's Q values are (2s, s), and the target network's (10s, 20s)."""
     flags = {"rollout_steps": 6, "num_actors": 1, "hidden_size": 1, "discount": 0.5, "layer_norm": False, **flags}
-    config = AsyncQ.configure(AsyncQConfig.of(env_name=tasks.register("Script-v0", Script), **flags), None)
+    config = settled(AsyncQ, env_name=tasks.register("Script-v0", Script), **flags)
     replicas = {group.name: Replica(group) for group in AsyncQ.groups(config)}
     worker = AsyncQWorker(config, WorkerContext(0, 1, replicas, np.random.default_rng(0)))
     ones = {f"prediction/{name}/Matrix": [[1]] for name in ("l1", "l3")}
@@ -134,7 +132,7 @@ def test_each_learns_a_users_game_at_its_defaults_and_resumes_and_exports(algori
     ],
 )
 def test_schedules_follow_the_budget_except_under_the_original_preset(flags, schedules, warnings, capsys):
-    config = AsyncQ.configure(arguments.from_keywords(AsyncQConfig, "async_q", flags), None)
+    config = settled(AsyncQ, **flags)
     assert (config.ep_end_t, config.target_q_update_step) == schedules
     lines = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Warning")]
     assert [line.partition("Try ")[2].rstrip(".") for line in lines] == warnings

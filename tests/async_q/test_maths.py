@@ -77,7 +77,7 @@ def reference(folder, **flags):
     states = np.ascontiguousarray(np.lib.stride_tricks.sliding_window_view(golden["frames"], 4, axis=0))
     discounts = np.float32(0.99 * (golden["terminals"] == 0))
     batch = Transitions(states[:-1], np.int32(golden["actions"]), np.float32(golden["rewards"]), discounts, states[1:])
-    config = arguments.from_keywords(AsyncQConfig, "async_q", {"preset": "original", **flags})
+    config = arguments.from_keywords(AsyncQConfig, "async_q", {"preset": "original", **flags}).resolve()
     config = config.replace(frame_shape=(84, 84), num_actions=golden["q"].shape[1], dueling="dueling" in folder)
     return golden, config, weights, states, batch
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.legacy import original
+from tests.legacy import original_flags
 from tfdist.dl2.config import LearningSettings
 from tfdist.dl2.simulator.models import find_model
 from tfdist.dl2.simulator.traces import TraceJob
@@ -11,7 +11,7 @@ TINY = {"large_scale": False, "cluster_num_nodes": 8, "tot_num_jobs": 6, "max_nu
 
 
 def tiny(**values):
-    return LearningSettings.of(**TINY | values).resolved()
+    return LearningSettings.complete(**TINY | values)
 
 
 def job(number, model="dssm", arrival=0, epochs=1000.0, real_epochs=None):
@@ -37,7 +37,7 @@ def recorded_settings(record, speed_file, **values):
     """The settings under which the original wrote a record."""
     values |= {name.lower(): value for name, value in record["params"].items()}
     speed_file = speed_file if values["real_speed_trace"] else None
-    return original(LearningSettings, "dl2", speed_file=speed_file, **values).resolved()
+    return LearningSettings.complete(**original_flags(LearningSettings, "dl2") | values, speed_file=speed_file)
 
 
 def recorded_trace(record):

@@ -22,8 +22,8 @@ ALONE = ["--num_workers=0", "--num_threads=1"]
 def configured(flags, earlier=None, same_run=True):
     """The settings of a run with these flags, after a checkpoint of the settings `earlier`."""
     stored = json.loads(json.dumps(earlier.as_dict())) if earlier else {}
-    config = arguments.parse(DL2Config, [*ALONE, *flags.split()], "dl2").settings.inherit(stored, same_run=same_run)
-    return DL2.configure(config, earlier and Checkpoint("earlier", {}, "dl2", stored))
+    sources = arguments.parse(DL2Config, [*ALONE, *flags.split()], "dl2").sources.over(stored, same_run=same_run)
+    return DL2.derive(sources.resolve(), earlier and Checkpoint("earlier", {}, "dl2", stored), sources)
 
 
 def exploration(config):

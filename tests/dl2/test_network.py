@@ -9,7 +9,7 @@ import tensorflow as tf
 import tfdist
 from tests.dl2.support import random_weights, rng, tiny
 from tests.helpers import save_with_tf1
-from tests.legacy import legacy, original
+from tests.legacy import legacy, original_flags
 from tfdist.cluster.groups import Group
 from tfdist.cluster.replica import Replica
 from tfdist.dl2 import losses
@@ -154,8 +154,7 @@ def test_flags_that_contradict_a_checkpoint_are_refused(tmp_path):
 @pytest.mark.parametrize("folder", ["sl_small", "sl_large", "rl_large"])
 def test_the_originals_outputs_losses_and_gradients(folder):
     golden = dict(np.load(legacy(f"dl2/{folder}/golden.npz")))
-    preset = original(DL2Config, "dl2")
-    settings = {name: getattr(preset, name) for name in preset.given}
+    settings = original_flags(DL2Config, "dl2")
     models = [tfdist.load_model(path, **settings) for path in sorted(legacy(f"dl2/{folder}").glob("*.index"))]
     for model in models:
         [(name, output)] = model.predict(golden["states"]).items()

@@ -39,10 +39,10 @@ def test_speeds_keep_to_the_measured_range(compare, ps, flags):
 
 def test_speeds_without_ps_tasks_are_interpolated(tmp_path):
     (tmp_path / "speeds.txt").write_text(speeds(0))
-    table = speed_table(SimulatorSettings(speed_file=f"{tmp_path}/speeds.txt", ps_worker=False).resolved())
+    table = speed_table(SimulatorSettings.complete(speed_file=f"{tmp_path}/speeds.txt", ps_worker=False))
     assert table[1].diagonal()[1:6] == pytest.approx([10, 20, 30, 40, 40])
     with pytest.raises(UserError, match="Add --ps_worker=false"):
-        speed_table(SimulatorSettings(speed_file=f"{tmp_path}/speeds.txt").resolved())
+        speed_table(SimulatorSettings.complete(speed_file=f"{tmp_path}/speeds.txt"))
 
 
 def test_true_srtf_lets_a_short_job_pass(compare):
@@ -60,7 +60,7 @@ def test_true_srtf_lets_a_short_job_pass(compare):
 @pytest.mark.parametrize("name", PLANNERS)
 @pytest.mark.parametrize("values", [{}, {"num_resr_slots": 6}, {"ps_worker": False}, {"real_speed_trace": False}])
 def test_every_planned_task_finds_a_node(name, values):
-    settings = SimulatorSettings.of(large_scale=False, cluster_num_nodes=7, **values).resolved()
+    settings = SimulatorSettings.complete(large_scale=False, cluster_num_nodes=7, **values)
     simulation = Simulation(settings, generate_traces(settings, 3, 1)[0], np.random.default_rng(0))
     planner, plans = PLANNERS[name](simulation.cluster), []
     plan = planner.plan

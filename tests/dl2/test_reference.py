@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.dl2.support import recorded_settings, recorded_trace, rng
-from tests.legacy import legacy, original
+from tests.legacy import legacy, original_flags
 from tfdist.dl2.decisions.exploration import NO_ACTION, begin_slot, choose, new_chooser
 from tfdist.dl2.simulator.baselines import BASELINES
 from tfdist.dl2.simulator.settings import SimulatorSettings
@@ -34,7 +34,9 @@ def test_traces_and_baselines(number, speed_file):
 
 
 def test_interpolated_speeds(speed_file):
-    table = speed_table(original(SimulatorSettings, "dl2_compare", speed_file=speed_file).resolved())
+    table = speed_table(
+        SimulatorSettings.complete(**original_flags(SimulatorSettings, "dl2_compare"), speed_file=speed_file)
+    )
     np.testing.assert_allclose([table[0, 16, 16], table[1, 16, 16], table[7, 2, 2]], [39.206769, 12.932487, 216.781988])
 
 

@@ -127,7 +127,7 @@ def test_a_failed_measurement_stalls_a_job_unless_corrected(tmp_path):
     ],
 )
 def test_sizes(values, nodes, shape, actions):
-    settings = WindowSettings.of(**values).resolved()
+    settings = WindowSettings.complete(**values)
     assert (settings.cluster_num_nodes, settings.state_shape, settings.num_actions) == (nodes, shape, actions)
 
 

@@ -18,7 +18,6 @@ from tfdist.envs.settings import EnvSettings
 from tfdist.envs.wrappers import key_order, normalisation
 from tfdist.envs.wrappers.checks import Checked
 from tfdist.envs.wrappers.scores import SCORE, with_own_score
-from tfdist.ppo.config import GymConfig
 from tfdist.rl.collector import Collector
 from tfdist.rl.environments import EnvList
 
@@ -162,11 +161,6 @@ def test_keys_in_another_order_give_the_same_result(command, tmp_path):
         observations = [own.Pair().reset(seed=seed)[0] for seed in range(9)]
         models = [load_model(run_dir), load_model(run_dir, env_kwargs=swapped)]
         assert len({tuple(model.act(observation)[0] for observation in observations) for model in models}) == 1
-
-
-def test_a_run_that_stores_only_its_parts_is_read_in_their_order():
-    stored = {"observation_parts": [[[key], [1], "float32", [], [], []] for key in ("right", "left")]}
-    assert GymConfig().inherit(stored).observation_keys == (("right",), ("left",))
 
 
 def test_nested_keys_are_ordered_and_a_new_key_keeps_its_place():

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -20,7 +21,7 @@ from tfdist.envs.preprocessing.images import ImageLayout, find_images
 from tfdist.envs.preprocessing.parts import main_image
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
-from tfdist.ppo.config import GymConfig
+from tfdist.ppo.config import PPOConfig
 from tfdist.rl.actor_critic import environment as ppo
 from tfdist.rl.environments import TrackedEnv
 from tfdist.unreal import environment as unreal
@@ -30,7 +31,7 @@ ALONE = ["--num_workers=0", "--num_threads=1"]
 LARGEST = np.finfo(np.float32).max
 RECIPES = {
     "async_q": lambda **flags: async_q.make_environment(AsyncQConfig(history_length=1, **flags), training=False),
-    "ppo": lambda **flags: ppo.make_environment(GymConfig(**flags)),
+    "ppo": lambda **flags: ppo.make_environment(PPOConfig(**flags)),
     "unreal": lambda **flags: unreal.make_environment(UnrealConfig(env_type="gym", action_repeat=1, **flags)),
 }
 
@@ -233,13 +234,18 @@ def test_a_module_in_the_current_folder_trains_and_plays_with_its_flags(command,
 def test_old_rules_read_as_they_did():
     stack = np.zeros((4, 32, 32), np.uint8)
     stack[0], stack[3] = 100, 255
-    assert set(first_input("async_q", pixels(4, 32, 32), stack, old_reading=True).ravel()) == {21}  # Of red alone.
+    assert set(first_input("async_q", pixels(4, 32, 32), stack, image_rule="bounded_grid").ravel()) == {
+        21
+    }  # Of red alone.
     table = pixels(24, 20, low=-8, high=8, dtype=np.float32)
-    assert set(first_input("async_q", table, np.zeros((24, 20)), old_reading=True).ravel()) == {127}
+    assert set(first_input("async_q", table, np.zeros((24, 20)), image_rule="bounded_grid").ravel()) == {127}
     floats = pixels(40, 40, high=1, dtype=np.float32)
-    assert first_input("ppo", floats, np.ones((40, 40), np.float32), old_reading=True).shape == (40, 40)
-    assert first_input("ppo", pixels(40, 40, high=1), np.ones((40, 40), np.uint8), old_reading=True).max() == 1
-    assert first_input("unreal", pixels(9, 9, high=9), np.full((9, 9), 9, np.uint8), old_reading=True).max() == 9
+    assert first_input("ppo", floats, np.ones((40, 40), np.float32), image_rule="bytes_only").shape == (40, 40)
+    assert first_input("ppo", pixels(40, 40, high=1), np.ones((40, 40), np.uint8), image_rule="bytes_only").max() == 1
+    assert (
+        first_input("unreal", pixels(9, 9, high=9), np.full((9, 9), 9, np.uint8), image_rule="grid_within_255").max()
+        == 9
+    )
 
 
 @pytest.mark.slow
@@ -253,9 +259,10 @@ def test_a_run_that_stores_no_reading_keeps_the_old_one_through_a_resume(tmp_pat
 
     train(pixels(32, 32), steps=0)
     saved = checkpoint.load(tmp_path)
-    newer = ("old_reading", "planes", "env_kwargs", "env_wrappers")
-    checkpoint.write(saved.replace(settings={key: value for key, value in saved.settings.items() if key not in newer}))
+    newer = ("image_rule", "planes", "env_kwargs", "env_wrappers")
+    with mock.patch("tfdist.checkpoint.writer.VERSION", 1):
+        checkpoint.write(saved.replace(settings={key: x for key, x in saved.settings.items() if key not in newer}))
     for steps in (32, 64):
         assert "read as one RGB image" in train(pixels(4, 32, 32), steps).err
-    assert load_model(tmp_path).config.old_reading
+    assert load_model(tmp_path).config.image_rule == "bounded_grid"
     assert json.loads(tfdist("evaluate", tmp_path, "--json").out)["mean_length"] == 2

@@ -12,7 +12,7 @@ from tests.ppo.toys import toy
 from tfdist import load_checkpoint, load_model
 from tfdist.envs.factory import find_spec
 from tfdist.errors import UserError
-from tfdist.ppo.config import GymConfig
+from tfdist.ppo.config import PPOConfig
 from tfdist.settings import arguments
 
 ALONE = ["--num_workers=0", "--num_threads=1"]
@@ -126,14 +126,14 @@ def test_a_mistake_leaves_no_folder(tmp_path, monkeypatch, flags, message):
 
 
 def test_each_environment_has_its_own_default_folder():
-    assert GymConfig(env_name="my.envs:lab/Arm-v0").default_places("ppo").checkpoints == "runs/ppo/my_envs_lab_Arm-v0"
+    assert PPOConfig(env_name="my.envs:lab/Arm-v0").default_places("ppo").checkpoints == "runs/ppo/my_envs_lab_Arm-v0"
 
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in (ROOT / "flags/ppo").iterdir()))
 def test_a_preset_names_its_environment(preset):
     if preset == "minigrid":
         pytest.importorskip("minigrid", reason="the minigrid extra is not installed")
-    name = find_spec(arguments.parse(GymConfig, [f"--preset={preset}"], "ppo").settings.env_name).name.lower()
+    name = find_spec(arguments.parse(PPOConfig, [f"--preset={preset}"], "ppo").settings.env_name).name.lower()
     others = {"atari": "pongnoframeskip", "mujoco": "hopper", "minigrid": "minigrid-doorkey-5x5"}
     assert name == others.get(preset, preset.split("_")[0])
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.ppo.toys import collector, settings, toy
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
-from tfdist.ppo.config import GymConfig
+from tfdist.ppo.config import PPOConfig
 from tfdist.rl.actor_critic import moments
 from tfdist.rl.actor_critic.network import ActorCritic
 from tfdist.rl.data_parallel import SampleMoments
@@ -56,11 +56,13 @@ def test_normals_are_scaled_to_two_bounds_and_clipped_to_any():
 
 
 @pytest.mark.parametrize(
-    ("bounds", "old_reading", "start"),
+    ("bounds", "unshifted", "start"),
     [((10, None), False, 11), ((None, -10), False, -11), ((-1000, None), False, 0), ((-0.5, None), True, 0)],
 )
-def test_an_action_with_one_bound_starts_inside_it(bounds, old_reading, start):
-    config = GymConfig(observation_shape=(1,), discrete=False, action_bounds=(bounds,), old_reading=old_reading)
+def test_an_action_with_one_bound_starts_inside_it(bounds, unshifted, start):
+    config = PPOConfig(
+        observation_shape=(1,), discrete=False, action_bounds=(bounds,), start_inside_bounds=not unshifted
+    )
     assert distribution_of(config).for_env(np.zeros((1, 1))).tolist() == [start]
 
 
@@ -68,7 +70,7 @@ def test_an_action_with_one_bound_starts_inside_it(bounds, old_reading, start):
 def test_moments_merged_in_parts_are_those_of_the_whole(sizes):
     rng = np.random.default_rng(sizes)
     whole = {"observations": rng.normal(100, 3, (sum(sizes), 2)), "returns": rng.normal(-5, 20, sum(sizes))}
-    running, count = moments.initial(GymConfig(observation_shape=(2,))), 0
+    running, count = moments.initial(PPOConfig(observation_shape=(2,))), 0
     for size in sizes:
         running = moments.merged(
             running, count, {name: SampleMoments.of(array[count : count + size]) for name, array in whole.items()}

@@ -7,7 +7,7 @@ import pytest
 
 from tests.ppo.toys import collector, settings, toy
 from tfdist.errors import UserError
-from tfdist.ppo.config import GymConfig
+from tfdist.ppo.config import PPOConfig
 from tfdist.rl.actor_critic import environment
 
 
@@ -16,7 +16,7 @@ def anything(**spaces):
 
 
 def collect(config, steps):
-    config = GymConfig.from_dict(json.loads(json.dumps(config.as_dict(), allow_nan=False)))  # As a worker gets it.
+    config = PPOConfig.from_dict(json.loads(json.dumps(config.as_dict(), allow_nan=False)))  # As a worker gets it.
     worker = collector(config)
     samples = worker.collect(envs=1, steps=steps)[0]
     worker.context._opened.close()
@@ -58,7 +58,7 @@ def test_an_image_keeps_its_channels_when_they_move_last():
 
 @pytest.mark.parametrize("env_name", ["ALE/Pong-v5", "PongNoFrameskip-v4", "ALE/Backgammon-v5"])
 def test_atari_is_four_grey_frames_with_each_action_held_for_four(env_name):
-    with environment.make_environment(GymConfig(env_name=env_name)) as env:
+    with environment.make_environment(PPOConfig(env_name=env_name)) as env:
         _, before = env.reset(seed=0)
         observation, *_, after = env.step(0)
     assert observation.shape == (84, 84, 4)
@@ -67,14 +67,14 @@ def test_atari_is_four_grey_frames_with_each_action_held_for_four(env_name):
 
 def test_an_id_that_skips_frames_is_max_pooled_and_keeps_its_time_limit():
     def frames(env_name, env_kwargs, **settings):
-        with environment.make_environment(GymConfig(env_name=env_name, env_kwargs=env_kwargs, **settings)) as env:
+        with environment.make_environment(PPOConfig(env_name=env_name, env_kwargs=env_kwargs, **settings)) as env:
             env.reset(seed=0)
             return [env.step(1) for _ in range(40)]
 
     skipping = frames("ALE/Breakout-v5", '{"repeat_action_probability": 0, "max_episode_steps": 40}')
     np.testing.assert_array_equal(skipping[30][0], frames("BreakoutNoFrameskip-v4", "")[30][0])
     assert [truncated for *_, truncated, _ in skipping].index(True) >= 32  # Up to 30 idle frames count too.
-    assert frames("ALE/Breakout-v5", "", old_reading=True)[0][4]["frame_number"] > skipping[0][4]["frame_number"]
+    assert frames("ALE/Breakout-v5", "", pool_frames=False)[0][4]["frame_number"] > skipping[0][4]["frame_number"]
 
 
 def test_vizdoom_is_its_screen():

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from tfdist import WorkerContext
 from tfdist.cluster.replica import Replica
-from tfdist.ppo.config import GymConfig
+from tfdist.ppo.config import PPOConfig
 from tfdist.ppo.trainer import PPO
 
 SPACES = {
@@ -176,7 +176,7 @@ def toy(name):
 
 
 def settings(env_name, **values):
-    return PPO.configure(GymConfig.of(env_name=env_name, **values), None)
+    return PPO.configure(PPOConfig.of(env_name=env_name, **values), None)
 
 
 def collector(config):

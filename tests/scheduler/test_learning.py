@@ -111,7 +111,7 @@ def test_a_blind_policy_sees_neither_lengths_nor_speeds():
 
 
 def test_any_weights_finish_any_number_of_jobs():
-    rng, config = np.random.default_rng(0), SchedulerConfig(general_cluster=True).resolved()
+    rng, config = np.random.default_rng(0), SchedulerConfig(general_cluster=True)
     jobs = dataclasses.replace(generate_workload(rng, 64), submit_times=np.zeros(120))
     for scale in (0, 1, 1000):
         compiled = policy.BidWeights(
@@ -130,7 +130,7 @@ def test_the_search_gradient_by_hand():
 
 def test_every_job_is_in_one_episode(files):
     paths = dict(flag[2:].split("=") for flag in files[:2])
-    training, held_out = load_episodes(SchedulerConfig(**paths, episode_jobs=7).resolved())
+    training, held_out = load_episodes(SchedulerConfig(**paths, episode_jobs=7))
     assert ({len(each) for each in training}, len(training), len(held_out)) == ({6, 7}, 7, 2)
     assert sorted(int(name) for each in training + held_out for name in each.ids) == list(range(1, 61))
 

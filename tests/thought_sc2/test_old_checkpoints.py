@@ -27,7 +27,7 @@ WINS = {
 def test_a_shipped_checkpoint_computes_and_plays_as_it_did(name):
     folder = legacy(f"thought_game/{name}")
     model = tfdist.load_model(folder / "mini")
-    assert model.system == "ppo"
+    assert model.system == "thought_sc2"
     if not name.startswith("more/"):
         golden = np.load(folder / "golden.npz")
         for key, value in model.predict(golden["obs"]).items():
@@ -85,7 +85,12 @@ def test_a_2019_checkpoint_loads_with_no_flags(checkpoint_2019):
     np.testing.assert_allclose(outputs["probs"][0], [1 / 18] * 3 + [1 / 2] + [1 / 18] * 6, rtol=1e-5)
     np.testing.assert_allclose(outputs["values"], [-np.log(3)], rtol=1e-6)
     facts = helpers.tfdist("inspect", checkpoint_2019, "--json").json()
-    assert (facts["system"], facts["family"], facts["use_sep_net"], facts["use_bn"]) == ("ppo", "2019", True, False)
+    assert (facts["system"], facts["family"], facts["use_sep_net"], facts["use_bn"]) == (
+        "thought_sc2",
+        "2019",
+        True,
+        False,
+    )
     with pytest.raises(tfdist.UserError, match=r"obs of shape \['N', 20\], and got \[20\]"):
         tfdist.load_model(checkpoint_2019).predict(np.zeros(20))
 

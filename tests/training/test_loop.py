@@ -12,7 +12,7 @@ import tfdist
 from tests.cluster.running import assert_one_curve
 from tests.helpers import ROOT, Process, events, metrics
 from tests.toy import Config, Toy
-from tfdist.checkpoint import finding
+from tfdist.checkpoint import paths
 from tfdist.training.config import Places
 
 
@@ -22,7 +22,7 @@ def train(run_dir, hooks=(), system=Toy, **flags):
 
 
 def saved(run_dir):
-    return [finding.step_of(prefix) for prefix in finding.in_directory(run_dir)]
+    return [paths.step_of(prefix) for prefix in paths.in_directory(run_dir)]
 
 
 class Recorder(tfdist.Hook):

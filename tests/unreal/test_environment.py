@@ -65,7 +65,9 @@ def test_a_fourth_channel_that_says_something_is_only_dropped_by_old_runs():
     seen = box(np.dstack([RGB, STRIPES // 2]))
     with pytest.raises(UserError, match="not an opaque alpha"):
         first_frame(*seen)
-    np.testing.assert_array_equal(first_frame(*seen, old_reading=True), cv2.resize(np.float32(RGB), (84, 84)))
+    np.testing.assert_array_equal(
+        first_frame(*seen, image_rule="grid_within_255"), cv2.resize(np.float32(RGB), (84, 84))
+    )
 
 
 def test_an_action_is_repeated_until_the_episode_ends():

@@ -13,6 +13,7 @@ from tfdist.envs.preprocessing.steps import NewestRgb, Resize
 from tfdist.rl.collector import PolicyInput
 from tfdist.rl.environments import TrackedEnv
 from tfdist.rl.learner import GRADIENT_NORM
+from tfdist.settings import Sources
 from tfdist.unreal import losses
 from tfdist.unreal.batch import RewardSample, Segment, UnrealBatch
 from tfdist.unreal.config import UnrealConfig
@@ -56,7 +57,7 @@ def run(request):
         sequence(golden["vr_frames"], golden["vr_action_reward"], np.zeros(20), golden["vr_rewards"]),
         RewardSample(golden["rp_frames"], np.array(golden["rp_target"].argmax(), np.int32)),
     )
-    config = checkpoints.fitted(original(UnrealConfig, "unreal"), model.checkpoint)
+    config = checkpoints.fitted(original(UnrealConfig, "unreal"), model.checkpoint, Sources(UnrealConfig))
     learner, replica, step = make_learner(config, model.checkpoint.arrays, kernels)
     params = {name: tf.constant(array) for name, array in model.weights.items()}
     return types.SimpleNamespace(

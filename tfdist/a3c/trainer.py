@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tfdist.a3c.config import A3CConfig, PlayingConfig
+from tfdist.a3c.config import A3CConfig, A3CModelConfig
 from tfdist.cluster.groups import Group
 from tfdist.cluster.worker import WorkerContext
 from tfdist.envs.wrappers import normalisation
@@ -52,7 +52,7 @@ class A3CModel(ActorCriticModel):
     """A checkpoint of `tfdist a3c`."""
 
     system = "a3c"
-    config_class = PlayingConfig
+    config_class = A3CModelConfig
 
 
 class A3C(ActorCriticSystem[A3CConfig]):
@@ -98,6 +98,3 @@ class A3C(ActorCriticSystem[A3CConfig]):
         scalars = result["scalars"] | episodes.record(session.state, result["episodes"])
         scalars["train/learning_rate"] = self.scheduled_rate(session.step, session.state)
         return Report(result["steps"], result["steps"], scalars, episodes.progress(session.state))
-
-
-main = A3C.main

@@ -9,7 +9,7 @@ from tfdist.envs.games import atari
 from tfdist.envs.preprocessing import parts, steps
 from tfdist.envs.preprocessing.images import ImageLayout
 from tfdist.envs.preprocessing.steps import Preprocessing
-from tfdist.envs.preprocessing.wrapper import preprocess, preprocessing_of, with_preprocessing
+from tfdist.envs.preprocessing.wrapper import preprocess, with_preprocessing
 from tfdist.envs.wrappers.game_rules import GameRules, numbered_actions
 from tfdist.rl.collector import Collector, Decision, PolicyInput
 from tfdist.rl.distributions import sample
@@ -43,7 +43,7 @@ def make_environment(config: AsyncQConfig, *, training: bool, render_mode: str |
         if palette:
             screen = parts.Part((), atari.screen_shape(env, {}), "uint8", layout=ImageLayout(0, 3, False))
             env, preprocessing = atari.GreyScreen(env), _grey_frames(screen, config)
-        elif image := parts.main_image(env, "bounded_grid" if config.old_reading else "standard"):
+        elif image := parts.main_image(env, config.image_rule or "standard"):
             preprocessing = _grey_frames(image, config)
         else:
             preprocessing = _numbers(env, config)
@@ -59,26 +59,6 @@ def fit_to_environment(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQConfig
         planes=depth // config.history_length,
         num_actions=int(env.action_space.n),
     )
-
-
-def with_reward_bounds(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQConfig:
-    """Clipping lets one learning rate serve all Atari games. In any other task it would change which policy is best."""
-    clips = env.has_wrapper_attr("ale") and config.clip_rewards is not False
-    return config if clips else config.with_defaults(min_reward=None, max_reward=None)
-
-
-def with_suitable_defaults(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQConfig:
-    """For a new run, replaces those defaults of the original that only suit Atari's screens."""
-    if config.atari_protocol or not atari.can_idle(env):
-        config = config.with_defaults(random_start=0)
-    if config.algorithm == "pqn":
-        config = config.with_defaults(layer_norm=True, initializer="he")
-    if not config.images:
-        config = config.with_defaults(initializer="he")
-    read, (*frame_steps, _) = preprocessing_of(env)
-    if not read[0].image or read[0].image.frames:  # A vector needs no history, and a stack brings its own.
-        config = config.with_defaults(history_length=1)
-    return config.replace(**Preprocessing(read, [*frame_steps, steps.Stack(config.history_length)]).as_settings())
 
 
 def measure_background(config: AsyncQConfig) -> np.ndarray:
@@ -113,5 +93,5 @@ def _numbers(env: gymnasium.Env, config: AsyncQConfig) -> Preprocessing:
     """Bytes, such as an Atari game's memory, are scaled to 0 to 1. A user's torso gets them whole: they may be ids."""
     space = env.observation_space
     are_bytes = space.dtype == np.uint8 and np.all(getattr(space, "high", 0) == 255)
-    scale = [steps.Scale(255)] if are_bytes and (config.old_torso or not config.network) else []
+    scale = [steps.Scale(255)] if are_bytes and (config.scale_integers or not config.network) else []
     return Preprocessing(parts.all_as_numbers(env), [steps.Flatten(), *scale, steps.Stack(config.history_length)])

@@ -23,6 +23,7 @@ from tfdist.rl.collector import Decision, PolicyInput
 from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.model import Model, Serving, Trial
 from tfdist.rl.preprocessing import preprocess, state_size
+from tfdist.settings import Sources
 
 
 class AsyncQModel(Model[AsyncQConfig]):
@@ -32,10 +33,14 @@ class AsyncQModel(Model[AsyncQConfig]):
     config_class = AsyncQConfig
 
     def __init__(self, checkpoint: Checkpoint, config: AsyncQConfig) -> None:
-        super().__init__(checkpoint, checkpoints.fit_to_checkpoint(config, checkpoint))
+        super().__init__(checkpoint, config)
         self._network = make_network(self.config)
         self._weights = checkpoint.take(self._network.blank_weights())
         self._states = tf.TensorSpec([None, *self.config.state_shape], tf.uint8 if self.config.images else tf.float32)
+
+    @classmethod
+    def derive(cls, config: AsyncQConfig, checkpoint: Checkpoint, sources: Sources[AsyncQConfig]) -> AsyncQConfig:
+        return checkpoints.fit_to_checkpoint(config, checkpoint, sources)
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
@@ -68,9 +73,7 @@ class AsyncQModel(Model[AsyncQConfig]):
         return _facts(checkpoint, config, torsos.stored_size(checkpoint.arrays, (f"{SCOPE}/",)))
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
-        config = self.config.overridden(env_name=trial.env_name or self.config.env_name)
-        config = config.inherit(self.checkpoint.settings, same_run=True)
-        return evaluation.summarise(list(self.play(config, trial)), config.env_name)
+        return evaluation.summarise(list(self.play(self.config, trial)), self.config.env_name)
 
     def serving(self) -> Serving:
         return Serving(

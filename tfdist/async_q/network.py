@@ -132,7 +132,7 @@ def make_network(config: AsyncQConfig) -> QNetwork:
 def _own_torso(config: AsyncQConfig) -> Torso:
     shape = config.state_shape
     space = spaces.Box(0, 255, shape) if config.images else spaces.Box(-np.inf, np.inf, (math.prod(shape),))
-    return own_torso(f"{SCOPE}/torso", config.network, space, config.seed, config.old_torso)
+    return own_torso(f"{SCOPE}/torso", config.network, space, config.seed, config.keras_weight_order)
 
 
 def _distance(images: Any, background: Any) -> Any:

@@ -21,7 +21,7 @@ from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam, Optimizer, RMSProp
 from tfdist.rl import episodes
 from tfdist.rl.system import GymnasiumSystem
-from tfdist.training import restoring
+from tfdist.settings import Sources
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.saving import CheckpointSaverHook
@@ -32,19 +32,15 @@ from tfdist.training.train import train
 _MOSTLY_RANDOM = 0.5
 
 
-def main(config: AsyncQConfig, hooks: Sequence[Hook] = ()) -> None:
-    """Trains, or with `--is_train=False` plays."""
+def train_or_play(sources: Sources[AsyncQConfig], hooks: Sequence[Hook] = ()) -> None:
+    """Runs the command. Its `--run_dir` may be any folder above one of the original's nested runs."""
+    config = sources.resolve()
     if not config.is_train:
-        play_mode(config)
+        play_mode(sources)
         return
-    if config.job_name != "ps":
-        if config.run_dir:
-            config = config.replace(run_dir=str(directories.locate(config)))
-        # An environment that cannot work is refused before it has a folder and a cluster. With --init_from, that
-        # checkpoint has a say in which it is.
-        if not config.init_from:
-            environment.make_environment(restoring.preview(AsyncQ, config), training=False).close()
-    train(AsyncQ, config, hooks=hooks)
+    if config.run_dir and config.job_name != "ps":
+        sources = sources.giving(run_dir=str(directories.locate(config)))
+    train(AsyncQ, sources, hooks=hooks)
 
 
 class TargetCopyHook(Hook):
@@ -91,16 +87,24 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
         self.trained = [ONLINE, UNTRAINED] if config.network and make_network(config).untrained else [ONLINE]
 
     @classmethod
-    def configure(cls, config: AsyncQConfig, checkpoint: Checkpoint | None) -> AsyncQConfig:
+    def check(cls, config: AsyncQConfig) -> None:
+        if not config.init_from:  # That checkpoint would have a say in which environment it is.
+            environment.make_environment(config, training=False).close()
+
+    @classmethod
+    def derive(
+        cls, config: AsyncQConfig, checkpoint: Checkpoint | None, sources: Sources[AsyncQConfig]
+    ) -> AsyncQConfig:
         if checkpoint is not None:
-            config = checkpoints.fit_to_checkpoint(config, checkpoint)
+            config = checkpoints.fit_to_checkpoint(config, checkpoint, sources)
         with environment.make_environment(config, training=False) as env:
-            config = environment.with_reward_bounds(environment.fit_to_environment(config, env), env)
-            if checkpoint is None:
-                config = environment.with_suitable_defaults(config, env)
+            config = environment.fit_to_environment(config, env)
+            config = defaults.for_environment(config, env, sources, is_new=checkpoint is None)
             log.info(describe_reading(env, config.state_shape))
         # A run that the original began stores no settings, and goes on with the original's schedules and optimiser.
-        config = defaults.with_recipe(config, follow_budget=checkpoint is None or checkpoint.command is not None)
+        config = defaults.with_recipe(
+            config, sources, follow_budget=checkpoint is None or checkpoint.command is not None
+        )
         defaults.warn_of_long_schedules(config)
         return config
 

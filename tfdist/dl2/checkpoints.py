@@ -14,7 +14,7 @@ from tfdist.dl2.simulator.settings import MAX_WINDOW
 from tfdist.dl2.simulator.traces import Trace
 from tfdist.errors import UserError
 from tfdist.jobs.validation import BEST, read_best
-from tfdist.settings.reading import ReadingSettings
+from tfdist.settings import ReadingSettings, Sources
 
 COMMAND = "dl2"
 
@@ -47,11 +47,11 @@ def load_network(path: str, scope: str, settings: ReadingSettings) -> Checkpoint
     return using(checkpoint, [scope])
 
 
-def adopt(settings: AnySettings, checkpoint: Checkpoint) -> AnySettings:
+def adopt(settings: AnySettings, checkpoint: Checkpoint, sources: Sources[AnySettings]) -> AnySettings:
     """Resolved settings, with the checkpoint's window, inputs and network wherever the user left them open."""
     if checkpoint.command != COMMAND:
-        return fitted(settings, checkpoint.arrays, POLICY if holds(checkpoint, POLICY) else VALUE)
-    return settings.inherit(policy_settings(checkpoint))
+        return fitted(settings, checkpoint.arrays, POLICY if holds(checkpoint, POLICY) else VALUE, sources)
+    return settings.replace(**sources.over(policy_settings(checkpoint)).stored)
 
 
 def policy_settings(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -62,19 +62,19 @@ def policy_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     return settings
 
 
-def widened(settings: AnySettings, traces: Sequence[Trace]) -> AnySettings:
-    """A bidding network fits any window, so let it see every job."""
-    if not settings.bidding or "sched_window_size" in settings.given:
-        return settings
-    return settings.replace(sched_window_size=min(max(map(len, traces)), MAX_WINDOW))
+def widest_window(traces: Sequence[Trace]) -> int:
+    """A bidding network fits any window, and with this one it sees every job."""
+    return min(max(map(len, traces)), MAX_WINDOW)
 
 
 def load_policy(
-    path: str, settings: TraceComparisonConfig, traces: Sequence[Trace]
+    path: str, settings: TraceComparisonConfig, traces: Sequence[Trace], sources: Sources[TraceComparisonConfig]
 ) -> tuple[TraceComparisonConfig, dict[str, np.ndarray]]:
     """A policy's weights, and the settings under which it plays `traces`."""
     checkpoint = load_network(path, POLICY, settings)
-    settings = widened(adopt(settings, checkpoint), traces)
+    settings = adopt(settings, checkpoint, sources)
+    if settings.bidding:
+        settings = sources.fill(settings, sched_window_size=widest_window(traces))
     weights = network_of(settings).take(checkpoint)
     checkpoint.require_all_used(weights)
     log.info(f"Loaded {checkpoint.path}.")

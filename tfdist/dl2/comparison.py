@@ -15,6 +15,7 @@ from tfdist.dl2.simulator.traces import Trace, generate_traces
 from tfdist.errors import UserError
 from tfdist.jobs.comparison import JobColumns, SchedulerComparison, SchedulerResult, format_table
 from tfdist.jobs.simulation import UnfinishedError
+from tfdist.settings import Sources
 
 _MAX_GENERATED_JOBS = 10 * MAX_JOBS
 # The heading and format of each figure after the JCT.
@@ -27,9 +28,10 @@ _COLUMNS = {
 }
 
 
-def compare(config: TraceComparisonConfig) -> SchedulerComparison:
+def compare(sources: Sources[TraceComparisonConfig]) -> SchedulerComparison:
     """The heuristics and the policy, on `--trace` or on generated traces."""
-    settings = config.with_defaults(max_ts_len=MAX_SLOTS).resolved()
+    config = sources.resolve()
+    settings = sources.fill(config, max_ts_len=MAX_SLOTS).resolved(sources)
     if config.trace is not None:
         from tfdist.dl2.simulator.trace_file import read_trace  # Only a file needs pandas.
 
@@ -43,7 +45,7 @@ def compare(config: TraceComparisonConfig) -> SchedulerComparison:
     if settings.checkpoint is not None:
         from tfdist.dl2.checkpoints import load_policy  # Only a checkpoint needs TensorFlow.
 
-        settings, weights = load_policy(settings.checkpoint, settings, list(traces.values()))
+        settings, weights = load_policy(settings.checkpoint, settings, list(traces.values()), sources)
     outcomes, failures = _play(settings, list(traces.values()), weights)
 
     results = {

@@ -9,9 +9,8 @@ from typing import Any, Self
 from tfdist.console import log
 from tfdist.dl2.simulator.settings import HEURISTICS, SimulatorSettings, WindowSettings
 from tfdist.errors import UserError
-from tfdist.settings import flag
+from tfdist.settings import ReadingSettings, Sources, flag
 from tfdist.settings.fields import shell_flags
-from tfdist.settings.reading import ReadingSettings
 from tfdist.training.config import Places, TrainingConfig
 
 POLICY, VALUE = "policy_net", "value_net"
@@ -24,6 +23,8 @@ _TRAINING_WINDOW_OF_BIDDERS = 128
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PolicySettings(WindowSettings):
     """The network, and how an action is picked from its output."""
+
+    constants_files = ("parameters.py", "rl_model.config", "sl_model.config")
 
     num_fcn_layers: int = flag(2, "Hidden layers.", minimum=1, maximum=16, sticky=True)
     num_neurons_per_fcn: int | None = flag(
@@ -59,8 +60,8 @@ class PolicySettings(WindowSettings):
                 log.info(f"{name.upper()} is Ali_Trace, which DL2's authors never released. Using {values[name]}.")
         return values
 
-    def resolved(self) -> Self:
-        settings = super().resolved()
+    def resolved(self, sources: Sources[Self]) -> Self:
+        settings = super().resolved(sources)
         if self.nn_shortcut_conn and not self.job_central_representation:
             raise UserError("--nn_shortcut_conn needs --job_central_representation.")
         if self.attribute_central_representation and self.unary_inputs:
@@ -74,7 +75,7 @@ class PolicySettings(WindowSettings):
             raise UserError(
                 f"--bidding needs --skip_ts, --zero_padding, and {', '.join(sorted(needed))} in --inputs_gate."
             )
-        return settings.with_defaults(sched_window_size=min(settings.tot_num_jobs, _TRAINING_WINDOW_OF_BIDDERS))
+        return sources.fill(settings, sched_window_size=min(settings.tot_num_jobs, _TRAINING_WINDOW_OF_BIDDERS))
 
     @property
     def hidden_units(self) -> int:
@@ -86,7 +87,7 @@ class PolicySettings(WindowSettings):
 # PPO's ratio assumes that the policy drew the actions, and that every sample is replayed as often. Both break that.
 _OFF_WHEN_CORRECTED = ("inject_samples", "priority_replay")
 _SL_STEPS = 100000
-_SL_DEFAULTS = {
+_SL_DEFAULTS: dict[str, Any] = {
     "learning_rate": 0.005,
     "checkpoint_interval": 100,
     "val_interval": 50,
@@ -194,19 +195,20 @@ class LearningSettings(PolicySettings):
         # The file is meant for the actor-critic even if it names only the cluster. A learner's flag says so.
         return {"value_net": True} | values if values.keys() & cls.spellings().keys() else values
 
-    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
-        names, imitated = super().outdated(stored), stored.get("training_mode") == "SL"
+    @classmethod
+    def outdated(cls, stored: Mapping[str, Any], changed: Mapping[str, Any]) -> set[str]:
+        names, imitated = super().outdated(stored, changed), stored.get("training_mode") == "SL"
         if imitated:
             names.update(stored.get("sl_defaults", ()))
         default_budget = _SL_STEPS if imitated else LearningSettings.tot_num_steps
-        if self.changes("training_mode", stored) and stored.get("tot_num_steps") == default_budget:
+        if "training_mode" in changed and stored.get("tot_num_steps") == default_budget:
             names.add("tot_num_steps")
-        if self.changes("corrected", stored) and not stored.get("bidding"):
+        if "corrected" in changed and not stored.get("bidding"):
             names.update(_OFF_WHEN_CORRECTED)
         return names
 
-    def resolved(self) -> Self:
-        settings = super().resolved()
+    def resolved(self, sources: Sources[Self]) -> Self:
+        settings = super().resolved(sources)
         conflicts = {
             "--fix_entropy_weight=false and --epsilon_greedy": not self.fix_entropy_weight and self.epsilon_greedy,
             "--lt_reward_in_ts and --ts_reward_plus_job_reward": self.lt_reward_in_ts
@@ -226,14 +228,14 @@ class LearningSettings(PolicySettings):
             raise UserError(
                 f"--replay_memory_size={self.replay_memory_size} is less than a minibatch of {self.batch_size}."
             )
-        # Checkpoints without `sl_defaults` store RL's default wherever the user chose nothing.
-        unchosen = tuple(name for name in self.sl_defaults if name not in self.given and name not in self.non_default())
-        settings = settings.replace(sl_defaults=unchosen)
+        imitation, chosen = sources.without_stored().fill(self, **_SL_DEFAULTS), self.non_default()
+        unchosen = [name for name in self.sl_defaults if getattr(imitation, name) != getattr(self, name)]
+        settings = settings.replace(sl_defaults=tuple(name for name in unchosen if name not in chosen))
         if self.corrected:
-            settings = settings.with_defaults(**dict.fromkeys(_OFF_WHEN_CORRECTED, False))
+            settings = sources.fill(settings, inject_samples=False, priority_replay=False)
         if self.training_mode == "SL+RL":
-            return settings.with_defaults(sl_steps=max(min(self.sl_steps, self.tot_num_steps // 2), 1))
-        return settings.phase("SL").with_defaults(tot_num_steps=_SL_STEPS) if self.training_mode == "SL" else settings
+            return sources.fill(settings, sl_steps=max(min(self.sl_steps, self.tot_num_steps // 2), 1))
+        return sources.fill(settings.phase("SL"), tot_num_steps=_SL_STEPS) if self.training_mode == "SL" else settings
 
     @property
     def batch_size(self) -> int:
@@ -339,15 +341,12 @@ class DL2Config(LearningSettings, TrainingConfig):
             name = f"{Path(self.experiment_name).name}_{name}"
         return Places(str(Path(self.model_dir, name)), str(Path(self.summary_dir, name)))
 
-    def resolved(self) -> Self:
-        settings = super().resolved()
+    def resolved(self, sources: Sources[Self]) -> Self:
+        settings = super().resolved(sources)
         if self.value_nn_model and not self.has_critic:
             raise UserError("--value_nn_model has no use: these flags train no critic.")
-        if self.randomness and "seed" in self.given:
-            raise UserError("--randomness and --seed exclude each other.")
-        if "seed" in self.given or self.randomness:
-            settings = settings.with_defaults(tf_seed=self.seed)
-        return settings.with_defaults(save_value_model=not self.value_nn_model)
+        settings = sources.fill(settings, when="randomness" if self.randomness else "seed", tf_seed=self.seed)
+        return sources.fill(settings, save_value_model=not self.value_nn_model)
 
     @property
     def validation_seed(self) -> int:
@@ -357,9 +356,20 @@ class DL2Config(LearningSettings, TrainingConfig):
     def comparison_flags(self) -> str:
         """What makes `dl2_compare` use this run's simulator, on traces that played no part in the run."""
         size = {name: getattr(self, name) for name in ("large_scale", "testbed") if name in self.non_default()}
-        usual = SimulatorSettings.of(**size).resolved()
+        usual = SimulatorSettings.complete(**size)
         values = size | {name: ours for name, (_, ours) in usual.differences(self.as_dict()).items()}
         return shell_flags(values | {"seed": (self.validation_seed + 1) % MAX_SEED})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DL2ModelConfig(DL2Config):
+    """What a loaded checkpoint can be told.
+
+    Attributes:
+        widens_window: A bidding policy is evaluated with every job in view, unless `--sched_window_size` is given.
+    """
+
+    widens_window: bool = True
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

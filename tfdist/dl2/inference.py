@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.dl2 import checkpoints
-from tfdist.dl2.config import POLICY, VALUE, DL2Config
+from tfdist.dl2.config import POLICY, VALUE, DL2ModelConfig
 from tfdist.dl2.evaluation import run_policy
 from tfdist.dl2.legacy.checkpoints import step_in_name
 from tfdist.dl2.methods import network_of
@@ -19,22 +19,37 @@ from tfdist.errors import UserError
 from tfdist.nn.layout import Params
 from tfdist.rl import evaluation
 from tfdist.rl.model import Model, Serving, Trial
+from tfdist.settings import Sources
 
 
-class DL2Model(Model[DL2Config]):
+class DL2Model(Model[DL2ModelConfig]):
     """A policy, a critic, or both."""
 
     system = "dl2"
-    config_class = DL2Config
+    config_class = DL2ModelConfig
 
-    def __init__(self, checkpoint: Checkpoint, config: DL2Config) -> None:
-        super().__init__(checkpoint, _completed(config, checkpoint))
+    def __init__(self, checkpoint: Checkpoint, config: DL2ModelConfig) -> None:
+        super().__init__(checkpoint, config)
         scopes = [scope for scope in (POLICY, VALUE) if checkpoints.holds(checkpoint, scope)]
         self._networks = {scope: network_of(self.config, scope) for scope in scopes}
         self._weights: dict[str, np.ndarray] = {}
         for network in self._networks.values():
             self._weights |= network.take(checkpoint)
         checkpoints.using(checkpoint, scopes).require_all_used(self._weights)
+
+    @classmethod
+    def derive(cls, config: DL2ModelConfig, checkpoint: Checkpoint, sources: Sources[DL2ModelConfig]) -> DL2ModelConfig:
+        config = sources.fill(config.resolved(sources), when="sched_window_size", widens_window=False)
+        if checkpoint.command:  # Imitation shuffles the columns to learn from them; a policy plays them in order.
+            return config.replace(job_order_shuffle=False) if "job_order_shuffle" in config.sl_defaults else config
+        config = checkpoints.adopt(config, checkpoint, sources)
+        # A window of 20 tells that the original trained on its small cluster.
+        if (
+            config.sched_window_size == 20
+            and (small := sources.fill(config, unless=SIZE_FLAGS, large_scale=False)) != config
+        ):
+            return checkpoints.adopt(small.resolved(sources), checkpoint, sources)
+        return config
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
@@ -67,14 +82,14 @@ class DL2Model(Model[DL2Config]):
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
         """An episode is a generated trace, and its return the mean reward of a slot: the sum is the number of jobs."""
-        if trial.record or trial.env_name or trial.difficulty is not None:
-            raise UserError("DL2 has no --video, --env_name or --difficulty. tfdist dl2_compare --plot draws its work.")
+        if trial.record or trial.difficulty is not None:
+            raise UserError("DL2 has no --video or --difficulty. tfdist dl2_compare --plot draws its work.")
         if POLICY not in self._networks:
             raise UserError(f"{self.checkpoint.path} is a critic, which cannot schedule. Name a policy's checkpoint.")
         traces = generate_traces(self.config, trial.seed, trial.episodes or 10)
-        settings = checkpoints.widened(self.config, traces).replace(
-            max_ts_len=trial.max_steps or self.config.max_ts_len
-        )
+        settings = self.config.replace(max_ts_len=trial.max_steps or self.config.max_ts_len)
+        if settings.bidding and settings.widens_window:
+            settings = settings.replace(sched_window_size=checkpoints.widest_window(traces))
         outcomes = run_policy(settings, self._weights, traces, trial.seed)  # A trace that does not end is an error.
         rows = [(outcome.reward, len(outcome.slots), False) for outcome in outcomes]
         return evaluation.summarise(rows, "tfdist/ClusterScheduling-v0", **mean_figures(outcomes))
@@ -89,16 +104,3 @@ class DL2Model(Model[DL2Config]):
         if VALUE in self._networks:
             outputs["values"] = self._networks[VALUE].values(weights, states)[:, None]
         return outputs
-
-
-def _completed(config: DL2Config, checkpoint: Checkpoint) -> DL2Config:
-    """Fills in what neither the flags nor the checkpoint's settings say."""
-    if checkpoint.command is None:
-        config = checkpoints.adopt(config.resolved(), checkpoint)
-        # The original's window tells its preset.
-        if config.sched_window_size == 20 and not config.given.intersection(SIZE_FLAGS):
-            return checkpoints.adopt(config.replace(large_scale=False).resolved(), checkpoint)
-        return config
-    config = config.resolved()
-    # Imitation shuffles the columns to learn from them; a policy plays them in order.
-    return config.replace(job_order_shuffle=False) if "job_order_shuffle" in config.sl_defaults else config

@@ -28,6 +28,7 @@ from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam, RMSProp
 from tfdist.rl import episodes
 from tfdist.rl.system import ModelSystem
+from tfdist.settings import Sources
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.saving import CheckpointSaverHook
@@ -43,6 +44,13 @@ class DL2(ModelSystem[DL2Config]):
     model_class = DL2Model
     worker_class = DL2Worker
     summary_secs = 0.0  # Each exchange has a line of its own, so that no figure is averaged into a later one.
+    state_types = ModelSystem.state_types | {
+        "recent_returns": list[Any],  # Released runs on the general cluster have a list for each step.
+        "validation_jct": float,
+        **dict.fromkeys(["SL_episodes", "RL_episodes"], int),
+        "dl2_log_lengths": dict[str, int],
+        "dl2_saved": dict[str, list[int]],
+    }
 
     def __init__(self, config: DL2Config) -> None:
         super().__init__(config)
@@ -61,24 +69,25 @@ class DL2(ModelSystem[DL2Config]):
         return first.replace(arrays=arrays, settings=checkpoints.policy_settings(first))
 
     @classmethod
-    def configure(cls, config: DL2Config, checkpoint: Checkpoint | None) -> DL2Config:
+    def derive(cls, config: DL2Config, checkpoint: Checkpoint | None, sources: Sources[DL2Config]) -> DL2Config:
         if checkpoint:
             checkpoints.refuse_general(checkpoint)
-        if checkpoint and checkpoint.command and config.changes("bidding", checkpoint.settings):
+        if checkpoint and checkpoint.command and config.bidding != checkpoint.settings.get("bidding"):
             raise UserError(
                 f"{checkpoint.path} was trained with --bidding={not config.bidding}, and the other learner cannot go "
                 "on from it. Start afresh, in another --run_dir."
             )
-        config = with_default_learner(config, checkpoint)
+        sources = with_default_learner(config, checkpoint, sources)
+        config = sources.resolve()
         cluster = spec.resolve(config)
-        config = config.with_defaults(num_agents=len(cluster.workers) if cluster else config.num_threads or 1)
-        if config.randomness and "seed" in config.inherited:  # A run draws once.
-            config = config.replace(randomness=False, given=config.given - {"randomness"})
-        if config.randomness:
-            config = config.replace(seed=secrets.randbits(32))
-        config = config.resolved()
+        config = sources.fill(config, num_agents=len(cluster.workers) if cluster else config.num_threads or 1)
+        if config.randomness:  # A run draws its seed once, and a resume keeps the stored one.
+            sources.refuse(["seed"], "and --randomness exclude each other.")
+            drawn = sources.fill(config, seed=secrets.randbits(32))
+            config = drawn.replace(randomness=drawn != config)
+        config = config.resolved(sources)
         if checkpoint and checkpoint.command is None and not config.bidding:
-            return checkpoints.adopt(config, checkpoint)
+            return checkpoints.adopt(config, checkpoint, sources)
         return config
 
     @classmethod

@@ -92,7 +92,7 @@ def make_env(
         screen = atari.screen_shape(env, spec.kwargs | settings.env_arguments()) if prepare and not wrappers else ()
         env = Checked(key_order.in_order(env, settings.observation_keys), name, screen)
         env = masks.with_masks_in_info(scores.with_own_score(env), settings.use_action_mask)
-        if ":" in getattr(settings, "network", "") and not settings.old_torso:
+        if ":" in getattr(settings, "network", "") and not settings.scale_integers:
             env = with_exact_integers(env, name)
     clip = settings.atari_protocol if settings.clip_rewards is None else settings.clip_rewards
     lives = settings.atari_protocol if settings.episodic_life is None else settings.episodic_life

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tfdist.checkpoint import Checkpoint, finding, reading
-from tfdist.settings.reading import ReadingSettings
+from tfdist.checkpoint import Checkpoint, paths, reader
+from tfdist.settings import ReadingSettings
 from tfdist.training.hooks.best import KeepBestHook, comparable
 from tfdist.training.session import Session
 from tfdist.training.system import Report
@@ -19,11 +19,11 @@ JCT = "validation_jct"
 
 def read_best(path: str, settings: ReadingSettings, avoid: str | tuple[str, ...] = ()) -> Checkpoint:
     """Reads a checkpoint. A folder means its best, or else its newest whose name does not start with `avoid`."""
-    prefixes = finding.find(path)
+    prefixes = paths.find(path)
     if Path(path).expanduser().is_dir():
         best = [prefix for prefix in prefixes if prefix.name == BEST]
         prefixes = best or [prefix for prefix in prefixes if not prefix.name.startswith(avoid)] or prefixes
-    return reading.read_first(prefixes).read_as(settings.rename, settings.ignore_unused)
+    return reader.read_first(prefixes).read_as(settings.rename, settings.ignore_unused)
 
 
 class BestJCTHook(KeepBestHook, abc.ABC):

@@ -17,7 +17,7 @@ from tfdist.envs.wrappers import normalisation
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.optimizers import Adam
 from tfdist.nn.torso import SideEffects
-from tfdist.ppo.config import GymConfig, PlayingConfig
+from tfdist.ppo.config import PPOConfig, PPOModelConfig
 from tfdist.rl import data_parallel, episodes
 from tfdist.rl.actor_critic import moments
 from tfdist.rl.actor_critic.inference import ActorCriticModel
@@ -32,10 +32,10 @@ from tfdist.training.system import Report
 _MOST_STEPS_PER_CALL = 64
 
 
-class PPOWorker(ActorCriticWorker[GymConfig]):
+class PPOWorker(ActorCriticWorker[PPOConfig]):
     """Holds its share of the environments, and does an iteration's update or its part of it."""
 
-    def __init__(self, config: GymConfig, context: WorkerContext, system: ActorCriticSystem[GymConfig]) -> None:
+    def __init__(self, config: PPOConfig, context: WorkerContext, system: ActorCriticSystem[PPOConfig]) -> None:
         super().__init__(config, context, system)
         self.add_envs(math.ceil(config.num_envs / context.count))
         self.sequence_length = length = config.whole_steps
@@ -143,24 +143,24 @@ class PPOModel(ActorCriticModel):
     """A checkpoint of `tfdist ppo`."""
 
     system = "ppo"
-    config_class = PlayingConfig
+    config_class = PPOModelConfig
 
 
-class PPO(ActorCriticSystem[GymConfig]):
+class PPO(ActorCriticSystem[PPOConfig]):
     """Synchronous: every update learns from one rollout of all the environments."""
 
     name = "ppo"
-    config_class = GymConfig
+    config_class = PPOConfig
     worker_class = PPOWorker
     model_class = PPOModel
     summary_secs = 0.0
 
-    def __init__(self, config: GymConfig) -> None:
+    def __init__(self, config: PPOConfig) -> None:
         super().__init__(config)
         self._learners: str | None = None
 
     @classmethod
-    def trained_group(cls, config: GymConfig, weights: Arrays) -> Group:
+    def trained_group(cls, config: PPOConfig, weights: Arrays) -> Group:
         return Group(WEIGHTS, weights, Adam(epsilon=config.adam_epsilon))
 
     def loss(self, batch: Params, new: Prediction) -> tuple[tf.Tensor, Params]:
@@ -214,6 +214,3 @@ def sequence_batches(
 def possible_learners(learners: str, network: ActorCritic) -> str:
     """The flag `--learners`. A torso with batch normalisation has to see each minibatch whole, on one worker."""
     return "one" if learners != "overlap" and network.torso and network.torso.mixes_rows else learners
-
-
-main = PPO.main

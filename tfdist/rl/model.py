@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -16,7 +16,7 @@ from tfdist.envs.wrappers import normalisation
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
 from tfdist.rl.acting import Acting
-from tfdist.settings import Settings
+from tfdist.settings import Settings, Sources
 
 C = TypeVar("C", bound=Settings)
 
@@ -34,7 +34,6 @@ class Trial:
     episodes: int | None = None
     seed: int = 0
     max_steps: int | None = None
-    env_name: str | None = None
     difficulty: int | None = None
     record: Callable[[np.ndarray], None] | None = None
 
@@ -52,9 +51,9 @@ class Model(abc.ABC, Generic[C]):
     """One system's reading of a checkpoint, old or new. Each has a `predict` for its own inputs.
 
     Attributes:
-        system: `async_q`, `unreal`, `ppo` or `dl2`.
+        system: The name of its kind, such as `ppo` or `thought_sc2`.
         checkpoint: What was loaded.
-        config: The stored settings, or the original's defaults, under those that the caller gave (`config.given`).
+        config: The stored settings, or the original's defaults, under those that the caller gave.
         statistics: Those of the normalising wrappers that it was trained under.
     """
 
@@ -65,6 +64,22 @@ class Model(abc.ABC, Generic[C]):
         self.checkpoint = checkpoint
         self.config = config
         self.statistics = normalisation.from_arrays(checkpoint.arrays)
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, sources: Sources[C]) -> Self:
+        """The model of a checkpoint, with the given settings over the stored ones."""
+        return cls(checkpoint, cls.settings_for(checkpoint, sources))
+
+    @classmethod
+    def settings_for(cls, checkpoint: Checkpoint, sources: Sources[C]) -> C:
+        """The settings that `load` builds it with."""
+        sources = sources.over(checkpoint.settings, same_run=True)
+        return cls.derive(sources.resolve(), checkpoint, sources)
+
+    @classmethod
+    def derive(cls, config: C, checkpoint: Checkpoint, sources: Sources[C]) -> C:
+        """Fills in, by `sources.fill`, what an original's checkpoint tells only by its names and shapes."""
+        return config
 
     @classmethod
     @abc.abstractmethod

@@ -12,6 +12,7 @@ from tfdist.envs.wrappers import normalisation
 from tfdist.nn.layout import Arrays
 from tfdist.nn.network import Layer, substituting
 from tfdist.rl.model import MASK_SIZES, Model, Trial
+from tfdist.settings import Sources
 from tfdist.training.session import Session
 from tfdist.training.system import C, System
 
@@ -29,6 +30,7 @@ class ModelSystem(System[C]):
     """
 
     model_class: ClassVar[type[Model[Any]]]
+    state_types: ClassVar[dict[str, Any]] = {"episodes": int, "recent_returns": list[float]}
 
     @classmethod
     def evaluate(
@@ -56,8 +58,8 @@ class ModelSystem(System[C]):
 
     @classmethod
     def _model(cls, checkpoint: Checkpoint) -> Model[Any]:
-        config = cls.model_class.config_class(trust_code=True)  # The checkpoint is the running trainer's own.
-        return cls.model_class(checkpoint, config.inherit(checkpoint.settings, same_run=True))
+        trusting = Sources(cls.model_class.config_class, {"trust_code": True})  # The checkpoint is this run's own.
+        return cls.model_class.load(checkpoint, trusting)
 
 
 class GymnasiumSystem(ModelSystem[C]):

@@ -4,8 +4,7 @@ import dataclasses
 from typing import Self
 
 from tfdist.scheduler.simulator.settings import ELASTIC, MAX_JOBS, RIGID, WorkloadSettings
-from tfdist.settings import flag
-from tfdist.settings.reading import ReadingSettings
+from tfdist.settings import ReadingSettings, Sources, flag
 from tfdist.training.config import Places, TrainingConfig
 
 _STEPS = {"SL": 400, "RL": 600, "SL+RL": 1000}
@@ -54,10 +53,10 @@ class SchedulerConfig(PolicySearchSettings, TrainingConfig):
     def default_places(self, command: str) -> Places:
         return super().default_places(f"{command}_workload")
 
-    def resolved(self) -> Self:
+    def resolved(self, sources: Sources[Self]) -> Self:
         """Fills in the defaults that depend on other flags."""
-        config = self.with_defaults(tot_num_steps=_STEPS[self.training_mode])
-        config = config.with_defaults(sl_steps=max(min(_STEPS["SL"], config.tot_num_steps // 2), 1))
+        config = sources.fill(self, tot_num_steps=_STEPS[self.training_mode])
+        config = sources.fill(config, sl_steps=max(min(_STEPS["SL"], config.tot_num_steps // 2), 1))
         return config.replace(general_cluster=True)
 
     @property

@@ -70,7 +70,7 @@ class SchedulerModel(Model[SchedulerConfig]):
     config_class = SchedulerConfig
 
     def __init__(self, checkpoint: Checkpoint, config: SchedulerConfig) -> None:
-        super().__init__(checkpoint, config.resolved())
+        super().__init__(checkpoint, config)
         self._network = JobNetwork(self.config.blind, self.config.num_neurons_per_fcn)
         self._weights = _weights_of(checkpoint, self.config)
 
@@ -95,9 +95,9 @@ class SchedulerModel(Model[SchedulerConfig]):
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
         """An episode is a workload, its return minus the hours of all JCTs, and its length its rounds."""
-        if trial.record or trial.env_name or trial.difficulty is not None or trial.max_steps:
+        if trial.record or trial.difficulty is not None or trial.max_steps:
             raise UserError(
-                "DL2 has no --video, --env_name or --difficulty, and plays each --workload to its end. "
+                "DL2 has no --video or --difficulty, and plays each --workload to its end. "
                 "tfdist dl2_compare --plot draws its work."
             )
         config = self.config

@@ -25,6 +25,7 @@ from tfdist.scheduler.simulator.settings import GENERATED, WorkloadSettings
 from tfdist.scheduler.simulator.simulation import simulate
 from tfdist.scheduler.worker import Episode, SchedulerWorker, as_episode
 from tfdist.scheduler.workloads.workload import Workload
+from tfdist.settings import Sources
 from tfdist.settings.fields import shell_flags
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.saving import CheckpointSaverHook
@@ -43,6 +44,7 @@ class SchedulerTrainer(ModelSystem[SchedulerConfig]):
     model_class = SchedulerModel
     worker_class = SchedulerWorker
     summary_secs = 0.0  # Each step has a line of its own, so that no figure is averaged into a later one.
+    state_types = ModelSystem.state_types | {"recent_returns": list[Any], "validation_jct": float}
 
     def __init__(self, config: SchedulerConfig) -> None:
         super().__init__(config)
@@ -56,11 +58,13 @@ class SchedulerTrainer(ModelSystem[SchedulerConfig]):
         return read_best(config.policy_nn_model, config) if config.policy_nn_model else None
 
     @classmethod
-    def configure(cls, config: SchedulerConfig, checkpoint: Checkpoint | None) -> SchedulerConfig:
+    def derive(
+        cls, config: SchedulerConfig, checkpoint: Checkpoint | None, sources: Sources[SchedulerConfig]
+    ) -> SchedulerConfig:
         if checkpoint:
             require_general(checkpoint)
         # A policy that has been trained has nothing to gain from imitation.
-        config = config.with_defaults(training_mode="RL" if checkpoint else "SL+RL").resolved()
+        config = sources.fill(config, training_mode="RL" if checkpoint else "SL+RL").resolved(sources)
         if config.generates:
             return config
         files = {name: getattr(config, name) for name in ("workload", "throughputs")}

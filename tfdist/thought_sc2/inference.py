@@ -21,12 +21,13 @@ from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation
 from tfdist.rl.acting import Acting, one_choice
 from tfdist.rl.model import Model, Serving, Trial
+from tfdist.settings import Sources
 from tfdist.thought_sc2 import network
 from tfdist.thought_sc2.config import ThoughtGameConfig
 from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.rollouts import Played, Series, play_batch
 from tfdist.thought_sc2.source_game import arenas
-from tfdist.thought_sc2.source_game.config import ModelConfig, SourceGameConfig
+from tfdist.thought_sc2.source_game.config import SourceGameConfig, ThoughtModelConfig
 
 _NEVER = 1e-30  # Added to the probabilities, so that their logarithms are finite.
 _DEFAULT_GAMES = 1000
@@ -36,19 +37,26 @@ _DEFAULT_SLOW_GAMES = 10
 _SLOW_GAMES_AT_ONCE = 20
 
 
-class ThoughtModel(Model[ModelConfig]):
+class ThoughtModel(Model[ThoughtModelConfig]):
     """A checkpoint's policy and value network, with batch norm's moving statistics."""
 
-    system = "ppo"
-    config_class = ModelConfig
+    system = "thought_sc2"
+    config_class = ThoughtModelConfig
 
-    def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
-        modern = checkpoints.modernise(checkpoint)
-        super().__init__(checkpoint, checkpoints.match(config, modern))
-        # Only source_game stores where it trained. Any other checkpoint gets the simplest game that fits it.
-        self.config = self.config.with_defaults(env_name=STAND_IN if self._is_extended else arenas.THOUGHT_GAME)
-        self._weights = modern.take(network.initial_weights(self.config))
+    def __init__(self, checkpoint: Checkpoint, config: ThoughtModelConfig) -> None:
+        super().__init__(checkpoint, config)
+        self._weights = checkpoints.modernise(checkpoint).take(network.initial_weights(self.config))
         self._network = network.make_network(self.config)
+
+    @classmethod
+    def derive(
+        cls, config: ThoughtModelConfig, checkpoint: Checkpoint, sources: Sources[ThoughtModelConfig]
+    ) -> ThoughtModelConfig:
+        config = checkpoints.match(config, checkpoint, sources)
+        config = sources.fill(config, when="max_agent_steps", other_game_steps=config.max_agent_steps)
+        # Only source_game stores where it trained. Any other checkpoint gets the simplest game that fits it.
+        is_extended = config.ob_space_add or config.act_space_add
+        return sources.fill(config, env_name=STAND_IN if is_extended else arenas.THOUGHT_GAME)
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
@@ -84,7 +92,7 @@ class ThoughtModel(Model[ModelConfig]):
     def evaluate(self, trial: Trial) -> dict[str, Any]:
         if trial.record:
             raise UserError("--video: Thought-SC2's games have no images. For StarCraft II, use --save_replay.")
-        env_name = trial.env_name or self.config.env_name
+        env_name = self.config.env_name
         if find_spec(env_name).id == arenas.THOUGHT_GAME and not (self._is_extended or self.config.alters_env):
             return self._play_thought_game(trial)
         return self._play_source_game(trial, env_name)
@@ -115,8 +123,8 @@ class ThoughtModel(Model[ModelConfig]):
 
     def _step_limit(self, command: str, default: int) -> int:
         """A stored `max_agent_steps` holds in its own trainer's game, and a given one in both."""
-        holds = self.checkpoint.command == command or "max_agent_steps" in self.config.given
-        return self.config.max_agent_steps if holds else default
+        config = self.config
+        return config.max_agent_steps if self.checkpoint.command == command else config.other_game_steps or default
 
     def _play_thought_game(self, trial: Trial) -> dict[str, Any]:
         self.config.require_protoss(arenas.THOUGHT_GAME)
@@ -133,10 +141,7 @@ class ThoughtModel(Model[ModelConfig]):
         if trial.difficulty and not has_levels:
             raise UserError(f"--difficulty does not reach {env_name}; choose its level with --env_kwargs")
         quick = env_id == STAND_IN and not self.config.add_image
-        keeps_arguments = env_name == self.config.env_name or "env_kwargs" not in self.config.inherited
         config = self.config.replace(
-            env_name=env_name,
-            env_kwargs=self.config.env_kwargs if keeps_arguments else "",
             difficulty=str(trial.difficulty or self.config.difficulty),
             max_agent_steps=self._step_limit("source_game", SourceGameConfig.max_agent_steps),
             num_for_update=trial.episodes or _DEFAULT_SLOW_GAMES,

@@ -10,6 +10,7 @@ from tfdist.console import show
 from tfdist.envs.thought_game.games import Games
 from tfdist.envs.thought_game.rules import HARDEST_LEVEL
 from tfdist.errors import UserError
+from tfdist.settings import Sources
 from tfdist.thought_sc2.config import ThoughtGameConfig
 from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.legacy.console import WIN_RATE_TAG, IterationLogHook
@@ -19,7 +20,6 @@ from tfdist.thought_sc2.worker import AgentWorker
 from tfdist.training.hooks import Hook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
-from tfdist.training.train import train
 
 
 class ThoughtGameWorker(AgentWorker[ThoughtGameConfig]):
@@ -59,16 +59,18 @@ class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
 
     @classmethod
     def warm_start(cls, config: ThoughtGameConfig) -> Checkpoint | None:
-        return checkpoints.load_restored(config, default="./model/20190121-210229_mini/")
+        return checkpoints.load_restored(config)
 
     @classmethod
-    def configure(cls, config: ThoughtGameConfig, checkpoint: Checkpoint | None) -> ThoughtGameConfig:
+    def derive(
+        cls, config: ThoughtGameConfig, checkpoint: Checkpoint | None, sources: Sources[ThoughtGameConfig]
+    ) -> ThoughtGameConfig:
         if config.debug_mode:
             limit = ThoughtGameConfig.max_agent_steps
             config = config.replace(parallel=1, thread_num=1, num_for_update=1, train_iters=1, max_agent_steps=limit)
         if checkpoint is None:
             return config
-        config = checkpoints.match(config, checkpoints.modernise(checkpoint))
+        config = checkpoints.match(config, checkpoint, sources)
         config.require_protoss("the thought game")
         if config.ob_space_add or config.act_space_add:
             raise UserError(f"{checkpoint.path} has the real game's added inputs or actions; train it with source_game")
@@ -92,8 +94,3 @@ class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
 
     def evaluation_command(self, run_dir: str) -> str:
         return f"tfdist evaluate {run_dir} --difficulty=7"
-
-
-def main(config: ThoughtGameConfig, hooks: Sequence[Hook] = ()) -> None:
-    """Runs the command."""
-    train(ThoughtGame, config, hooks=hooks)

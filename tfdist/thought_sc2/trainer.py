@@ -34,6 +34,12 @@ class AgentTrainer(ModelSystem[C]):
 
     iterations = True
     model_class = ThoughtModel
+    state_types = ModelSystem.state_types | {
+        **dict.fromkeys(["games", "minibatches", "difficulty"], int),
+        "tally": tuple[float, float, float, float],
+        "win_rates": {"best": float, "last": float, "sum": float},
+        "best": list[float],
+    }
 
     def __init__(self, config: C) -> None:
         super().__init__(config)

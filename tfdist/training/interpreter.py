@@ -5,6 +5,7 @@ line, and cannot find what a notebook's cell has defined. So the program's objec
 private folder, to a launcher that then forks the tasks as the command does.
 """
 
+import abc
 import contextlib
 import functools
 import importlib
@@ -18,7 +19,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,6 @@ from tfdist.errors import ReportedError, TfdistError, UserError
 from tfdist.process import children, signals
 from tfdist.settings import registry
 from tfdist.training import notebook
-from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook, memory
 
 _POLL_SECONDS = 0.2
@@ -49,12 +49,11 @@ import {__name__}
 _SWEEPER = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1])"
 
 
-def run(trainer: str, config: TrainingConfig, hooks: Sequence[Hook], objects: Mapping[str, Any]) -> None:
-    """Calls `trainer(config, hooks)` in a launcher, and passes on its output, its error, and signals to it.
+def run(train: Callable[[Sequence[Hook]], None], hooks: Sequence[Hook], objects: Mapping[str, Any]) -> None:
+    """Calls `train(hooks)` in a launcher, and passes on its output, its error, and signals to it.
 
     Args:
-        trainer: A command's function, as module:name.
-        config: Its settings.
+        train: Trains a system, which may be a class that only this process has.
         hooks: They run as copies. The attributes that a copy has changed are then set on the original.
         objects: What `live.find` will find there.
     """
@@ -63,7 +62,7 @@ def run(trainer: str, config: TrainingConfig, hooks: Sequence[Hook], objects: Ma
         for key, thing in objects.items():
             live.file_of(key, folder / "objects").write_bytes(_dumps(thing, key))
         (folder / "flags").write_bytes(_dumps(registry.snapshot(), "a flag of the script"))
-        (folder / "job").write_bytes(_dumps((trainer, config, hooks), "a hook"))
+        (folder / "job").write_bytes(_dumps((train, hooks), "a hook or the system"))
         status, signalled = _watch(folder, lifeline)
         if (folder / "hooks").exists():
             for (index, attribute), value in pickle.loads((folder / "hooks").read_bytes()).items():
@@ -172,13 +171,14 @@ def serve(folder: str, parent: int) -> None:
     children.when_orphaned(parent, lambda: os.kill(os.getpid(), signal.SIGTERM))
     importlib.import_module("tfdist.envs.registration")
     registry.adopt(pickle.loads(Path(folder, "flags").read_bytes()))
-    trainer, config, hooks = pickle.loads(Path(folder, "job").read_bytes())
+    train, hooks = pickle.loads(Path(folder, "job").read_bytes())
     for hook in hooks:  # Where even the launcher cannot fork, they travel once more.
         ForkingPickler.register(type(hook), lambda hook: (pickle.loads, (_dumps(hook, "a hook"),)))
+    ForkingPickler.register(abc.ABCMeta, lambda system: (pickle.loads, (_dumps(system, "the system"),)))
     at_launch = _attributes(hooks)
     try:
         with as_command():
-            pkgutil.resolve_name(trainer)(config, hooks)
+            train(hooks)
     except TfdistError as error:
         Path(folder, "error").write_text(str(error))
         sys.exit(error.exit_status)

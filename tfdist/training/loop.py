@@ -18,6 +18,7 @@ from tfdist.cluster.supervisor import CoordinatorExit
 from tfdist.console import log, show, surviving_closed_output
 from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
 from tfdist.process import signals
+from tfdist.settings import Sources
 from tfdist.training import restoring, saving, time_limit
 from tfdist.training.config import TrainingConfig
 from tfdist.training.describing import DescriptionHook
@@ -50,7 +51,7 @@ class Launch:
     """
 
     system: type[System[Any]]
-    config: TrainingConfig
+    sources: Sources[Any]
     named: RunDirectory
     home: Path
     identity: os.stat_result
@@ -64,6 +65,11 @@ class Launch:
     @property
     def has_trained(self) -> bool:
         return self.first_seconds.value >= 0
+
+    @functools.cached_property
+    def config(self) -> TrainingConfig:
+        """The settings before any stored ones are known."""
+        return self.sources.resolve()
 
     @functools.cached_property
     def directory(self) -> RunDirectory:
@@ -192,8 +198,8 @@ def _create_session(
 ) -> tuple[Session, list[Hook], Saver, Carrier]:
     directory = launch.named if Path.cwd() == launch.home else launch.directory  # Messages then use the user's name.
     try:
-        system, groups, start, resumed = restoring.restore(
-            launch.system, launch.config, directory, recovering=launch.has_trained
+        system, groups, start, resumed, sources = restoring.restore(
+            launch.system, launch.sources, directory, recovering=launch.has_trained
         )
     except SystemExit as error:  # From an environment that `configure` built. Status 0 would pass for a finished run.
         raise TfdistError(f"exit was called before training began:\n{traceback.format_exc().rstrip()}") from error
@@ -202,7 +208,7 @@ def _create_session(
     signals.reclaim()  # `configure` may have built an environment.
     own = system.hooks()
     carrier = Carrier(launch.memory, launch.hooks, system, own)
-    hooks, saver = _all_hooks(launch, system, tf1.adapted([*own, *launch.hooks], groups, launch.token), start)
+    hooks, saver = _all_hooks(launch, system, tf1.adapted([*own, *launch.hooks], groups, launch.token), start, sources)
     for hook in [*hooks, saver]:
         hook.begin()
     carrier.recall(start.step)  # After `begin`, where a hook makes its lists and opens its files.
@@ -246,7 +252,9 @@ def _time_limit(launch: Launch, start: Checkpoint) -> float | None:
     return None if launch.config.max_seconds is None else first_seconds + launch.config.max_seconds
 
 
-def _all_hooks(launch: Launch, system: System[Any], own: Sequence[Hook], start: Checkpoint) -> tuple[list[Hook], Saver]:
+def _all_hooks(
+    launch: Launch, system: System[Any], own: Sequence[Hook], start: Checkpoint, sources: Sources[Any]
+) -> tuple[list[Hook], Saver]:
     """The guard comes first, so that no hook saves a NaN; the saver runs last, so that it saves what the others did."""
     config = system.config
     savers = [hook for hook in own if isinstance(hook, Saver)] or [Saver()]
@@ -259,7 +267,8 @@ def _all_hooks(launch: Launch, system: System[Any], own: Sequence[Hook], start: 
         hooks.append(standard.ProfilerHook(config.profile_step))
     if config.eval_every:
         hooks.append(EvaluationHook(system, start, launch.evaluator))
-    hooks += [HistoryHook(start, launch.workers), FlagsHook(), DescriptionHook(), SummarySaverHook(), ProgressHook()]
+    hooks += [HistoryHook(start, launch.workers), FlagsHook(sources)]
+    hooks += [DescriptionHook(), SummarySaverHook(), ProgressHook()]
     return hooks, savers[-1]
 
 

@@ -8,15 +8,14 @@ import os
 import time
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from tfdist.checkpoint import finding, reading, writing
-from tfdist.checkpoint.writing import write_text
+from tfdist.checkpoint import paths, reader, writer
+from tfdist.checkpoint.writer import write_text
 from tfdist.console import log
 from tfdist.errors import UserError
-from tfdist.settings.flagfiles import flag_line
 from tfdist.training.config import STAMP, Places, TrainingConfig
 
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
@@ -48,12 +47,11 @@ def places(command: str, config: TrainingConfig) -> Places:
 
 
 @contextlib.contextmanager
-def claim(command: str, config: TrainingConfig) -> Iterator[RunDirectory]:
-    """Finds or makes the run's folder, and locks it."""
+def claim(command: str, config: TrainingConfig, flags: Sequence[str]) -> Iterator[RunDirectory]:
+    """Finds or makes the run's folder, and locks it. The same `flags` find an unfinished time-stamped run again."""
     folders = places(command, config)
     stamped = STAMP in folders.checkpoints and not config.run_dir
-    shared = sorted(name for name, info in config.flags().items() if name in config.given and not info.per_task)
-    job = "\n".join([command, *(flag_line(name, getattr(config, name)) for name in shared)])
+    job = "\n".join([command, *flags])
     if stamped:
         stamp = _unfinished_stamp(folders.checkpoints, job) or new_stamp(folders.checkpoints)
         folders = Places(*(folder.replace(STAMP, stamp) for folder in folders))
@@ -139,7 +137,7 @@ class OwnFiles:
 
     def wrote(self, prefix: Path) -> bool:
         """Whether the run wrote that checkpoint."""
-        header = reading.read_header(prefix)
+        header = reader.read_header(prefix)
         if header.get("command") != self._command:
             return False
         run_id = header["state"].get(_RUN)
@@ -147,15 +145,15 @@ class OwnFiles:
 
     def checkpoint(self, prefix: Path) -> Path:
         """The prefix under which the run keeps the checkpoint that it would call `prefix`."""
-        numbered = finding.step_of(prefix) is not None
+        numbered = paths.step_of(prefix) is not None
         stem, dash, step = prefix.name.rpartition("-") if numbered else (prefix.name, "", "")
         names = (prefix.with_name(f"{stem}{mark}{dash}{step}") for mark in _marks())
-        return self._announce(prefix, next(name for name in names if not finding.files_of(name) or self.wrote(name)))
+        return self._announce(prefix, next(name for name in names if not paths.files_of(name) or self.wrote(name)))
 
     def remove_checkpoint(self, prefix: Path) -> None:
         """Removes it if it is the run's. The index goes first, so that a kill leaves nothing that looks whole."""
         if self.wrote(prefix):
-            for suffix in (writing.INDEX, writing.DATA):
+            for suffix in (writer.INDEX, writer.DATA):
                 Path(f"{prefix}{suffix}").unlink(missing_ok=True)
 
     def text(self, path: Path, content: str | None = None) -> Path:
@@ -170,7 +168,7 @@ class OwnFiles:
     def write_text(self, path: Path, content: str) -> None:
         """Writes a small file, or replaces the run's earlier version of it."""
         target = self._announce(path, self.text(path, content))
-        writing.write_text(target, content)
+        writer.write_text(target, content)
         self._state[_TEXTS] = sorted({*self._state.get(_TEXTS, ()), os.path.relpath(target, self._run_dir)})
 
     def _announce(self, wanted: Path, used: Path) -> Path:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tfdist.checkpoint import Checkpoint, finding, reading, writing
+from tfdist.checkpoint import Checkpoint, paths, reader, writer
 from tfdist.errors import UserError
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.run_directory import LEDGER, RunDirectory
@@ -95,25 +95,25 @@ class CheckpointSaverHook(Hook):
         session._remember_hooks(session.step)
         session.save(name)
         for sidecar in own:
-            writing.write_text(folder / sidecar, sidecars[sidecar])
+            writer.write_text(folder / sidecar, sidecars[sidecar])
         for entry in entries:
             if entry not in ledger:
                 session.files.remove_checkpoint(folder / Path(entry["name"]).name)
         for sidecar in written.difference(*(entry["sidecars"] for entry in ledger)):
             (folder / Path(sidecar).name).unlink(missing_ok=True)
-        writing.write_state_file(folder, [entry["name"] for entry in ledger])
+        writer.write_state_file(folder, [entry["name"] for entry in ledger])
 
 
 def newest(directory: RunDirectory, checkpoint_name: str, partition_strategy: Sequence[str] = ()) -> Checkpoint | None:
     """The checkpoint that a launch in this folder resumes from. None only if starting afresh overwrites nothing."""
-    writing.finish_interrupted(directory.path)
-    present = finding.in_directory(directory.path)
+    writer.finish_interrupted(directory.path)
+    present = paths.in_directory(directory.path)
     pattern = re.compile(rf"{re.escape(checkpoint_name)}(\.tfdist\d*)?-\d+")
-    numbered = reading.by_age([prefix for prefix in present if pattern.fullmatch(prefix.name)])
+    numbered = reader.by_age([prefix for prefix in present if pattern.fullmatch(prefix.name)])
     if numbered:
-        found = reading.read_first(numbered, partition_strategy)
+        found = reader.read_first(numbered, partition_strategy)
         for damaged in numbered[: numbered.index(found.path)]:  # Out of the way of the next launch, but not lost.
-            for path in finding.files_of(damaged):
+            for path in paths.files_of(damaged):
                 path.replace(f"{path}.damaged")
         return found
     if present:

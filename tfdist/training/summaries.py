@@ -18,7 +18,7 @@ import tensorflow as tf
 from PIL import Image
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb  # Its `api` module would import Keras.
 
-from tfdist.checkpoint.writing import disk_error
+from tfdist.checkpoint.writer import disk_error
 from tfdist.training import rewind
 from tfdist.training.run_directory import EVALUATIONS, OwnFiles, RunDirectory
 

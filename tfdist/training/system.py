@@ -13,7 +13,7 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.nn.layout import Arrays, Params
-from tfdist.settings import registry
+from tfdist.settings import Sources, registry
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook
 from tfdist.training.session import Report, Session
@@ -28,7 +28,7 @@ class System(abc.ABC, Generic[C]):
     the loop, which uses a system in this order:
 
         checkpoint = the run's newest, or that of --init_from, or warm_start(config)
-        system = System(configure(config, checkpoint))
+        system = System(configure(derive(config, checkpoint, sources), checkpoint))
         variables = groups(system.config), with the values of system.restore(checkpoint) if there is a checkpoint
         every worker builds a worker_class
         until last_step, a hook's request or a signal:
@@ -46,6 +46,7 @@ class System(abc.ABC, Generic[C]):
         iterations: Each step is long and has its own line of metrics, under its index from 0.
         summary_secs: Otherwise, the training time between summaries and between lines of metrics.
         step_rate_tag: The TensorBoard tag of global steps per second.
+        state_types: The types of the entries of `session.state` that it reads. A checkpoint with others is refused.
         config: This run's settings, after `configure`.
     """
 
@@ -56,6 +57,7 @@ class System(abc.ABC, Generic[C]):
     iterations: ClassVar[bool] = False
     summary_secs: ClassVar[float] = 10.0
     step_rate_tag: ClassVar[str] = "global_step/sec"
+    state_types: ClassVar[dict[str, Any]] = {}
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Defines the flags of a script's system at once, because `app.run` parses before it calls the script."""
@@ -69,9 +71,18 @@ class System(abc.ABC, Generic[C]):
         self.config = config
 
     @classmethod
+    def check(cls, config: C) -> None:
+        """Raises `UserError` for a mistake that can be found before the run has a folder and a cluster."""
+
+    @classmethod
     def warm_start(cls, config: C) -> Checkpoint | None:
         """The checkpoint to start from while the run has none of its own. With None, `groups` gives the weights."""
         return None
+
+    @classmethod
+    def derive(cls, config: C, checkpoint: Checkpoint | None, sources: Sources[C]) -> C:
+        """Fills in, by `sources.fill`, the defaults that follow from other flags, the environment or the checkpoint."""
+        return config
 
     @classmethod
     def configure(cls, config: C, checkpoint: Checkpoint | None) -> C:

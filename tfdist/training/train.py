@@ -22,6 +22,8 @@ from tfdist.console import log
 from tfdist.errors import DisconnectedError
 from tfdist.process import children, hangs, signals, watchdog
 from tfdist.process.private_network import PrivateNetwork, UnavailableError
+from tfdist.settings import Sources
+from tfdist.settings.fields import shell_flags
 from tfdist.training import loop, one_process, restoring, run_directory
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook, tf1
@@ -35,8 +37,10 @@ from tfdist.training.system import System
 _kept: list[object] = []
 
 
-def train(system: type[System[Any]], config: TrainingConfig, *, hooks: Sequence[Hook] = ()) -> None:
+def train(system: type[System[Any]], config: TrainingConfig | Sources[Any], *, hooks: Sequence[Hook] = ()) -> None:
     """Trains `system` in the way that the cluster flags, `TF_CONFIG` or Slurm ask for.
+
+    On a resume, the stored settings replace those of `config` that have their defaults.
 
     The caller's process is left as it was found. But as a ps, or a worker other than the chief, this does not return:
     the process exits when the run ends.
@@ -46,6 +50,8 @@ def train(system: type[System[Any]], config: TrainingConfig, *, hooks: Sequence[
         SystemExit: A scheduler's signal has stopped the run, which is saved. The status tells it that work is left.
     """
     tf1.require_usable(hooks)
+    sources, is_plain = Sources.of(config), isinstance(config, TrainingConfig)
+    config = sources.resolve()
     cluster = spec.describe(config)
     if cluster and cluster.me and not cluster.leads:
         tensorflow_setup.quiet_tensorflow()
@@ -53,17 +59,23 @@ def train(system: type[System[Any]], config: TrainingConfig, *, hooks: Sequence[
     home = tensorflow_setup.command_folder.get() or Path.cwd()
     with contextlib.ExitStack() as stack:
         stack.callback(os.chdir, Path.cwd())
-        with contextlib.chdir(home):  # The command may have loaded an environment that went elsewhere.
-            expected = restoring.preview(system, config)
-            directory = stack.enter_context(run_directory.claim(system.name, config))
+        with contextlib.chdir(home):
+            expected = restoring.preview(system, sources)
+        if is_plain and (kept := {name: old for name, (old, _) in expected.differences(config.as_dict()).items()}):
+            log.info(f"Keeping the run's {shell_flags(kept)}, since a default in the config does not override it.")
+        system.check(expected)
+        with contextlib.chdir(home):  # `check` may have loaded an environment that changed the working folder.
+            directory = stack.enter_context(run_directory.claim(system.name, config, sources.command_line()))
             identity = directory.path.stat()
         cluster = spec.describe(expected)  # The number of workers may follow from stored settings.
         workers = len(cluster.workers) if cluster else config.num_threads or expected.default_workers()
         private = _private_network(stack) if cluster and cluster.is_private else None
         if cluster and cluster.is_private and not private:
-            cluster, config = None, config.overridden(num_workers=0, num_threads=workers)
+            cluster, sources = None, sources.giving(num_workers=0, num_threads=workers)
         first_seconds = multiprocessing.RawValue("d", -1.0)
-        launch = loop.Launch(system, config, directory, home, identity, hooks, workers, uuid.uuid4().hex, first_seconds)
+        launch = loop.Launch(
+            system, sources, directory, home, identity, hooks, workers, uuid.uuid4().hex, first_seconds
+        )
         if cluster:
             launch = dataclasses.replace(launch, memory=stack.enter_context(kept_for(hooks)))
         status = (

@@ -44,7 +44,7 @@ def make_environment(settings: AgentSettings) -> gymnasium.Env:
     """An environment that observes an `Observation`, and renders the image from which its frame was made."""
     name = env_id(settings)
     with closing_on_error(env := _open(settings, name)):
-        part = parts.main_image(env, "grid_within_255" if settings.old_reading else "lenient")
+        part = parts.main_image(env, settings.image_rule or "lenient")
         if part is None or part.image is None or part.image.channels not in (1, 3, 4):
             raise UserError(
                 f"UNREAL learns from one image, grey or in colour, but {name} observes {env.observation_space}. "

@@ -18,6 +18,7 @@ from tfdist.nn.layout import Params
 from tfdist.rl import acting, evaluation
 from tfdist.rl.model import Model, Serving, Trial
 from tfdist.rl.preprocessing import preprocess
+from tfdist.settings import Sources
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import FRAME_SHAPE, action_repeat, env_id, make_environment, rgb_frames
 from tfdist.unreal.legacy import checkpoints
@@ -39,11 +40,15 @@ class UnrealModel(Model[UnrealConfig]):
 
     def __init__(self, checkpoint: Checkpoint, config: UnrealConfig) -> None:
         checkpoint = checkpoints.modernised(checkpoint)
-        if checkpoint.command is None:  # The original's agents learnt to act on unclipped rewards.
-            config = config.with_defaults(corrected=False)
-        super().__init__(checkpoint, checkpoints.fitted(config.with_env_type(), checkpoint))
+        super().__init__(checkpoint, config)
         self.network = make_network(self.config)
         self.weights = checkpoint.take(self.network.blank_weights())
+
+    @classmethod
+    def derive(cls, config: UnrealConfig, checkpoint: Checkpoint, sources: Sources[UnrealConfig]) -> UnrealConfig:
+        if checkpoint.command is None:  # The original's agents learnt to act on unclipped rewards.
+            config = sources.fill(config, corrected=False)
+        return checkpoints.fitted(config, checkpoint, sources)
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
@@ -91,10 +96,6 @@ class UnrealModel(Model[UnrealConfig]):
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
         config = self.config
-        if trial.env_name:
-            config = config.overridden(env_name=trial.env_name).inherit(self.checkpoint.settings, same_run=True)
-            if config.env_type == "maze":
-                config = config.with_defaults(env_type="gym")
         env, policy = make_environment(config), self.policy(trial.seed, clip_rewards=config.corrected)
         outcomes = evaluation.play_episodes(env, policy, trial, _MAX_EPISODE_STEPS, self.statistics, STATE_SIZE)
         return evaluation.summarise(list(outcomes), env_id(config))

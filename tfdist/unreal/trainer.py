@@ -13,12 +13,12 @@ from tfdist.nn.optimizers import RMSProp
 from tfdist.rl import episodes
 from tfdist.rl.learner import GRADIENT_NORM
 from tfdist.rl.system import GymnasiumSystem
+from tfdist.settings import Sources
 from tfdist.training.budget import StepBudget
 from tfdist.training.hooks import Hook
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
-from tfdist.training.train import train
 from tfdist.unreal import defaults
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import FRAME_SHAPE, make_environment
@@ -53,10 +53,14 @@ class Unreal(GymnasiumSystem[UnrealConfig]):
         self._budget = StepBudget()
 
     @classmethod
+    def derive(
+        cls, config: UnrealConfig, checkpoint: Checkpoint | None, sources: Sources[UnrealConfig]
+    ) -> UnrealConfig:
+        config = defaults.for_environment(config, checkpoint, sources)
+        return checkpoints.fitted(config, checkpoint, sources) if checkpoint else config
+
+    @classmethod
     def configure(cls, config: UnrealConfig, checkpoint: Checkpoint | None) -> UnrealConfig:
-        config = defaults.for_environment(config.with_env_type(), checkpoint)
-        if checkpoint is not None:
-            config = checkpoints.fitted(config, checkpoint)
         with make_environment(config) as env:
             log.info(describe_reading(env, FRAME_SHAPE))
             config = config.replace(num_actions=int(env.get_wrapper_attr("action_space").n))
@@ -109,8 +113,3 @@ class Unreal(GymnasiumSystem[UnrealConfig]):
             if (numbers := [update[key] for update in result["updates"] if key in update])
         }
         return Report(result["steps"], result["steps"], scalars | ended, extras, result)
-
-
-def main(config: UnrealConfig, hooks: Sequence[Hook] = ()) -> None:
-    """Trains, or serves as one task of a cluster."""
-    train(Unreal, config, hooks=hooks)

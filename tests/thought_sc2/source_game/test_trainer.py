@@ -8,13 +8,14 @@ from tests.legacy import legacy
 from tfdist import UserError, load_checkpoint
 from tfdist.checkpoint import write
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT
-from tfdist.settings import arguments
+from tfdist.settings import Sources, arguments
 from tfdist.thought_sc2 import network
 from tfdist.thought_sc2.config import ThoughtGameConfig
 from tfdist.thought_sc2.legacy.console import RETURN_TAG, WIN_RATE_TAG
 from tfdist.thought_sc2.network import CONTROLLER, POLICY, RESNET
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 from tfdist.thought_sc2.source_game.trainer import SourceGame
+from tfdist.training import restoring
 
 FIRST, OUTPUT = f"{CONTROLLER}/DenseLayer1/weights", f"{CONTROLLER}/output/weights"
 ADDED_INPUTS, ADDED_ACTIONS = f"{CONTROLLER}/DenseLayer3/weights", f"{CONTROLLER}/output/add_output_layer/weights"
@@ -47,9 +48,9 @@ def source(tmp_path_factory):
 
 def start(path, **settings):
     """The settings and the checkpoint that a run would start from."""
-    config = SourceGameConfig.of(restore_model_path=str(path), **settings)
-    checkpoint = SourceGame.warm_start(config)
-    system = SourceGame(SourceGame.configure(config, checkpoint))
+    sources = Sources(SourceGameConfig, {"restore_model_path": str(path), **settings})
+    checkpoint = SourceGame.warm_start(sources.resolve())
+    system = SourceGame(restoring.settle(SourceGame, sources, checkpoint))
     return system.config, system.restore(checkpoint, resuming=False)
 
 

@@ -6,7 +6,7 @@ from tfdist.async_q.network import SCOPE
 from tfdist.checkpoint import Checkpoint
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
-from tfdist.settings import stored_code
+from tfdist.settings import Sources, stored_code
 
 STEP = "step"
 
@@ -16,7 +16,7 @@ def output_layer(arrays: Arrays) -> str | None:
     return next((name for layer in ("q", "adv_out") if (name := f"{SCOPE}/{layer}/Matrix") in arrays), None)
 
 
-def fit_to_checkpoint(config: AsyncQConfig, checkpoint: Checkpoint) -> AsyncQConfig:
+def fit_to_checkpoint(config: AsyncQConfig, checkpoint: Checkpoint, sources: Sources[AsyncQConfig]) -> AsyncQConfig:
     """Takes the architecture from the names and shapes, and an old run's game from the names of its folders."""
     arrays = checkpoint.arrays
     if (output := output_layer(arrays)) is None:
@@ -25,11 +25,11 @@ def fit_to_checkpoint(config: AsyncQConfig, checkpoint: Checkpoint) -> AsyncQCon
         raise UserError(f"{checkpoint.path} is not a checkpoint of async_q: it holds {held}.{hint}")
     if checkpoint.command is None:
         named = directories.settings_in_name(checkpoint.path.parent)
-        config = config.with_defaults(**(named if config.trust_code else stored_code.marked(named)))
+        config = sources.fill(config, **(named if config.trust_code else stored_code.marked(named)))
     hidden_size, num_actions = arrays[output].shape
-    config = config.with_defaults(dueling="adv_out" in output, hidden_size=hidden_size)
+    config = sources.fill(config, dueling="adv_out" in output, hidden_size=hidden_size)
     if (kernel := arrays.get(f"{SCOPE}/l1/w")) is not None:
-        config = config.with_defaults(history_length=kernel.shape[2])
+        config = sources.fill(config, history_length=kernel.shape[2])
         config = config.replace(frame_shape=(config.screen_height, config.screen_width))
     return config.replace(num_actions=num_actions)
 

@@ -16,6 +16,7 @@ from tfdist.checkpoint import load
 from tfdist.console import log, show
 from tfdist.rl.collector import Trajectory
 from tfdist.rl.model import Trial
+from tfdist.settings import Sources
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.session import NotFiniteError, Session
 from tfdist.training.system import Report
@@ -123,13 +124,14 @@ class StepRateHook(Hook):
             self._marks.append((session.step, session.seconds))
 
 
-def play_mode(config: AsyncQConfig) -> None:
+def play_mode(sources: Sources[AsyncQConfig]) -> None:
     """Plays the run's newest checkpoint in this process, and prints the best score so far after each game."""
+    config = sources.resolve()
     if config.job_name == "ps":
         log.info("Playing needs no parameter server, so this one has nothing to do.")
         return
     checkpoint = load(directories.locate(config), rename=config.rename, ignore_unused=config.ignore_unused)
-    model = AsyncQModel(checkpoint, config.inherit(checkpoint.settings, same_run=True))
+    model = AsyncQModel.load(checkpoint, sources)
     config = model.config
     log.info(f"Loaded {checkpoint.path}.")
     best_score, best_episode = -math.inf, 0

@@ -12,11 +12,12 @@ from tfdist.dl2.methods import network_of
 from tfdist.dl2.network import trained_shapes
 from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam
+from tfdist.settings import Sources
 
 AnySettings = TypeVar("AnySettings", bound=PolicySettings)
 
 
-def fitted(settings: AnySettings, arrays: Arrays, scope: str) -> AnySettings:
+def fitted(settings: AnySettings, arrays: Arrays, scope: str, sources: Sources[AnySettings]) -> AnySettings:
     """`settings`, with whatever the user left open chosen to fit a checkpoint of the original. Defaults come first."""
     found = trained_shapes(arrays, scope)
     if len(found.get(f"{scope}/dense_net_1/W", ())) != 2:
@@ -24,7 +25,8 @@ def fitted(settings: AnySettings, arrays: Arrays, scope: str) -> AnySettings:
     inputs, units = found[f"{scope}/dense_net_1/W"]
     names = [name.split("/")[1] for name in found if name.endswith("/W")]
     branch_names = set(names) & set(settings.inputs_gate)
-    visible = settings.with_defaults(
+    visible = sources.fill(
+        settings,
         num_neurons_per_fcn=units,
         num_fcn_layers=sum(name.startswith("dense_net_") for name in names),
         batch_normalization=f"{scope}/dense_net_1_bn/beta" in found,
@@ -36,9 +38,9 @@ def fitted(settings: AnySettings, arrays: Arrays, scope: str) -> AnySettings:
     for binary, ps_worker, bundle, skip in itertools.product(
         (False, True), (True, False), (True, False), (True, False)
     ):
-        guess = visible.with_defaults(type_binary=binary, ps_worker=ps_worker, bundle_action=bundle, skip_ts=skip)
+        guess = sources.fill(visible, type_binary=binary, ps_worker=ps_worker, bundle_action=bundle, skip_ts=skip)
         rows = len(branch_names) or guess.state_shape[0]
-        guess = guess.with_defaults(sched_window_size=max(inputs // rows, 1))
+        guess = sources.fill(guess, sched_window_size=max(inputs // rows, 1))
         if network_of(guess, scope).shapes.items() <= found.items():
             return guess
     return visible

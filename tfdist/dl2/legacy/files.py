@@ -4,7 +4,7 @@ import functools
 import re
 from pathlib import Path
 
-from tfdist.checkpoint import finding, writing
+from tfdist.checkpoint import paths, writer
 from tfdist.dl2.config import VALUE, DL2Config
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
@@ -43,7 +43,7 @@ class LogFiles:
             if name in self._lengths:
                 self._lengths[name] = path.stat().st_size
         except OSError as error:
-            raise writing.disk_error(path, error) from None
+            raise writer.disk_error(path, error) from None
 
 
 class OriginalFilesHook(Hook):
@@ -56,7 +56,7 @@ class OriginalFilesHook(Hook):
         self._saved_step = session.step
         modes = config.training_mode.lower().split("+")
         pattern = re.compile(rf"(policy|value)_({'|'.join(modes)})_(ps_)?worker_\d+\.ckpt")
-        others = [prefix for prefix in finding.in_directory(self._models) if pattern.fullmatch(prefix.name)]
+        others = [prefix for prefix in paths.in_directory(self._models) if pattern.fullmatch(prefix.name)]
         if others and not session.resumed:
             raise UserError(f"{others[0]} is from another run, and this one could overwrite it. Choose a --run_dir.")
         for mode in modes:

@@ -27,7 +27,7 @@ class ClusterSchedulingEnv(gymnasium.Env):
     """
 
     def __init__(self, trace: str | Path | None = None, render_mode: None = None, **settings: Any) -> None:
-        self._settings = WindowSettings.of(**settings).resolved()
+        self._settings = WindowSettings.complete(**settings)
         self._trace = None
         if trace is not None:
             from tfdist.dl2.simulator.trace_file import read_trace  # Only a file needs pandas.

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from tfdist.dl2.simulator.models import MODELS, Measurement
 from tfdist.errors import UserError
-from tfdist.settings import Settings, flag
+from tfdist.settings import Settings, Sources, flag
 
 MAX_JOBS = 100_000
 MAX_NODES = 100_000
@@ -17,8 +17,8 @@ HEURISTICS = ("DRF", "FIFO", "SRTF", "Tetris", "Optimus")
 INPUTS = ("TYPE", "STAY", "PROGRESS", "DOM_RESR", "WORKERS", "PS")
 SORT_PRIORITIES = ("Arrival", "Resource", "Progress")
 
-_SMALL = {"cluster_num_nodes": 96, "tot_num_jobs": 60, "max_arrvs_per_ts": 3}
-_TESTBED = {
+_SMALL: dict[str, Any] = {"cluster_num_nodes": 96, "tot_num_jobs": 60, "max_arrvs_per_ts": 3}
+_TESTBED: dict[str, Any] = {
     "cluster_num_nodes": 6,
     "tot_num_jobs": 10,
     "max_arrvs_per_ts": 5,
@@ -83,28 +83,35 @@ class SimulatorSettings(Settings):
 
     measurements: tuple[Measurement, ...] = dataclasses.field(default=(), repr=False)
 
-    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
-        names = super().outdated(stored)
-        if self.changes("large_scale", stored) or self.changes("testbed", stored):
+    @classmethod
+    def outdated(cls, stored: Mapping[str, Any], changed: Mapping[str, Any]) -> set[str]:
+        names = super().outdated(stored, changed)
+        if "large_scale" in changed or "testbed" in changed:
             names.update(SIZE_FLAGS)
-        if "speed_file" in self.given or not self.real_speed_trace:
+        if "speed_file" in changed or not changed.get("real_speed_trace", True):
             names.update(("speed_file", "measurements"))
         return names
 
-    def resolved(self) -> Self:
+    @classmethod
+    def complete(cls, **given: Any) -> Self:
+        """The `resolved` settings of these keywords, outside any run."""
+        sources = Sources(cls, given)
+        return sources.resolve().resolved(sources)
+
+    def resolved(self, sources: Sources[Self]) -> Self:
         """Fills in the defaults that depend on other flags, checks the combination, and reads the speed file."""
         for name in ("job_arrival_pattern", "job_len_pattern"):
             if getattr(self, name) == "Ali_Trace":
                 raise UserError(f"--{name}=Ali_Trace: DL2's authors never released that workload. Leave the flag out.")
-        if self.testbed and self.large_scale and "large_scale" in self.given:
-            raise UserError("--testbed and --large_scale are two sizes of cluster. Choose one.")
+        if self.testbed and self.large_scale:
+            sources.refuse(["large_scale"], "and --testbed are two sizes of cluster. Choose one.")
         if self.speed_file and not self.real_speed_trace:
             raise UserError("--speed_file has no effect with --real_speed_trace=false. Leave one out.")
         settings = self
         if self.testbed:
-            settings = self.with_defaults(large_scale=False, **_TESTBED)
+            settings = sources.fill(self, large_scale=False, **_TESTBED)
         elif not self.large_scale:
-            settings = self.with_defaults(**_SMALL)
+            settings = sources.fill(self, **_SMALL)
         if not self.speed_file or self.measurements:  # A run stores the rows, so its file need not exist any more.
             return settings
         from tfdist.dl2.simulator.speed_file import read_speed_file  # Only a file needs pandas.
@@ -141,12 +148,12 @@ class WindowSettings(SimulatorSettings):
     skip_ts: bool = flag(True, "Offer an action that ends the slot.", sticky=True)
     assign_bundle: bool = flag(True, "Start each slot by giving every job a worker and a ps task.", sticky=True)
 
-    def resolved(self) -> Self:
-        settings = super().resolved()
+    def resolved(self, sources: Sources[Self]) -> Self:
+        settings = super().resolved(sources)
         if self.testbed and self.corrected:
-            settings = settings.with_defaults(sched_window_size=4)
+            settings = sources.fill(settings, sched_window_size=4)
         elif not settings.large_scale:
-            settings = settings.with_defaults(sched_window_size=20)
+            settings = sources.fill(settings, sched_window_size=20)
         if self.unary_inputs and self.type_binary:
             raise UserError("--unary_inputs and --type_binary both say how to give TYPE. Choose one.")
         if not self.inputs or len(set(self.inputs)) < len(self.inputs):

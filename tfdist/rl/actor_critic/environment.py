@@ -114,7 +114,7 @@ def describe_spaces(config: ActorCriticConfig) -> dict[str, str]:
 
 def _choose_parts(env: gymnasium.Env, config: ActorCriticConfig) -> list[parts.Part]:
     """Every array of numbers is read, except in ViZDoom, where only the screen is."""
-    found, rule = dict(leaves(env.observation_space)), "bytes_only" if config.old_reading else "standard"
+    found, rule = dict(leaves(env.observation_space)), config.image_rule or "standard"
     if len(found) == 1 or is_doom(config.env_name):
         return [image] if (image := parts.main_image(env, rule)) else parts.all_as_numbers(env)
     usable = {keys: space for keys, space in found.items() if isinstance(space, parts.NUMERIC)}
@@ -133,7 +133,7 @@ def _choose_parts(env: gymnasium.Env, config: ActorCriticConfig) -> list[parts.P
 def _make_atari(config: ActorCriticConfig, arguments: dict[str, Any], render_mode: str | None) -> gymnasium.Env:
     """Grey frames after a random start. Each is the brighter of an action's last two, since sprites flicker."""
     skip, size = arguments.get("frameskip", atari.FRAME_SKIP), (config.image_size, config.image_size)
-    if config.atari_protocol or skip == 1 or (isinstance(skip, int) and not config.old_reading):
+    if config.atari_protocol or skip == 1 or (isinstance(skip, int) and config.pool_frames):
         return make_env(config.env_name, config, render_mode=render_mode, frame_size=size)
     unpooled = functools.partial(atari.StandardFrames, skip=1, size=size, noop_max=config.noop_max)  # The id skips.
     return make_env(config.env_name, config, render_mode=render_mode, prepare=unpooled, defaults={"obs_type": "ram"})

@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.envs.factory import closing_on_error
-from tfdist.envs.preprocessing import steps
 from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
@@ -83,8 +82,7 @@ class ActorCriticModel(Model[Any]):
         )
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
-        config = self.config.overridden(env_name=trial.env_name or self.config.env_name)
-        config = config.inherit(self.checkpoint.settings, same_run=True)
+        config = self.config
         with closing_on_error(environment.make_environment(config, "rgb_array" if trial.record else None)) as env:
             config = environment.with_spaces(config, env)
             environment.require_fit(config, ActorCriticConfig.from_dict(self.checkpoint.settings))
@@ -111,15 +109,10 @@ class ActorCriticModel(Model[Any]):
 
     def acting(self) -> acting.Acting:
         config = self.config
-        if not config.observation_parts:  # The run is older than that setting.
+        if config.preprocessing is None:
             with environment.make_environment(config) as env:
                 config = environment.with_spaces(config, env)
         preprocessing = Preprocessing.from_settings(config)
-        if config.preprocessing is None and config.images:  # The run stores its parts, but not their steps.
-            depth = sum(part.image.depth for part in preprocessing.parts if part.image)
-            square = steps.Resize(config.image_size, config.image_size, "area")
-            stack = steps.Stack(config.observation_shape[2] // depth)
-            preprocessing = preprocessing._replace(steps=[steps.RoundPixels(), square, stack])
         policy = acting.Acting(
             functools.partial(self._act, preprocessing),
             self._network.distribution,

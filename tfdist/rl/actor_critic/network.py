@@ -59,7 +59,7 @@ class ActorCritic(Network):
             raise ValueError(f"actions of shape {config.action_shape} cannot have {len(config.action_bounds)} bounds")
         self._config, actions = config, (config.action_shape, config.action_bounds)
         self.distribution: Distribution = (
-            Categorical(*actions) if config.discrete else Gaussian(*actions, start_inside=not config.old_reading)
+            Categorical(*actions) if config.discrete else Gaussian(*actions, start_inside=config.start_inside_bounds)
         )
         self.inputs = input_types(config)
         self._trunks: dict[str, list[Layer]] = {}
@@ -121,7 +121,7 @@ class ActorCritic(Network):
         if moments.has(params, moments.OBSERVATIONS):
             mean, std = moments.mean_and_std(params, moments.OBSERVATIONS)
             standardised = ops.clip((seen[NUMBERS] - mean) / std, -_LARGEST_INPUT, _LARGEST_INPUT)
-            if self.torso and not config.old_torso:
+            if self.torso and not config.scale_integers:
                 standardised = tf.where(torsos.integer_columns(self._parts), seen[NUMBERS], standardised)
             seen[NUMBERS] = standardised
         if self.torso:
@@ -146,7 +146,7 @@ class ActorCritic(Network):
         if config.images and len(self._parts) == 1:  # It may have been stacked.
             self._parts = [self._parts[0]._replace(layout=(0, config.observation_shape[2], False))]
         space = parts.torso_space(self._parts, config.observation_shape[:2])
-        self.torso = self.add(torsos.own_torso("torso", config.network, space, config.seed, config.old_torso))
+        self.torso = self.add(torsos.own_torso("torso", config.network, space, config.seed, config.keras_weight_order))
         return self.torso.outputs
 
     def _add_trunks(self) -> int:

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -31,8 +30,7 @@ from tfdist.rl.environments import EnvList, Episode
 from tfdist.rl.learner import Learner
 from tfdist.rl.losses import generalised_advantages
 from tfdist.rl.system import GymnasiumSystem
-from tfdist.training.hooks import Hook
-from tfdist.training.train import train
+from tfdist.settings import Sources
 
 C = TypeVar("C", bound=ActorCriticConfig)
 
@@ -86,17 +84,20 @@ class ActorCriticSystem(GymnasiumSystem[C]):
         """The group `WEIGHTS`, with its optimiser."""
 
     @classmethod
-    def main(cls, config: C, hooks: Sequence[Hook] = ()) -> None:
-        """Runs the command."""
-        # A mistake here should leave no folder behind. A task started by hand may be a ps, which needs no environment.
-        if not config.job_name and "TF_CONFIG" not in os.environ:
-            if config.env_name:
-                find_spec(config.env_name)
-            elif not config.run_dir:
-                raise UserError(_NO_ENVIRONMENT)
-            if config.network:
-                find_callable("network", config.network)
-        train(cls, config, hooks=hooks)
+    def check(cls, config: C) -> None:
+        if config.env_name:
+            find_spec(config.env_name)
+        elif not config.run_dir:
+            raise UserError(_NO_ENVIRONMENT)
+        if config.network:
+            find_callable("network", config.network)
+
+    @classmethod
+    def derive(cls, config: C, checkpoint: Checkpoint | None, sources: Sources[C]) -> C:
+        if checkpoint is None or not config.init_from:
+            return config
+        trained = ActorCriticConfig.from_dict(checkpoint.settings)
+        return sources.fill(config, earlier_steps=trained.earlier_steps + checkpoint.step)
 
     @classmethod
     def configure(cls, config: C, checkpoint: Checkpoint | None) -> C:
@@ -110,8 +111,6 @@ class ActorCriticSystem(GymnasiumSystem[C]):
         if checkpoint is not None:
             trained = ActorCriticConfig.from_dict(checkpoint.settings)
             environment.require_fit(config.continuing(checkpoint.settings), trained)
-            if config.init_from and "earlier_steps" not in config.inherited:
-                config = config.replace(earlier_steps=trained.earlier_steps + checkpoint.step)
         return config
 
     @classmethod

@@ -37,9 +37,10 @@ class WorkloadSettings(Settings):
         30.0, "Seconds without progress after a job starts, resumes or changes size.", minimum=0, maximum=10**7
     )
 
-    def outdated(self, stored: Mapping[str, Any]) -> set[str]:
-        names = super().outdated(stored)
-        return names | {"throughputs", "columns"} if "workload" in self.given and self.generates else names
+    @classmethod
+    def outdated(cls, stored: Mapping[str, Any], changed: Mapping[str, Any]) -> set[str]:
+        names = super().outdated(stored, changed)
+        return names | {"throughputs", "columns"} if changed.get("workload", "") in (None, GENERATED) else names
 
     @property
     def generates(self) -> bool:

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tfdist.checkpoint import Checkpoint, finding, load
+from tfdist.checkpoint import Checkpoint, load, paths
 from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
-from tfdist.settings.fields import shell_flags
-from tfdist.thought_sc2.config import TRAINED_SUMS, AgentConfig
+from tfdist.settings import Sources
+from tfdist.thought_sc2.config import ORIGINAL_MODEL, TRAINED_SUMS, AgentConfig
 from tfdist.thought_sc2.legacy.console import WIN_RATE_TAG
 from tfdist.thought_sc2.network import CONTROLLER, POLICY, RESNET, VALUE_NET, old_name
 from tfdist.training.hooks import Hook
@@ -76,16 +76,12 @@ def architecture(checkpoint: Checkpoint, *, additions: bool = True) -> dict[str,
     return found
 
 
-def match(config: C, checkpoint: Checkpoint) -> C:
+def match(config: C, checkpoint: Checkpoint, sources: Sources[C]) -> C:
     """The settings with the checkpoint's architecture. Given flags must agree."""
-    found = architecture(checkpoint)
+    found = architecture(modernise(checkpoint))
     if found["ob_space_add"] and config.weighted_sum_type in TRAINED_SUMS:
         found.setdefault("weighted_sum_type", "AddWeight")
-    clashes = {name: value for name, value in found.items() if name in config.given and getattr(config, name) != value}
-    if clashes:
-        has = shell_flags(clashes)
-        raise UserError(f"the checkpoint {checkpoint.path} was built with {has}. Say the same, or leave it out.")
-    return config.replace(**found)
+    return sources.require(config, found, f"the checkpoint {checkpoint.path} was built with")
 
 
 def counters(session: Session) -> Arrays:
@@ -103,21 +99,19 @@ def counters(session: Session) -> Arrays:
     }
 
 
-def load_restored(config: AgentConfig, latest: bool = False, default: str = "") -> Checkpoint | None:
-    """The checkpoint that `--restore_model_path` means. With `--restore_model` alone, that is `default`."""
+def load_restored(config: AgentConfig, latest: bool = False) -> Checkpoint | None:
+    """The checkpoint that `--restore_model_path` means."""
     if not config.restore_model_path:
-        if not (config.restore_model and "restore_model" in config.given):
-            return None
-        if not (default and Path(default).is_dir()):
-            missing = f"there is no {default} here, which the original ships" if default else "it has no default here"
-            raise UserError(f"--restore_model needs --restore_model_path, since {missing}")
-        config = config.replace(restore_model_path=default)
+        return None
+    if config.restore_model and config.restore_model_path == ORIGINAL_MODEL and not Path(ORIGINAL_MODEL).is_dir():
+        missing = f"there is no {ORIGINAL_MODEL} here, which the original ships"
+        raise UserError(f"--restore_model needs --restore_model_path, since {missing}")
     if not config.restore_model:
         log.info(f"--restore_model is False, so {config.restore_model_path} is not loaded.")
         return None
     path = Path(config.restore_model_path).expanduser()
     prefix = path / ("latest" if latest else "mini")
-    found = load(prefix if finding.files_of(prefix) else path, rename=config.rename, ignore_unused=config.ignore_unused)
+    found = load(prefix if paths.files_of(prefix) else path, rename=config.rename, ignore_unused=config.ignore_unused)
     if latest and found.path.name == "mini" and path.is_dir():
         raise UserError(f"--load_latest: {config.restore_model_path} has `mini`, but no `latest`")
     return found

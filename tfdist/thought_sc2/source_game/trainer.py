@@ -14,7 +14,7 @@ from tfdist.envs.starcraft.settings import STARCRAFT, StarCraftSettings
 from tfdist.errors import UserError
 from tfdist.rl import data_parallel
 from tfdist.rl.system import GymnasiumSystem
-from tfdist.settings import suggest
+from tfdist.settings import Sources, suggest
 from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.legacy.console import IterationLogHook, WinRatesHook
 from tfdist.thought_sc2.source_game import transfer
@@ -25,7 +25,6 @@ from tfdist.thought_sc2.worker import OLD
 from tfdist.training.hooks import Hook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
-from tfdist.training.train import train
 
 _INITIAL_TYPES = ("original", "normal", "xavier", "he", "zeros")
 # A resumed run keeps these settings. A new run that only starts from its weights takes the defaults, like the original.
@@ -59,17 +58,21 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
         return checkpoint.replace(settings=settings)
 
     @classmethod
-    def configure(cls, config: SourceGameConfig, checkpoint: Checkpoint | None) -> SourceGameConfig:
+    def derive(
+        cls, config: SourceGameConfig, checkpoint: Checkpoint | None, sources: Sources[SourceGameConfig]
+    ) -> SourceGameConfig:
         if config.debug_mode or not config.on_server:
             limit = SourceGameConfig.max_agent_steps
             config = config.replace(parallel=1, thread_num=1, num_for_update=1, max_iters=1, max_agent_steps=limit)
         _warn_of_doubtful_flags(config)
         config = _without_idle_image(config)
         if checkpoint is None:
+            if config.restore_model:
+                sources.refuse(["restore_model"], "needs --restore_model_path, since it has no default here")
             return config
         if checkpoint.command != cls.name:  # The runtime only inherits from this command's own checkpoints.
-            config = config.inherit(checkpoint.settings)
-        return checkpoints.match(config, checkpoints.modernise(checkpoint))
+            config = config.replace(**sources.over(checkpoint.settings).stored)
+        return checkpoints.match(config, checkpoint, sources)
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         training = self.config.training
@@ -78,6 +81,9 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
                 f"{checkpoint.path.parent} is a run with --training={not training}, and the two kinds of curve do not "
                 f"mix. Choose another --run_dir, with --restore_from=source --restore_model_path={checkpoint.path}"
             )
+        if not (resuming or self.config.init_from) and transfer.is_transfer(self.config):
+            # Only now is it known whether the inputs are scaled, which the fresh layers must allow for.
+            checkpoint = checkpoint.replace(arrays={**checkpoint.arrays, **transfer.fresh_layers(self.config)})
         return super().restore(checkpoint, resuming)
 
     @property
@@ -141,8 +147,3 @@ def _warn_of_doubtful_flags(config: SourceGameConfig) -> None:
         log.warning(f"--initial_type={config.initial_type} makes every fresh weight zero.{hint}")
     if find_spec(config.env_name).id == STARCRAFT and config.agent_race != "P":
         log.warning(f"the macros build Protoss units, so --agent_race={config.agent_race} will hardly play.")
-
-
-def main(config: SourceGameConfig, hooks: Sequence[Hook] = ()) -> None:
-    """Runs the command."""
-    train(SourceGame, config, hooks=hooks)

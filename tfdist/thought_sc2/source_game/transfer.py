@@ -2,6 +2,7 @@
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.console import log
+from tfdist.nn.layout import Arrays
 from tfdist.thought_sc2 import input_scale, network
 from tfdist.thought_sc2.config import TRAINED_SUMS
 from tfdist.thought_sc2.legacy import checkpoints
@@ -30,17 +31,25 @@ def transfer(checkpoint: Checkpoint, config: SourceGameConfig) -> Checkpoint:
     _announce(checkpoint, config)
     checkpoint = checkpoints.modernise(checkpoint)
     settings = {name: value for name, value in checkpoint.settings.items() if name in _CARRIED_OVER}
-    config = config.inherit(settings).replace(**checkpoints.architecture(checkpoint, additions=False))
+    config = config.replace(**checkpoints.architecture(checkpoint, additions=False))
     if any(name.startswith(_ADDED_LAYERS) for name in checkpoint.arrays):
         log.warning(f"a transfer leaves out the added layers of {checkpoint.path}. --restore_from=source loads them.")
     checkpoint.require_all_used([name for name in checkpoint.arrays if name.startswith(POLICY)])
-    new_layers = _ADDED_LAYERS if config.partial_restore else (*_ADDED_LAYERS, _OUTPUT_LAYER)
-    fresh = input_scale.to_raw(network.initial_weights(config), config.scale_inputs)
-    arrays = {name: array for name, array in fresh.items() if name.startswith(new_layers)}
+    arrays = dict(fresh_layers(config))
     for name, array in checkpoint.arrays.items():
-        if name.startswith(POLICY) and not name.startswith(new_layers):
+        if name.startswith(POLICY) and not name.startswith(_new_layers(config)):
             arrays[name] = array
     return Checkpoint(checkpoint.path, arrays, settings=settings)
+
+
+def fresh_layers(config: SourceGameConfig) -> Arrays:
+    """The weights that a transfer does not take from the checkpoint."""
+    fresh = input_scale.to_raw(network.initial_weights(config), config.scale_inputs)
+    return {name: array for name, array in fresh.items() if name.startswith(_new_layers(config))}
+
+
+def _new_layers(config: SourceGameConfig) -> tuple[str, ...]:
+    return _ADDED_LAYERS if config.partial_restore else (*_ADDED_LAYERS, _OUTPUT_LAYER)
 
 
 def _announce(checkpoint: Checkpoint, config: SourceGameConfig) -> None:
@@ -48,5 +57,8 @@ def _announce(checkpoint: Checkpoint, config: SourceGameConfig) -> None:
     log.info(
         f"The transfer adds fresh layers for {config.ob_space_add} inputs and {config.act_space_add} actions{image}."
     )
-    if not config.given & {"ob_space_add", "act_space_add", "network"} and checkpoints.family(checkpoint) == "2019":
+    if (
+        not config.non_default() & {"ob_space_add", "act_space_add", "network"}
+        and checkpoints.family(checkpoint) == "2019"
+    ):
         log.warning("that is not the network of the 2019 eval_mini_srcgame.py, which adds none. --preset=2019 is.")

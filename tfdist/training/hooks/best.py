@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tfdist.checkpoint import Checkpoint, finding, reading
+from tfdist.checkpoint import Checkpoint, paths, reader
 from tfdist.console import log
 from tfdist.nn.layout import Arrays
 from tfdist.training.hooks import Hook
@@ -104,8 +104,8 @@ class KeepBestHook(Hook):
 
     def on_disk(self, session: Session, name: str = "") -> Checkpoint | None:
         """The run's own file."""
-        with contextlib.suppress(reading.DamagedError):  # Or absent.
-            return reading.read(session.files.checkpoint(session.run_dir / (name or self._name)))
+        with contextlib.suppress(reader.DamagedError):  # Or absent.
+            return reader.read(session.files.checkpoint(session.run_dir / (name or self._name)))
         return None
 
     def measured_again(self, stored: Checkpoint, rank: Any) -> None:
@@ -138,7 +138,7 @@ class KeepBestHook(Hook):
         names = []
         for number in itertools.count(1):
             names.append(f"{self._name}.task{number}")
-            if not finding.files_of(session.run_dir / names[-1]):
+            if not paths.files_of(session.run_dir / names[-1]):
                 break
         return names
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 from tensorboard.plugins.hparams import metadata, plugin_data_pb2
 
-from tfdist.checkpoint import Checkpoint, finding, reading
+from tfdist.checkpoint import Checkpoint, paths, reader
 from tfdist.training.hooks import Hook
 from tfdist.training.run_directory import LEDGER
 from tfdist.training.session import Report, Session
@@ -53,7 +53,7 @@ def read(folder: Path, state: Mapping[str, Any]) -> History:
     """A run's history. If its state has none, then as much as the checkpoints and events in its folder show."""
     if KEY in state:
         return History(**{field.name: state[KEY][field.name] for field in dataclasses.fields(History)})
-    headers = [header for header in map(reading.read_header, reversed(finding.in_directory(folder))) if header]
+    headers = [header for header in map(reader.read_header, reversed(paths.in_directory(folder))) if header]
     headers.sort(key=lambda header: header["step"])
     origin = next((str(path) for header in headers if (path := header["settings"].get("init_from"))), "")
     history = History(origin, origin, _described_workers(folder))

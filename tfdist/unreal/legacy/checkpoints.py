@@ -1,11 +1,12 @@
 """Makes a checkpoint of any age look like one of today's, and completes the settings from it."""
 
 import math
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from tfdist.checkpoint import Checkpoint, finding
+from tfdist.checkpoint import Checkpoint, paths
 from tfdist.console import log
 from tfdist.errors import UserError
+from tfdist.settings import Sources
 from tfdist.unreal.config import AgentSettings
 from tfdist.unreal.network import LSTM_NAMES, UNITS, names
 
@@ -32,7 +33,7 @@ def modernised(checkpoint: Checkpoint) -> Checkpoint:
     checkpoint = checkpoint.replace(spare=_SPARE)
     if checkpoint.command is not None:
         return checkpoint
-    step = finding.step_of(checkpoint.path) or 0
+    step = paths.step_of(checkpoint.path) or 0
     arrays = checkpoint.arrays
     for old, new in _RENAMED.items():
         arrays = {name.replace(old, new): array for name, array in arrays.items()}
@@ -52,19 +53,19 @@ def wall_time(checkpoint: Checkpoint) -> float:
     return seconds
 
 
-def fitted(settings: S, checkpoint: Checkpoint) -> S:
+def fitted(settings: S, checkpoint: Checkpoint, sources: Sources[S]) -> S:
     """`settings` with what the weights' shapes tell. A head is on if it is there, unless a flag says otherwise."""
     arrays = modernised(checkpoint).arrays
     policy_bias, lstm_kernel = names("base_policy", "base_fc_p")[1], LSTM_NAMES[0]
     if missing := [name for name in (policy_bias, lstm_kernel) if name not in arrays]:
         hint = modernised(checkpoint).rename_hint({policy_bias: (None,), lstm_kernel: (None, 4 * UNITS)})
         raise UserError(f"not a whole UNREAL network: it lacks {' and '.join(missing)}.{hint}")
-    heads = {
+    heads: dict[str, Any] = {
         "use_pixel_change": names("pc_deconv", "pc_fc1")[0] in arrays,
         "use_reward_prediction": names("rp_fc", "rp_fc1")[0] in arrays,
     }
     action_input = arrays[lstm_kernel].shape != (2 * UNITS, 4 * UNITS)
-    settings = settings.with_defaults(**heads).replace(num_actions=arrays[policy_bias].size, action_input=action_input)
+    settings = sources.fill(settings, **heads).replace(num_actions=arrays[policy_bias].size, action_input=action_input)
     for name, present in heads.items():
         if getattr(settings, name) and not present:
             raise UserError(f"--{name} is on, but {checkpoint.path} was trained without that head. Add --no{name}.")

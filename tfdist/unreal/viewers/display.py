@@ -19,6 +19,7 @@ from tfdist.errors import UserError
 from tfdist.rl.collector import Collector
 from tfdist.rl.distributions import softmax
 from tfdist.rl.environments import EnvList
+from tfdist.settings import Sources
 from tfdist.unreal.batch import reward_class
 from tfdist.unreal.config import DisplayConfig
 from tfdist.unreal.environment import FRAME_SHAPE, make_environment
@@ -38,14 +39,15 @@ class _WindowClosedError(Exception):
     pass
 
 
-def main(config: DisplayConfig) -> None:
+def main(sources: Sources[DisplayConfig]) -> None:
     """Plays until the window closes or the steps are done."""
+    config = sources.resolve()
     video = config.video or ("out.mov" if config.recording else "")
     windowed = not config.headless and viewing.has_screen()
     if not (windowed or video or config.frame_saving):
         cause = "--headless opens no window" if config.headless else "there is no screen for a window"
         raise UserError(f"{cause}. Add --video=FILE, or --frame_saving for PNG files.")
-    model = viewing.load_viewed(config)
+    model = viewing.load_viewed(sources)
     steps = config.steps or (None if windowed else _HEADLESS_STEPS)
     with contextlib.ExitStack() as stack:
         env = stack.enter_context(make_environment(model.config))

@@ -4,25 +4,26 @@ import importlib
 import os
 import sys
 from types import ModuleType
+from typing import Any
 
 from tfdist.checkpoint import load
 from tfdist.console import show
 from tfdist.errors import UserError
-from tfdist.unreal.config import AgentSettings, UnrealConfig, ViewerSettings
+from tfdist.settings import Sources
+from tfdist.unreal.config import UnrealConfig, ViewerSettings
 from tfdist.unreal.inference import UnrealModel
 
 
-def load_viewed(settings: ViewerSettings) -> UnrealModel:
+def load_viewed(sources: Sources[Any]) -> UnrealModel:
     """The newest checkpoint in `checkpoint_dir`, with the given flags over its stored settings."""
+    settings: ViewerSettings = sources.resolve()
     try:
         checkpoint = load(settings.folder, rename=settings.rename, ignore_unused=settings.ignore_unused)
     except UserError as error:
         raise UserError(f"Could not find old checkpoint: {error}") from None
     if not UnrealModel.recognises(checkpoint):
         raise UserError(f"{checkpoint.path} is not an UNREAL checkpoint; tfdist inspect says what it is")
-    given = {name: getattr(settings, name) for name in AgentSettings.flags() if name in settings.given}
-    config = UnrealConfig.of(trust_code=settings.trust_code, **given).inherit(checkpoint.settings, same_run=True)
-    model = UnrealModel(checkpoint, config)
+    model = UnrealModel.load(checkpoint, sources.for_class(UnrealConfig))
     show(f"checkpoint loaded: {checkpoint.path}")
     return model
 

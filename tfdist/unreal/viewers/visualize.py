@@ -7,6 +7,7 @@ import numpy as np
 
 from tfdist.console import show
 from tfdist.errors import UserError
+from tfdist.settings import Sources
 from tfdist.unreal.config import VisualizeConfig
 from tfdist.unreal.network import names
 from tfdist.unreal.viewers import viewing
@@ -14,11 +15,12 @@ from tfdist.unreal.viewers import viewing
 _INCHES = (12, 6)
 
 
-def main(config: VisualizeConfig) -> None:
+def main(sources: Sources[VisualizeConfig]) -> None:
     """Shows the figure, or writes it to `output`."""
+    config = sources.resolve()
     if not config.output and not viewing.has_screen():
         raise UserError("there is no screen for a window. Add --output=filters.png.")
-    kernel = viewing.load_viewed(config).weights[names("base_conv", "base_conv1")[0]]
+    kernel = viewing.load_viewed(sources).weights[names("base_conv", "base_conv1")[0]]
     if not config.output:
         pyplot = viewing.import_extra("matplotlib.pyplot")
         draw_filters(pyplot.figure(figsize=_INCHES), kernel)

@@ -5,18 +5,16 @@ from __future__ import annotations
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from tfdist.console import show
 from tfdist.dl2.config import DL2Config, TraceComparisonConfig
 from tfdist.errors import UserError
 from tfdist.scheduler.config import PolicySearchSettings, SchedulerConfig, WorkloadComparisonConfig
-from tfdist.settings import Settings, flag
+from tfdist.settings import Settings, Sources, flag
 
 if TYPE_CHECKING:
     from tfdist.training.hooks import Hook
-
-S = TypeVar("S", bound=Settings)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,31 +31,33 @@ class DL2CompareFlags(TraceComparisonConfig, WorkloadComparisonConfig):
     jobs_out: str | None = flag(None, "Write each job's figures under each scheduler to this CSV file.", place=True)
 
 
-def train(flags: DL2Flags, hooks: Sequence[Hook] = ()) -> None:
+def train(sources: Sources[DL2Flags], hooks: Sequence[Hook] = ()) -> None:
     """Trains on the simulator that the flags or the run's folder name, or serves as one task of a cluster that does."""
     from tfdist.dl2.trainer import DL2
     from tfdist.scheduler.trainer import SchedulerTrainer
     from tfdist.training import restoring
     from tfdist.training.train import train as train_system
 
+    flags = sources.resolve()
     if flags.eval_every:
         raise UserError("dl2 evaluates on its validation traces and keeps `best` by itself: use --val_interval")
-    stored = restoring.preview(DL2, flags).as_dict()
+    stored = restoring.stored_settings(DL2.name, flags)
     if flags.general_cluster or flags.workload is not None or stored.get("general_cluster"):
         _refuse(flags, SchedulerConfig, "is for the original's simulator, and has no effect on the general cluster.")
-        train_system(SchedulerTrainer, _narrowed(flags, SchedulerConfig), hooks=hooks)
+        train_system(SchedulerTrainer, sources.for_class(SchedulerConfig), hooks=hooks)
     else:
         _refuse(flags, DL2Config, "is for the general cluster. Add --preset=workload.")
-        train_system(DL2, _narrowed(flags, DL2Config), hooks=hooks)
+        train_system(DL2, sources.for_class(DL2Config), hooks=hooks)
 
 
-def compare(flags: DL2CompareFlags) -> None:
+def compare(sources: Sources[DL2CompareFlags]) -> None:
     """Prints every scheduler's figures. One that fails is left out, and reported as an error at the end."""
     from tfdist.dl2.comparison import compare as compare_on_traces
     from tfdist.jobs.comparison import JobsFile
     from tfdist.jobs.plot import ComparisonPlot
     from tfdist.scheduler.comparison import compare as compare_on_workloads
 
+    flags = sources.resolve()
     plot = ComparisonPlot(flags.plot) if flags.plot else None
     inputs = [flags.workload, flags.throughputs, flags.trace, flags.speed_file]
     jobs_file = JobsFile(flags.jobs_out, inputs) if flags.jobs_out else None
@@ -65,7 +65,7 @@ def compare(flags: DL2CompareFlags) -> None:
         _refuse(
             flags, TraceComparisonConfig, "is for the general cluster. Add --workload=FILE, or --workload=generated."
         )
-        comparison = compare_on_traces(flags)
+        comparison = compare_on_traces(sources.for_class(TraceComparisonConfig))
     else:
         _refuse(
             flags,
@@ -88,8 +88,3 @@ def _refuse(flags: Settings, chosen: type[Settings], reason: str) -> None:
     """Refuses a flag that only the other simulator has, since it would silently do nothing."""
     if strays := sorted(flags.non_default() - chosen.defaults().keys() - {"json", "plot", "jobs_out"}):
         raise UserError(f"--{strays[0]} {reason}")
-
-
-def _narrowed(flags: Settings, chosen: type[S]) -> S:
-    values = {name: getattr(flags, name) for name in flags.given & chosen.flags().keys()}
-    return chosen.of(**values)
