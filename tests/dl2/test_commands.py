@@ -147,11 +147,14 @@ def test_a_seed_fixes_a_run_and_a_resume_continues_it(run, tmp_path):
 )
 def test_two_agents_imitate(tmp_path, flags):
     rate = "--learning_rate=0.05" if "--optimizer=RMSProp" in flags else "--learning_rate=0.01"
-    train(tmp_path, "--training_mode=SL", "--heuristic=FIFO", "--num_agents=2", "--tot_num_steps=100", rate, *flags)
+    budget = ["--tot_num_steps=100", "--val_interval=25"]
+    train(tmp_path, "--training_mode=SL", "--heuristic=FIFO", "--num_agents=2", *budget, rate, *flags)
     log = events(tmp_path)
     losses = log.Scalars("Central Val Loss")
-    assert [point.step for point in losses][1:] == [50, 100]
-    assert losses[-1].value < 0.9 * losses[0].value
+    assert [point.step for point in losses] == [point.step for point in log.Scalars("Central Val JCT")]
+    assert [point.step for point in losses] == [0, 25, 50, 75, 100]
+    # At this rate any one validation may meet a spike, and which thread takes which share differs from run to run.
+    assert min(point.value for point in losses) < 0.6 * losses[0].value
     assert {"SAgent 0 SL Loss", "SAgent 1 SL Loss"} <= set(log.Tags()["scalars"])
 
 

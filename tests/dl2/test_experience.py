@@ -172,7 +172,7 @@ def test_a_uniform_memory_keeps_the_latest():
 
 
 def test_priorities_by_hand():
-    memory = PrioritisedMemory(tiny(replay_memory_size=3, mini_batch_size=1), rng())
+    memory = PrioritisedMemory(3, rng(), by_reward=True, mean_baseline=True, evicts_lowest=False)
     memory.store(samples(0, 6))
     memory.store(samples(0, 12))
     assert memory.priorities.tolist() == [12 - 6, 6 - 3, 1]
@@ -184,8 +184,7 @@ def test_priorities_by_hand():
 
 
 def test_eviction_by_priority():
-    settings = tiny(replay_memory_size=3, mini_batch_size=1, priority_memory_evict_priority=True)
-    memory = PrioritisedMemory(settings.replace(mean_reward_baseline=False), rng())
+    memory = PrioritisedMemory(3, rng(), by_reward=True, mean_baseline=False, evicts_lowest=True)
     memory.store(samples(1, 2, 3))
     assert memory.priorities == pytest.approx([7 / 1.2] * 3)
     memory.reprioritise(np.array([1]), np.array([0.0]))

@@ -19,6 +19,8 @@ from tfdist.dl2.decisions.folded_policy import fold
 from tfdist.dl2.methods import method_of, network_of
 from tfdist.dl2.simulator.traces import generate_traces
 from tfdist.errors import UserError
+from tfdist.nn.compiler import Compiler
+from tfdist.rl.learner import Learner
 
 VARIANTS = [
     {},
@@ -166,10 +168,12 @@ def test_the_originals_outputs_losses_and_gradients(folder):
     if mode == "RL":
         batch |= {"probs": golden["masked_probs"], "rewards": golden["rewards"][:, 0], "weights": np.ones(64)}
     batch = {name: tf.constant(array, tf.int32 if name == "actions" else tf.float32) for name, array in batch.items()}
-    params = {name: tf.constant(array) for model in models for name, array in model.serving().weights.items()}
+    weights = {name: array for model in models for name, array in model.serving().weights.items()}
     config = models[0].config
     _, objective = method_of(config).phases[mode]
-    gradients, figures = objective(config, network_of(config)).gradients(params, batch, 0.1)
+    network = network_of(config)
+    learner = Learner(objective(config, network).loss, Compiler(network), Replica(Group("both", weights)))
+    gradients, _, figures = learner.differentiate(batch | {"entropy_weight": 0.1})
     for name in {"policy_loss", "entropy", "value_loss"} & set(golden):
         np.testing.assert_allclose(figures[name], golden[name], rtol=1e-5)
     assert {name.removeprefix("gradnorm/") for name in golden if name.startswith("gradnorm/")} == set(gradients)

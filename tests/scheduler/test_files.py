@@ -130,6 +130,7 @@ def read(tmp_path):
         lasting("runtime_hours", "26:00", "0:20"),
         lasting("duration", "1 day, 2:00:00", "0 days 00:20:00"),
         lasting("duration", "1d 2h", "PT20M"),
+        lasting("duration", "93\uff1600", "1200\uff0e0"),
         lasting("duration", "PT25.5H30M", "0,25 hrs 5 mins"),
         submitted("1 March 2025 08:00 IST", "2 MARCH 2025 09:00 IST"),
         submitted("2025-03-29 08:00 Europe/Berlin", "2025-03-30 10:00 Europe/Berlin"),

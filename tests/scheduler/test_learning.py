@@ -18,7 +18,7 @@ from tfdist.scheduler.evolution import search_gradient
 from tfdist.scheduler.network import JobNetwork
 from tfdist.scheduler.simulator.cluster import new_cluster, step
 from tfdist.scheduler.simulator.elastic import work_left
-from tfdist.scheduler.workloads.generated import generate_workload
+from tfdist.scheduler.workloads.workload import generate_workload
 
 ONE_PROCESS = ["--num_workers=0", "--num_threads=1"]
 SHORT = ["--sl_steps=10", "--tot_num_steps=16", "--perturbations=3", "--val_interval=4"]

@@ -17,8 +17,9 @@ from tfdist.dl2.simulator.window import EMPTY
 from tfdist.errors import UserError
 from tfdist.rl.losses import discounted_returns
 
+# This is mixed into the seed, so that validation and `dl2_compare` never draw a training trace, whatever their seed.
 _TRAINING_TRACES = 0x7EA1
-_MAX_BARREN_EPISODES = 100
+_MAX_EMPTY_EPISODES = 100
 
 
 class OutOfTracesError(Exception):
@@ -30,10 +31,10 @@ class DL2Agent(abc.ABC):
 
     Args:
         settings: Those of the phase.
-        number: From 0. With `seed` it fixes the traces, which no `--seed` gives to validation or `dl2_compare`.
+        number: Counts from 0. Together with `seed` it fixes the agent's traces.
         seed: The run's.
         rng: For everything but the traces.
-        episodes: How many episodes this agent's predecessors have played.
+        episodes: How many it had played before a resume or a restart.
 
     Attributes:
         decisions: How many it has made, or watched its teacher make.
@@ -59,11 +60,11 @@ class DL2Agent(abc.ABC):
 
     def next_batch(self, step: int) -> dict[str, np.ndarray]:
         """Plays until an update is due. `step` counts from the start of the phase."""
-        due, fruitful = False, self.episodes
+        due, last_useful = False, self.episodes
         while not (due and self.memory.full):
-            if self.episodes > fruitful + _MAX_BARREN_EPISODES:
+            if self.episodes > last_useful + _MAX_EMPTY_EPISODES:
                 raise UserError(
-                    f"{_MAX_BARREN_EPISODES} episodes in a row gave nothing to learn from. Either the cluster or "
+                    f"{_MAX_EMPTY_EPISODES} episodes in a row gave nothing to learn from. Either the cluster or "
                     "--max_num_workers leaves no room for a decision, or an episode is shorter than --lt_reward_num_ts "
                     "or --num_ts_per_update."
                 )
@@ -71,7 +72,7 @@ class DL2Agent(abc.ABC):
                 self._episode = self._begin(self._next_trace(step))
             before = self._episode.decisions
             due = self._play_slot(step)
-            fruitful = self.episodes if due else fruitful
+            last_useful = self.episodes if due else last_useful
             self.decisions += self._episode.decisions - before
             if self._episode.simulation.over:
                 if self._episode.simulation.done:
@@ -101,7 +102,7 @@ class DL2Agent(abc.ABC):
 
 
 class Imitator(DL2Agent):
-    """Watches a heuristic."""
+    """The agent of imitation, which remembers a heuristic's decisions."""
 
     def _begin(self, trace: Trace) -> Teacher:
         return Teacher(self.settings, trace, self.rng)
@@ -120,7 +121,13 @@ class Explorer(DL2Agent):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.settings.priority_replay:
-            self.memory = PrioritisedMemory(self.settings, self.rng)
+            self.memory = PrioritisedMemory(
+                self.settings.replay_memory_size,
+                self.rng,
+                by_reward=self.settings.priority_memory_sort_reward,
+                mean_baseline=self.settings.mean_reward_baseline,
+                evicts_lowest=self.settings.priority_memory_evict_priority,
+            )
         self._kept: list[Samples] = []
 
     def next_batch(self, step: int) -> dict[str, np.ndarray]:

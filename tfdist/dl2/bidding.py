@@ -20,6 +20,7 @@ from tfdist.dl2.simulator.window import CONTINUED, EMPTY, INVALID, Window, deque
 from tfdist.jit import compiled, inner, inner_vectorised
 from tfdist.nn.layers import Dense
 from tfdist.nn.layout import Layout, Params
+from tfdist.nn.torso import SideEffects
 
 
 class BiddingNetwork(PolicyNetwork):
@@ -52,7 +53,7 @@ class BiddingNetwork(PolicyNetwork):
 
 
 class BiddingActor(TraceActor):
-    """In training, it first gives `probe_rate` of each slot's jobs a random allocation."""
+    """Schedules by a bidding network. In training, `probe_rate` of the jobs first get a random allocation."""
 
     def prospects(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """What a bidding network learns from the slot that has just closed.
@@ -168,23 +169,28 @@ def _look_ahead(cluster: NodeCluster, window: Window, columns: np.ndarray, allow
                 job.workers, job.ps = workers, ps
 
 
-# An error of more than about 5% in speed counts linearly, so that a failed measurement does not bend its neighbours.
+# An error of more than about 5% in speed counts linearly, so that one failed measurement does not distort the estimates
+# for similar allocations.
 _HUBER_DELTA = 0.05
 
 
 class BidImitation(Imitation):
-    """The temperature magnifies imitation's gradients, and Adam would remember their size far into RL."""
+    """Imitation with its loss scaled by the temperature.
 
-    def loss(self, params: Params, batch: Params, entropy_weight: tf.Tensor) -> tuple[tf.Tensor, Params]:
-        loss, figures = super().loss(params, batch, entropy_weight)
+    Logits are divided by the temperature, which magnifies the gradients. Adam would remember their size far into RL,
+    and take steps there that are too small.
+    """
+
+    def loss(self, params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
+        loss, figures = super().loss(params, batch, effects)
         return self.settings.bid_temperature * loss, figures
 
 
 class BidQLearning(Objective):
-    """Its targets come from a copy of the weights that is renewed every `target_period` steps of the run.
+    """Q-learning, with targets from a copy of the weights that is renewed every `target_period` steps of the run.
 
-    Each renewal carries values one task further. So an agent that counted only its own steps would, as one of many,
-    end the run before it had seen the distant peaks.
+    Each renewal lets a value take account of allocations that are one task further away. The steps of all agents
+    count, since one of many agents takes too few of its own to learn of a fast allocation that needs many tasks.
     """
 
     policy: BiddingNetwork
@@ -201,7 +207,7 @@ class BidQLearning(Objective):
             self._age = 0
         self._age += run_steps
 
-    def loss(self, params: Params, batch: Params, entropy_weight: tf.Tensor) -> tuple[tf.Tensor, Params]:
+    def loss(self, params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
         columns, kinds = batch["states"], self.settings.actions_per_job
         values = self.policy.job_values(params, columns[:, 0])
         following = self.policy.job_values(self._layout.unpack(self._target.read_value()), columns[:, 1:])

@@ -6,15 +6,15 @@ import numpy as np
 
 from tfdist.console import log
 from tfdist.dl2.config import TraceComparisonConfig
-from tfdist.dl2.simulator.fairness import finish_time_fairness
-from tfdist.dl2.simulator.models import MODEL_NAMES
-from tfdist.dl2.simulator.planners import PLANNERS
-from tfdist.dl2.simulator.settings import HEURISTICS, MAX_JOBS, MAX_SLOTS
+from tfdist.dl2.simulator.cluster import WORKER, new_cluster
+from tfdist.dl2.simulator.models import MODEL_NAMES, MODELS
+from tfdist.dl2.simulator.planners import PLANNERS, Choices
+from tfdist.dl2.simulator.settings import HEURISTICS, MAX_JOBS, MAX_SLOTS, SimulatorSettings
 from tfdist.dl2.simulator.simulation import Simulation, TraceOutcome, mean_figures, run_baseline, shortest_jcts
 from tfdist.dl2.simulator.traces import Trace, generate_traces
 from tfdist.errors import UserError
 from tfdist.jobs.comparison import JobColumns, SchedulerComparison, SchedulerResult, format_table
-from tfdist.jobs.simulation import UnfinishedError
+from tfdist.jobs.simulation import UnfinishedError, mean_contention
 from tfdist.settings import Sources
 
 _MAX_GENERATED_JOBS = 10 * MAX_JOBS
@@ -119,3 +119,25 @@ def _table(figures: Mapping[str, Mapping[str, float]], bound: float) -> str:
     for name, row in figures.items():
         rows.append([name, *jct_cells(row["jct"]), *(format(row[key], form) for key, (_, form) in _COLUMNS.items())])
     return format_table([*rows, ["Lower bound", *jct_cells(bound)]], min_width=10)
+
+
+def finish_time_fairness(settings: SimulatorSettings, trace: Trace, jcts: np.ndarray) -> np.ndarray:
+    """Each job's JCT over the time that it would take on an equal share of the cluster, at its best there.
+
+    This is the rho of Themis (Mahajan et al., NSDI 2020). The share is one over the mean number of jobs
+    during its life. If no allocation is that small, the job runs on the smallest for part of the time.
+    """
+    cluster = new_cluster(settings, trace)
+    choices, jobs = Choices(cluster), cluster.jobs
+    shares = 1 / mean_contention(jobs["arrival"], jobs["arrival"] + jcts)
+    slots = np.zeros(len(trace))
+    for model in np.unique(jobs["model"]):
+        needs = choices.shapes[1:].sum(axis=1) / choices.max_tasks
+        if MODELS[model].worker_gpus:
+            needs = np.maximum(needs, choices.shapes[1:, WORKER] / choices.max_gpu_workers)
+        order, own = np.argsort(needs, kind="stable"), jobs["model"] == model
+        best = np.maximum.accumulate(choices.speeds[model, 1:][order])
+        fitting = np.searchsorted(needs[order], shares[own] * (1 + 1e-9), side="right")
+        speeds = np.where(fitting > 0, best[fitting - 1], best[0] * shares[own] / needs.min())
+        slots[own] = jobs["real_epochs"][own] * MODELS[model].epoch_size / (speeds * settings.ts_duration)
+    return jcts / (slots if settings.fine_grain_jct else np.ceil(slots))

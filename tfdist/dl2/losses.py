@@ -11,6 +11,7 @@ from tfdist.cluster.replica import Replica
 from tfdist.dl2.config import LearningSettings
 from tfdist.dl2.network import PolicyNetwork, ValueNetwork
 from tfdist.nn.layout import Params
+from tfdist.nn.torso import SideEffects
 from tfdist.rl.losses import clipped_surrogate, squared_error
 
 # A logit that gives no probability, and is finite so that gradients stay so.
@@ -72,31 +73,24 @@ class Objective(abc.ABC):
     def before_step(self, policy: Replica, run_steps: int) -> None:  # noqa: B027
         """Called outside the compiled update. The run advances by `run_steps` while this agent takes one."""
 
-    def gradients(self, params: Params, batch: Params, entropy_weight: tf.Tensor) -> tuple[Params, Params]:
-        """The gradient for each of `params`, and the figures."""
-        with tf.GradientTape() as tape:
-            tape.watch(params)
-            loss, figures = self.loss(params, batch, entropy_weight)
-        return tape.gradient(loss, params), figures
-
     @abc.abstractmethod
-    def loss(self, params: Params, batch: Params, entropy_weight: tf.Tensor) -> tuple[tf.Tensor, Params]:
-        """The loss, and the figures: `policy_loss`, and any of `entropy`, `value_loss` and each sample's `errors`."""
+    def loss(self, params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
+        """A `Learner`'s loss. It reports `policy_loss`, and may add `entropy`, `value_loss` and per-sample `errors`."""
 
 
 class Imitation(Objective):
-    """SL."""
+    """Supervised learning (SL) of the teacher's actions."""
 
-    def loss(self, params: Params, batch: Params, entropy_weight: tf.Tensor) -> tuple[tf.Tensor, Params]:
+    def loss(self, params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
         probs = tf.nn.softmax(self.policy.logits(params, batch["states"]))
         loss = imitation_loss(probs, batch["actions"], self.settings.sl_loss_function)
         return loss, {"policy_loss": loss, "entropy": negative_entropy(probs, self.settings.entropy_eps)}
 
 
 class ActorCriticObjective(Objective):
-    """RL. The critic predicts a decision's own reward, with no bootstrapping."""
+    """The original's RL. The critic predicts a decision's own reward, with no bootstrapping."""
 
-    def loss(self, params: Params, batch: Params, entropy_weight: tf.Tensor) -> tuple[tf.Tensor, Params]:
+    def loss(self, params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
         settings, figures = self.settings, {}
         if settings.has_critic:
             baselines = ValueNetwork(settings).values(params, batch["states"])
@@ -109,7 +103,7 @@ class ActorCriticObjective(Objective):
             batch["probs"],
             batch["actions"],
             figures["errors"] * batch["weights"],
-            entropy_weight,
+            batch["entropy_weight"],
             settings.entropy_eps,
             settings.corrected,
         )

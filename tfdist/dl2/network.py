@@ -1,4 +1,4 @@
-"""DL2's policy and critic, under the original's names. `acting.folded_policy` computes the policy in compiled code."""
+"""DL2's policy and critic, under the original's names. `decisions.folded_policy` is the policy's compiled copy."""
 
 import math
 import re
@@ -16,14 +16,14 @@ from tfdist.nn.layers import Dense
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.network import Layer, Network, Weight, chain
 
-# The original never ran batch normalisation in training mode, so its variance stayed at 1, to which this is added.
+# The original never ran batch normalisation in training mode, so it always divided by sqrt(variance of 1 + epsilon).
 NORM_SCALE = 1 / math.sqrt(1 + 1e-5)
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Norm(Layer):
-    """What is left of batch normalisation: a trained scale and shift. Without a name it has no weights, and is idle."""
+    """What is left of batch normalisation: a trained scale and shift. Without a name it passes its input on."""
 
     def __init__(self, name: str | None, size: int) -> None:
         leaves = {"beta": init.zeros, "gamma": init.normal(0.002, mean=1.0)} if name else {}
@@ -40,7 +40,7 @@ class Block(NamedTuple):
     norm: Norm
 
 
-class _Torso(Network):
+class _StateNetwork(Network):
     """What the policy and the critic have in common. Any part but the hidden layers may be absent.
 
     Attributes:
@@ -137,7 +137,7 @@ class _Torso(Network):
         return self.add(Norm(f"{self.scope}/{name}" if self.settings.batch_normalization else None, size))
 
 
-class PolicyNetwork(_Torso):
+class PolicyNetwork(_StateNetwork):
     """Gives each action a logit. With shortcuts it has no head, since their outputs are the logits."""
 
     scope = POLICY
@@ -159,7 +159,7 @@ class PolicyNetwork(_Torso):
         return None if self.shortcuts else self._dense("policy_output", self.width, self.settings.num_actions)
 
 
-class ValueNetwork(_Torso):
+class ValueNetwork(_StateNetwork):
     """The critic."""
 
     scope = VALUE

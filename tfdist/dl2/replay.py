@@ -1,10 +1,8 @@
-"""An agent's memory of samples."""
+"""An agent's replay memory. It has the original's priorities, which `rl.replay` does not."""
 
 from collections.abc import Mapping
 
 import numpy as np
-
-from tfdist.dl2.config import LearningSettings
 
 # Arrays by name, with one sample to a row.
 Samples = Mapping[str, np.ndarray]
@@ -34,7 +32,7 @@ class Memory:
         return rows, {name: array[rows] for name, array in self._arrays.items()} | {"weights": weights}
 
     def reprioritise(self, rows: np.ndarray, errors: np.ndarray) -> None:
-        """Learns how surprising the latest samples were. It means nothing to a uniform memory."""
+        """Takes the errors on the samples in `rows`, as their new priorities. A uniform memory ignores them."""
 
     def mean_reward(self) -> float:
         """The mean reward of a full memory."""
@@ -58,13 +56,18 @@ class PrioritisedMemory(Memory):
     """Draws samples in proportion to their priority (Schaul et al., arXiv 1511.05952).
 
     Hundreds of samples are stored for each draw, so one cumulative sum per draw is cheaper than a sum tree.
+
+    With `by_reward` and `mean_baseline`, a new sample's priority is its reward less the mean of recent ones; otherwise
+    it is the highest so far. With `evicts_lowest`, it replaces the sample of lowest priority, and not the oldest.
     """
 
-    def __init__(self, settings: LearningSettings, rng: np.random.Generator) -> None:
-        super().__init__(settings.replay_memory_size, rng)
-        self._by_reward = settings.priority_memory_sort_reward and settings.mean_reward_baseline
-        self._cap = 4.0 if self._by_reward else 7.0 if settings.priority_memory_sort_reward else 1.0
-        self._evicts_lowest = settings.priority_memory_evict_priority
+    def __init__(
+        self, capacity: int, rng: np.random.Generator, *, by_reward: bool, mean_baseline: bool, evicts_lowest: bool
+    ) -> None:
+        super().__init__(capacity, rng)
+        self._by_reward = by_reward and mean_baseline
+        self._cap = 4.0 if self._by_reward else 7.0 if by_reward else 1.0  # The original's limits on an error.
+        self._evicts_lowest = evicts_lowest
         self._beta = 0.1
         self._recent_rewards = np.zeros(0)
         self.priorities = np.zeros(self.capacity)

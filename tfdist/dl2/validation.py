@@ -170,7 +170,7 @@ class ValidationHook(BestJCTHook):
             session.summaries.text(f"rl:input+output+action:{step}_0_{slot}_{count}.0", text)
 
     def _jct_of(self, best: Checkpoint) -> float:
-        """Measured again if the file was validated under other conditions."""
+        """The stored JCT, or a new measurement if the file was validated under other settings."""
         stored = DL2Config.from_dict(best.settings)
         if all(getattr(stored, name) == getattr(self._config, name) for name in _CONDITIONS):
             return best.state[JCT]

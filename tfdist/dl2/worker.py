@@ -10,12 +10,13 @@ import tensorflow as tf
 from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.dl2 import schedules
 from tfdist.dl2.agents import DL2Agent, OutOfTracesError
-from tfdist.dl2.config import POLICY, DL2Config
+from tfdist.dl2.config import POLICY, VALUE, DL2Config
 from tfdist.dl2.decisions.folded_policy import fold
 from tfdist.dl2.legacy.tags import describe_episode
 from tfdist.dl2.methods import method_of, network_of
 from tfdist.dl2.validation import validate_trace, validation_traces
 from tfdist.nn.compiler import Compiler
+from tfdist.rl.learner import Learner
 
 
 class DL2Worker(Worker[DL2Config]):
@@ -37,7 +38,7 @@ class DL2Worker(Worker[DL2Config]):
         """
         mode = self.config.mode_after(step)
         if mode == "RL" and "SL" in self._phases:
-            self._phases["SL"].agent = None  # Its memory can be large.
+            self._phases["SL"].agent = None  # Imitation is over, and this frees its samples.
         first = step - self.config.phase_start(mode)
         return self._phases[mode].learn(range(first, first + steps), share, episodes, wants_gradients)
 
@@ -59,9 +60,15 @@ class _Phase:
         self._replicas = [context.replicas[scope] for scope in config.trained_scopes(mode)]
         self.agent: DL2Agent | None = None
 
+        compiler, loss = Compiler(self._network, config.kernels), self._objective.loss
+        policy, critic = self._policy, context.replicas[VALUE] if len(self._replicas) > 1 else None
+        self._learners = [Learner(loss, compiler, trained=policy, untrained=critic)]
+        if critic:
+            self._learners.append(Learner(loss, compiler, trained=critic, untrained=policy))
+
         # One update with a throwaway agent compiles everything before the clock starts.
         warm_up = self._new_agent(config.replace(replay_memory_size=config.batch_size), episodes=0)
-        self._update = Compiler(self._network, config.kernels).on_arrays(self._step)
+        self._update = compiler.on_arrays(self._step)
         self._update(warm_up.next_batch(0), np.zeros(3, np.float32))
 
     def learn(self, steps: range, share: float, episodes: int, wants_gradients: bool) -> dict[str, Any]:
@@ -112,12 +119,16 @@ class _Phase:
     def _step(
         self, batch: Mapping[str, tf.Tensor], coefficients: tf.Tensor
     ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...], Mapping]:
-        """Returns the policy's weights before the step, each network's gradient, and the figures."""
+        """Returns the policy's weights before the step, each network's gradient, and the figures.
+
+        Both networks step in this one compiled call, in which XLA computes what their learners share only once.
+        """
         *rates, entropy_weight = tf.unstack(coefficients)
         weights = self._policy.weights.read_value()
-        params = {name: tensor for replica in self._replicas for name, tensor in replica.params().items()}
-        by_name, figures = self._objective.gradients(params, batch, entropy_weight)
-        gradients = tuple(replica.layout.pack(by_name) for replica in self._replicas)
+        results = [learner.differentiate({**batch, "entropy_weight": entropy_weight}) for learner in self._learners]
+        gradients = tuple(
+            replica.layout.pack(result.gradients) for replica, result in zip(self._replicas, results, strict=True)
+        )
         for replica, gradient, rate in zip(self._replicas, gradients, rates, strict=False):
             replica.apply(gradient, rate)
-        return weights, gradients, figures
+        return weights, gradients, results[0].report

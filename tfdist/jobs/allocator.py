@@ -6,7 +6,7 @@ import numpy as np
 
 from tfdist.jit import compiled, inner, inner_allocating
 
-# A heap entry: what to minimise, and the job, which breaks ties. One type for all keeps the compile time down.
+# A heap entry holds what to minimise, and the job, which breaks ties. All heaps share it, so numba compiles it once.
 Entry = tuple[float, int]
 
 

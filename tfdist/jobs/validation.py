@@ -84,7 +84,7 @@ class BestJCTHook(KeepBestHook, abc.ABC):
             self._unwritten = {}
 
     def _present_jct(self, best: Checkpoint) -> float | None:
-        """None for a policy that was chosen on another task, which the next validation therefore replaces."""
+        """The saved policy's JCT, or None if it was chosen on another task. Then the next validation replaces it."""
         jct, stored = self._jct_of(best), {**self._task, **best.settings}
         is_changed = any(
             comparable(name, stored[name]) != comparable(name, value) for name, value in self._task.items()

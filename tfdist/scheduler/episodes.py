@@ -12,7 +12,7 @@ from tfdist.scheduler.simulator.simulation import too_slow_by_rounds
 from tfdist.scheduler.workloads.sources import load_workloads
 from tfdist.scheduler.workloads.workload import Workload
 
-# Beside the seed, so that no `--seed` gives these workloads to `dl2_compare` or `evaluate`.
+# This is mixed into the seed, so that `dl2_compare` and `evaluate` never generate a workload that was trained on.
 _TRAINING_WORKLOADS = 0x7EA1
 _GENERATED = 100
 _MAX_VALIDATION = 32

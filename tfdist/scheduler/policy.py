@@ -16,9 +16,10 @@ from tfdist.scheduler.simulator.elastic import allocate_bids, work_left
 BLIND_FEATURES = ("work", "service", "running", "shorter_jobs", "longer_jobs", "active_jobs", "arrivals")
 FEATURES = (*BLIND_FEATURES, "backlog", "top_speedup", "fastest_count", "held")
 
-# A bid is exp(scale * output). The power and keep act on whole curves, so the same noise must move them less.
+# A bid has three parts, which `allocate_bids` explains: a weight, a power and keep. Each is exp(scale * output). The
+# allocation is far more sensitive to the last two, so their scales are smaller.
 BID_SCALES = (1.0, 0.25, 0.25)
-# Within this, every job that can run is worth something, and so every workload ends.
+# Outputs are clipped to this size, so that no job's value rounds to 0, and every workload therefore ends.
 MAX_OUTPUT = 8.0
 _HOUR = 3600.0
 
@@ -63,7 +64,7 @@ def observe(cluster: GpuCluster, works: np.ndarray, known: bool) -> np.ndarray:
 
 @compiled
 def bid(policy: BidWeights, features: np.ndarray) -> np.ndarray:
-    """[job, 3] the network's bids."""
+    """The bids [job, 3]. This is the compiled copy of `JobNetwork.log_bids`, followed by exp."""
     inputs, bids = features.shape[1], np.empty((len(features), len(BID_SCALES)))
     units = np.empty(len(policy.head_kernel), np.float32)
     for row in range(len(features)):

@@ -7,20 +7,24 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster.worker import Worker, WorkerContext
+from tfdist.nn.compiler import Compiler
+from tfdist.nn.layout import Params
+from tfdist.nn.torso import SideEffects
+from tfdist.rl.learner import Learner
 from tfdist.rl.losses import squared_error
 from tfdist.scheduler import evolution, policy
 from tfdist.scheduler.config import SchedulerConfig
 from tfdist.scheduler.network import POLICY, JobNetwork
 from tfdist.scheduler.simulator.cluster import JOB, GpuCluster, new_cluster, over, start_cluster, step_to_event
 from tfdist.scheduler.simulator.elastic import allocate_bids, heuristic_bids, work_left
-from tfdist.scheduler.workloads.generated import generate_workload
+from tfdist.scheduler.workloads.workload import generate_workload
 
 # The arrays of a cluster that has not run yet, in a form that a message can hold.
 Episode = Mapping[str, np.ndarray]
 
 
 def as_episode(cluster: GpuCluster) -> Episode:
-    """What a unit is given."""
+    """Packs a cluster that has not run yet, to send it to a worker."""
     return {"jobs": cluster.jobs.view(np.uint8), "rates": cluster.rates}
 
 
@@ -32,9 +36,7 @@ class SchedulerWorker(Worker[SchedulerConfig]):
         self._network = JobNetwork(config.blind, config.num_neurons_per_fcn)
         self._replica = context.replicas[POLICY]
         self._batch_size = config.mini_batch_size or 256
-        shapes = (self._batch_size, len(self._network.features)), (self._batch_size, len(policy.BID_SCALES)), ()
-        update = tf.function(self._imitation_step, autograph=False)
-        self._update = update.get_concrete_function(*map(tf.TensorSpec, shapes))
+        self._learner = Learner(self._imitation_loss, Compiler(self._network, config.kernels), self._replica)
         # This compiles the decision loop before the clock starts.
         self.explore([as_episode(new_cluster(config, generate_workload(context.rng, config.capacity)))], [0])
 
@@ -48,11 +50,11 @@ class SchedulerWorker(Worker[SchedulerConfig]):
                 bids.append(heuristic_bids(works, known))
                 step_to_event(cluster, allocate_bids(cluster, works, bids[-1]))
         inputs, targets = np.concatenate(features), np.log(np.concatenate(bids))
-        # Only the ratios of weights matter. This leaves a job of one GPU-hour the weight 1.
+        # Only the ratios of the jobs' weights matter, so they are scaled until a job of one GPU-hour has the weight 1.
         targets[:, 0] -= np.log(heuristic_bids(np.array([3600.0]), known)[0, 0])
         batches = np.random.default_rng(seed).integers(len(inputs), size=(len(rates), self._batch_size))
         losses = [
-            self._update(inputs[rows], targets[rows].astype(np.float32), np.float32(rate))
+            self._learner.update((inputs[rows], targets[rows].astype(np.float32)), rate)["loss"]
             for rows, rate in zip(batches, rates, strict=True)
         ]
         return {"loss": float(np.mean(losses)), "rounds": len(features)}
@@ -79,11 +81,8 @@ class SchedulerWorker(Worker[SchedulerConfig]):
     def _start(self, episode: Episode) -> GpuCluster:
         return start_cluster(self.config, episode["jobs"].view(JOB), episode["rates"])
 
-    def _imitation_step(self, features: tf.Tensor, log_bids: tf.Tensor, rate: tf.Tensor) -> tf.Tensor:
-        params = self._replica.params()
-        with tf.GradientTape() as tape:
-            tape.watch(params)
-            errors = squared_error(self._network.log_bids(params, features), log_bids)
-            loss = tf.reduce_mean(errors / tf.square(policy.BID_SCALES))
-        self._replica.apply(tape.gradient(loss, params), rate)
-        return loss
+    def _imitation_loss(self, params: Params, batch: Sequence[tf.Tensor], _: SideEffects) -> tuple[tf.Tensor, Params]:
+        features, log_bids = batch
+        errors = squared_error(self._network.log_bids(params, features), log_bids)
+        loss = tf.reduce_mean(errors / tf.square(policy.BID_SCALES))
+        return loss, {"loss": loss}

@@ -21,6 +21,8 @@ _WRITTEN_WITH = {
     mark: re.compile(rf"[+-]?(\d*|[1-9]\d{{0,2}}([{other}'\u2019\s]\d{{3}})+)([{mark}]\d*)?([eE][+-]?\d+)?")
     for mark, other in (".,", ",.")
 }
+# East Asian keyboards type digits and marks in these wide forms.
+_FULL_WIDTH = {ord(character) + 0xFEE0: character for character in "0123456789.,"}
 _MAX_LISTED_COLUMNS = 20
 _LONGEST_CELL = 1000
 _MAX_ODD_CELLS = 10_000
@@ -156,6 +158,7 @@ class Table:
 
     def with_point(self, text: str) -> str:
         """Writes 1.234,5 as 1234.5. The file's decimal mark decides only where the text alone does not."""
+        text = text if text.isascii() else text.translate(_FULL_WIDTH)
         if text.isdecimal() or not (marks := _fitting_marks(text)):
             return text
         mark = self._decimal_mark if AMBIGUOUS_NUMBER.fullmatch(text) else marks[0]

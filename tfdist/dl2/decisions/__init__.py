@@ -1,1 +1,5 @@
-"""Playing a trace: the compiled decision loop under a policy, and a heuristic as a teacher."""
+"""DL2's decision loop, which numba compiles because a slot has thousands of decisions that cannot be batched.
+
+`actor` is the loop, `folded_policy` its copy of the policy network, and `exploration` picks an action from the
+network's output. `teacher` records a heuristic's decisions in the same form.
+"""

@@ -103,7 +103,7 @@ def take_action(
     row: int,
     rng: np.random.Generator,
 ) -> int:
-    """Chooses by the network's `output`, notes the decision if `record` has that row, and returns what `act` says."""
+    """Picks an action from the network's `output`, takes it, and records it if there is room. Returns as `act` does."""
     action = choose(cluster, window, chooser, output, rng)
     if action == NO_ACTION:
         return INVALID
@@ -118,7 +118,7 @@ def take_action(
 
 @inner
 def copy_state(window: Window, destination: np.ndarray) -> None:
-    """A plain loop, since an assignment of whole arrays takes numba seconds to compile."""
+    """Copies in a plain loop, since an assignment of whole arrays takes numba seconds to compile."""
     for i in range(destination.shape[0]):
         for j in range(destination.shape[1]):
             destination[i, j] = window.state[i, j]

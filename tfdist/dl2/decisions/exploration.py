@@ -1,5 +1,6 @@
 """From the network's probabilities to an action: masking, sampling, exploration and injection.
 
+Injection is the original's word for overruling the policy in training, where a job's tasks look unbalanced.
 Random numbers are drawn in the original's order and by its methods, so a Mersenne Twister replays its episodes.
 """
 
@@ -26,13 +27,13 @@ _FLAGS = {
     "min_action_prob_for_skip": "f8",
     "mask_prob": "f8",
 }
-# The last two are drawn for each slot.
+# `begin_slot` draws the last two anew for each slot.
 _COUNTS = [(name, "i8") for name in ("rand_range", "injection", "enough_workers", "ratio")]
 _CHOOSER = np.dtype([("training", "?"), ("greedy", "?"), ("epsilon", "f8"), *_FLAGS.items(), *_COUNTS], align=True)
 
 
 class Chooser(NamedTuple):
-    """The way of choosing in one episode.
+    """How actions are picked in one episode.
 
     Attributes:
         rules: A `_CHOOSER`.
@@ -52,7 +53,7 @@ def new_chooser(settings: PolicySettings, training: LearningSettings | None = No
     rules["greedy"] = settings.select_action_max_prob and not training
     rules["training"] = training is not None
     rules["injection"] = _injection(training) if training else _NO_INJECTION
-    # Outside training the original still makes the draws that its defaults ask for.
+    # Outside training the original still draws the random numbers for these flags' defaults, so the same is done here.
     for name in _FLAGS:
         rules[name] = getattr(training or LearningSettings, name)
     return Chooser(rules, np.zeros(3, np.int64), np.zeros(settings.num_actions))
@@ -202,7 +203,8 @@ def _start_idle_job(
         ps = job.ps == 0 and not (bundle or worker) and _may_force(window, chooser, first + PS)
         worker = worker and not bundle
     else:
-        # The original looks at the worker's probability here, and lets this clause overrule the other two.
+        # Two defects of the original: it tests the worker's probability in place of the ps task's, and it gives a ps
+        # task even where it has just chosen a worker or a bundle.
         ps = (
             job.ps == 0
             and window.mask[first + PS]

@@ -51,7 +51,7 @@ def fold(network: PolicyNetwork, weights: Arrays) -> FoldedPolicy:
     """Prepares a policy network for `predict`."""
     stack = _stack(network, weights)
     logits = len(stack[-1][1])
-    # The loops over a row are a third faster on whole, aligned vectors. So the last layer gets some idle outputs.
+    # The loops over a row are a third faster on whole, aligned vectors. So the last layer is padded to that size.
     widths = [len(bias) for _, bias in stack[:-1]] + [logits + -logits % _VECTOR]
     flat = aligned_empty(sum((1 + len(matrix)) * width for (matrix, _), width in zip(stack, widths, strict=True)))
     layers = np.zeros(len(stack), _LAYER)
@@ -119,7 +119,7 @@ def _stack(network: PolicyNetwork, weights: Arrays) -> list[_Affine]:
 
 @inner_vectorised
 def forget(policy: FoldedPolicy) -> None:
-    """Starts from an input of zeros, so that rounding errors cannot pile up. Call it when a slot opens."""
+    """Resets the input to zeros when a slot opens, so that the rounding errors of `set_input` cannot pile up."""
     for i in range(policy.layers[0].inputs):
         policy.units[i] = 0
     for i in range(len(policy.first_sums)):

@@ -70,7 +70,7 @@ def _replay(
     actions: np.ndarray,
     rng: np.random.Generator,
 ) -> None:
-    """Counts the slot's tasks out again, and notes what the window showed before each wanted step."""
+    """Takes the heuristic's grants back and repeats them one by one, to record the state before each wanted step."""
     for index in cluster.present[: cluster.now.present]:
         cluster.jobs[index].workers = cluster.jobs[index].ps = 0
         if resets_shares:

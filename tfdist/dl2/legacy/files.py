@@ -24,7 +24,7 @@ class LogFiles:
         config: DL2Config = session.config
         self._files = session.files
         self._directory = _made(session.run_dir if config.run_dir else Path(config.experiment_name or "backup"))
-        # Other runs may write to the original's folder too, so there nothing is ever cut.
+        # Without --run_dir, other runs may append to the same files, so those are never cut back.
         self._lengths: dict[str, int] = session.state.setdefault(_LENGTHS, {}) if config.run_dir else {}
         for path in (self._directory / f"{stem}.txt" for stem in _GROWING if config.run_dir):
             self._lengths.setdefault(path.name, path.stat().st_size if path.exists() else 0)

@@ -28,7 +28,7 @@ _NUM_MODELS = len(MODELS)
 # What Optimus bids for a job's first worker and first ps task, without which it cannot run at all.
 _ESSENTIAL = 2.0**31 - 1
 
-# A heap entry: what to minimise, the tie-break, and a payload. One type for all keeps the compile time down.
+# A heap entry holds what to minimise, a tie-break and a payload. All heaps share this type, so numba compiles it once.
 Entry = tuple[float, int, int]
 
 
@@ -39,7 +39,7 @@ def _empty_heap() -> list[Entry]:
 
 @inner
 def _unit(cluster: NodeCluster) -> int:
-    """What all but Optimus hand out at a time."""
+    """The kind of request that every heuristic but Optimus makes."""
     return BUNDLE if cluster.rules.ps_worker else WORKER
 
 
@@ -99,7 +99,7 @@ def tetris(cluster: NodeCluster, rng: np.random.Generator) -> None:
         all_work += (cpus + gpus) * remaining(jobs[index])
     heaps = [_empty_heap() for _ in range(_NUM_MODELS)]
     for index in cluster.present[:count]:
-        # Jobs that had the same allocations in another order tie, whatever the last bits of the speeds say.
+        # Rounding makes a tie of two jobs that had the same allocations in a different order.
         work = np.rint(remaining(jobs[index]) * 1e11)
         # When overrunning jobs make the total negative, so is the weight of work in the score.
         heapq.heappush(heaps[jobs[index].model], (-np.sign(all_work) * work, index, index))

@@ -21,7 +21,7 @@ _JOB = np.dtype(
     [
         ("model", "i8"),
         ("arrival", "i8"),
-        ("seniority", "i8"),  # The position in order of arrival, then id.
+        ("seniority", "i8"),  # Its position when jobs are sorted by arrival, and then by id.
         ("worker_gpus", "i8"),
         ("epochs", "f8"),
         ("real_epochs", "f8"),
@@ -38,7 +38,7 @@ _JOB = np.dtype(
 SLOT = np.dtype(
     [
         ("slot", "i8"),
-        ("admitted", "i8"),  # Jobs so far, as is `finished`.
+        ("admitted", "i8"),  # This and `finished` count the jobs of all slots so far.
         ("finished", "i8"),
         ("present", "i8"),  # Jobs that were unfinished when the slot opened.
         ("running", "i8"),
@@ -79,7 +79,8 @@ class NodeCluster(NamedTuple):
         by_arrival: The jobs in order of seniority.
         present: Its first `now.present` entries are this slot's jobs, in order of id.
         used: [node, CPU or GPU] units in use.
-        ladder: A tournament over the nodes' (load, index); entry 1 is the winner, and the second half the nodes.
+        tournament: A binary tree that finds the least used node. Its second half holds each node's load and index,
+            packed into one number, and entry i is the smaller of entries 2i and 2i + 1.
         hosts: [job, WORKER or PS, i] the node of a job's i-th task.
         grants: The (job, kind) of this slot's first `now.grants` grants.
         speeds: A `speed_table`.
@@ -91,7 +92,7 @@ class NodeCluster(NamedTuple):
     by_arrival: np.ndarray
     present: np.ndarray
     used: np.ndarray
-    ladder: np.ndarray
+    tournament: np.ndarray
     hosts: np.ndarray
     grants: np.ndarray
     speeds: np.ndarray
@@ -126,7 +127,7 @@ def new_cluster(settings: SimulatorSettings, trace: Trace) -> NodeCluster:
         by_arrival=by_arrival,
         present=np.zeros(len(trace), np.int64),
         used=np.zeros((nodes, 2), np.int64),
-        ladder=np.zeros(2 * nodes, np.int64),
+        tournament=np.zeros(2 * nodes, np.int64),
         hosts=np.zeros((len(trace), 2, settings.max_num_workers + 1), np.int32),
         grants=np.zeros((most_tasks, 2), np.int64),
         speeds=speed_table(settings),
@@ -154,26 +155,26 @@ def open_slot(cluster: NodeCluster) -> None:
         count += 1
         now.admitted += 1
     if now.grants or now.slot == 0:
-        _empty_nodes(cluster.used, cluster.ladder)
+        _empty_nodes(cluster.used, cluster.tournament)
     now.present = count
     now.grants = now.cpus = now.gpus = 0
     now.refused = False
 
 
 @inner
-def _empty_nodes(used: np.ndarray, ladder: np.ndarray) -> None:
+def _empty_nodes(used: np.ndarray, tournament: np.ndarray) -> None:
     nodes = len(used)
     for node in range(nodes):
         used[node, CPU] = used[node, GPU] = 0
-        ladder[nodes + node] = node
-    for rung in range(nodes - 1, 0, -1):
-        ladder[rung] = min(ladder[2 * rung], ladder[2 * rung + 1])
+        tournament[nodes + node] = node
+    for entry in range(nodes - 1, 0, -1):
+        tournament[entry] = min(tournament[2 * entry], tournament[2 * entry + 1])
 
 
 @inner
 def least_used_node(cluster: NodeCluster) -> int:
     """The node with the fewest CPUs and GPUs in use, and of those the first."""
-    return cluster.ladder[1] & (2**_NODE_BITS - 1)
+    return cluster.tournament[1] & (2**_NODE_BITS - 1)
 
 
 @inner
@@ -190,7 +191,7 @@ def below_cap(rules: SlotRules, job: Record, kind: int) -> bool:
 
 @inner
 def request(cluster: NodeCluster, index: int, kind: int) -> bool:
-    """Tries the least used node, and no other."""
+    """Asks for a task on the least used node. As in the original, no other node is tried if it does not fit there."""
     granted = place(cluster, index, kind, least_used_node(cluster))
     cluster.now.refused |= not granted
     return granted
@@ -199,7 +200,7 @@ def request(cluster: NodeCluster, index: int, kind: int) -> bool:
 @inner
 def place(cluster: NodeCluster, index: int, kind: int, node: int) -> bool:
     """Puts a job's new task or bundle on a node. If it does not fit, changes nothing and returns False."""
-    now, used, ladder, job = cluster.now, cluster.used, cluster.ladder, cluster.jobs[index]
+    now, used, tournament, job = cluster.now, cluster.used, cluster.tournament, cluster.jobs[index]
     cpus, gpus = demand(job, kind)
     if max(used[node, CPU] + cpus, used[node, GPU] + gpus) > cluster.rules.node_size:
         return False
@@ -209,11 +210,11 @@ def place(cluster: NodeCluster, index: int, kind: int, node: int) -> bool:
     used[node, GPU] += gpus
     now.cpus += cpus
     now.gpus += gpus
-    rung = len(used) + node
-    ladder[rung] += (cpus + gpus) << _NODE_BITS
-    while rung > 1:
-        rung //= 2
-        ladder[rung] = min(ladder[2 * rung], ladder[2 * rung + 1])
+    entry = len(used) + node
+    tournament[entry] += (cpus + gpus) << _NODE_BITS
+    while entry > 1:
+        entry //= 2
+        tournament[entry] = min(tournament[2 * entry], tournament[2 * entry + 1])
     if kind != PS:
         cluster.hosts[index, WORKER, job.workers] = node
         job.workers += 1
@@ -289,7 +290,7 @@ def _speed_with_ps(model: int, worker_hosts: np.ndarray, ps_hosts: np.ndarray) -
 
 @inner
 def _speed_without_ps(model: int, hosts: np.ndarray) -> float:
-    """Steps per second when workers exchange weights among themselves. More than eight get in each other's way."""
+    """Steps per second when workers exchange weights among themselves. Beyond eight, more workers are slower."""
     _, compute, megabytes, inter, intra = _MODEL_CONSTANTS[model]
     workers, together = len(hosts), _fewest(hosts, hosts)
     # The floor division is the original's: any spread over nodes sends all the weights between them.

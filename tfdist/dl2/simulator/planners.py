@@ -1,4 +1,4 @@
-"""Two schedulers that know every job's speeds and length, and that the original lacks: what a policy has to beat.
+"""Two strong baselines that the original lacks. They know every job's speeds and length.
 
 Each plans all jobs' task counts for the pooled nodes, and `_place_plan` then finds the nodes.
 """
@@ -15,7 +15,7 @@ from tfdist.jobs.allocator import allocate
 _USES_GPUS = np.array([model.worker_gpus > 0 for model in MODELS])
 _WORKER_GPUS = max(model.worker_gpus for model in MODELS)
 _EPOCH_SIZES = np.array([model.epoch_size for model in MODELS])
-# Chosen on the small preset's traces of seed 1, with 8 to 96 nodes.
+# This power did best on the small preset's traces of seed 1, with 8 to 96 nodes.
 _WORK_POWER = 0.15
 
 
@@ -90,14 +90,14 @@ class _Menu(NamedTuple):
 
 
 class SpeedAware(_Planner):
-    """The general cluster's `elastic_known` in two dimensions: tasks go where they add most to speed / work^0.15.
+    """Gives tasks to the jobs where they add most to speed / work^0.15, as the general cluster's `elastic_known` does.
 
-    A shape costs its tasks. If GPUs run out first, workers on GPUs are made dearer until the plan fits.
+    The cost of a shape is its number of tasks. If GPUs run out first, workers on GPUs cost more until the plan fits.
     """
 
     def __init__(self, cluster: NodeCluster) -> None:
         super().__init__(cluster)
-        # At the highest price, the CPUs cannot be spent without the GPUs sufficing.
+        # At the highest price, every plan that fits the CPUs also fits the GPUs.
         self._menus = [self._menu(price) for price in np.linspace(1, self.max_tasks / max(self.max_gpu_workers, 1), 5)]
 
     def _menu(self, gpu_price: float) -> _Menu:
@@ -115,7 +115,7 @@ class SpeedAware(_Planner):
         for shapes, speeds in self._menus:
             unit_speeds = (speeds[:, 1:] / np.arange(1, speeds.shape[1])).max(axis=1)[models]
             work = steps / unit_speeds
-            # More jobs than tasks cannot run.
+            # No more jobs can run than the cluster has tasks.
             jobs = np.argsort(work, kind="stable")[: self.max_tasks]
             values = speeds[models[jobs]] / unit_speeds[jobs, None] / work[jobs, None] ** _WORK_POWER
             plan[:] = 0

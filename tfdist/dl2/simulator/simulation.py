@@ -98,7 +98,7 @@ class Simulation:
         """Plays to the end.
 
         Raises:
-            UnfinishedError: There is no end. The message calls the scheduler `name`.
+            UnfinishedError: The jobs stop advancing, or the slots run out. The message calls the scheduler `name`.
         """
         while not self.done:
             if self.abandoned:

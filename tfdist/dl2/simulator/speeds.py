@@ -22,8 +22,8 @@ _FORMULAS = (
 
 # At a measured speed of 0 the interpolation leaves rounding noise of either sign, and Optimus divides by it.
 _SLOWEST = 1e-12
-# The original measured a model this often or more, for the counts that its default cap needs. Under a higher cap, so
-# dense a file is extrapolated as the original does.
+# The original's file has at least 50 measurements for each model, up to 17 tasks. For a file as dense as that, only
+# those counts are checked against the measured range, so that a higher cap on tasks gives the original's speeds too.
 _ORIGINAL_ROWS = 50
 _ORIGINAL_COUNTS = 17
 
@@ -69,9 +69,9 @@ def _formula(model: int, ps: np.ndarray, workers: np.ndarray) -> np.ndarray:
 
 
 def _interpolate(rows: np.ndarray, ps: np.ndarray, workers: np.ndarray) -> np.ndarray:
-    """A sum of cones, one on each (ps tasks, workers, speed) row, that passes through all of them.
+    """Interpolates the (ps tasks, workers, speed) rows by linear radial basis functions, which are cones.
 
-    Away from a few rows, cones rise without end. If they leave the range of the measured speeds, they are held to it,
+    Far from the rows, the cones rise without end. If they leave the range of the measured speeds, they are held to it,
     and a count beyond the measured ones gets the speed of the nearest.
     """
 

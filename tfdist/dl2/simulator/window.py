@@ -46,7 +46,7 @@ class WindowOptions(NamedTuple):
 
 
 class Window(NamedTuple):
-    """A scheduler's view of one cluster. `observe` brings the last four up to date.
+    """A scheduler's view of one cluster. `observe` updates `redrawn`, `columns`, `state` and `mask`.
 
     Attributes:
         options: What never changes.

@@ -24,7 +24,7 @@ JOB = np.dtype(
         ("smallest", "i8"),  # This and the next two are counts that the job can run on.
         ("fastest", "i8"),
         ("largest", "i8"),
-        ("unit_rate", "f8"),  # r(1). Where there is none, r(smallest) / smallest.
+        ("unit_rate", "f8"),  # Its rate on one GPU, or else its rate per GPU at its smallest count.
         ("length", "f8"),
         ("left", "f8"),
         ("held", "i8"),  # GPUs in the latest round.
@@ -40,7 +40,7 @@ JOB = np.dtype(
 _NOW = np.dtype(
     [
         ("round", "i8"),
-        ("admitted", "i8"),  # Jobs so far, as is `finished`.
+        ("admitted", "i8"),  # This and `finished` count the jobs of all rounds so far.
         ("finished", "i8"),
         ("stalled", "i8"),  # Rounds in a row in which no job advanced.
         ("first_round", "i8"),
@@ -104,7 +104,7 @@ def new_cluster(settings: WorkloadSettings, workload: Workload) -> GpuCluster:
 
 
 def start_cluster(settings: WorkloadSettings, jobs: np.ndarray, rates: np.ndarray) -> GpuCluster:
-    """The same from a copy of the `jobs` and the `rates` of a cluster that has not run yet."""
+    """A cluster at its first round, from a copy of the `jobs` and `rates` of one that has not run yet."""
     rules = RoundRules(settings.capacity, float(settings.round_seconds), float(settings.restart_seconds))
     now = np.zeros(1, _NOW)[0]
     cluster = GpuCluster(rules, now, jobs.copy(), np.arange(len(jobs)), rates, np.zeros((_TIMELINE_BINS, 2)))

@@ -67,7 +67,7 @@ class CustomScheduler:
         return counts
 
     def _update(self, cluster: GpuCluster, active: list[int]) -> None:
-        """Only the jobs that ran, stopped or arrived have changed."""
+        """Renews the view of those jobs that ran, stopped or arrived, since no other has changed."""
         states = cluster.jobs[self._running][["finished", "held", "service", "left"]].tolist()
         for index, (finished, held, service, left) in zip(self._running, states, strict=True):
             if finished:

@@ -9,8 +9,8 @@ import numpy as np
 from tfdist.scheduler.simulator.cluster import active_jobs, done, new_cluster, over, rate_table, step
 from tfdist.scheduler.simulator.metrics import outcome_of, summarise
 from tfdist.scheduler.simulator.settings import WorkloadSettings
-from tfdist.scheduler.workloads.generated import generate_workload
 from tfdist.scheduler.workloads.sources import load_workloads
+from tfdist.scheduler.workloads.workload import generate_workload
 
 _FEATURES = ("present", "requested", "held", "fastest", "speedup", "age", "service", "work_left")
 

@@ -17,7 +17,7 @@ from tfdist.scheduler.simulator.settings import RIGID
 _FIFO, _SRTF, _TIRESIAS = map(RIGID.index, ("fifo", "srtf", "tiresias"))
 # Tiresias moves a job to its second queue after 16 GPU-hours.
 _DEMOTION_SERVICE = 57_600.0
-# Compiled code cannot be interrupted, so it returns to Python after this many rounds of single jobs.
+# Compiled code cannot be interrupted, so it returns to Python after it has run jobs this many times.
 _WORK_PER_CALL = 50_000_000
 
 
@@ -43,7 +43,7 @@ def _run(
             if not job.finished:
                 if scheduler == _SRTF:
                     priorities[queued] = job.left / rate(cluster, job, job.requested)
-                if job.held > 0:  # Since the call before this one.
+                if job.held > 0:  # It was running when the previous call returned.
                     running.append((priorities[queued], queued))
                 else:
                     heapq.heappush(waiting[size_of[queued]], (priorities[queued], queued))

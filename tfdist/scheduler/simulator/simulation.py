@@ -22,11 +22,11 @@ from tfdist.scheduler.simulator.rigid import run_rigid
 from tfdist.scheduler.simulator.settings import LEARNED, MAX_ROUNDS, RIGID, WorkloadSettings
 from tfdist.scheduler.workloads.workload import Workload
 
-# The rounds in which each job runs, summed over the jobs: what the rigid schedulers' time depends on.
+# A rigid scheduler takes time in proportion to the rounds in which each job runs, summed over the jobs.
 MAX_JOB_ROUNDS = 5_000_000_000
-# The rounds in which each job is active, summed over the jobs: what any other scheduler's time depends on.
+# For any other scheduler, the rounds in which a job waits count too.
 MAX_ACTIVE_JOB_ROUNDS = 200_000_000
-# Those also keep a table with a column for each count.
+# Those others also keep a table with a column for each count of GPUs, which limits a job's request.
 MAX_REQUEST_BY_ROUNDS = 4096
 
 # From a cluster to the counts of its active jobs, as int64.
@@ -41,7 +41,7 @@ def simulate(
     The one called `LEARNED` is asked only when a job has arrived or ended.
 
     Raises:
-        UnfinishedError: There is no end.
+        UnfinishedError: The jobs stop advancing, or the limit on rounds is reached.
     """
     cluster = new_cluster(settings, workload)
     _check_size(cluster, workload)

@@ -16,7 +16,7 @@ _PER_WORKER = {
     "gpusperworker": "workers numworkers",
     "gpuspernode": "nodes numnodes nnodes",
 }
-# In `letters`, the better name first.
+# Each field's usual names, as `letters` writes them. If a file has several, the earlier one here wins.
 _USUAL = {
     "id": "id jobid jobidraw jobnumber job jobname name uuid taskid podname",
     "submit_time": "submittime submit submittedtime submitted submissiontime submission submittedat submitdate "

@@ -8,8 +8,7 @@ import numpy as np
 from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.scheduler.simulator.settings import GENERATED, MAX_JOBS, WorkloadSettings
-from tfdist.scheduler.workloads.generated import generate_workload
-from tfdist.scheduler.workloads.workload import Workload
+from tfdist.scheduler.workloads.workload import Workload, generate_workload
 from tfdist.tables.text import natural_order
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".swf", ".log", ".out", ".trace")

@@ -58,7 +58,7 @@ class _JobReader:
         self._are_dates = False
         # The columns of starts and ends are reported as ignored unless they have decided something.
         self._used = {"end_time"} if (table["end_time"] == "Unknown").any() else set()
-        # In this spelling the names are sacct's own.
+        # Names in exactly this spelling show that sacct wrote the file, and that no person has edited it.
         names = set(table.names.values())
         table.is_log = "Submit" in names and bool(names & {"JobID", "JobIDRaw", "AllocTRES", "ReqTRES", "AllocGRES"})
         table.values["position"] = np.arange(1, len(table.values) + 1)
@@ -77,7 +77,7 @@ class _JobReader:
         has_ids = "name" not in letters(table.names.get("id", ""))  # A job may be called 1.5b or c++.
         if from_sacct and has_ids:
             steps = table["id"].str.extract(_STEP)
-            # 501.0 without 501 is an id that has been through a spreadsheet.
+            # Without a job 501, the id 501.0 is no step, but a number that a spreadsheet has saved with a point.
             self._skip(steps["name"].notna() | steps["job"].isin(table["id"]), "as job steps")
         is_unfinished = table["state"].str.lower().isin(_UNFINISHED) | (table["end_time"] == "Unknown")
         self._skip(is_unfinished, "as pending or running")
@@ -180,7 +180,7 @@ class _JobReader:
         table.drop(*{"start_time", "end_time"} - self._used)
 
     def _lack_a_start(self, starts: pd.Series) -> pd.Series:
-        """A row that leaves both the start and the end empty says nothing, and goes by its duration."""
+        """The jobs whose start says that there was none. One with neither a start nor an end keeps its duration."""
         start, end = self._table["start_time"], self._table["end_time"]
         said = start.str.lower().isin(["none", "unknown"]) | (is_blank(start) & ~is_blank(end))
         return (said & starts.notna().any()) | _stands_for_no_time(starts) | (starts < 0)
@@ -191,7 +191,7 @@ class _JobReader:
         early = known & (starts < submits - 1)  # One of the two may have been rounded.
         for row in early.index[early & (starts >= submits - _HOUR) & self._are_dates]:
             early[row] = not may_be_repeated_hour(cells[row], submits[row])
-        # If it is so for most jobs, then the two columns are on different clocks.
+        # If most jobs start before they are submitted, then the two columns are on different clocks.
         is_usual = early.sum() > known.sum() / 2 and early.sum() >= min(known.sum(), 5)
         return early & (not is_usual)
 
