@@ -1,4 +1,4 @@
-"""The one factory: builds a Gymnasium environment from its id, in whichever process needs it."""
+"""Builds a Gymnasium environment from its id and its user's settings, in whichever process needs it."""
 
 import contextlib
 import dataclasses
@@ -43,7 +43,7 @@ def make_env(
     defaults: Mapping[str, Any] | None = None,
     frame_size: tuple[int, int] | None = None,
 ) -> gymnasium.Env:
-    """The environment as its user has described it, inside `Checked`.
+    """The environment with its user's arguments and wrappers, and with tfdist's checks around them.
 
     Args:
         env_id: A Gymnasium id, one of gym's Atari ids as they were in 2017, `module:Id` to import the module that
@@ -67,12 +67,12 @@ def make_env(
         skip, arguments = atari.frame_by_frame(spec, arguments)
         size = frame_size or atari.FRAME_SIZE
         prepare = functools.partial(atari.StandardFrames, skip=skip, size=size, noop_max=settings.noop_max)
-    joystick = None if wrappers else num_actions  # The count may be a wrapper's doing.
+    joystick = None if wrappers else num_actions  # A wrapper may change the number of actions.
     with _blaming(f"{name} refuses --env_kwargs={settings.env_kwargs}", bool(settings.env_kwargs)):
         if render_mode:
             with _build(spec, joystick, arguments) as env:
                 modes = env.metadata.get("render_modes", ())
-            if render_mode in modes or "rgb_array" in modes:  # Of which Gymnasium makes a window.
+            if render_mode in modes or "rgb_array" in modes:  # Gymnasium can show those arrays in a window.
                 arguments["render_mode"] = render_mode
             elif render_mode == "human":
                 raise UserError(f"{name} draws no images, so there is nothing to show")
@@ -101,7 +101,7 @@ def make_env(
 
 @contextlib.contextmanager
 def closing_on_error(env: gymnasium.Env) -> Iterator[gymnasium.Env]:
-    """For wrapping an environment that may yet be refused, so that its simulator is not left running."""
+    """Closes the environment if the block raises, so that refusing it does not leave its simulator running."""
     try:
         yield env
     except BaseException:
@@ -120,7 +120,7 @@ def is_doom(env_id: str) -> bool:
 
 
 def find_spec(env_id: str) -> EnvSpec:
-    """What an id stands for. It is a quick check of the id, since no environment is built."""
+    """The spec that an id stands for. No environment is built, so this also serves as a quick check of the id."""
     for known_id, known in (live.find(live.REGISTRY) or {}).items():
         gymnasium.registry.setdefault(known_id, known)
     if maker := live.find(env_id):
@@ -131,7 +131,8 @@ def find_spec(env_id: str) -> EnvSpec:
         look_in_current_folder(module)
         _import(module, f"It should register {name}. Every machine needs it in the current folder or on PYTHONPATH.")
         if name not in gymnasium.registry and callable(maker := getattr(sys.modules[module], name, None)):
-            # A checkpoint stores the name and the arguments, and must not be able to call anything with anything.
+            # Only an environment's class is given arguments. A checkpoint stores both the name and the arguments, and
+            # could otherwise call any function, such as `os.system`, with any values.
             return _spec_of(env_id, maker, isinstance(maker, type) and issubclass(maker, gymnasium.Env))
         if name not in gymnasium.registry and module == live.MAIN:
             raise live.missing("env_name", env_id)
@@ -152,7 +153,7 @@ def find_spec(env_id: str) -> EnvSpec:
 
 
 def _spec_of(env_id: str, maker: Callable[..., Any], takes_arguments: bool) -> EnvSpec:
-    """For a class or a function that no one has registered."""
+    """A spec for a class or a function that makes an environment, and has not been registered."""
 
     def make(**arguments: Any) -> gymnasium.Env:
         parameters = inspect.signature(maker).parameters
@@ -185,7 +186,7 @@ def _versions(name: str) -> list[str]:
 
 @contextlib.contextmanager
 def _blaming(culprit: str, guilty: bool = True) -> Iterator[None]:
-    """Turns the errors with which a constructor refuses its arguments into a message."""
+    """Turns the errors with which a constructor refuses its arguments into a `UserError`, if `guilty`."""
     try:
         yield
     except (TypeError, ValueError, AssertionError, KeyError, gymnasium.error.Error) as error:
@@ -195,14 +196,14 @@ def _blaming(culprit: str, guilty: bool = True) -> Iterator[None]:
 
 
 def _build(spec: EnvSpec, num_actions: int | None, arguments: dict[str, Any]) -> gymnasium.Env:
-    """Whatever a family of environments needs before it behaves like any other."""
+    """Makes the environment, with the repairs that its family needs in order to behave like any other."""
     if str(spec.entry_point).startswith("vizdoom."):
-        # The engine would leave its settings in the working directory.
+        # Without this path, the engine would write its settings into the working directory.
         return DoomEndings(_make(spec, {"doom_config_path": os.devnull, **arguments}))
     if spec.entry_point == atari.ENTRY_POINT:
         import ale_py
 
-        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # Or it prints a banner.
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # Otherwise it prints a banner.
         if num_actions == len(_OLD_BREAKOUT_ACTIONS) and spec.kwargs["game"] == "breakout":
             env = _make(spec, {**arguments, "full_action_space": True})
             six = gymnasium.spaces.Discrete(num_actions)
@@ -214,7 +215,7 @@ def _build(spec: EnvSpec, num_actions: int | None, arguments: dict[str, Any]) ->
 
 def _make(spec: EnvSpec, arguments: dict[str, Any]) -> gymnasium.Env:
     # Given a spec instead of an id, Gymnasium does not warn that a newer version exists. Its two checking wrappers are
-    # left out, since `Checked` and the actors do their work.
+    # left out, since `Checked` and `TrackedEnv` do their work.
     try:
         with watchdog.timed("constructor"):
             return gymnasium.make(dataclasses.replace(spec, disable_env_checker=True, order_enforce=False), **arguments)

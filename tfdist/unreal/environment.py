@@ -36,7 +36,7 @@ def env_id(settings: AgentSettings) -> str:
 
 
 def action_repeat(settings: AgentSettings) -> int:
-    """The environment's steps for each action."""
+    """How many of the environment's steps each action is held for."""
     return settings.action_repeat or (1 if env_id(settings).endswith(MAZE) or settings.atari_protocol else 4)
 
 
@@ -60,7 +60,7 @@ def rgb_frames(part: parts.Part) -> Preprocessing:
 
 
 def make_hosted_environment(settings: AgentSettings) -> gymnasium.Env:
-    """The same, with an Atari game in a child process: the emulator holds Python's lock, so threads would take turns.
+    """`make_environment` for workers that are threads. An Atari game holds the GIL, so it runs in a child process.
 
     A program's own wrappers may not exist in another process, so a game that has any stays in this one.
     """

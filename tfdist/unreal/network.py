@@ -70,7 +70,7 @@ class UnrealNetwork(Network):
         return self.conv2(params, self.conv1(params, frames))
 
     def lstm_inputs(self, params: Params, features: Any, action_reward: Any) -> Any:
-        """Everything up to the recurrence. Rows are independent, so several segments can go through together."""
+        """The LSTM's input. Each row is computed on its own, so several segments can go through together."""
         hidden = self.dense(params, features)
         return ops.concat([hidden, action_reward], axis=1) if self.action_input else hidden
 

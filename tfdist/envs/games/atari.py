@@ -28,7 +28,7 @@ def old_spec(name: str) -> EnvSpec | None:
         return None
 
     sticky = match["version"] == "0"
-    fixed_skip = 3 if match["game"] == "SpaceInvaders" else 4  # At 4 its blinking lasers are never seen.
+    fixed_skip = 3 if match["game"] == "SpaceInvaders" else 4  # A skip of 4 would never show its blinking lasers.
     frameskip, limit = {
         None: ((2, 5), 10_000 if sticky else 100_000),
         "Deterministic": (fixed_skip, 100_000),
@@ -46,7 +46,8 @@ def old_spec(name: str) -> EnvSpec | None:
 def frame_by_frame(spec: EnvSpec, arguments: dict[str, Any]) -> tuple[int, dict[str, Any]]:
     """The frames for which to hold an action, and arguments with which a step is one frame.
 
-    `StandardFrames` has to do the id's skipping, to see two frames in a row. A time limit then counts frames.
+    `StandardFrames` needs two consecutive frames, so it does the skipping in the emulator's place. A time limit then
+    counts frames, and is multiplied to match.
     """
     own = spec.kwargs | arguments
     if spec.entry_point != ENTRY_POINT or own.get("obs_type") == "ram" or own.get("sound_obs"):
@@ -56,7 +57,7 @@ def frame_by_frame(spec: EnvSpec, arguments: dict[str, Any]) -> tuple[int, dict[
         )
     skip = own.get("frameskip", FRAME_SKIP)
     held = skip if isinstance(skip, int) and skip > 1 else FRAME_SKIP
-    arguments = arguments | {"frameskip": 1, "obs_type": "ram"}  # The cheapest observation, since nothing reads it.
+    arguments = arguments | {"frameskip": 1, "obs_type": "ram"}  # Nothing reads it, and RAM is the cheapest.
     if skip != 1 and (limit := arguments.get("max_episode_steps", spec.max_episode_steps) or 0) > 0:
         arguments["max_episode_steps"] = limit * held
     return held, arguments
@@ -103,7 +104,8 @@ class StandardFrames(gymnasium.Wrapper):
         is_continuous = isinstance(env.action_space, gymnasium.spaces.Box)
         self._noop: Any = np.zeros(3, np.float32) if is_continuous else 0  # The stick is centred, and nothing fires.
         height, width = self._ale.getScreenDims()
-        # Shrinking makes each band of a frame's rows from one band of the screen's, and few bands change in a step.
+        # The screen and the frame divide into the same number of horizontal bands, which shrink independently. Few
+        # bands change in a step, so only those are resized again.
         self._bands = math.gcd(height, size[0]) if size[0] <= height and size[1] <= width else 1
         self._screen, self._frame = np.zeros((height, width), np.uint8), np.zeros(size, np.uint8)
         self.observation_space = gymnasium.spaces.Box(0, 255, size, np.uint8)

@@ -7,15 +7,17 @@ from typing import Any
 import gymnasium
 
 from tfdist.envs.wrappers.scores import SCORE
+from tfdist.process import watchdog
 
-# The engine's smallest screen. It holds each action itself, and so draws only one frame in `frame_skip`.
+# The quickest arguments: the smallest screen, and the engine's own frame skip, which does not draw skipped frames.
 QUICK: dict[str, Any] = {"screen_resolution": "RES_160X120", "frame_skip": 4}
 
 
 class DoomEndings(gymnasium.Wrapper):
-    """Tells the time limit, for which the engine sets both flags, from a real ending.
+    """Reports the time limit as `truncated` alone, although the engine sets both flags for it.
 
-    After either the engine shows black, which is no state to bootstrap from, so the last observation stands.
+    After any ending the engine shows a black screen. That is no state to bootstrap from, so the last real observation
+    is repeated.
     """
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
@@ -31,7 +33,7 @@ class DoomEndings(gymnasium.Wrapper):
 
     def close(self) -> None:
         super().close()
-        with contextlib.suppress(OSError):  # The engine makes this folder whatever it is told. It goes only if empty.
+        with contextlib.suppress(OSError):  # The engine always makes this folder. Remove it if it is empty.
             Path("_vizdoom").rmdir()
 
 
@@ -46,8 +48,11 @@ class HealthReward(gymnasium.Wrapper):
         self._variable = vizdoom.GameVariable.HEALTH
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
-        before = self._game.get_game_variable(self._variable)
+        before, _ = self._health()
         observation, score, terminated, truncated, info = self.env.step(action)
-        gained = self._game.get_game_variable(self._variable) > before
-        reward = -1.0 if self._game.is_player_dead() else float(gained)
-        return observation, reward, terminated, truncated, {SCORE: score, **info}
+        after, is_dead = self._health()
+        return observation, -1.0 if is_dead else float(after > before), terminated, truncated, {SCORE: score, **info}
+
+    def _health(self) -> tuple[float, bool]:
+        with watchdog.timed("step"):  # The engine is a process of its own, which may have died.
+            return self._game.get_game_variable(self._variable), self._game.is_player_dead()

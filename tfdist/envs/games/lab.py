@@ -13,7 +13,7 @@ from tfdist.errors import UserError
 
 _SIDE = 84
 _OBSERVATION = "RGB_INTERLEAVED"
-# Each is a component of Lab's action, and its value.
+# For each control: the index of its component in Lab's action vector, and the value that it sets there.
 _CONTROLS = {
     "look_left": (0, -20),
     "look_right": (0, 20),
@@ -25,7 +25,7 @@ _CONTROLS = {
     "backward": (3, -1),
     "jump": (5, 1),
 }
-# What each revision of UNREAL could do. Its first took the order from a Python 2 dictionary.
+# The actions of each revision of the original UNREAL. The first took their order from a Python 2 dictionary's hashes.
 ACTION_SETS = {
     "six": ("look_left", "look_right", "strafe_left", "strafe_right", "forward", "backward"),
     "eight": tuple(_CONTROLS)[:8],
@@ -35,7 +35,7 @@ ACTION_SETS = {
 
 
 def level_spec(level: str, action_set: str, frame_skip: int) -> EnvSpec:
-    """What `make_env` takes for a level, which has no Gymnasium id."""
+    """A spec to give to `make_env`, since a level has no Gymnasium id."""
     trust.require("env_name", level)
     arguments = {"level": level, "action_set": action_set, "frame_skip": frame_skip}
     return EnvSpec("Lab", f"{__name__}:LabEnv", kwargs=arguments)
@@ -78,7 +78,7 @@ class LabEnv(gymnasium.Env):
         self._lab.close()
 
     def _look(self) -> np.ndarray:
-        if self._lab.is_running():  # A finished level has no observation, so the last one stands.
+        if self._lab.is_running():  # A finished level has no observation, so the last one is repeated.
             self._frame = self._lab.observations()[_OBSERVATION]
         return self._frame.copy()
 

@@ -73,20 +73,21 @@ class _Frames(gymnasium.ObservationWrapper):
 
     def __init__(self, env: gymnasium.Env, preprocessing: Preprocessing) -> None:
         super().__init__(env)
-        found = dict(leaves(env.observation_space))
+        found: dict[Any, Any] = dict(leaves(env.observation_space))
         self._images = {part.keys: part.image for part in preprocessing.parts if part.image}
         self._numbers = {part.keys: found[part.keys] for part in preprocessing.parts if not part.image}
         self._steps = preprocessing.frame_steps
         self._is_one_box = isinstance(env.observation_space, spaces.Box)
-        self._last_images = [np.full((1, 1, layout.depth), 255, np.uint8) for layout in self._images.values()]
 
+        # The shapes and types of the results are found by preprocessing white images, and numbers that are 0.
+        self._last_images = [np.full_like(layout.read(found[keys].low), 255) for keys, layout in self._images.items()]
         boxes = []
         if self._images:
             example = self._joined_images()
             boxes.append(spaces.Box(0, 255, example.shape, example.dtype.type))
         if self._numbers:
             shape = found[()].shape if self._is_one_box else sum(map(spaces.flatdim, self._numbers.values()))
-            example = np.zeros(shape or (), np.float32)
+            example = np.zeros(shape, np.float32)
             boxes.append(spaces.Box(-np.inf, np.inf, (example if self._images else self._apply(example)).shape))
         self.observation_space = boxes[0] if len(boxes) == 1 else spaces.Tuple(boxes)
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-_DEEPEST = 12  # Following more references than this would reach half of the program.
+_DEEPEST = 12  # Without a limit, the references of a closure could lead through most of the program.
 _PLAIN = (types.NoneType, bool, int, float, complex, str, bytes, range, np.generic)
 
 
 def fingerprint(thing: object) -> str:
     """A short word that follows from the code of `thing` and from the values that it is bound to.
 
-    It is the same for the same lambda in another launch, which a hash of its pickle would not be.
+    The same lambda has the same fingerprint in another launch, which would not be true of a hash of its pickle.
     """
     digest = hashlib.sha256()
     for piece in _pieces(thing, {}, _DEEPEST):
@@ -48,7 +48,7 @@ def _pieces(thing: Any, seen: dict[int, Any], depth: int) -> Iterator[object]:
 
 
 def _parts(thing: Any) -> list[Any]:
-    """What it is made of, without file names and line numbers."""
+    """The objects that `thing` is made of. File names and line numbers are left out, so that code may move."""
     if isinstance(thing, types.CodeType):
         return [thing.co_code, thing.co_consts, thing.co_names]
     if isinstance(thing, types.FunctionType):

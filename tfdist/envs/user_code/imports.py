@@ -1,4 +1,4 @@
-"""Finding a user's own code, which a flag names as module:name."""
+"""Imports a user's own code, which a flag names as module:name."""
 
 import importlib
 import sys
@@ -12,7 +12,7 @@ from tfdist.settings import suggest
 
 
 def look_in_current_folder(module_name: str) -> None:
-    """If the module is there, puts the folder on the path, as Python does for a script. It stays for later imports."""
+    """Puts the current folder on Python's path for good, if the module is there. Python does that for a script too."""
     folder, top = Path.cwd(), module_name.partition(".")[0]
     is_here = top and ((folder / top).is_dir() or (folder / f"{top}.py").is_file())
     if is_here and top not in sys.modules and str(folder) not in sys.path:
@@ -20,7 +20,7 @@ def look_in_current_folder(module_name: str) -> None:
 
 
 def find_callable(flag: str, value: str) -> Callable[..., Any]:
-    """The function or class that `value` names. Messages blame `flag`."""
+    """The function or class that `value` names. An error names `flag` as its source."""
     if handed_over := live.find(value):
         return handed_over
     trust.require(flag, value)

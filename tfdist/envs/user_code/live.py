@@ -1,7 +1,7 @@
 """Environments, wrappers and networks that a program hands over as Python objects.
 
-Settings are text, so each object goes by a name, and a checkpoint stores nothing but that name. What can be imported is
-`module:name`. Anything else is `__main__:name`, which has a meaning only where the program has the object.
+Settings are text, so each object goes by a name, and a checkpoint stores nothing but that name. An object that can be
+imported is named `module:name`. Any other is `__main__:name`, which only the program that has the object can resolve.
 """
 
 import os
@@ -16,8 +16,8 @@ from tfdist.envs.user_code.fingerprints import fingerprint, is_global
 from tfdist.errors import UserError
 
 MAIN = "__main__"
-REGISTRY = "the registered environment"  # The name of a copy of Gymnasium's registry.
-FOLDER_VARIABLE = "TFDIST_LIVE_OBJECTS"  # Where `learn` leaves them for the processes that it starts.
+REGISTRY = "the registered environment"  # The name under which Gymnasium's registry is handed over.
+FOLDER_VARIABLE = "TFDIST_LIVE_OBJECTS"  # Names the folder where `learn` pickles them for its tasks.
 _loaded: dict[str, Any] = {}
 
 
@@ -29,7 +29,7 @@ class Name(str):
     @classmethod
     def of(cls, thing: Any, role: str, *, by_import: bool = True) -> Self:
         """Names `thing`. Its `role` and its fingerprint tell apart two lambdas, or two closures of one function."""
-        inner = getattr(thing, "func", thing)  # Of a functools.partial.
+        inner = getattr(thing, "func", thing)  # A functools.partial is named after its function.
         word = getattr(inner, "__name__", type(inner).__name__).strip("<>")
         if is_global(thing) and (by_import or thing.__module__ == MAIN):
             name = cls(f"{thing.__module__}:{word}")
@@ -77,7 +77,7 @@ def find(name: str) -> Any:
     """The object that was handed over under this name, or None."""
     if isinstance(name, Name):
         return name.thing
-    # Not before it is needed: it may run TensorFlow, after which a process cannot fork.
+    # An object is unpickled only when it is needed, since that may run TensorFlow, after which a process cannot fork.
     folder = os.environ.get(FOLDER_VARIABLE)
     if folder and name not in _loaded and file_of(name, folder).is_file():
         _loaded[name] = pickle.loads(file_of(name, folder).read_bytes())
@@ -85,7 +85,7 @@ def find(name: str) -> Any:
 
 
 def missing(flag: str, name: str) -> UserError:
-    """Asks for an object that another program had."""
+    """The error for a name whose object only the program that trained the run had."""
     return UserError(
         f"--{flag}={name} was defined in the script or notebook that trained the run, and a checkpoint holds no code. "
         f"Put it in a module and give --{flag}=module:name, or in Python pass the object itself as {flag}."

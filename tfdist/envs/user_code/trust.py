@@ -1,4 +1,4 @@
-"""Whether the code that a checkpoint names may be run.
+"""Decides whether the code that a checkpoint names may be run.
 
 It may if this user has trained with it. That is recorded as one empty file for each name, in the user's cache. The
 record includes where the module lies, since a received folder may hold a `nets.py` just as the user's own does.
@@ -34,7 +34,7 @@ def module_of(name: str) -> str:
 def require(flag: str, value: str) -> None:
     """Raises `UntrustedError` if the flag's value is a checkpoint's, and names code that this user has not run."""
     for name, places in _code_in(flag, value) if isinstance(value, stored_code.StoredName) else ():
-        # Any text among the arguments may be a path, but only one that leads somewhere can do harm.
+        # Any text among the arguments may be the path of a script, but it can only do harm if that path exists.
         is_real = flag != "env_kwargs" or os.path.lexists(places[0])
         if is_real and not os.path.lexists(_record_of(name, places)):
             raise UntrustedError(
@@ -60,7 +60,7 @@ def remember(settings: Mapping[str, Any]) -> None:
 
 
 def _code_in(flag: str, value: str) -> Iterator[tuple[str, list[str]]]:
-    """Each name in a flag's value that may be code, with where that lies."""
+    """Each name in a flag's value that may be code, with the files or folders that it would be loaded from."""
     if flag == "env_kwargs":
         with contextlib.suppress(ValueError):  # A script of the user's own may mean something else by this flag.
             for text in _texts_in(json_values.parse(value)):
@@ -81,7 +81,7 @@ def _texts_in(value: Any) -> Iterator[str]:
 
 
 def _record_of(name: str, places: list[str]) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (it never raises)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (Path's may raise)
     return cache / "tfdist" / "trained_with" / hashlib.sha256(ascii([name, places]).encode()).hexdigest()
 
 

@@ -1,4 +1,4 @@
-"""Holds an environment to its own spaces, and times its calls."""
+"""Checks what an environment returns against its own spaces, and times its calls for the watchdog."""
 
 import math
 import weakref
@@ -15,12 +15,12 @@ from tfdist.process import watchdog
 
 _FULL_CHECKS = 20
 _EXACT = 2**24  # Up to here, float32 holds every integer.
-# The wrapper around each open environment, by the `id` of the unwrapped one.
+# The open environments, by the `id` of the bare one. It reveals a user's function that returns the same one twice.
 _open: "weakref.WeakValueDictionary[int, Checked]" = weakref.WeakValueDictionary()
 
 
 class Checked(gymnasium.Wrapper):
-    """Gives rewards as finite floats, refuses observations that are not of their space, and spreads the seed.
+    """Refuses observations that are not of their space and rewards that are not finite, and seeds the spaces too.
 
     The first observations are checked in full, and later ones for their shape. Numbers may exceed their bounds.
 
@@ -38,12 +38,12 @@ class Checked(gymnasium.Wrapper):
                 "so build a new one inside the function, as lambda: gymnasium.make(...) does."
             )
         self.env_name, self.users_env, self.screen_shape = name, env, screen_shape
-        self._shape = env.observation_space.shape  # Neither a number nor a dictionary has one to compare.
+        self._shape = env.observation_space.shape  # It is () for a number, and None for a dictionary.
         self._full_checks = _FULL_CHECKS
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
-            # `Env.reset` seeds the first in the same way, but not every environment calls it.
+            # `Env.reset` would seed `np_random` in the same way, but not every environment calls it.
             self.unwrapped.np_random = np.random.default_rng(seed)
             self.unwrapped.observation_space.seed(seed + 1)
             self.unwrapped.action_space.seed(seed + 2)
@@ -105,7 +105,7 @@ class Checked(gymnasium.Wrapper):
 
 
 def with_exact_integers(env: gymnasium.Env, name: str) -> gymnasium.Env:
-    """For a user's torso: refuses an integer that float32 would round, since it may be an id."""
+    """Refuses observed integers that float32 would round, because a user's torso may use them as ids."""
     boxes = {keys: space for keys, space in leaves(env.observation_space) if isinstance(space, spaces.Box)}
     wide = [
         keys

@@ -31,7 +31,7 @@ class GameRules(gymnasium.Wrapper):
             action_repeat: Steps of `env` per step, with their rewards summed. They stop when a mask forbids the action.
             random_start: An episode begins with 1 to this many steps of the first action that is allowed.
             episodic_lives: A lost life ends the episode. `reset` then carries on with the same game.
-            life_cost: What that takes from the reward.
+            life_cost: What a lost life then subtracts from the reward.
             clip_rewards: The reward is its sign.
         """
         super().__init__(env)
@@ -47,7 +47,7 @@ class GameRules(gymnasium.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
-            self._rng = np.random.default_rng([seed, 1])  # Apart from the stream that `env` makes of the same seed.
+            self._rng = np.random.default_rng([seed, 1])  # `env` makes another stream of the same seed.
         same_game, score = self._between_lives and seed is None, 0.0
         if not same_game:
             self._observation, self._info = self.env.reset(seed=seed, options=options)
@@ -91,7 +91,7 @@ class GameRules(gymnasium.Wrapper):
 
 
 def numbered_actions(env: gymnasium.Env, trainer: str) -> gymnasium.Env:
-    """For a trainer that needs `Discrete` actions: the environment with its actions counted from 0."""
+    """Counts `Discrete` actions from 0. Any other space is refused, in the name of the `trainer` that needs this."""
     actions = env.action_space
     if not isinstance(actions, spaces.Discrete):
         raise UserError(

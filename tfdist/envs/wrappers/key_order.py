@@ -11,11 +11,11 @@ from gymnasium import spaces
 
 from tfdist.envs.structure import layers, leaves
 
-Paths = Sequence[tuple[str, ...]]  # The keys that lead to each part of an observation.
+Paths = Sequence[tuple[str, ...]]  # The keys that lead to each part of an observation, as text.
 
 
 def in_order(env: gymnasium.Env, order: Paths) -> gymnasium.Env:
-    """The environment, declaring its keys in that order. Its own space stays as it is, since it may rely on that."""
+    """Makes the environment declare its keys in that order. Its own space is not changed, since it may rely on it."""
     flattener, space = _read(env)
     if _paths(ordered := _ordered(space, order)) == _paths(space):
         return env
@@ -28,7 +28,7 @@ def in_order(env: gymnasium.Env, order: Paths) -> gymnasium.Env:
 
 
 def to_store(env: gymnasium.Env, order: Paths) -> Paths:
-    """The order in which a recipe's environment is read, if it was made with `order`. One array has none."""
+    """The order in which an environment that `make_env` made with `order` is read. It is empty for a single array."""
     _, space = _read(env.get_wrapper_attr("users_env"))
     return tuple(filter(None, _paths(_ordered(space, order))))
 
@@ -51,7 +51,7 @@ def _paths(space: spaces.Space) -> Paths:
 
 
 def _ordered(space: spaces.Space, order: Paths) -> spaces.Space:
-    """A key that `order` does not have keeps its place."""
+    """The space with its keys in that order. A key that `order` does not have keeps its place."""
 
     def inside(key: object, part: spaces.Space) -> spaces.Space:
         return _ordered(part, [path[1:] for path in order if path[:1] == (str(key),)])

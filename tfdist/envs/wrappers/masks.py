@@ -1,6 +1,6 @@
 """Action masks. An environment gives them as `info["action_mask"]`, from `action_masks()`, or in its observation.
 
-`with_masks_in_info` turns the last two into the first, so an environment without masks costs a look into `info`.
+`with_masks_in_info` turns the last two into the first, so that all other code only has to look into `info`.
 """
 
 import contextlib
@@ -34,7 +34,7 @@ def checked(mask: Any, choices: Sequence[int], bits: bool = False) -> np.ndarray
     Args:
         mask: Such a row, or anything that Gymnasium's `sample` takes. As there, a choice with nothing allowed takes its
             first value.
-        choices: How many values each has.
+        choices: How many values each number of an action has.
         bits: The actions are `MultiBinary`. Then a mask may have a number for each bit: 0, 1, or 2 for either.
     """
     row = _flat(mask)
@@ -49,7 +49,7 @@ def checked(mask: Any, choices: Sequence[int], bits: bool = False) -> np.ndarray
         raise UserError(f"an action mask holds 1 for what is allowed and 0 for what is not, and this is {mask!r}")
     if len(choices) == 1 and allowed.any():
         return allowed
-    if row.dtype != np.int8 and not allowed.any():  # Only Gymnasium's own type gives this a meaning.
+    if row.dtype != np.int8 and not allowed.any():  # Gymnasium defines this only for its int8 masks.
         raise UserError("the action mask allows no action, although the episode is not over")
     firsts = np.cumsum([0, *choices[:-1]])
     allowed[firsts] |= ~np.logical_or.reduceat(allowed, firsts)
@@ -68,7 +68,7 @@ class Reader:
     """Reads one environment's masks.
 
     Attributes:
-        sizes: How many entries they have had, and 0 if there has been an action to choose without one.
+        sizes: The sizes of the masks so far. It includes 0 if an action has had to be chosen without a mask.
     """
 
     def __init__(self, env: gymnasium.Env) -> None:
@@ -89,7 +89,7 @@ class Reader:
             raise UserError(f"{name}: {error}. --nouse_action_mask ignores masks.") from None
 
     def read_last(self, info: Mapping[str, Any]) -> np.ndarray | None:
-        """The same when an episode is over. Many environments then allow nothing, which says nothing of its value."""
+        """`read` at the end of an episode. Many environments then allow nothing, and such a mask is ignored."""
         with contextlib.suppress(UserError):
             allowed = checked(info.get(MASK), self._choices, self._bits)
             return allowed if _flat(info[MASK]).any() else None
@@ -97,7 +97,7 @@ class Reader:
 
 
 def with_masks_in_info(env: gymnasium.Env, heeded: bool) -> gymnasium.Env:
-    """The environment, with any mask as `info["action_mask"]`; or, unless they are `heeded`, with none there."""
+    """Puts the environment's mask, if it has one, into `info`. If masks are not `heeded`, it puts None there."""
     if not (choices := choices_of(env.action_space)):
         return env
     if not heeded:
@@ -105,7 +105,7 @@ def with_masks_in_info(env: gymnasium.Env, heeded: bool) -> gymnasium.Env:
     if env.has_wrapper_attr(_METHOD):
         source = env.get_wrapper_attr(_METHOD)
     elif observing := [layer for layer in layers(env) if _mask_size(layer) and layer.action_space == env.action_space]:
-        # A wrapper may flatten the observation, or stack its masks, so the mask is read where it is still one.
+        # A wrapper may flatten or stack the observations, so read the outermost layer whose mask has the right size.
         fitting = [layer for layer in observing if _mask_size(layer) in (sum(choices), len(choices))]
         source = _ObservedMask((fitting or observing)[0]).read
     else:
@@ -119,14 +119,14 @@ def with_masks_in_info(env: gymnasium.Env, heeded: bool) -> gymnasium.Env:
 
 
 def _mask_size(layer: gymnasium.Env) -> int:
-    space = getattr(layer, "observation_space", None)  # An environment may leave it to its wrapper.
+    space = getattr(layer, "observation_space", None)  # A bare environment may leave this to its wrapper.
     if not isinstance(space, spaces.Dict) or MASK not in space.spaces:
         return 0
     return sum(int(np.prod(part.shape or ())) for _, part in leaves(space[MASK]))
 
 
 class _ObservedMask:
-    """Takes the place of a layer's `reset` and `step`, and keeps the mask of its last observation."""
+    """Replaces the `reset` and `step` of one layer of wrappers, to keep the mask of that layer's last observation."""
 
     def __init__(self, layer: gymnasium.Env) -> None:
         self._reset, self._step = layer.reset, layer.step
@@ -161,7 +161,7 @@ class _Masks(gymnasium.Wrapper):
         mask = None
         if not (terminated or truncated):
             mask = self._find(info)
-        elif truncated:  # Q-learning values what is allowed at a time limit, but an environment need not know that.
+        elif truncated:  # Q-learning bootstraps from the allowed actions, but an ended environment may have no mask.
             with contextlib.suppress(Exception):
                 mask = self._find(info)
         return observation, reward, terminated, truncated, {**info, MASK: mask}

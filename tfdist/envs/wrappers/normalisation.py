@@ -19,8 +19,8 @@ from tfdist.envs.structure import layers
 from tfdist.errors import UserError
 from tfdist.process import watchdog
 
-# For each wrapper, by a name such as NormalizeObservation_0: its mean, variance, count and epsilon. One of observations
-# also has the `low` and `high` to which later wrappers clip its output, unless they do more than that.
+# The mean, variance, count and epsilon of each wrapper, by a name such as NormalizeObservation_0. If later wrappers
+# only clip a `NormalizeObservation`'s output, it also has the `low` and `high` of that clipping.
 Statistics = Mapping[str, Mapping[str, Any]]
 
 SCOPE = "tfdist/wrappers/"
@@ -34,7 +34,7 @@ class Normalisers:
     """The normalising wrappers of one worker's environments."""
 
     def __init__(self, learning: bool = True) -> None:
-        """Unless it is `learning`, statistics that are loaded stay as they are."""
+        """If it is not `learning`, the statistics that `load` takes are frozen."""
         self._learning = learning
         self._moments: dict[str, _SharedMoments] = {}
         self._constants: dict[str, dict[str, Any]] = {}
@@ -55,7 +55,7 @@ class Normalisers:
             self._moments[name].frozen = not self._learning
 
     def report(self) -> dict[str, Any]:
-        """For `pooled`: each wrapper's statistics, and the moments of what has come since the last report."""
+        """What `pooled` takes: each wrapper's statistics, and the moments of its samples since the last report."""
         return {
             name: {"all": _fields(moments) | self._constants[name], "new": _fields(moments.take_new())}
             for name, moments in self._moments.items()
@@ -63,7 +63,7 @@ class Normalisers:
 
 
 class _SharedMoments(RunningMeanStd):
-    """Also keeps the newest samples apart, so that the chief counts each of them once."""
+    """Running moments that also keep those of the unreported samples, so that the chief counts each sample once."""
 
     def __init__(self, first: RunningMeanStd) -> None:
         self.mean, self.var, self.count = np.asarray(first.mean, float), np.asarray(first.var, float), first.count
@@ -99,7 +99,7 @@ def freeze(env: gymnasium.Env, statistics: Statistics) -> None:
 
 
 def as_arrays(statistics: Statistics) -> dict[str, np.ndarray]:
-    """Under their names in a checkpoint."""
+    """The statistics under their names in a checkpoint."""
     return {
         f"{SCOPE}{name}/{field}": np.asarray(value, np.float64)
         for name, fields in statistics.items()
@@ -108,7 +108,7 @@ def as_arrays(statistics: Statistics) -> dict[str, np.ndarray]:
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> Statistics:
-    """Inverts `as_arrays`, given all of a checkpoint's."""
+    """Inverts `as_arrays`. The checkpoint's other arrays are ignored."""
     statistics: dict[str, dict[str, Any]] = {}
     for key, array in arrays.items():
         if key.startswith(SCOPE):
@@ -127,7 +127,7 @@ class Scaling(NamedTuple):
 
 
 def observation_scaling(statistics: Statistics) -> Scaling | None:
-    """For a policy that is given observations from before `NormalizeObservation`, if the run had that wrapper."""
+    """What `act` must do in place of the run's `NormalizeObservation`, or None if it had no such wrapper."""
     if not (found := _of_kind(statistics, NormalizeObservation)):
         return None
     if len(found) > 1 or "low" not in found[0]:
@@ -179,7 +179,7 @@ def _assign(moments: RunningMeanStd, name: str, fields: Mapping[str, Any]) -> No
 
 
 def _clipping_after(wrapper: Any, env: gymnasium.Env) -> dict[str, np.ndarray]:
-    """The bounds to which `env` clips the output of its `NormalizeObservation`. Nothing, if it does more than clip.
+    """The bounds to which `env` clips the output of its `NormalizeObservation`, or none if it does more than clip.
 
     Wrappers are the user's code, so the only way to know is to send some observations through them.
     """

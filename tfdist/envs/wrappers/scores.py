@@ -37,9 +37,9 @@ def with_own_score(env: gymnasium.Env) -> gymnasium.Env:
 
 
 class _Meter:
-    """Takes the place of a layer's `step`, and adds up its rewards.
+    """Replaces the `step` of one layer of wrappers, to add up the rewards that it gives.
 
-    One more wrapper would do the same, but it would hide the layer's attributes from the user's wrapper around it.
+    Inserting a wrapper would be simpler, but would hide the layer's attributes from the user's wrapper around it.
 
     Attributes:
         counts: Whether the layer has been stepped, and its last reward was one number.
@@ -59,7 +59,7 @@ class _Meter:
 
 
 class _OwnScore(gymnasium.Wrapper):
-    """The score is the innermost reward that is a number. It takes a wrapper to make one of a vector of objectives."""
+    """Reports the innermost reward that is one number. In a game with several objectives, that is a wrapper's."""
 
     def __init__(self, env: gymnasium.Env, innermost_first: list[gymnasium.Env]) -> None:
         super().__init__(env)

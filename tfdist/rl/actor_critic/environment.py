@@ -1,4 +1,4 @@
-"""Any Gymnasium environment, as the network sees it, and its spaces as settings."""
+"""The preprocessing of `ppo` and `a3c`, and the settings that describe an environment's spaces."""
 
 import functools
 from typing import Any, TypeVar
@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.wrappers import TransformObservation
 
 from tfdist.envs.factory import closing_on_error, find_spec, is_atari, is_doom, make_env
 from tfdist.envs.games import atari, doom
@@ -73,15 +72,15 @@ def input_types(config: ActorCriticConfig) -> dict[str, np.dtype]:
 
 
 def for_network(env: gymnasium.Env, config: ActorCriticConfig) -> gymnasium.Env:
-    """What `make_environment` has made, observing all the network's inputs. `as_inputs` names them."""
-    if not config.numbers_beside:
-        return env
-    record = np.dtype(list(input_types(config).items()), align=True)  # So that a batch of pairs is still one array.
-    return TransformObservation(env, lambda pair: np.array(tuple(pair), record), gymnasium.Space((), record))
+    """Declares a pair of images and numbers as one NumPy record, so that a batch of them is still one array."""
+    if config.numbers_beside:
+        env = gymnasium.Wrapper(env)
+        env.observation_space = gymnasium.Space((), np.dtype(list(input_types(config).items()), align=True))
+    return env
 
 
 def as_inputs(observations: Any, config: ActorCriticConfig) -> Arrays:
-    """A batch of such observations, as arrays by name."""
+    """A batch of observations as the network's inputs, by name."""
     observations = np.asarray(observations)
     if names := observations.dtype.names:
         return {name: np.ascontiguousarray(observations[name]) for name in names}
@@ -135,7 +134,8 @@ def _make_atari(config: ActorCriticConfig, arguments: dict[str, Any], render_mod
     skip, size = arguments.get("frameskip", atari.FRAME_SKIP), (config.image_size, config.image_size)
     if config.atari_protocol or skip == 1 or (isinstance(skip, int) and config.pool_frames):
         return make_env(config.env_name, config, render_mode=render_mode, frame_size=size)
-    unpooled = functools.partial(atari.StandardFrames, skip=1, size=size, noop_max=config.noop_max)  # The id skips.
+    # The emulator skips frames itself here, so there are no two consecutive ones to pool.
+    unpooled = functools.partial(atari.StandardFrames, skip=1, size=size, noop_max=config.noop_max)
     return make_env(config.env_name, config, render_mode=render_mode, prepare=unpooled, defaults={"obs_type": "ram"})
 
 

@@ -9,7 +9,7 @@ _PERFORMANCE_STEPS = 1000
 
 
 class ConsoleHook(Hook):
-    """Prints what the workers' units report. The first actor stands in for the original's thread 0."""
+    """Prints the workers' reports in the original's words. Where only its thread 0 printed, the first actor does."""
 
     def after_create_session(self, session: Session) -> None:
         show("Press Ctrl+C to stop")

@@ -34,7 +34,7 @@ class PanelContents:
 
 
 def draw(view: PanelContents) -> np.ndarray:
-    """The panels in the original's places, as uint8 RGB."""
+    """Draws each panel where the original does, and returns the picture as uint8 RGB."""
     canvas = Image.new("RGB", SIZE)
     pen = ImageDraw.Draw(canvas)
 
