@@ -110,6 +110,18 @@ class Network:
         return {name: np.asarray(draw(rng, shape), np.float32) for name, (shape, draw) in self.weights.items()}
 
 
+class Sequential(Network):
+    """Layers that are called one after another, as `network(params, x)`."""
+
+    def __init__(self, *layers: Layer) -> None:
+        super().__init__()
+        for layer in layers:
+            self.add(layer)
+
+    def __call__(self, params: Params, x: Any) -> Any:
+        return chain(self.layers, params, x)
+
+
 def chain(layers: Iterable[Layer], params: Params, x: Any) -> Any:
     """Passes x through one layer after another."""
     for layer in layers:

@@ -26,8 +26,8 @@ def reshape(x: Any, shape: Sequence[int]) -> Any:
 
 
 def clip(x: Any, low: float, high: float) -> Any:
-    """Holds every number within [low, high]."""
-    return x.clip(low, high) if isinstance(x, np.ndarray) else tf.clip_by_value(x, low, high)
+    """Holds every number within [low, high]. NumPy's own `clip` is slow on small arrays."""
+    return np.minimum(np.maximum(x, low), high) if isinstance(x, np.ndarray) else tf.clip_by_value(x, low, high)
 
 
 def centre(x: Any) -> Any:

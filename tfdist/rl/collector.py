@@ -154,7 +154,9 @@ class Collector:
                 break
 
         is_valid = np.array(valid)
-        rewards, scores, terminated, truncated = (np.array(part) * is_valid for part in zip(*results, strict=True))
+        rewards, scores, terminated, truncated = map(np.array, zip(*results, strict=True))
+        if some_have_stopped:
+            rewards, scores, terminated, truncated = (x * is_valid for x in (rewards, scores, terminated, truncated))
         return Trajectory(
             observations=_stack([inputs.observations for inputs in seen]),
             masks=stack_masks([inputs.masks for inputs in seen]),

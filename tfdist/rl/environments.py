@@ -144,8 +144,9 @@ class EnvList(BatchedEnv):
 
     def add(self, env: gymnasium.Env, seed: int) -> TrackedEnv:
         """Appends a row, and resets it with the seed."""
-        # The spaces are kept here because every wrapper adds to the time that it takes to look them up.
-        self._observation_space, self._action_space = env.observation_space, env.action_space
+        # These are kept here because every wrapper adds to the time that it takes to look them up.
+        self._shape, self._dtype = env.observation_space.shape or (), env.observation_space.dtype
+        self._action_space = env.action_space
         self._normalisers.share(env)
         self._rows.append(TrackedEnv(env, seed))
         return self._rows[-1]
@@ -157,15 +158,15 @@ class EnvList(BatchedEnv):
         return self._rows[row]
 
     def observe(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        chosen, space = [self._rows[row] for row in rows.tolist()], self._observation_space
-        observations = np.empty((len(chosen), *(space.shape or ())), space.dtype)
-        for n, row in enumerate(chosen):
+        observations, masks = np.empty((len(rows), *self._shape), self._dtype), []
+        for n, index in enumerate(rows.tolist()):
+            row = self._rows[index]
             observations[n] = row.observation
+            masks.append(row.allowed)
         # A simulator that has blown up may terminate on a NaN, which is harmless because nothing is learnt from it.
-        if not _is_finite(observations) and not _is_finite(observations[[not row.terminated for row in chosen]]):
-            name = chosen[0].env.get_wrapper_attr("env_name")
-            raise UserError(f"{name} gave an observation that is NaN or infinite")
-        return observations, stack_masks([row.allowed for row in chosen])
+        if not _is_finite(observations) and not _is_finite(observations[[not self[i].terminated for i in rows]]):
+            raise UserError(f"{self[0].env.get_wrapper_attr('env_name')} gave an observation that is NaN or infinite")
+        return observations, stack_masks(masks)
 
     def step(self, actions: np.ndarray, rows: np.ndarray) -> StepResult:
         space, count = self._action_space, len(rows)

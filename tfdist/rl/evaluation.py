@@ -1,6 +1,6 @@
 """Plays a trained policy, and sums up the episodes in the same way for every system."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
@@ -18,7 +18,13 @@ from tfdist.rl.environments import EnvList
 from tfdist.rl.model import Trial
 from tfdist.rl.rollouts import Actor, Policy, allowed_for, as_commands, ask, require_finite
 
+# Evaluations in training have seeds of their own, so that the best checkpoint is not chosen on the very episodes that
+# `tfdist evaluate` then plays.
+SEED_OFFSET = 1_000_000
+_MAX_STEPS = 27_000  # Half an hour of an Atari game, in which a greedy policy can get stuck for good.
 _DEFAULT_EPISODES = 10
+_TAGS = {"mean_return": "return", "std_return": "return_std", "mean_length": "length"}
+_LEFT_OUT = ("env_name", "episodes", "min_return", "max_return")
 _STEPS_AT_ONCE = 100  # A long game is collected in pieces, which bounds the memory and moves the progress bar.
 
 
@@ -90,13 +96,12 @@ def play_episodes(
         normalisation.freeze(env, statistics or {})
         envs = EnvList([_Recorded(env, trial.record) if trial.record else env], [trial.seed])
         player, game, limit = collector.Collector(envs, policy, state_size), envs[0], trial.max_steps or max_steps
+        hidden = None if shows_progress() else True  # With None, tqdm shows its bar only on a terminal.
         for episode in range(trial.episodes or _DEFAULT_EPISODES):
             if game.length:
                 player.reset()
             ended = None
-            with tqdm(
-                None, f"episode {episode}", limit, leave=False, disable=None if shows_progress() else True
-            ) as bar:
+            with tqdm(None, f"episode {episode}", limit, leave=False, disable=hidden) as bar:
                 while not ended and game.length < limit:
                     bar.update(len(player.collect(min(_STEPS_AT_ONCE, limit - game.length), until_end=True)))
                     if game.is_over and game.info.get(SAME_GAME):
@@ -141,6 +146,30 @@ def summarise(outcomes: npt.ArrayLike, env_name: str, **more: Any) -> dict[str, 
         **episodes.success_rate(successes),
         **more,
     }
+
+
+def as_scalars(summary: Mapping[str, Any]) -> dict[str, float]:
+    """The numbers of such a result that become the tags `eval/...`."""
+    return {_TAGS.get(key, key): value for key, value in summary.items() if key not in _LEFT_OUT}
+
+
+def evaluate(
+    env: gymnasium.Env,
+    policy: collector.Policy,
+    episodes: int,
+    record: Callable[[np.ndarray], None] | None = None,
+    *,
+    seed: int = SEED_OFFSET,
+    state_size: int = 0,
+) -> dict[str, float]:
+    """Plays whole games in an environment from `make_env`, closes it, and returns what `System.evaluate` should."""
+    games = play_episodes(env, policy, Trial(episodes, seed, record=record), step_limit(env), state_size=state_size)
+    return as_scalars(summarise(list(games), env.get_wrapper_attr("env_name")))
+
+
+def step_limit(env: gymnasium.Env) -> int:
+    """Where a game is cut off by default: at the environment's own time limit, if it has one."""
+    return (env.spec and env.spec.max_episode_steps) or _MAX_STEPS
 
 
 def _batch_of_one(actor: Actor) -> Any:

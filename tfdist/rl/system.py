@@ -1,4 +1,4 @@
-"""The base classes of the built-in trainers, which connect a system to its model and to a user's environment."""
+"""The base classes of the trainers, which connect a system to its workers, its model and a user's environment."""
 
 import posixpath
 from collections.abc import Callable, Mapping
@@ -11,15 +11,27 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.envs.wrappers import normalisation
 from tfdist.nn.layout import Arrays
 from tfdist.nn.network import Layer, substituting
+from tfdist.rl import episodes, evaluation
 from tfdist.rl.model import MASK_SIZES, Model, Trial
 from tfdist.settings import Sources
 from tfdist.training.session import Session
-from tfdist.training.system import C, System
+from tfdist.training.system import C, Report, System
 
-# So that the best checkpoint is not chosen on the very episodes that `tfdist evaluate` then plays.
-_SEED_OFFSET = 1_000_000
-_TAGS = {"mean_return": "return", "std_return": "return_std", "mean_length": "length"}
-_LEFT_OUT = ("env_name", "episodes", "min_return", "max_return")
+
+class AsynchronousSystem(System[C]):
+    """Keeps every worker running its method `learn`, which may train all groups, and reports the episodes.
+
+    That method returns a dictionary of the environment `steps` that it took, the `episodes` that ended, and `scalars`.
+    """
+
+    def __init__(self, config: C) -> None:
+        super().__init__(config)
+        self._group_names = [group.name for group in self.groups(config)]
+
+    def step(self, session: Session) -> Report:
+        result = session.stream(lambda: session.submit("learn", trains=self._group_names))
+        scalars = result["scalars"] | episodes.record(session.state, result["episodes"])
+        return Report(result["steps"], result["steps"], scalars, episodes.progress(session.state))
 
 
 class ModelSystem(System[C]):
@@ -36,9 +48,8 @@ class ModelSystem(System[C]):
     def evaluate(
         cls, checkpoint: Checkpoint, episodes: int, record: Callable[[np.ndarray], None] | None = None
     ) -> dict[str, float]:
-        seed = (checkpoint.settings["seed"] + _SEED_OFFSET) % 2**32
-        result = cls._model(checkpoint).evaluate(Trial(episodes, seed, record=record))
-        return {_TAGS.get(key, key): value for key, value in result.items() if key not in _LEFT_OUT}
+        seed = (checkpoint.settings["seed"] + evaluation.SEED_OFFSET) % 2**32
+        return evaluation.as_scalars(cls._model(checkpoint).evaluate(Trial(episodes, seed, record=record)))
 
     @classmethod
     def graph(cls, checkpoint: Checkpoint) -> tf.Graph:

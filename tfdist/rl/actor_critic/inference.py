@@ -24,8 +24,6 @@ from tfdist.rl.distributions import restrict
 from tfdist.rl.model import Model, Serving, Trial
 from tfdist.rl.preprocessing import preprocess, state_size
 
-_DEFAULT_MAX_STEPS = 27_000  # Half an hour of an Atari game, in which a greedy policy can get stuck for good.
-
 
 class ActorCriticModel(Model[Any]):
     """The policy with its stored moments. A subclass gives `system`, and a `config_class` with the flag `greedy`."""
@@ -97,8 +95,7 @@ class ActorCriticModel(Model[Any]):
             actions = network.distribution.choose(restrict(heads, seen.masks), rng)
             return Decision(network.distribution.for_env(actions), {}, *state)
 
-        limit = (env.spec and env.spec.max_episode_steps) or _DEFAULT_MAX_STEPS
-        env = environment.for_network(env, config)
+        limit, env = evaluation.step_limit(env), environment.for_network(env, config)
         outcomes = evaluation.play_episodes(env, policy, trial, limit, self.statistics, 2 * config.lstm_size)
         return evaluation.summarise(list(outcomes), config.env_name)
 
