@@ -24,7 +24,7 @@ from tfdist.nn.network import Layer, Network, substituting
 
 Activations = dict[int, list[np.ndarray]]  # By the index of a layer, its output in each call.
 
-fused = tf.function(jit_compile=True, autograph=False)  # For the parts of a function that call no layer.
+fused = tf.function(jit_compile=True, autograph=False)  # Compiles code that calls no layer, always with XLA.
 
 
 def on_gpu() -> bool:
@@ -84,7 +84,7 @@ class Predictor:
     def __init__(
         self, function: Callable[..., Any], weights: Callable[[], Arrays], kept: Activations | None = None
     ) -> None:
-        """With `kept`, in which `function` may leave its activations, it also keeps the first input of each call."""
+        """If `kept` is given, `function` may store activations in it, and each call's first input is kept too."""
         self._function, self._weights = function, weights
         self._keeps, self._kept = kept is not None, {} if kept is None else kept
         self._inputs: list[np.ndarray] = []
@@ -104,10 +104,6 @@ class Predictor:
         self.refresh()
         return kept
 
-    def activations(self) -> dict[int, list[np.ndarray]]:
-        """What has been kept of each layer's outputs since `refresh`, if anything."""
-        return dict(self._kept)
-
     def __call__(self, *inputs: np.ndarray) -> Any:
         if self._keeps:
             self._inputs.append(inputs[0])
@@ -121,7 +117,7 @@ class Predictor:
 
 
 class GraphPredictor(Predictor):
-    """The same through a `tf.function`. With `padded`, every output must have a row for each row of the inputs."""
+    """A predictor that calls a `tf.function`. With `padded`, every output must have a row for each input row."""
 
     def __init__(self, function: Any, weights: Callable[[], Arrays], padded: bool, keep: bool) -> None:
         self._traced = functools.cache(lambda *specs: function.get_concrete_function(self._params, *specs))
@@ -131,7 +127,7 @@ class GraphPredictor(Predictor):
     def _predict(self, inputs: Sequence[np.ndarray]) -> Any:
         self._params = self._params or {name: tf.constant(array) for name, array in self._weights().items()}
         rows = len(inputs[0])
-        if self._padded:  # To a power of two, since XLA compiles anew for every size.
+        if self._padded:  # XLA compiles again for every size, so the batch is padded to a power of two.
             inputs = tuple(np.resize(x, (2 ** (rows - 1).bit_length(), *x.shape[1:])) for x in inputs)
         function = self._traced(*(tf.TensorSpec([None, *x.shape[1:]], x.dtype) for x in inputs))
         outputs = function(self._params, *map(tf.constant, inputs))
@@ -165,7 +161,7 @@ class Compiler:
         return fused(function) if self.xla else self.graph(function)
 
     def graph(self, function: Callable[..., Any], signature: Sequence[Any] | None = None) -> Any:
-        """The same without XLA, which would compile anew for every size of batch."""
+        """A `tf.function` without XLA, for batches of many sizes, each of which XLA would compile again."""
         return tf.function(function if self.xla else self._with_kernels(function), signature, autograph=False)
 
     def on_arrays(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -178,7 +174,9 @@ class Compiler:
         With `keep`, it keeps its inputs and activations for a `Learner`. Then `function` may call each layer only once.
         """
         if len(self._kernels) < len(self._layers):
-            return GraphPredictor(self.function(function), weights, padded=self.xla, keep=keep)
+            # The lambda hides any parameters with defaults, which a traced function would require.
+            compiled = self.function(lambda params, *inputs: function(params, *inputs))
+            return GraphPredictor(compiled, weights, padded=self.xla, keep=keep)
         kept: Activations = collections.defaultdict(list)
 
         def keeping(index: int, *arguments: np.ndarray) -> np.ndarray:
@@ -191,7 +189,7 @@ class Compiler:
         return Predictor(substituting(substitutes)(function), weights, kept if keep else None)
 
     def reusing(self, activations: Mapping[int, tf.Tensor]) -> contextlib.AbstractContextManager[None]:
-        """Spares the pass inside the block its forward arithmetic. Its gradients are the same.
+        """Inside the block, layers return these outputs instead of computing them. Gradients are unaffected.
 
         Args:
             activations: From a predictor that had the same weights, and the same inputs in the same order.

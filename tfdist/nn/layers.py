@@ -50,7 +50,7 @@ class Conv2D(Layer):
 
     Attributes:
         input_shape: One image's height, width and channels.
-        output_shape: The same of the result.
+        output_shape: The height, width and channels of one image's result.
         pixels: The images are the network's input: of any type, from 0 to 255, and given no gradient.
     """
 
@@ -157,7 +157,8 @@ class LSTM(Layer):
             rows["starts"] = starts
         if x.shape[0] != 1 and starts is None:
             return tf.scan(step, rows, (c, h))
-        # Unrolled: converters take an exported step without a loop, and XLA cannot nest one's gradient in another.
+        # The steps are unrolled for two reasons. Converters to other formats need an exported step to have no loop, and
+        # XLA cannot compile the gradient of a loop inside the learner's loop over minibatches.
         states = [(c, h)]
         for pieces in zip(*map(tf.unstack, rows.values()), strict=True):
             states.append(step(states[-1], dict(zip(rows, pieces, strict=True))))
@@ -167,7 +168,7 @@ class LSTM(Layer):
 class BatchNorm(Layer):
     """Normalises over all but the last axis, as TF1's fused kernel did."""
 
-    _EPSILON = 1.001e-5  # The fused kernel's floor.
+    _EPSILON = 1.001e-5  # TF1's fused kernel raised any smaller epsilon to this.
     _DECAY = 0.9
 
     def __init__(self, name: str, channels: int) -> None:

@@ -21,7 +21,7 @@ class Layout:
     def __init__(self, arrays: Arrays) -> None:
         self.shapes = {name: np.shape(array) for name, array in arrays.items()}
         sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
-        # Those that would push the next one off alignment come last.
+        # TensorFlow copies a slice that is not aligned. So the tensors whose sizes keep the alignment come first.
         self._runs = [
             {name: size for name, size in sizes.items() if (4 * size % _ALIGNMENT == 0) == aligned}
             for aligned in (True, False)

@@ -90,16 +90,16 @@ class Network:
 
     @property
     def constraints(self) -> Constraints:
-        """Those of all layers, for the group that trains them."""
+        """The constraints of all layers, for the group that trains them."""
         return {name: constraint for layer in self.layers for name, constraint in layer.constraints.items()}
 
     @property
     def size(self) -> int:
-        """How many numbers they hold."""
+        """How many numbers the weights hold."""
         return sum(map(math.prod, self.shapes.values()))
 
     def blank_weights(self) -> dict[str, np.ndarray]:
-        """Zeros, which say what a checkpoint must hold."""
+        """Zeros in the weights' shapes, against which a checkpoint's arrays are checked."""
         limits.require_weights(self.size)
         return {name: np.zeros(shape, np.float32) for name, shape in self.shapes.items()}
 

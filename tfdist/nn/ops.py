@@ -36,14 +36,14 @@ def centre(x: Any) -> Any:
 
 
 def batch_moments(x: tf.Tensor, axes: list[int]) -> Moments:
-    """Over axes that include the minibatch's. Under `pooling`, also over the parts of it that other workers hold."""
+    """The moments over axes that include the minibatch's. Under `pooling`, they include other workers' shards."""
     moments = (*tf.nn.moments(x, axes), tf.cast(tf.reduce_prod(tf.gather(tf.shape(x), axes)), tf.float32))
     return pool(*moments) if (pool := _pool.get()) else moments
 
 
 @contextlib.contextmanager
 def pooling(pool: Callable[..., Moments]) -> Iterator[None]:
-    """`pool` turns the moments of this worker's part of a minibatch into those of the whole."""
+    """Inside the block, `pool` turns the moments of this worker's shard into those of the whole minibatch."""
     token = _pool.set(pool)
     try:
         yield
@@ -74,5 +74,5 @@ def require_rank(rank: int, **named: Any) -> None:
 
 
 def zeros_like(x: Any) -> Any:
-    """Not `0 * x`, which LiteRT's converter folds into an empty constant if the batch has no fixed size."""
+    """Zeros of x's shape. LiteRT's converter would fold `0 * x` into an empty constant if the batch size varies."""
     return tf.zeros_like(x) if tf.is_tensor(x) else np.zeros_like(x)

@@ -53,7 +53,7 @@ class Optimizer(abc.ABC):
         gradient: tf.IndexedSlices,
         learning_rate: tf.Tensor,
     ) -> None:
-        """The same for the gradient of some distinct rows. As in TF1's Adam, the others have a gradient of 0."""
+        """`apply`, given the gradient of some distinct rows. As in TF1's Adam, the others have a gradient of 0."""
         self.apply(
             weights,
             slots,

@@ -50,7 +50,7 @@ class StatelessModel:
                 self.built = True
 
             def call(self, inputs: Any, training: bool = False) -> Any:
-                # A new copy for each trace, since a method that is a `tf.function` would keep the last one's weights.
+                # Each trace gets a new copy, since a method that is a `tf.function` would keep the last one's weights.
                 return call(copy.deepcopy(model, layers | stand_ins), inputs, training)
 
         self._layer, self._generator = Adapter(), generator

@@ -14,7 +14,7 @@ from tfdist.nn import seeding, stateless
 from tfdist.nn.network import Layer, Weight
 from tfdist.tensorflow_internals import as_keras_generator
 
-_ROWS = 3  # In the batch on which a model is tried.
+_ROWS = 3  # The size of the batch on which a new model is tried.
 _LARGEST_SEED = 2**31 - 1
 
 
@@ -25,7 +25,7 @@ class SideEffects:
     Attributes:
         updates: New values for weights that no gradient trains, such as batch normalisation's statistics.
         penalty: The sum of the layers' own losses, such as regularisers.
-        seeds: Those of its noise. A pass that is given them drops the same units.
+        seeds: The seeds of its noise. Another pass that is given them drops the same units.
     """
 
     updates: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
@@ -53,7 +53,7 @@ class Torso(Layer):
             build: Makes the model.
             inputs: A `tf.TensorSpec`, or a dictionary of them, with a first axis of None.
             seed: Fixes the fresh weights, and any constant that the model draws, which all workers must agree on.
-            culprit: What messages blame.
+            culprit: The words with which an error message begins, to say where the model came from.
             frozen_last: Number the weights in Keras's order, as some checkpoints do.
         """
         self._inputs = inputs
@@ -94,9 +94,10 @@ class Torso(Layer):
         return (self._noise or tf.random).uniform(shape, minval=0, maxval=_LARGEST_SEED, dtype=tf.int32)
 
     def _with_op_seed(self, inputs: Any, weights: Any, seeds: Sequence[tf.Tensor], training: bool) -> stateless.Pass:
-        """Ops such as `tf.nn.dropout` keep their own state, and take their seeds from the graph that they are in.
+        """Runs a model with ops such as `tf.nn.dropout`, which keep their own state and are seeded by their graph.
 
-        In a new graph for each pass, two passes that always run together draw the same numbers.
+        Each pass gets a new graph with the same seed. So two passes that always run together, such as PPO's for the old
+        and the new policy, draw the same numbers.
         """
 
         def seeded_pass(inputs: Any, weights: Any, seeds: Sequence[tf.Tensor]) -> stateless.Pass:

@@ -1,5 +1,6 @@
-"""PPO (Schulman et al. 2017, arXiv 1707.06347). In an iteration every worker collects a rollout, and then all of them
-learn from it together, or one does.
+"""PPO (Schulman et al. 2017, arXiv 1707.06347).
+
+In an iteration every worker collects a rollout, and then all of them learn from it together, or one does.
 """
 
 import math
@@ -164,7 +165,7 @@ class PPO(ActorCriticSystem[PPOConfig]):
         return Group(WEIGHTS, weights, Adam(epsilon=config.adam_epsilon))
 
     def loss(self, batch: Params, new: Prediction) -> tuple[tf.Tensor, Params]:
-        """The batch has `old_log_probs`, standardised `advantages` and `returns`, beside the other samples."""
+        """Beside the other samples, the batch has `old_log_probs`. Its `advantages` are standardised."""
         config = self.config
         surrogates = clipped_surrogate(new.log_probs, batch["old_log_probs"], batch["advantages"], config.clip_range)
         clip, entropy = tf.reduce_mean(surrogates), tf.reduce_mean(new.entropies)

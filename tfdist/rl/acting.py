@@ -55,7 +55,7 @@ class Acting:
 
     @functools.cached_property
     def names(self) -> list[str]:
-        """The inputs that take the parts."""
+        """The name of the input for each part of the observation."""
         names = [re.sub(r"\W", "_", f"observation_{part.name}", flags=re.A).rstrip("_").lower() for part in self.parts]
         return [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
 
@@ -99,7 +99,8 @@ class Acting:
         if not (sizes := {MASK: inputs[MASK].shape[1]} if MASK in inputs else self._mask_parts):
             return None
         mask = tf.concat([tf.reshape(tf.cast(inputs[name], tf.float32), [-1, n]) for name, n in sizes.items()], axis=1)
-        if mask.shape[1] < self.distribution.width:  # A bit may be 0 unless its number is 1, and 1 unless that is 0.
+        if mask.shape[1] < self.distribution.width:
+            # A MultiBinary's mask has a number for each bit: 0 or 1 forces that value, and 2 allows either.
             mask = tf.reshape(tf.stack([tf.abs(mask - 1), mask], axis=2), [-1, self.distribution.width])
         return mask[:, : self.distribution.width] > 0  # Thought-SC2 may have only the first of a game's actions.
 
@@ -121,7 +122,7 @@ class Acting:
         return {name: array[None] for name, array in inputs.items()}
 
     def _mask_to_heed(self, observation: Any, mask: Any) -> Any:
-        """`mask` is `...` if the caller has left it out, and None if the caller's environment has given none."""
+        """The mask to apply. `mask` is `...` if the caller left it out, and None if the environment gave none."""
         if mask is not None and mask is not ...:
             return mask
         if self.masked and isinstance(observation, Mapping) and MASK in observation:
@@ -140,7 +141,7 @@ def one_choice(count: int, first: int = 0) -> Categorical:
 
 
 def not_included(parts: Sequence[Part], action_repeat: int = 1) -> list[str]:
-    """For `left_out`: what happens around a policy's steps."""
+    """For `left_out`: what wrappers did between the policy's steps, which a policy alone cannot do."""
     missing = []
     if parts[0].screen:
         missing.append("holding each action for the frame skip, and taking the maximum of its last two frames")
@@ -150,7 +151,7 @@ def not_included(parts: Sequence[Part], action_repeat: int = 1) -> list[str]:
 
 
 def _normalised(tensors: Sequence[tf.Tensor], parts: Sequence[Part], scaling: Scaling) -> list[tf.Tensor]:
-    """`NormalizeObservation` takes one array. Where a network has several inputs, they lie end to end in it."""
+    """Applies `NormalizeObservation`. Its statistics are one array, in which several parts lie end to end."""
     results, start = [], 0
     for x, part in zip(tensors, parts, strict=True):
         own = slice(start, start := start + math.prod(part.shape))

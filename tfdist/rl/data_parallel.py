@@ -1,7 +1,7 @@
-"""Data-parallel updates: each worker takes the gradient of its part of a minibatch, and all apply the mean.
+"""Data-parallel updates: each worker takes the gradient of its shard of a minibatch, and an all-reduce adds them up.
 
 It is the scheme of DD-PPO (Wijmans et al. 2020, arXiv 1911.00357). The workers' replicas start equal and take equal
-steps, so only gradients travel, and the ps hears of the update once it is whole.
+steps, so only gradients travel, and the new weights go to the ps once, when the update is complete.
 """
 
 import functools
@@ -30,16 +30,17 @@ Differentiate = Callable[[Params], Any]
 # Takes such a nest and a learning rate, updates a replica, and returns the report.
 Apply = Callable[[Any, tf.Tensor], Params]
 
-# Rough costs are enough: the networks in use are far to one side or the other.
+# Rough costs are enough for `pays`, because for the networks in use one choice is many times quicker than the other.
 _CPU_MULTIPLY_ADDS, _GPU_MULTIPLY_ADDS = 3e10, 3e12  # In a second.
 _SUM_SECONDS, _SUM_BYTES_PER_SECOND = 0.005, 2e8
-_EARLY_SIZE = 1 << 18  # A gradient of this many numbers is worth a round of its own.
+_EARLY_SIZE = 1 << 18  # A gradient of this many numbers is worth an all-reduce of its own.
 
 
 def choose(session: Session, learners: str, pools: bool = False) -> str:
     """The flag `--learners`, resolved. For "auto", each worker answers its method `sharing_pays`.
 
-    With `pools`, the loss has `ops.batch_moments`, in which each worker holds one of TensorFlow's threads as it waits.
+    `pools` says that the loss calls `ops.batch_moments`. Each worker then blocks one of TensorFlow's threads while it
+    waits for the others, so workers in one process would deadlock if there were fewer threads than workers.
     """
     if session.workers == 1:
         return "one"
@@ -76,10 +77,12 @@ def pays(network: Network, batch_size: int, workers: int) -> bool:
     for layer in network.layers:
         if isinstance(layer, Conv2D):  # Its weights are used at every place of the image.
             multiply_adds += layer.size**2 * layer.input_shape[2] * math.prod(layer.output_shape)
-        elif layer.convolves:  # A user's torso, whose sizes are not known.
+        elif layer.convolves:  # A user's torso has convolutions of unknown size, which are assumed to be costly.
             return True
-    alone = 3 * multiply_adds * batch_size / (_GPU_MULTIPLY_ADDS if gpu else _CPU_MULTIPLY_ADDS)  # Backwards is double.
-    sums = 1 + 3 * sum(isinstance(layer, BatchNorm) for layer in network.layers)  # Two policies, and backwards.
+    # The backward pass costs twice as much as the forward pass.
+    alone = 3 * multiply_adds * batch_size / (_GPU_MULTIPLY_ADDS if gpu else _CPU_MULTIPLY_ADDS)
+    # Each batch normalisation needs three all-reduces: for the old policy, for the new one, and for its gradient.
+    sums = 1 + 3 * sum(isinstance(layer, BatchNorm) for layer in network.layers)
     return alone / workers + sums * _SUM_SECONDS + 4 * network.size / _SUM_BYTES_PER_SECOND < alone
 
 
@@ -92,14 +95,14 @@ class SampleMoments(NamedTuple):
 
     @classmethod
     def of(cls, samples: np.ndarray) -> Self:
-        """Along the first axis."""
+        """The moments of an array along its first axis."""
         if not len(samples):
             return cls(0, 0.0, 0.0)
         return cls(len(samples), samples.mean(axis=0, dtype=np.float64), samples.var(axis=0, dtype=np.float64))
 
     @classmethod
     def pooled(cls, parts: Iterable[Any]) -> Self:
-        """Of all the parts' samples together."""
+        """The moments of all the parts' samples together."""
         size, mean, variance = 0, 0.0, 0.0
         for more, their_mean, their_variance in parts:
             size += more
@@ -151,7 +154,10 @@ class AllReduceStep:
         self._apply = compiler.on_arrays(apply_sums)
 
     def __call__(self, peers: Peers, shard: Arrays, weight: float, rate: float) -> dict[str, np.ndarray]:
-        """One step, in which this worker's `shard` is the fraction `weight` of the minibatch. That may be 0."""
+        """One step, in which this worker's `shard` is the fraction `weight` of the minibatch.
+
+        A worker with an empty shard must still join each all-reduce, so it runs the example with a weight of 0.
+        """
         self._peers, shard = peers, shard if weight else self._example
         batch = {name: tf.constant(shard[name], array.dtype) for name, array in self._example.items()}
         self._early = None
@@ -175,9 +181,3 @@ class AllReduceStep:
 
     def _start_sum(self, gradient: np.ndarray) -> None:
         self._early = self._sender.submit(self._peers.sum, gradient)
-
-
-class ParallelLoop(AllReduceStep):
-    """Until Thought-SC2 has a `Learner`."""
-
-    step = AllReduceStep.__call__

@@ -98,7 +98,7 @@ class Categorical:
 
     def choose(self, head: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         """A sample for each row; without `rng`, the most likely action."""
-        head = head if rng is None else head + rng.gumbel(size=head.shape)  # See `perturb`.
+        head = head if rng is None else head + rng.gumbel(size=head.shape)  # The Gumbel-max trick.
         return np.array([head[:, part].argmax(axis=1) for part in self._parts], self.dtype).T
 
     def perturb(self, head: tf.Tensor) -> tf.Tensor:
@@ -129,7 +129,10 @@ class Gaussian:
     dtype: Any = np.float32
 
     def __init__(self, shape: Sequence[int], bounds: Bounds, start_inside: bool = True) -> None:
-        """With `start_inside`, a number with one bound starts a std inside it: beyond it all actions are alike."""
+        """With `start_inside`, a number with one bound starts one std inside it.
+
+        Beyond a bound all actions are clipped to the same one, so a policy that starts there gets no gradient.
+        """
         self._shape = [-1, *shape]
         low, high = np.array(bounds, float).T  # None becomes NaN.
         self._centre, self._radius = np.nan_to_num((high + low) / 2), np.nan_to_num((high - low) / 2, nan=1.0)

@@ -20,7 +20,7 @@ from tfdist.settings import Settings, Sources
 
 C = TypeVar("C", bound=Settings)
 
-MASK_SIZES = "mask_sizes"  # In a run's state, if it has met a mask: all its `masks.Reader.sizes`.
+MASK_SIZES = "mask_sizes"  # The key, in a run's state, of the `masks.Reader.sizes` that it has met.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -61,7 +61,8 @@ class ModelSystem(System[C]):
             for name, output in serving.function(weights, **inputs).items():
                 tf.identity(output, name)
 
-        with substituting(_InScopes()):  # In a plain `tf.Graph`, `==` would compare identities, as in TensorFlow 1.
+        # It is traced by `tf.function` because in a plain `tf.Graph`, `==` on tensors compares identities as in TF1.
+        with substituting(_InScopes()):
             return tf.function(draw, autograph=False).get_concrete_function().graph
 
     def evaluation_command(self, run_dir: str) -> str:

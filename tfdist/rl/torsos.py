@@ -40,7 +40,7 @@ def split(parts: Sequence[Part], images: tf.Tensor | None, numbers: tf.Tensor | 
 
 
 def integer_columns(parts: Sequence[Part]) -> np.ndarray:
-    """Which of the flattened numbers are integers or one-hot. They may be ids, so a torso gets them as they are."""
+    """Which flattened numbers are integers or one-hot. They may be ids, so they are not standardised for a torso."""
     numbers = [part for part in parts if not part.image]
     are_integers = [bool(part.dtype) and np.dtype(part.dtype).kind in "biu" for part in numbers]
     return np.repeat(are_integers, [math.prod(part.read_shape) for part in numbers])

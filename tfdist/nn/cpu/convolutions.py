@@ -42,14 +42,14 @@ class _Windows:
         return outputs
 
     def kernel_gradient(self, images: np.ndarray, d_outputs: np.ndarray) -> np.ndarray:
-        """Its gradient by the kernel."""
+        """The convolution's gradient with respect to the kernel."""
         size, filters = len(self.offsets), d_outputs.shape[-1]
         gradient = np.zeros((self.offsets.size, filters), np.float32)
         _kernel_gradient(self._flat(images), self.corners, self.offsets.ravel(), self._rows(d_outputs), gradient)
         return gradient.reshape(size, size, -1, filters)
 
     def spread(self, outputs: np.ndarray, kernel: np.ndarray) -> np.ndarray:
-        """Its transpose, and so its gradient by the images."""
+        """The convolution's transpose, which is also its gradient with respect to the images."""
         images = aligned_empty(len(outputs), *self.image_shape)
         matrix = np.zeros((outputs.shape[-1], math.ceil(self.offsets.size / LANES) * LANES), np.float32)
         matrix[:, : self.offsets.size] = kernel.reshape(self.offsets.size, -1).T
@@ -127,7 +127,7 @@ class Conv2DTransposeKernel(Kernel):
 
 
 def _before_activation(layer: Any, outputs: np.ndarray, d_outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The gradient by the activation's input, and its sum for each channel, which is the gradient by the bias."""
+    """The gradient at the activation's input, and its sum for each channel, which is the bias's gradient."""
     rows = np.ascontiguousarray(d_outputs).reshape(-1, d_outputs.shape[-1])
     if layer.activation:
         rows = _where_positive(outputs.ravel(), rows.ravel()).reshape(rows.shape)
@@ -179,7 +179,7 @@ def _kernel_gradient(
 def _spread(
     outputs: np.ndarray, matrix: np.ndarray, corners: np.ndarray, offsets: np.ndarray, images: np.ndarray
 ) -> None:
-    """Makes each image the sum of its windows, `outputs @ matrix`. Each line of a window lies in one piece."""
+    """Makes each image the sum of its windows, `outputs @ matrix`. A window's lines are contiguous in the image."""
     (lines, length), filters = offsets.shape, np.arange(len(matrix))
     rows, windows = np.arange(len(corners)) * len(matrix), np.empty((len(corners), matrix.shape[1]), np.float32)
     for image in range(len(images)):
@@ -188,7 +188,7 @@ def _spread(
         accumulate(outputs[image].ravel(), rows, filters, matrix, windows)
         for window, corner in enumerate(corners):
             for line in range(lines):
-                # Unsigned: a test for negative indices prevents vectors.
+                # numba tests signed indices for being negative, and that test would prevent vectorising the loop.
                 source, target = np.uint64(line * length), np.uint64(corner + offsets[line, 0])
                 for i in range(length):
                     pixels[target + np.uint64(i)] += windows[window, source + np.uint64(i)]

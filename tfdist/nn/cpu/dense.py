@@ -12,8 +12,8 @@ from tfdist.nn.layout import aligned_empty
 # A matrix product repacks the whole matrix first. For this many rows or fewer, it is quicker to take them one by one.
 _FEW_ROWS = 3
 _SMALL_MATRIX = 100_000  # Below this many weights, a call from a graph into Python costs more than BLAS saves.
-# With AVX-512, TensorFlow's own product is as quick from here on, and on some processors twice. Without it, BLAS wins
-# at any size: for the input's gradient, TensorFlow spends longer on repacking the matrix than on 128 rows' arithmetic.
+# With AVX-512, TensorFlow's own product is at least as quick as BLAS for this many rows or more. Without AVX-512, BLAS
+# wins at any size, because TensorFlow spends most of the input's gradient on repacking the matrix.
 _MANY_ROWS = 32
 
 

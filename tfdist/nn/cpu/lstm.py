@@ -19,7 +19,7 @@ class LSTMKernel(Kernel):
     outputs, residuals = 2, 1
 
     def in_graph(self, *arguments: Any, known: Any = None, starts: Any = None) -> Any:
-        if starts is not None:  # The kernel never clears the state.
+        if starts is not None:  # The kernel cannot clear the state within a sequence, so TensorFlow does this.
             return self.layer.forward(*arguments, starts=starts)
         return super().in_graph(*arguments, known=known)
 
@@ -77,7 +77,7 @@ def _step_backwards(gates: np.ndarray, c_tm1: np.ndarray, c: np.ndarray, dc: np.
 
 @numba.njit(error_model="numpy", inline="always")
 def _tanh(x: np.float32) -> np.float32:
-    """In plain arithmetic, which can be vectorised: Lambert's continued fraction for x / 4, and two doublings."""
+    """tanh in arithmetic that vectorises: Lambert's continued fraction for x / 4, then the doubling formula twice."""
     x = np.float32(9) if x > 9 else np.float32(-9) if x < -9 else x
     y = x * np.float32(0.25)
     z = y * y

@@ -9,7 +9,7 @@ from tfdist.nn.layout import aligned_empty
 
 
 class LayerNormReLUKernel(Kernel):
-    """`normalisation.LayerNormReLU`."""
+    """`layers.LayerNormReLU`."""
 
     def forward(self, *arguments: np.ndarray) -> list[np.ndarray]:
         y = aligned_empty(*arguments[0].shape)
@@ -77,7 +77,7 @@ def _standardise(x: np.ndarray, z: np.ndarray, epsilon: float) -> np.float32:
 
 @numba.njit(error_model="numpy", fastmath={"reassoc", "contract"})  # A sum is vectorised only if its order is free.
 def _means(a: np.ndarray, b: np.ndarray) -> tuple[np.float32, np.float32]:
-    """Of a, and of a b."""
+    """The mean of a, and the mean of the products of a and b."""
     total, products = np.float32(0), np.float32(0)
     for i in range(len(a)):
         total += a[i]

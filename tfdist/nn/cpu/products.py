@@ -14,7 +14,7 @@ HAS_AVX512 = bool(binding.get_host_cpu_features().get("avx512f"))
 LANES = 16
 # A block of the result stays in registers: 16 of AVX-512's 32, or 12 of AVX2's 16.
 _ROWS, _WIDE = (8, 2 * LANES) if HAS_AVX512 else (6, LANES)
-_CACHED_NUMBERS = 1 << 14  # Of the right factor, at a time.
+_CACHED_NUMBERS = 1 << 14  # So many numbers of the right factor are used at a time, to keep them in the cache.
 
 
 @compiled

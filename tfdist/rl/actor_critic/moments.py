@@ -31,13 +31,16 @@ def initial(config: ActorCriticConfig) -> dict[str, np.ndarray]:
 
 
 def for_acting(arrays: Arrays) -> Arrays:
-    """Until a return has been seen, values are 0. Any other guess would enter the moments, and drown small rewards."""
+    """The weights, changed so that all values are 0 until a return has been seen.
+
+    The first returns bootstrap from the untrained values. If rewards are tiny, those values would dominate the moments.
+    """
     is_initial = has(arrays, RETURNS) and _is_initial(arrays, RETURNS)
     return {**arrays, f"{RETURNS}/variance": np.zeros((), np.float32)} if is_initial else arrays
 
 
 def measured(samples: Arrays) -> dict[str, np.ndarray]:
-    """What of a rollout's samples the moments follow, under their names."""
+    """The arrays among a rollout's samples whose moments are kept, under the moments' names."""
     arrays = {RETURNS: samples["returns"]}
     if (numbers := samples.get(NUMBERS)) is not None:
         arrays[OBSERVATIONS] = numbers.reshape(-1, math.prod(numbers.shape[1:]))
@@ -49,7 +52,8 @@ def merged(moments: Arrays, count: int, rollout: Mapping[str, SampleMoments]) ->
     result = dict(moments)
     for name in (OBSERVATIONS, RETURNS):
         if has(moments, name):
-            seen = 0 if _is_initial(moments, name) else count  # No other asynchronous worker may have pushed yet.
+            # Steps may have been counted before any asynchronous worker has pushed its moments.
+            seen = 0 if _is_initial(moments, name) else count
             earlier = SampleMoments(seen, moments[f"{name}/mean"].astype(np.float64), moments[f"{name}/variance"])
             _, mean, variance = SampleMoments.pooled([earlier, rollout[name]])
             result |= {
@@ -69,9 +73,10 @@ def has(moments: Mapping[str, Any], name: str) -> bool:
 
 
 def mean_and_std(moments: Mapping[str, Any], name: str) -> tuple[Any, Any]:
-    """From arrays or tensors. They are 0 and 1 for what is not normalised."""
+    """The mean and the std, as arrays or tensors. They are 0 and 1 for what is not normalised."""
     if not has(moments, name):
         return 0.0, 1.0
     mean, variance = moments[f"{name}/mean"], moments[f"{name}/variance"]
-    floor = _EPSILON * mean**2 + _SMALLEST_VARIANCE if name == RETURNS else _EPSILON  # Rewards have no natural unit.
+    # Rewards may be on any scale, so the floor under the returns' variance is relative to their mean.
+    floor = _EPSILON * mean**2 + _SMALLEST_VARIANCE if name == RETURNS else _EPSILON
     return mean, (variance + floor) ** 0.5

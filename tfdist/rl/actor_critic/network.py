@@ -32,7 +32,7 @@ STARTS = "starts"  # In a batch of sequences, this is 1 at the first step of an 
 # Each convolution's filters, size and stride, and then the features: of Mnih et al. 2015, and of Mnih et al. 2016.
 _TRUNKS = {"large": (((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512), "small": (((16, 8, 4), (32, 4, 2)), 256)}
 _LARGEST_INPUT = 10.0
-_LOG_STD = "policy/log_std"  # Learned, and the same for every observation.
+_LOG_STD = "policy/log_std"  # The std is learned, and is the same for every observation.
 _HIDDEN = init.orthogonal(math.sqrt(2))
 
 
@@ -98,7 +98,7 @@ class ActorCritic(Network):
         return Outputs(head, chain(self._value, params, features)[:, 0] * std + mean, states)
 
     def step(self, params: Params, *inputs: Any) -> tuple[Any, ...]:
-        """For a predictor: the outputs that there are, given the inputs in their order."""
+        """For a predictor: the head, the values and any states, given the inputs in the order of `inputs`."""
         return self(params, dict(zip(self.inputs, inputs, strict=True)))[: 3 if self._lstm else 2]
 
     def policy_step(self, params: Params, *inputs: Any) -> Any:
@@ -171,5 +171,5 @@ class ActorCritic(Network):
 
 
 def _swap_axes(x: tf.Tensor) -> tf.Tensor:
-    """Between [sequences, steps, size] and the LSTM's [steps, sequences, size]."""
+    """Converts between [sequences, steps, size] and the LSTM's [steps, sequences, size]."""
     return tf.transpose(x, [1, 0, 2])
