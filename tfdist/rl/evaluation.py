@@ -13,10 +13,10 @@ from tfdist.envs.preprocessing.wrapper import describe_reading
 from tfdist.envs.wrappers import normalisation
 from tfdist.envs.wrappers.scores import SAME_GAME
 from tfdist.errors import UserError
-from tfdist.rl import collector, episodes
+from tfdist.rl import episodes
+from tfdist.rl.collector import Collector, Policy
 from tfdist.rl.environments import EnvList
 from tfdist.rl.model import Trial
-from tfdist.rl.rollouts import Actor, Policy, allowed_for, as_commands, ask, require_finite
 
 # Evaluations in training have seeds of their own, so that the best checkpoint is not chosen on the very episodes that
 # `tfdist evaluate` then plays.
@@ -28,52 +28,9 @@ _LEFT_OUT = ("env_name", "episodes", "min_return", "max_return")
 _STEPS_AT_ONCE = 100  # A long game is collected in pieces, which bounds the memory and moves the progress bar.
 
 
-def play(
-    env: gymnasium.Env,
-    new_policy: Callable[[], Policy],
-    trial: Trial,
-    max_steps: int,
-    statistics: normalisation.Statistics | None = None,
-) -> Iterator[tuple[float, int, bool, float]]:
-    """Yields each episode's score, its length, whether it was cut off, and its success or NaN. Then closes `env`.
-
-    Args:
-        env: What a system's recipe has made.
-        new_policy: Called before each episode, so that a policy with memory starts afresh.
-        trial: What to play.
-        max_steps: Where an episode is cut off, unless the trial says otherwise.
-        statistics: The run's, for its normalising wrappers.
-    """
-    with env:
-        if trial.difficulty is not None:
-            raise UserError("""--difficulty is for Thought-SC2's runs; here write --env_kwargs='{"difficulty": 2}'""")
-        log.info(describe_reading(env))
-        normalisation.freeze(env, statistics or {})
-        actor = Actor(env, trial.seed)
-        for episode in range(trial.episodes or _DEFAULT_EPISODES):
-            if actor.length:
-                actor.restart()
-            policy, ended = new_policy(), None
-            steps = range(trial.max_steps or max_steps)
-            for _ in tqdm(steps, f"episode {episode}", leave=False, disable=None) if shows_progress() else steps:
-                actions, _ = ask(policy, _batch_of_one(actor), allowed_for([actor]))
-                _, terminated, truncated = actor.step(as_commands(actions, actor)[0])
-                if trial.record:
-                    trial.record(np.asarray(env.render()))
-                if actor.info.get(SAME_GAME):  # Only a life is over. In training, too, a policy's memory ends here.
-                    if ended := actor.restart():  # The game has ended during the idle steps that begin a life.
-                        break
-                    policy = new_policy()
-                elif terminated or truncated:
-                    ended = actor.episode
-                    break
-            score, length, success = ended or actor.episode
-            yield score, length, not ended, success
-
-
 def play_episodes(
     env: gymnasium.Env,
-    policy: collector.Policy,
+    policy: Policy,
     trial: Trial,
     max_steps: int,
     statistics: normalisation.Statistics | None = None,
@@ -95,7 +52,7 @@ def play_episodes(
         log.info(describe_reading(env))
         normalisation.freeze(env, statistics or {})
         envs = EnvList([_Recorded(env, trial.record) if trial.record else env], [trial.seed])
-        player, game, limit = collector.Collector(envs, policy, state_size), envs[0], trial.max_steps or max_steps
+        player, game, limit = Collector(envs, policy, state_size), envs[0], trial.max_steps or max_steps
         hidden = None if shows_progress() else True  # With None, tqdm shows its bar only on a terminal.
         for episode in range(trial.episodes or _DEFAULT_EPISODES):
             if game.length:
@@ -127,7 +84,7 @@ class _Recorded(gymnasium.Wrapper):
 
 
 def summarise(outcomes: npt.ArrayLike, env_name: str, **more: Any) -> dict[str, Any]:
-    """The result of an evaluation, from rows like `play`'s (success is optional) and a system's own keys."""
+    """An evaluation's result, from rows like those of `play_episodes` (success is optional) and a system's own keys."""
     scores, lengths, cut_off, *successes = np.asarray(outcomes, np.float64).T
     if cut_off.any():
         log.warning(
@@ -155,7 +112,7 @@ def as_scalars(summary: Mapping[str, Any]) -> dict[str, float]:
 
 def evaluate(
     env: gymnasium.Env,
-    policy: collector.Policy,
+    policy: Policy,
     episodes: int,
     record: Callable[[np.ndarray], None] | None = None,
     *,
@@ -170,10 +127,3 @@ def evaluate(
 def step_limit(env: gymnasium.Env) -> int:
     """Where a game is cut off by default: at the environment's own time limit, if it has one."""
     return (env.spec and env.spec.max_episode_steps) or _MAX_STEPS
-
-
-def _batch_of_one(actor: Actor) -> Any:
-    """An observation of several parts, which no array can hold, goes in a list."""
-    if isinstance(space := actor.env.observation_space, gymnasium.spaces.Box):
-        return require_finite(np.asarray([actor.observation], space.dtype), actor)
-    return [actor.observation]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
@@ -15,7 +15,7 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.envs.wrappers import normalisation
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
-from tfdist.rl.acting import Acting
+from tfdist.rl.signatures import ActSignature, PredictSignature
 from tfdist.settings import Settings, Sources
 
 C = TypeVar("C", bound=Settings)
@@ -36,15 +36,6 @@ class Trial:
     max_steps: int | None = None
     difficulty: int | None = None
     record: Callable[[np.ndarray], None] | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Serving:
-    """A policy for `tfdist export`: `function(weights, **inputs)` gives named outputs, in TensorFlow ops only."""
-
-    function: Callable[..., Params]
-    inputs: Mapping[str, tf.TensorSpec]
-    weights: Mapping[str, np.ndarray]
 
 
 class Model(abc.ABC, Generic[C]):
@@ -100,14 +91,14 @@ class Model(abc.ABC, Generic[C]):
         """Plays without a cluster. The result has at least the keys of `evaluation.summarise`."""
 
     @abc.abstractmethod
-    def serving(self) -> Serving:
+    def serving(self) -> PredictSignature:
         """What `predict` computes, for a SavedModel."""
 
-    def acting(self) -> Acting:
+    def acting(self) -> ActSignature:
         """What `act` computes, for a SavedModel too. It uses the weights of `serving`."""
         raise UserError(f"{self.checkpoint.path} cannot act on raw observations")
 
-    def as_trained(self, acting: Acting) -> Acting:
+    def as_trained(self, acting: ActSignature) -> ActSignature:
         """A system's policy, with what its run found in a user's environment: masks, wrappers and their statistics."""
         sizes = self.checkpoint.state.get(MASK_SIZES, acting.mask_sizes)
         scaling = normalisation.observation_scaling(self.statistics)
@@ -154,7 +145,7 @@ class Model(abc.ABC, Generic[C]):
         return int(action) if is_choice else action, outputs["next_state"].numpy()[0] if acting.state_size else None
 
     @functools.cached_property
-    def _acting(self) -> tuple[Acting, Callable[..., Params]]:
+    def _acting(self) -> tuple[ActSignature, Callable[..., Params]]:
         acting = self.acting()
         return acting, tf.function(functools.partial(acting.function, self._variables), autograph=False)
 

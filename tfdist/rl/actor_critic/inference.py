@@ -14,15 +14,16 @@ from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
-from tfdist.rl import acting, episodes, evaluation, torsos
+from tfdist.rl import episodes, evaluation, signatures, torsos
 from tfdist.rl.actor_critic import environment, moments
 from tfdist.rl.actor_critic.config import ActorCriticConfig
 from tfdist.rl.actor_critic.environment import IMAGES, NUMBERS
 from tfdist.rl.actor_critic.network import STATES, ActorCritic
 from tfdist.rl.collector import Decision, PolicyInput
 from tfdist.rl.distributions import restrict
-from tfdist.rl.model import Model, Serving, Trial
+from tfdist.rl.model import Model, Trial
 from tfdist.rl.preprocessing import preprocess, state_size
+from tfdist.rl.signatures import PredictSignature
 
 
 class ActorCriticModel(Model[Any]):
@@ -99,24 +100,24 @@ class ActorCriticModel(Model[Any]):
         outcomes = evaluation.play_episodes(env, policy, trial, limit, self.statistics, 2 * config.lstm_size)
         return evaluation.summarise(list(outcomes), config.env_name)
 
-    def serving(self) -> Serving:
+    def serving(self) -> PredictSignature:
         types = {ours: self._network.inputs[name] for ours, name in self._names.items()}
         specs = {name: tf.TensorSpec([None, *dtype.shape], dtype.base) for name, dtype in types.items()}
-        return Serving(self._serve, specs, self._weights)
+        return PredictSignature(self._serve, specs, self._weights)
 
-    def acting(self) -> acting.Acting:
+    def acting(self) -> signatures.ActSignature:
         config = self.config
         if config.preprocessing is None:
             with environment.make_environment(config) as env:
                 config = environment.with_spaces(config, env)
         preprocessing = Preprocessing.from_settings(config)
-        policy = acting.Acting(
+        policy = signatures.ActSignature(
             functools.partial(self._act, preprocessing),
             self._network.distribution,
             preprocessing.parts,
             state_size=state_size(preprocessing, config.observation_shape) + 2 * config.lstm_size,
             mask_sizes=[self._network.distribution.width] if config.masked else [],
-            left_out=acting.not_included(preprocessing.parts),
+            left_out=signatures.not_included(preprocessing.parts),
         )
         return self.as_trained(policy)
 
@@ -134,10 +135,10 @@ class ActorCriticModel(Model[Any]):
         given: Params,
         choose: Callable[[tf.Tensor], Params],
     ) -> Params:
-        images, numbers, next_state = preprocess(preprocessing, tensors, given.get(acting.STATE))
+        images, numbers, next_state = preprocess(preprocessing, tensors, given.get(signatures.STATE))
         inputs = {name: x for name, x in {IMAGES: images, NUMBERS: numbers}.items() if x is not None}
         if self.config.lstm_size:
-            inputs[STATES] = given[acting.STATE][:, -2 * self.config.lstm_size :]
+            inputs[STATES] = given[signatures.STATE][:, -2 * self.config.lstm_size :]
         head, _, states = self._network(params, inputs)
         if states is not None:
             next_state.append(states)

@@ -1,4 +1,4 @@
-"""From an environment's own observations to its actions, in TensorFlow ops only: `model.act` and an export's `act`."""
+"""What a model's `predict` and `act` compute, in TensorFlow ops only, so that they are also an export's signatures."""
 
 import dataclasses
 import functools
@@ -23,8 +23,17 @@ STATE, REWARD = "state", "reward"
 
 
 @dataclasses.dataclass(frozen=True)
-class Acting:
-    """A policy on raw observations.
+class PredictSignature:
+    """The network on prepared inputs: `function(weights, **inputs)` gives named outputs, in TensorFlow ops only."""
+
+    function: Callable[..., Params]
+    inputs: Mapping[str, tf.TensorSpec]
+    weights: Mapping[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
+class ActSignature:
+    """A policy from an environment's own observations to its actions.
 
     Attributes:
         policy: From the weights, a tensor for each part, the other inputs by name and `choose`, to the outputs: those
