@@ -24,6 +24,7 @@ if not _is_the_command():
     import tfdist.envs.registration  # noqa: F401
 
 _PUBLIC = {
+    "tfdist.a3c.trainer": ["A3C"],
     "tfdist.checkpoint": ["load_checkpoint"],
     "tfdist.cli": ["main"],
     "tfdist.cluster.groups": ["Group"],
@@ -33,6 +34,7 @@ _PUBLIC = {
     "tfdist.nn.optimizers": ["SGD", "Adagrad", "Adam", "Momentum", "RMSProp"],
     "tfdist.nn.layers": ["Dense"],
     "tfdist.nn.network": ["Network"],
+    "tfdist.ppo.trainer": ["PPO"],
     "tfdist.settings": ["flag"],
     "tfdist.tools.models": ["load_model"],
     "tfdist.training.config": ["TrainingConfig"],

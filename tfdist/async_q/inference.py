@@ -18,11 +18,12 @@ from tfdist.envs.preprocessing.wrapper import is_up_to_date, with_preprocessing
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
-from tfdist.rl import acting, evaluation, torsos
+from tfdist.rl import evaluation, signatures, torsos
 from tfdist.rl.collector import Decision, PolicyInput
 from tfdist.rl.distributions import epsilon_greedy
-from tfdist.rl.model import Model, Serving, Trial
+from tfdist.rl.model import Model, Trial
 from tfdist.rl.preprocessing import preprocess, state_size
+from tfdist.rl.signatures import PredictSignature
 from tfdist.settings import Sources
 
 
@@ -75,12 +76,12 @@ class AsyncQModel(Model[AsyncQConfig]):
     def evaluate(self, trial: Trial) -> dict[str, Any]:
         return evaluation.summarise(list(self.play(self.config, trial)), self.config.env_name)
 
-    def serving(self) -> Serving:
-        return Serving(
+    def serving(self) -> PredictSignature:
+        return PredictSignature(
             lambda params, states: {"q": self._network(params, states)}, {"states": self._states}, self._weights
         )
 
-    def acting(self) -> acting.Acting:
+    def acting(self) -> signatures.ActSignature:
         """The policy's state is its recent frames. When it is not greedy, it draws from the softmax of Q."""
         config = self.config
         if not is_up_to_date(config, self.checkpoint.settings):
@@ -89,15 +90,17 @@ class AsyncQModel(Model[AsyncQConfig]):
         preprocessing = Preprocessing.from_settings(config)
 
         def policy(params: Params, raw: list[tf.Tensor], inputs: Params, choose: Any) -> Params:
-            images, numbers, next_state = preprocess(preprocessing, raw, inputs.get(acting.STATE))
+            images, numbers, next_state = preprocess(preprocessing, raw, inputs.get(signatures.STATE))
             outputs = choose(self._network(params, tf.cast(images, tf.uint8) if config.images else numbers))
             return {**outputs, "next_state": next_state[0]} if next_state else outputs
 
         assert config.num_actions is not None
-        distribution = acting.one_choice(config.num_actions, config.first_action)
+        distribution = signatures.one_choice(config.num_actions, config.first_action)
         size = state_size(preprocessing, config.state_shape)
-        left_out = acting.not_included(preprocessing.parts, config.action_repeat)
-        return self.as_trained(acting.Acting(policy, distribution, preprocessing.parts, size, left_out=left_out))
+        left_out = signatures.not_included(preprocessing.parts, config.action_repeat)
+        return self.as_trained(
+            signatures.ActSignature(policy, distribution, preprocessing.parts, size, left_out=left_out)
+        )
 
     def play(self, config: AsyncQConfig, trial: Trial) -> Iterator[tuple[float, int, bool, float]]:
         """Plays whole games, in which a lost life neither costs nor ends anything. See `evaluation.play_episodes`."""

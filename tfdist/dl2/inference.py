@@ -18,7 +18,8 @@ from tfdist.dl2.simulator.traces import generate_traces
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
 from tfdist.rl import evaluation
-from tfdist.rl.model import Model, Serving, Trial
+from tfdist.rl.model import Model, Trial
+from tfdist.rl.signatures import PredictSignature
 from tfdist.settings import Sources
 
 
@@ -94,8 +95,10 @@ class DL2Model(Model[DL2ModelConfig]):
         rows = [(outcome.reward, len(outcome.slots), False) for outcome in outcomes]
         return evaluation.summarise(rows, "tfdist/ClusterScheduling-v0", **mean_figures(outcomes))
 
-    def serving(self) -> Serving:
-        return Serving(self._outputs, {"states": tf.TensorSpec([None, *self.config.state_shape])}, self._weights)
+    def serving(self) -> PredictSignature:
+        return PredictSignature(
+            self._outputs, {"states": tf.TensorSpec([None, *self.config.state_shape])}, self._weights
+        )
 
     def _outputs(self, weights: Params, states: tf.Tensor) -> Params:
         outputs = {}

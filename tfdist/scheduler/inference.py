@@ -15,7 +15,8 @@ from tfdist.errors import UserError
 from tfdist.jobs.validation import read_best
 from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation
-from tfdist.rl.model import Model, Serving, Trial
+from tfdist.rl.model import Model, Trial
+from tfdist.rl.signatures import PredictSignature
 from tfdist.scheduler import policy
 from tfdist.scheduler.config import SchedulerConfig, WorkloadComparisonConfig
 from tfdist.scheduler.network import JobNetwork
@@ -109,8 +110,10 @@ class SchedulerModel(Model[SchedulerConfig]):
         rows = [(-each.jobs["jct"].sum() / 3600, np.ptp(each.bin_edges) / config.round_seconds, 0) for each in outcomes]
         return evaluation.summarise(rows, "tfdist/GpuCluster-v0", **summarise(outcomes))
 
-    def serving(self) -> Serving:
-        return Serving(self._bids, {"features": tf.TensorSpec([None, len(self._network.features)])}, self._weights)
+    def serving(self) -> PredictSignature:
+        return PredictSignature(
+            self._bids, {"features": tf.TensorSpec([None, len(self._network.features)])}, self._weights
+        )
 
     def _bids(self, weights: Params, features: tf.Tensor) -> Params:
         weight, power, keep = tf.unstack(tf.exp(self._network.log_bids(weights, features)), axis=1)

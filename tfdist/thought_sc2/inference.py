@@ -19,8 +19,8 @@ from tfdist.envs.wrappers.normalisation import Normalisers
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation
-from tfdist.rl.acting import Acting, one_choice
-from tfdist.rl.model import Model, Serving, Trial
+from tfdist.rl.model import Model, Trial
+from tfdist.rl.signatures import ActSignature, PredictSignature, one_choice
 from tfdist.settings import Sources
 from tfdist.thought_sc2 import network
 from tfdist.thought_sc2.config import ThoughtGameConfig
@@ -97,10 +97,10 @@ class ThoughtModel(Model[ThoughtModelConfig]):
             return self._play_thought_game(trial)
         return self._play_source_game(trial, env_name)
 
-    def serving(self) -> Serving:
-        return Serving(self._serve, self._network.inputs, self._weights)
+    def serving(self) -> PredictSignature:
+        return PredictSignature(self._serve, self._network.inputs, self._weights)
 
-    def acting(self) -> Acting:
+    def acting(self) -> ActSignature:
         """An observation is the thought game's vector, or a dictionary with the inputs of an extended network."""
         specs = self._network.inputs
         parts = [
@@ -111,7 +111,9 @@ class ThoughtModel(Model[ThoughtModelConfig]):
             probs, _ = self._network(params, dict(zip(specs, raw, strict=True)))
             return choose(tf.math.log(probs + _NEVER))
 
-        return self.as_trained(Acting(policy, one_choice(self.config.base_actions + self.config.act_space_add), parts))
+        return self.as_trained(
+            ActSignature(policy, one_choice(self.config.base_actions + self.config.act_space_add), parts)
+        )
 
     def _serve(self, params: Params, **inputs: tf.Tensor) -> Params:
         probs, values = self._network(params, inputs)

@@ -10,8 +10,7 @@ from tfdist.console import log, show
 from tfdist.envs.user_code.trust import UntrustedError
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
-from tfdist.rl.acting import Acting
-from tfdist.rl.model import Serving
+from tfdist.rl.signatures import ActSignature, PredictSignature
 from tfdist.settings import ReadingSettings
 from tfdist.tools import models
 from tfdist.training.system import System
@@ -38,7 +37,7 @@ def export_system(
     target = _empty_folder(directory)
     checkpoint = models.checkpoint_for(system, "serving", config, path, flags)
     function, inputs = system.serving(checkpoint)
-    _write(Serving(function, inputs, checkpoint.arrays), None, target)
+    _write(PredictSignature(function, inputs, checkpoint.arrays), None, target)
 
 
 def _empty_folder(directory: str) -> Path:
@@ -49,7 +48,7 @@ def _empty_folder(directory: str) -> Path:
     return target
 
 
-def _write(serving: Serving, acting: Acting | None, target: Path) -> None:
+def _write(serving: PredictSignature, acting: ActSignature | None, target: Path) -> None:
     """Saves the signatures `serving_default`, which is a model's `predict`, and `act`, and says what each takes."""
     module = tf.Module()
     module.weights = {name: tf.Variable(array, trainable=False) for name, array in serving.weights.items()}

@@ -15,9 +15,10 @@ from tfdist.envs.preprocessing.wrapper import is_up_to_date, with_preprocessing
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
-from tfdist.rl import acting, evaluation
-from tfdist.rl.model import Model, Serving, Trial
+from tfdist.rl import evaluation, signatures
+from tfdist.rl.model import Model, Trial
 from tfdist.rl.preprocessing import preprocess
+from tfdist.rl.signatures import PredictSignature
 from tfdist.settings import Sources
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import FRAME_SHAPE, action_repeat, env_id, make_environment, rgb_frames
@@ -105,16 +106,16 @@ class UnrealModel(Model[UnrealConfig]):
         step = Compiler(self.network, self.config.kernels).predictor(self.network.step, lambda: self.weights)
         return UnrealPolicy(step, self.network.num_actions, [np.random.default_rng(seed)], clip_rewards=clip_rewards)
 
-    def serving(self) -> Serving:
+    def serving(self) -> PredictSignature:
         inputs = {
             "frames": tf.TensorSpec([None, *FRAME_SHAPE], tf.uint8),
             "action_reward": tf.TensorSpec([None, self.network.num_actions + 1]),
             "c": tf.TensorSpec([1, UNITS]),
             "h": tf.TensorSpec([1, UNITS]),
         }
-        return Serving(self._unroll, inputs, self.weights)
+        return PredictSignature(self._unroll, inputs, self.weights)
 
-    def acting(self) -> acting.Acting:
+    def acting(self) -> signatures.ActSignature:
         """The state is the LSTM's c and h, and then the last action."""
         config = self.config
         if config.env_type == "lab":  # Every level has these frames, so Lab need not be installed.
@@ -124,13 +125,13 @@ class UnrealModel(Model[UnrealConfig]):
             with make_environment(config) as env:
                 config = with_preprocessing(config, env)
         preprocessing = Preprocessing.from_settings(config)
-        left_out = acting.not_included(preprocessing.parts, action_repeat(config))
+        left_out = signatures.not_included(preprocessing.parts, action_repeat(config))
         if config.health_reward:
             left_out.append("--health_reward")
         policy = functools.partial(self._act, preprocessing, config.first_action)
-        distribution = acting.one_choice(self.network.num_actions, config.first_action)
+        distribution = signatures.one_choice(self.network.num_actions, config.first_action)
         return self.as_trained(
-            acting.Acting(
+            signatures.ActSignature(
                 policy, distribution, preprocessing.parts, STATE_SIZE + 1, takes_reward=True, left_out=left_out
             )
         )
@@ -139,8 +140,9 @@ class UnrealModel(Model[UnrealConfig]):
         self, preprocessing: Preprocessing, first: int, params: Params, raw: Any, inputs: Params, choose: Any
     ) -> Params:
         frames = preprocess(preprocessing, raw).images
-        c, h, last_action = tf.split(inputs[acting.STATE], [UNITS, UNITS, 1], axis=1)
-        reward = tf.clip_by_value(inputs[acting.REWARD], -1, 1) if self.config.corrected else inputs[acting.REWARD]
+        c, h, last_action = tf.split(inputs[signatures.STATE], [UNITS, UNITS, 1], axis=1)
+        reward = inputs[signatures.REWARD]
+        reward = tf.clip_by_value(reward, -1, 1) if self.config.corrected else reward
         one_hot = tf.one_hot(tf.cast(last_action[:, 0], tf.int32), self.network.num_actions)
         logits, _, c, h = self.network.step(params, frames, tf.concat([one_hot, reward[:, None]], axis=1), c, h)
         action = choose(logits)["action"]
