@@ -10,7 +10,9 @@ import tensorflow as tf
 
 from tests.helpers import Process, events, tfdist, wait_until
 from tests.scheduler.support import pool, workload
-from tfdist import load_checkpoint, load_model
+from tfdist import UserError, load_checkpoint, load_model
+from tfdist.dl2.config import DL2Config
+from tfdist.dl2.worker import DL2Worker
 from tfdist.scheduler import policy
 from tfdist.scheduler.config import SchedulerConfig
 from tfdist.scheduler.episodes import load_episodes
@@ -150,7 +152,13 @@ def test_flags_of_the_other_simulator_are_refused(tmp_path, monkeypatch, request
     assert message in train(tmp_path, *flags, status=2).err
 
 
+def test_a_task_that_was_started_for_the_other_simulator_says_so(run):
+    with pytest.raises(UserError, match="Give every task --preset=workload"):
+        DL2Worker(DL2Config.from_dict(load_checkpoint(run[0]).settings), context=None)
+
+
 def test_a_policy_keeps_to_its_simulator(run, tmp_path):
+    assert "Add --workload" in train(tmp_path, f"--init_from={run[0]}", status=2).err
     assert "Add --workload" in tfdist("dl2_compare", f"--checkpoint={run[0]}", status=2).err
     assert "Add --workload" in train(tmp_path, f"--policy_nn_model={run[0]}", status=2).err
     assert "change nothing: --workload" in train(run[0], "--workload=generated").err

@@ -84,7 +84,8 @@ class PolicySettings(WindowSettings):
         return self.num_neurons_per_fcn or (128 if self.bidding else max(rows * columns * 2 // 3, 1))
 
 
-# PPO's ratio assumes that the policy drew the actions, and that every sample is replayed as often. Both break that.
+# The corrected loss is PPO's, which assumes that the policy drew each action and that all samples are replayed equally
+# often. Injection breaks the first assumption, and prioritised replay the second.
 _OFF_WHEN_CORRECTED = ("inject_samples", "priority_replay")
 _SL_STEPS = 100000
 _SL_DEFAULTS: dict[str, Any] = {
@@ -185,14 +186,15 @@ class LearningSettings(PolicySettings):
     @classmethod
     def from_constants(cls, constants: dict[str, Any]) -> dict[str, Any]:
         values = super().from_constants(constants)
-        # Every file of the original's has these on, so that is nobody's choice. Those that tfdist wrote have CORRECTED.
+        # These are on in every settings file of the original, so they show no choice by the user. A file that tfdist
+        # wrote is taken as it is, and is known by its CORRECTED.
         unchosen = [name for name in _OFF_WHEN_CORRECTED if str(values.get(name)) == "True"]
         if unchosen and "corrected" not in values:
             log.info(
                 f"The corrected actor-critic leaves out {' and '.join(map(str.upper, unchosen))}. A flag turns each on."
             )
             values = {name: value for name, value in values.items() if name not in unchosen}
-        # The file is meant for the actor-critic even if it names only the cluster. A learner's flag says so.
+        # Such a file is meant for the actor-critic even if it names only the cluster. Giving --value_net chooses that.
         return {"value_net": True} | values if values.keys() & cls.spellings().keys() else values
 
     @classmethod
@@ -228,6 +230,7 @@ class LearningSettings(PolicySettings):
             raise UserError(
                 f"--replay_memory_size={self.replay_memory_size} is less than a minibatch of {self.batch_size}."
             )
+        # Imitation's own default applies to each setting that is not given now, and still has RL's default.
         imitation, chosen = sources.without_stored().fill(self, **_SL_DEFAULTS), self.non_default()
         unchosen = [name for name in self.sl_defaults if getattr(imitation, name) != getattr(self, name)]
         settings = settings.replace(sl_defaults=tuple(name for name in unchosen if name not in chosen))
@@ -275,6 +278,9 @@ class LearningSettings(PolicySettings):
 class DL2Config(LearningSettings, TrainingConfig):
     """A training run on the original's simulator."""
 
+    general_cluster: bool = flag(
+        False, "Train on the general cluster, not on the original's simulator. --workload implies it."
+    )
     synchronous: bool = flag(True, "Average the agents' updates, as train.py did. False is train_a3c.py.")
     exchange_period: int = flag(
         25, "Steps that an agent takes on its own copy of the weights. 1 is the original's protocol.", minimum=1

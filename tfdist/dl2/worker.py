@@ -15,6 +15,7 @@ from tfdist.dl2.decisions.folded_policy import fold
 from tfdist.dl2.legacy.tags import describe_episode
 from tfdist.dl2.methods import method_of, network_of
 from tfdist.dl2.validation import validate_trace, validation_traces
+from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.rl.learner import Learner
 
@@ -24,6 +25,8 @@ class DL2Worker(Worker[DL2Config]):
 
     def __init__(self, config: DL2Config, context: WorkerContext) -> None:
         super().__init__(config, context)
+        if config.general_cluster:  # The chief has learnt that from the run's folder, which this task cannot see.
+            raise UserError("this run is on the general cluster. Give every task --preset=workload.")
         self._phases = {mode: _Phase(config.phase(mode), mode, context) for mode in config.training_mode.split("+")}
 
     def learn(self, step: int, steps: int, share: float, episodes: int, wants_gradients: bool) -> dict[str, Any]:

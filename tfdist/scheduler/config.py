@@ -1,22 +1,19 @@
 """The flags of training and of comparing schedulers on the general cluster."""
 
 import dataclasses
-from typing import Self
 
 from tfdist.scheduler.simulator.settings import ELASTIC, MAX_JOBS, RIGID, WorkloadSettings
-from tfdist.settings import ReadingSettings, Sources, flag
+from tfdist.settings import ReadingSettings, flag
 from tfdist.training.config import Places, TrainingConfig
 
-_STEPS = {"SL": 400, "RL": 600, "SL+RL": 1000}
+# The default budget of each training mode.
+STEPS = {"SL": 400, "RL": 600, "SL+RL": 1000}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PolicySearchSettings(WorkloadSettings):
-    """What the policy is told, what it trains on, and how it explores."""
+    """What the policy is told, what it trains on, and how it explores. DL2 has none of these flags."""
 
-    general_cluster: bool = flag(
-        False, "Train on the general cluster, not on the original's simulator. --workload implies it.", sticky=True
-    )
     blind: bool = flag(False, "General cluster: tell the policy neither a job's speeds nor its length.", sticky=True)
     episode_jobs: int = flag(
         500, "General cluster: a workload with more jobs is cut into several episodes.", minimum=1, maximum=MAX_JOBS
@@ -37,7 +34,8 @@ class PolicySearchSettings(WorkloadSettings):
 class SchedulerConfig(PolicySearchSettings, TrainingConfig):
     """A training run on the general cluster: imitation (SL), reinforcement learning (RL), or one after the other."""
 
-    training_mode: str = flag("SL+RL", "The phases. From a trained policy: RL.", choices=tuple(_STEPS))
+    general_cluster: bool = flag(False, "True in every run. It tells these checkpoints from DL2's.", sticky=True)
+    training_mode: str = flag("SL+RL", "The phases. From a trained policy: RL.", choices=tuple(STEPS))
     tot_num_steps: int = flag(1000, "Steps to reach, those of both phases counted. SL: 400; RL: 600.", minimum=0)
     sl_steps: int = flag(400, "In SL+RL, the steps of imitation. By default at most half.", minimum=1, sticky=True)
     learning_rate: float = flag(0.01, "Adam's rate at the start of a phase. In SL+RL, that of RL.", minimum=0)
@@ -52,12 +50,6 @@ class SchedulerConfig(PolicySearchSettings, TrainingConfig):
 
     def default_places(self, command: str) -> Places:
         return super().default_places(f"{command}_workload")
-
-    def resolved(self, sources: Sources[Self]) -> Self:
-        """Fills in the defaults that depend on other flags."""
-        config = sources.fill(self, tot_num_steps=_STEPS[self.training_mode])
-        config = sources.fill(config, sl_steps=max(min(_STEPS["SL"], config.tot_num_steps // 2), 1))
-        return config.replace(general_cluster=True)
 
     @property
     def imitation_steps(self) -> int:

@@ -15,7 +15,7 @@ from tfdist.nn.optimizers import Adam
 from tfdist.rl import episodes
 from tfdist.rl.system import ModelSystem
 from tfdist.scheduler import evolution
-from tfdist.scheduler.config import SchedulerConfig
+from tfdist.scheduler.config import STEPS, SchedulerConfig
 from tfdist.scheduler.episodes import load_episodes
 from tfdist.scheduler.inference import SchedulerModel, require_general, run_policy
 from tfdist.scheduler.network import POLICY, JobNetwork
@@ -37,13 +37,17 @@ _WATCHED, _IMITATION_STEPS = 3, 50
 
 
 class SchedulerTrainer(ModelSystem[SchedulerConfig]):
-    """Every draw follows from the seed and the step, so neither a resume nor the number of workers changes a run."""
+    """Imitates a heuristic, and then improves on it by evolution strategies.
+
+    Every draw follows from the seed and the step, so neither a resume nor the number of workers changes a run.
+    """
 
     name = "dl2"  # The command that trains it. Its checkpoints are known by their setting `general_cluster`.
     config_class = SchedulerConfig
     model_class = SchedulerModel
     worker_class = SchedulerWorker
     summary_secs = 0.0  # Each step has a line of its own, so that no figure is averaged into a later one.
+    # In released runs, `recent_returns` holds a list for each step.
     state_types = ModelSystem.state_types | {"recent_returns": list[Any], "validation_jct": float}
 
     def __init__(self, config: SchedulerConfig) -> None:
@@ -64,9 +68,12 @@ class SchedulerTrainer(ModelSystem[SchedulerConfig]):
         if checkpoint:
             require_general(checkpoint)
         # A policy that has been trained has nothing to gain from imitation.
-        config = sources.fill(config, training_mode="RL" if checkpoint else "SL+RL").resolved(sources)
+        config = sources.fill(config.replace(general_cluster=True), training_mode="RL" if checkpoint else "SL+RL")
+        config = sources.fill(config, tot_num_steps=STEPS[config.training_mode])
+        config = sources.fill(config, sl_steps=max(min(STEPS["SL"], config.tot_num_steps // 2), 1))
         if config.generates:
             return config
+        # The paths are stored, and a resume may start in another folder.
         files = {name: getattr(config, name) for name in ("workload", "throughputs")}
         return config.replace(**{name: str(Path(path).expanduser().absolute()) for name, path in files.items() if path})
 
