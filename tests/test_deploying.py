@@ -73,9 +73,10 @@ def test_a_run_acts_by_its_stored_preprocessing_without_its_environment(tmp_path
     model = load_model(tmp_path)
     assert model.act([255, 0, 51]) == (5 + model.predict([[1, 0, 0.2]])["q"].argmax(), None)
 
-    checkpoint.write(saved.replace(settings={**saved.settings, "preprocessing": [["Scale", "much"]]}))
-    with pytest.raises(UserError, match="unknown step"):
-        load_model(tmp_path).act([0, 0, 0])
+    for step in (["Scale", "much"], ["Resize", 10**9, 1, "area"], ["print"], []):
+        checkpoint.write(saved.replace(settings={**saved.settings, "preprocessing": [step]}))
+        with pytest.raises(UserError, match="unknown step"):
+            load_model(tmp_path).act([0, 0, 0])
 
 
 def test_a_wrong_shape_is_an_error(tmp_path):

@@ -234,9 +234,8 @@ def test_a_module_in_the_current_folder_trains_and_plays_with_its_flags(command,
 def test_old_rules_read_as_they_did():
     stack = np.zeros((4, 32, 32), np.uint8)
     stack[0], stack[3] = 100, 255
-    assert set(first_input("async_q", pixels(4, 32, 32), stack, image_rule="bounded_grid").ravel()) == {
-        21
-    }  # Of red alone.
+    seen = first_input("async_q", pixels(4, 32, 32), stack, image_rule="bounded_grid")
+    assert set(seen.ravel()) == {21}  # The luminance of the red channel alone.
     table = pixels(24, 20, low=-8, high=8, dtype=np.float32)
     assert set(first_input("async_q", table, np.zeros((24, 20)), image_rule="bounded_grid").ravel()) == {127}
     floats = pixels(40, 40, high=1, dtype=np.float32)

@@ -13,6 +13,7 @@ from tfdist import json_values
 from tfdist.envs.preprocessing import parts
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
+from tfdist.limits import MAX_IMAGE_SIDE
 
 _OPENCV_FILTERS = {"opencv": cv2.INTER_LINEAR, "area": cv2.INTER_AREA}
 _MOST_CHANNELS = 4  # OpenCV's area filter takes no more in one call.
@@ -77,6 +78,11 @@ class Resize:
     height: int
     width: int
     method: str
+
+    def __post_init__(self) -> None:
+        fits = all(0 < side <= MAX_IMAGE_SIDE for side in (self.height, self.width))
+        if not fits or self.method not in ("pillow", *_OPENCV_FILTERS):
+            raise ValueError(f"{self} has an impossible size or an unknown method")
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
         if image.shape[:2] == (self.height, self.width):

@@ -27,7 +27,7 @@ from tfdist.unreal.inference import UnrealModel
 from tfdist.unreal.network import RP_FRAMES, UNITS
 from tfdist.unreal.policy import STATE_SIZE
 from tfdist.unreal.replay import pixel_change
-from tfdist.unreal.viewers import panels, viewing
+from tfdist.unreal.viewers import common, panels
 
 Sink = Callable[[np.ndarray], None]
 
@@ -43,11 +43,11 @@ def main(sources: Sources[DisplayConfig]) -> None:
     """Plays until the window closes or the steps are done."""
     config = sources.resolve()
     video = config.video or ("out.mov" if config.recording else "")
-    windowed = not config.headless and viewing.has_screen()
+    windowed = not config.headless and common.has_screen()
     if not (windowed or video or config.frame_saving):
         cause = "--headless opens no window" if config.headless else "there is no screen for a window"
         raise UserError(f"{cause}. Add --video=FILE, or --frame_saving for PNG files.")
-    model = viewing.load_viewed(sources)
+    model = common.load_viewed(sources)
     steps = config.steps or (None if windowed else _HEADLESS_STEPS)
     with contextlib.ExitStack() as stack:
         env = stack.enter_context(make_environment(model.config))
@@ -114,7 +114,7 @@ def _png_files(directory: Path) -> Sink:
 @contextlib.contextmanager
 def _window() -> Iterator[Sink]:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    pygame = viewing.import_extra("pygame")
+    pygame = common.import_extra("pygame")
     try:
         pygame.display.init()
         screen = pygame.display.set_mode(panels.SIZE)

@@ -10,7 +10,7 @@ from tfdist.errors import UserError
 from tfdist.settings import Sources
 from tfdist.unreal.config import VisualizeConfig
 from tfdist.unreal.network import names
-from tfdist.unreal.viewers import viewing
+from tfdist.unreal.viewers import common
 
 _INCHES = (12, 6)
 
@@ -18,15 +18,15 @@ _INCHES = (12, 6)
 def main(sources: Sources[VisualizeConfig]) -> None:
     """Shows the figure, or writes it to `output`."""
     config = sources.resolve()
-    if not config.output and not viewing.has_screen():
+    if not config.output and not common.has_screen():
         raise UserError("there is no screen for a window. Add --output=filters.png.")
-    kernel = viewing.load_viewed(sources).weights[names("base_conv", "base_conv1")[0]]
+    kernel = common.load_viewed(sources).weights[names("base_conv", "base_conv1")[0]]
     if not config.output:
-        pyplot = viewing.import_extra("matplotlib.pyplot")
+        pyplot = common.import_extra("matplotlib.pyplot")
         draw_filters(pyplot.figure(figsize=_INCHES), kernel)
         pyplot.show()
         return
-    figure = viewing.import_extra("matplotlib.figure").Figure(figsize=_INCHES)
+    figure = common.import_extra("matplotlib.figure").Figure(figsize=_INCHES)
     draw_filters(figure, kernel)
     path = Path(config.output).expanduser()
     try:
