@@ -98,9 +98,8 @@ class AsyncQModel(Model[AsyncQConfig]):
         distribution = signatures.one_choice(config.num_actions, config.first_action)
         size = state_size(preprocessing, config.state_shape)
         left_out = signatures.not_included(preprocessing.parts, config.action_repeat)
-        return self.as_trained(
-            signatures.ActSignature(policy, distribution, preprocessing.parts, size, left_out=left_out)
-        )
+        signature = signatures.ActSignature(policy, distribution, preprocessing.parts, size, left_out=left_out)
+        return self.as_trained(signature)
 
     def play(self, config: AsyncQConfig, trial: Trial) -> Iterator[tuple[float, int, bool, float]]:
         """Plays whole games, in which a lost life neither costs nor ends anything. See `evaluation.play_episodes`."""

@@ -102,9 +102,8 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
             config = defaults.for_environment(config, env, sources, is_new=checkpoint is None)
             log.info(describe_reading(env, config.state_shape))
         # A run that the original began stores no settings, and goes on with the original's schedules and optimiser.
-        config = defaults.with_recipe(
-            config, sources, follow_budget=checkpoint is None or checkpoint.command is not None
-        )
+        is_ours = checkpoint is None or checkpoint.command is not None
+        config = defaults.with_recipe(config, sources, follow_budget=is_ours)
         defaults.warn_of_long_schedules(config)
         return config
 

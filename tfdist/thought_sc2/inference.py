@@ -111,9 +111,8 @@ class ThoughtModel(Model[ThoughtModelConfig]):
             probs, _ = self._network(params, dict(zip(specs, raw, strict=True)))
             return choose(tf.math.log(probs + _NEVER))
 
-        return self.as_trained(
-            ActSignature(policy, one_choice(self.config.base_actions + self.config.act_space_add), parts)
-        )
+        distribution = one_choice(self.config.base_actions + self.config.act_space_add)
+        return self.as_trained(ActSignature(policy, distribution, parts))
 
     def _serve(self, params: Params, **inputs: tf.Tensor) -> Params:
         probs, values = self._network(params, inputs)

@@ -104,8 +104,8 @@ class AgentWorker(Worker[C], abc.ABC):
     def update(self, jobs: list[dict[str, Any]]) -> dict[str, np.ndarray]:
         """Takes `len(rates)` steps on each job's `samples`. Returns the last losses.
 
-        The original's workers stepped on their shares at the same time. Taking turns mixes the shares in the
-        same way, and no gradient is stale.
+        The original's workers stepped on their shares at the same time. Taking turns mixes the shares in the same way,
+        and no gradient is stale.
         """
         if not can_rotate(jobs, self.config):
             return [self.update([job]) for job in jobs][-1]
@@ -113,9 +113,8 @@ class AgentWorker(Worker[C], abc.ABC):
         rows = [first + drawn_rows(job, self.config) for job, first in zip(jobs, firsts, strict=False)]
         samples = {name: np.concatenate([job["samples"][name] for job in jobs]) for name in jobs[0]["samples"]}
         rates = np.concatenate([job["rates"] for job in jobs])
-        return self._learner.run(
-            input_scale.scaled(samples, self.config.scale_inputs), np.concatenate(rows)[rotation(jobs)], rates
-        )
+        indices = np.concatenate(rows)[rotation(jobs)]
+        return self._learner.run(input_scale.scaled(samples, self.config.scale_inputs), indices, rates)
 
     def _forward(self, *inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         params = self._replicas[TRAINED].params() | (self._replicas[FIXED].params() if FIXED in self._replicas else {})

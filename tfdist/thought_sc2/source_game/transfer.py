@@ -57,8 +57,6 @@ def _announce(checkpoint: Checkpoint, config: SourceGameConfig) -> None:
     log.info(
         f"The transfer adds fresh layers for {config.ob_space_add} inputs and {config.act_space_add} actions{image}."
     )
-    if (
-        not config.non_default() & {"ob_space_add", "act_space_add", "network"}
-        and checkpoints.family(checkpoint) == "2019"
-    ):
+    has_usual_additions = not config.non_default() & {"ob_space_add", "act_space_add", "network"}
+    if has_usual_additions and checkpoints.family(checkpoint) == "2019":
         log.warning("that is not the network of the 2019 eval_mini_srcgame.py, which adds none. --preset=2019 is.")
