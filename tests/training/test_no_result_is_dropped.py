@@ -22,14 +22,14 @@ from tests.training.test_monitoring import evaluations
 from tests.training.test_stopping import At, acting_at_step_3
 from tfdist.cluster import thread_executor
 from tfdist.process import watchdog
-from tfdist.training import stop, time_limit
+from tfdist.training import stop
 from tfdist.training.hooks import evaluators
 
 
 @pytest.fixture
 def hang(monkeypatch):
     """A function that does not return before the test ends."""
-    monkeypatch.setattr(time_limit, "_GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(stop, "_OVERTIME_SECONDS", 0.2)
     monkeypatch.setattr(stop, "_GRACE_SECONDS", 0.1)
     monkeypatch.setattr(thread_executor, "_CLOSING_SECONDS", 0.1)
     monkeypatch.setattr(watchdog, "_longest", {})
@@ -167,14 +167,14 @@ def test_a_cluster_keeps_a_hooks_attributes_and_replaces_a_hung_evaluator(tmp_pa
 DEADLOCKED = """
 import ctypes, tfdist
 from tests.training.test_stopping import acting_at_step_3
-from tfdist.training import time_limit
+from tfdist.training import stop
 
 def deadlock():
     mutex = ctypes.create_string_buffer(64)
     for _ in range(2):
         ctypes.CDLL(None).pthread_mutex_lock(mutex)
 
-time_limit._GRACE_SECONDS = time_limit._RESCUE_SECONDS = 1
+stop._OVERTIME_SECONDS = stop._RESCUE_SECONDS = 1
 tfdist.main(acting_at_step_3(deadlock))
 """
 

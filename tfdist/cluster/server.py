@@ -22,6 +22,7 @@ from tfdist.console import log
 from tfdist.errors import TfdistError, UserError
 from tfdist.nn import seeding
 from tfdist.process import children, hangs, signals, watchdog
+from tfdist.settings import Sources
 from tfdist.tensorflow_internals import register_first_py_func
 
 T = TypeVar("T")
@@ -33,19 +34,20 @@ _CLOSING_SECONDS = 2.0
 _TRIM_SECONDS = 30.0
 
 
-def serve(system: Blueprint, config: ClusterConfig, cluster: Cluster, task: Task, has_hung: bool = False) -> int:
+def serve(system: Blueprint, sources: Sources[Any], cluster: Cluster, task: Task, has_hung: bool = False) -> int:
     """Runs one task and returns its exit status. `has_hung` is about the process that this one replaces."""
     if has_hung:
         watchdog.be_patient()
-    return _Server(system, config, cluster, task).run()
+    return _Server(system, sources, cluster, task).run()
 
 
 class _Server:
     """TensorFlow's threads receive the calls, and the main thread does the worker's part, as in a plain script."""
 
-    def __init__(self, system: Blueprint, config: ClusterConfig, cluster: Cluster, task: Task) -> None:
+    def __init__(self, system: Blueprint, sources: Sources[Any], cluster: Cluster, task: Task) -> None:
         self._system = system
-        self._config = config
+        self._sources = sources
+        self._config: ClusterConfig = sources.resolve()
         self._cluster = cluster
         self._task = task
         self._host = WorkerHost(system, task.index, cluster.rank(task))
@@ -212,7 +214,7 @@ class _Server:
         changed = self._config.differences(resolved)
         conflicts = [
             f"--{name} is {ours} here and {theirs} there"
-            for name, (ours, theirs) in self._config.differences(launched).items()
-            if name in self._config.non_default() and name in changed
+            for name, (ours, theirs) in self._sources.changes(launched).items()
+            if name in changed
         ]
         return f"{self._task.name} disagrees with the chief: {'; '.join(conflicts)}" if conflicts else None

@@ -16,6 +16,8 @@ from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.process import private_network
 
+Tasks = tuple[Task, ...]
+
 LOOPBACK = "127.0.0.1"
 _JOBS = {"ps": "ps", "worker": "worker", "chief": "chief", "master": "chief"}
 
@@ -32,8 +34,8 @@ class Cluster:
         allowed_hosts: The hosts of `--allow_hosts`.
     """
 
-    ps: tuple[Task, ...]
-    workers: tuple[Task, ...]
+    ps: Tasks
+    workers: Tasks
     chief: Task | None = None
     me: Task | None = None
     cores: int | None = None
@@ -41,7 +43,7 @@ class Cluster:
     allowed_hosts: tuple[str, ...] = ()
 
     @property
-    def servers(self) -> tuple[Task, ...]:
+    def servers(self) -> Tasks:
         return self.ps + self.workers
 
     @property
@@ -55,11 +57,16 @@ class Cluster:
         return [*(task.host for task in (*self.servers, self.leader)), *self.allowed_hosts]
 
     @property
+    def machines(self) -> int:
+        """How many hosts have workers."""
+        return len({worker.host for worker in self.workers})
+
+    @property
     def leads(self) -> bool:
         return self.me in (None, self.leader)
 
     @property
-    def owned(self) -> tuple[Task, ...]:
+    def owned(self) -> Tasks:
         """The servers that the leading process starts, and restarts, itself."""
         return tuple(task for task in self.servers if self.me in (None, task))
 
@@ -81,26 +88,65 @@ def addresses(tasks: Iterable[Task]) -> dict[str, list[str]]:
     return jobs
 
 
-def resolve(config: ClusterConfig) -> Cluster | None:
-    """The cluster that the run will have. None means one process, also for want of a private network."""
-    cluster = describe(config)
-    return None if cluster and cluster.is_private and not private_network.is_available() else cluster
-
-
-def describe(config: ClusterConfig) -> Cluster | None:
-    """The cluster that the flags, or else `TF_CONFIG`, or else `srun` ask for. None means one process with no ports.
+def assigned(config: ClusterConfig) -> Cluster | None:
+    """The cluster of which the flags, or else `TF_CONFIG`, or else `srun` make this process one task, if they do.
 
     Raises:
         SystemExit: With status 0, in the evaluator task that Kubeflow or an Estimator's launcher may add.
     """
-    cluster = _find(config)
-    if cluster is None or cluster.me or config.open_ports:
-        return cluster and dataclasses.replace(cluster, allowed_hosts=tuple(map(_allowed_host, config.allow_hosts)))
-    # A private network has no address but this one.
-    ps, workers = (
-        tuple(dataclasses.replace(task, host=LOOPBACK) for task in job) for job in (cluster.ps, cluster.workers)
-    )
-    return dataclasses.replace(_cluster(ps, workers, None, None, ""), is_private=True)
+    _leave_if_evaluator(config.job_name)
+    job = _job(config.job_name, "--job_name") if config.job_name else None
+    if config.num_workers == 0:
+        if job:
+            raise UserError(f"--num_workers=0 trains in one process, so it cannot go with --job_name={job}")
+        return None
+    if not _lists_hosts(config) and (described := _read_tf_config()):
+        return _from_tf_config(described, job, config)
+    if job:
+        is_numbered = not _lists_hosts(config) and config.local_shape().first_port is not None
+        ps, workers = _on_loopback(config) if is_numbered else _listed(config)
+        return _cluster(config, ps, workers, me=(job, config.task_index), where="--task_index")
+    # With a number of workers that is not Slurm's, each task is a run of its own, as in a sweep over seeds.
+    tasks = schedulers.slurm_tasks()
+    if tasks > 1 and not _lists_hosts(config) and config.num_workers in (None, tasks - config.num_ps):
+        return _from_slurm(config)
+    return None
+
+
+def local(config: ClusterConfig) -> Cluster | None:
+    """The cluster that a process starts on this machine if it is `assigned` none. None means one process."""
+    if config.num_workers == 0:
+        return None
+    ps, workers = _listed(config) if _lists_hosts(config) else _on_loopback(config)
+    if remote := [task for task in ps + workers if not network.is_this_machine(task.host)]:
+        raise UserError(f"{remote[0]} is not on this machine, so say which task this is: --job_name and --task_index")
+    if not config.open_ports:  # A private network has no other address.
+        ps, workers = (tuple(dataclasses.replace(task, host=LOOPBACK) for task in job) for job in (ps, workers))
+    return dataclasses.replace(_cluster(config, ps, workers), is_private=not config.open_ports)
+
+
+def resolve(config: ClusterConfig) -> Cluster | None:
+    """The cluster that training would have, for a caller that must know beforehand. None means one process."""
+    cluster = assigned(config) or local(config)
+    return None if cluster and cluster.is_private and not private_network.is_available() else cluster
+
+
+def _lists_hosts(config: ClusterConfig) -> bool:
+    """Whether the user has listed hosts. Async Q's flags have its original's hosts as their defaults."""
+    return any(getattr(config, name) for name in {"ps_hosts", "worker_hosts"} & config.non_default())
+
+
+def _listed(config: ClusterConfig) -> tuple[Tasks, Tasks]:
+    ps, workers = (hosts.replace(",", " ").split() for hosts in (config.ps_hosts, config.worker_hosts))
+    return _tasks("ps", ps, "--ps_hosts"), _tasks("worker", workers, "--worker_hosts")
+
+
+def _on_loopback(config: ClusterConfig) -> tuple[Tasks, Tasks]:
+    shape = config.local_shape()
+    count, first = shape.ps + shape.workers, shape.first_port
+    ports = network.free_ports(count) if first is None else range(first, first + count)
+    hosts = [f"{LOOPBACK}:{port}" for port in ports]
+    return _tasks("ps", hosts[: shape.ps], "the ports"), _tasks("worker", hosts[shape.ps :], "the ports")
 
 
 def _allowed_host(text: str) -> str:
@@ -110,36 +156,6 @@ def _allowed_host(text: str) -> str:
         if re.fullmatch(r"[\w.-]+", text.strip()) and not re.fullmatch(r"[\d.\s]+", text):
             return text.strip()
     raise UserError(f"--allow_hosts: {text!r} is not a name, an address, or a network such as 10.0.0.0/24")
-
-
-def _find(config: ClusterConfig) -> Cluster | None:
-    _leave_if_evaluator(config.job_name)
-    job = _job(config.job_name, "--job_name") if config.job_name else None
-    if config.num_workers == 0:
-        if job:
-            raise UserError(f"--num_workers=0 trains in one process, so it cannot go with --job_name={job}")
-        return None
-    hosts_given = any(getattr(config, name) for name in {"ps_hosts", "worker_hosts"} & config.non_default())
-    if not hosts_given and (described := _read_tf_config()):
-        return _from_tf_config(described, job, config)
-    # With a number of workers that is not Slurm's, each task is a run of its own, as in a sweep over seeds.
-    tasks = schedulers.slurm_tasks()
-    if tasks > 1 and not (hosts_given or job) and config.num_workers in (None, tasks - config.num_ps):
-        return _from_slurm(config)
-    shape = config.local_shape()
-    if hosts_given or (job and shape.first_port is None):
-        ps = _tasks("ps", config.ps_hosts.replace(",", " ").split(), "--ps_hosts")
-        workers = _tasks("worker", config.worker_hosts.replace(",", " ").split(), "--worker_hosts")
-    else:
-        count, first = shape.ps + shape.workers, shape.first_port
-        ports = network.free_ports(count) if first is None else range(first, first + count)
-        hosts = [f"{LOOPBACK}:{port}" for port in ports]
-        ps, workers = _tasks("ps", hosts[: shape.ps], "the ports"), _tasks("worker", hosts[shape.ps :], "the ports")
-    if job:
-        return _cluster(ps, workers, None, (job, config.task_index), "--task_index")
-    if remote := [task for task in ps + workers if not network.is_this_machine(task.host)]:
-        raise UserError(f"{remote[0]} is not on this machine, so say which task this is: --job_name and --task_index")
-    return _cluster(ps, workers, None, None, "")
 
 
 def _leave_if_evaluator(job: object) -> None:
@@ -153,26 +169,34 @@ def _from_slurm(config: ClusterConfig) -> Cluster:
     if len(hosts) <= config.num_ps:
         raise UserError(f"srun started {len(hosts)} tasks, so --num_ps={config.num_ps} leaves none to be a worker")
     ps, workers = _tasks("ps", hosts[: config.num_ps], "Slurm"), _tasks("worker", hosts[config.num_ps :], "Slurm")
-    return Cluster(ps, workers, me=(ps + workers)[own], cores=int(os.environ.get("SLURM_CPUS_PER_TASK") or 1))
+    cores = int(os.environ.get("SLURM_CPUS_PER_TASK") or 1)
+    return dataclasses.replace(_cluster(config, ps, workers), me=(ps + workers)[own], cores=cores)
 
 
 def _cluster(
-    ps: tuple[Task, ...], workers: tuple[Task, ...], chief: Task | None, me: tuple[str, int] | None, where: str
+    config: ClusterConfig,
+    ps: Tasks,
+    workers: Tasks,
+    chief: Task | None = None,
+    me: tuple[str, int] | None = None,
+    where: str = "",
 ) -> Cluster:
+    """A checked cluster. `me` is this process's job and index, and `where` is what errors call that index."""
+    allowed = tuple(map(_allowed_host, config.allow_hosts))
     tasks = [*ps, *workers, *([chief] if chief else [])]
     seen: dict[str, Task] = {}
     for task in tasks:
         if (other := seen.setdefault(task.address, task)) is not task:
             raise UserError(f"{other.name} and {task.name} have the same address, {task.address}")
     if me is None:
-        return Cluster(ps, workers)
+        return Cluster(ps, workers, allowed_hosts=allowed)
     job, index = me
     if job == "chief" and chief is None:
         job = "worker"
     peers = [task for task in tasks if task.job == job]
     if not 0 <= index < len(peers):
         raise UserError(f"{where} is {index}, but the cluster has {len(peers)} {job} task(s), numbered from 0")
-    return Cluster(ps, workers, chief, peers[index])
+    return Cluster(ps, workers, chief, peers[index], allowed_hosts=allowed)
 
 
 def _job(name: object, where: str) -> str:
@@ -181,7 +205,7 @@ def _job(name: object, where: str) -> str:
     return job
 
 
-def _tasks(job: str, hosts: object, where: str) -> tuple[Task, ...]:
+def _tasks(job: str, hosts: object, where: str) -> Tasks:
     if not hosts or not isinstance(hosts, list):
         raise UserError(f"{where} must list host:port for at least one {job} task")
     tasks = []
@@ -213,7 +237,7 @@ def _object(value: object, where: str) -> dict[str, Any]:
 def _from_tf_config(described: dict[str, Any], flag_job: str | None, config: ClusterConfig) -> Cluster:
     task = _object(described.get("task", {}), 'TF_CONFIG\'s "task"')
     _leave_if_evaluator(task.get("type"))
-    jobs: dict[str, tuple[Task, ...]] = {}
+    jobs: dict[str, Tasks] = {}
     for name, hosts in _object(described.get("cluster"), 'TF_CONFIG\'s "cluster"').items():
         if name != "evaluator" and hosts:
             job = _job(name, "a job in TF_CONFIG's cluster")
@@ -233,4 +257,4 @@ def _from_tf_config(described: dict[str, Any], flag_job: str | None, config: Clu
     if config.task_index and config.task_index != int(index):
         raise UserError(f"--task_index is {config.task_index}, but TF_CONFIG's task.index is {index}")
     chief = jobs["chief"][0] if "chief" in jobs else None
-    return _cluster(jobs["ps"], jobs["worker"], chief, (job, int(index)), "TF_CONFIG's task.index")
+    return _cluster(config, jobs["ps"], jobs["worker"], chief, (job, int(index)), "TF_CONFIG's task.index")

@@ -2,7 +2,7 @@
 
 TensorFlow does not survive a fork once it has run, and multiprocessing's spawn would run a script again from its first
 line, and cannot find what a notebook's cell has defined. So the program's objects travel by cloudpickle, through a
-private folder, to a launcher that then forks the tasks as the command does.
+private folder, to a new interpreter, which then forks the tasks as the command does.
 """
 
 import abc
@@ -31,11 +31,10 @@ from tfdist.envs.user_code import live
 from tfdist.errors import ReportedError, TfdistError, UserError
 from tfdist.process import children, signals
 from tfdist.settings import registry
-from tfdist.training import notebook
-from tfdist.training.hooks import Hook, memory
+from tfdist.training.hooks import Hook, memory, progress
 
 _POLL_SECONDS = 0.2
-# Until there is something to save, Ctrl-C ends the launcher without a traceback.
+# Until there is something to save, Ctrl-C ends the interpreter without a traceback.
 _PROGRAM = f"""
 import signal, sys
 signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -50,7 +49,7 @@ _SWEEPER = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1])"
 
 
 def run(train: Callable[[Sequence[Hook]], None], hooks: Sequence[Hook], objects: Mapping[str, Any]) -> None:
-    """Calls `train(hooks)` in a launcher, and passes on its output, its error, and signals to it.
+    """Calls `train(hooks)` in a new interpreter, and passes on its output, its error, and signals to it.
 
     Args:
         train: Trains a system, which may be a class that only this process has.
@@ -78,7 +77,7 @@ def run(train: Callable[[Sequence[Hook]], None], hooks: Sequence[Hook], objects:
 
 @contextlib.contextmanager
 def _private_folder() -> Iterator[tuple[Path, int]]:
-    """A temporary folder and a descriptor. Should all who hold that be killed, a small process removes the folder."""
+    """A temporary folder, and a pipe's descriptor. If all who hold the pipe are killed, a helper removes the folder."""
     name = tempfile.mkdtemp(prefix="tfdist-")
     with children.start_python(
         "-I", "-S", "-c", _SWEEPER, name, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL
@@ -92,13 +91,13 @@ def _private_folder() -> Iterator[tuple[Path, int]]:
 
 
 def can_send(thing: object) -> bool:
-    """Whether a launcher could be given this."""
+    """Whether a new interpreter could be given this."""
     with contextlib.suppress(UserError):
         return bool(_dumps(thing, "it"))
     return False
 
 
-class _Pickler(cloudpickle.Pickler):
+class _FlagsPickler(cloudpickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         """A function that reads `FLAGS` takes it along, and absl refuses to be pickled."""
         return (
@@ -111,7 +110,7 @@ class _Pickler(cloudpickle.Pickler):
 def _dumps(thing: object, what: str) -> bytes:
     file = io.BytesIO()
     try:
-        _Pickler(file).dump(thing)
+        _FlagsPickler(file).dump(thing)
     except (pickle.PickleError, TypeError, AttributeError, RuntimeError) as error:
         raise UserError(
             f"{what} cannot be sent to the cluster's processes: {error}. It takes along every global that it uses. "
@@ -121,7 +120,7 @@ def _dumps(thing: object, what: str) -> bytes:
 
 
 def _watch(folder: Path, lifeline: int) -> tuple[int, bool]:
-    """Starts the launcher and waits for it. Returns its status, and whether a signal asked it to stop."""
+    """Starts the interpreter and waits for it. Returns its status, and whether a signal asked it to stop."""
     received: list[int] = []
     variables = {live.FOLDER_VARIABLE: str(folder / "objects")}
     with contextlib.ExitStack() as stack:
@@ -134,24 +133,24 @@ def _watch(folder: Path, lifeline: int) -> tuple[int, bool]:
                 relays.append(functools.partial(_relay_text, source, stream))
             if stream:
                 stream.flush()
-        if draw := notebook.open_bar():
-            variables[notebook.FILE_VARIABLE] = str(folder / "progress")
+        if draw := progress.open_notebook_bar():
+            variables[progress.FILE_VARIABLE] = str(folder / "progress")
             relays.append(functools.partial(_relay_progress, folder / "progress", draw))
         stack.enter_context(signals.handling(received.append, signals.STOP))
         argv = ["-u", "-c", _PROGRAM, folder, os.getpid(), *sys.path]
         options = {"env": os.environ | variables, "pass_fds": [lifeline], **redirected}
-        launcher = stack.enter_context(children.start_python(*argv, detached=False, **options))
-        stack.callback(launcher.terminate)  # It saves, should anything here raise.
+        child = stack.enter_context(children.start_python(*argv, detached=False, **options))
+        stack.callback(child.terminate)  # It saves, should anything here raise.
         passed_on = 0
-        while launcher.returncode is None:
+        while child.returncode is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                launcher.wait(_POLL_SECONDS)
+                child.wait(_POLL_SECONDS)
             if len(received) > passed_on:
                 passed_on = len(received)
-                launcher.send_signal(received[-1])
+                child.send_signal(received[-1])
             for relay in relays:
                 relay()
-    return launcher.returncode, bool(received)
+    return child.returncode, bool(received)
 
 
 def _relay_text(source: io.TextIOBase, stream: io.TextIOBase) -> None:
@@ -160,19 +159,19 @@ def _relay_text(source: io.TextIOBase, stream: io.TextIOBase) -> None:
         stream.flush()
 
 
-def _relay_progress(path: Path, draw: notebook.Draw) -> None:
+def _relay_progress(path: Path, draw: progress.Draw) -> None:
     with contextlib.suppress(FileNotFoundError):
         draw(*json.loads(path.replace(path.with_suffix(".read")).read_text()))
 
 
 def serve(folder: str, parent: int) -> None:
-    """The launcher's program."""
+    """The new interpreter's program."""
     # If the caller dies, as when a notebook's kernel is restarted, the run saves and ends.
     children.when_orphaned(parent, lambda: os.kill(os.getpid(), signal.SIGTERM))
     importlib.import_module("tfdist.envs.registration")
     registry.adopt(pickle.loads(Path(folder, "flags").read_bytes()))
     train, hooks = pickle.loads(Path(folder, "job").read_bytes())
-    for hook in hooks:  # Where even the launcher cannot fork, they travel once more.
+    for hook in hooks:  # If the tasks have to be spawned, the hooks are pickled once more.
         ForkingPickler.register(type(hook), lambda hook: (pickle.loads, (_dumps(hook, "a hook"),)))
     ForkingPickler.register(abc.ABCMeta, lambda system: (pickle.loads, (_dumps(system, "the system"),)))
     at_launch = _attributes(hooks)
@@ -190,7 +189,7 @@ def serve(folder: str, parent: int) -> None:
 
 
 def _attributes(hooks: Sequence[Hook]) -> memory.Pickled:
-    """As far as plain pickle can. What cloudpickle sent back would replace the methods of the caller's classes."""
+    """The attributes that plain pickle can carry. cloudpickle would overwrite the caller's classes on the way back."""
     pickled = {}
     for index, hook in enumerate(hooks):
         for name, value in getattr(hook, "__dict__", {}).items():

@@ -3,23 +3,26 @@
 import contextlib
 import dataclasses
 import functools
+import multiprocessing
 import os
 import shlex
 import traceback
+import uuid
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tfdist.checkpoint import Checkpoint
+from tfdist.cluster import tensorflow_setup
 from tfdist.cluster.executor import Executor
+from tfdist.cluster.spec import Cluster
 from tfdist.cluster.supervisor import CoordinatorExit
 from tfdist.console import log, show, surviving_closed_output
 from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
-from tfdist.process import signals
+from tfdist.process import children, signals
 from tfdist.settings import Sources
-from tfdist.training import restoring, saving, time_limit
+from tfdist.training import restoring, saving
 from tfdist.training.config import TrainingConfig
 from tfdist.training.describing import DescriptionHook
 from tfdist.training.flags_file import FlagsHook
@@ -28,39 +31,41 @@ from tfdist.training.hooks.evaluation import EvaluationHook
 from tfdist.training.hooks.evaluators import EvaluatorProcess
 from tfdist.training.hooks.history import HistoryHook
 from tfdist.training.hooks.memory import Carrier, HookMemory
-from tfdist.training.hooks.progress import ProgressHook, SummarySaverHook
+from tfdist.training.hooks.progress import ProgressHook
 from tfdist.training.run_directory import RunDirectory
 from tfdist.training.session import NotFiniteError, Session
-from tfdist.training.stop import Interruption
+from tfdist.training.stop import StopState
 from tfdist.training.system import System
 
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """What stays the same for all the coordinators of one launch.
+    """One call of `train`: what stays the same however often its coordinator is replaced.
 
     Attributes:
+        cluster: None in one process.
         named: The run's folders as the user named them, which may be relative to `home`.
         home: The working directory at the launch. An environment may change this process's.
         identity: What `os.stat` said of the run's folder then.
         workers: How many there are when none is missing.
-        token: Tells a worker whether it is greeted by the launch that it already works for.
-        first_seconds: A shared double: the run's training time when this launch began to train; negative until then.
-        evaluator: Plays this coordinator's evaluations, on a cluster.
         memory: Keeps the hooks' attributes when a cluster's coordinator is replaced.
+        token: Identifies the launch, so that a worker which is greeted again keeps its state.
+        first_seconds: The run's training time when this launch began to train, in shared memory. Negative until then.
+        evaluator: Plays this coordinator's evaluations, on a cluster.
     """
 
     system: type[System[Any]]
     sources: Sources[Any]
+    cluster: Cluster | None
     named: RunDirectory
     home: Path
     identity: os.stat_result
     hooks: Sequence[Hook]
     workers: int
-    token: str
-    first_seconds: Any
+    memory: HookMemory | None
+    token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    first_seconds: Any = dataclasses.field(default_factory=lambda: multiprocessing.RawValue("d", -1.0))
     evaluator: EvaluatorProcess | None = None
-    memory: HookMemory | None = None
 
     @property
     def has_trained(self) -> bool:
@@ -83,18 +88,20 @@ class Launch:
             return False
 
 
-# Given the settings and how many parameters are trained, from which a worker's device follows.
+# Makes the executor. It is given the settings and the number of trained parameters, from which the device follows.
 Connect = Callable[[TrainingConfig, int], Executor]
 Saver = saving.CheckpointSaverHook
-_STOPPED = "tfdist/stopped"  # In the state: the launch that has trained all it will, and only waits for evaluations.
+# A key of the state. It names a launch whose training is over, so that a new coordinator only waits for evaluations.
+_STOPPED = "tfdist/stopped"
 
 
-def run(launch: Launch, connect: Connect, interruption: Interruption) -> CoordinatorExit:
+def run(launch: Launch, connect: Connect, stop: StopState) -> CoordinatorExit:
     """Trains until the run ends, a signal arrives, or this coordinator must make way for another."""
-    with surviving_closed_output(interruption.request), contextlib.suppress(Abandoned):
-        session, hooks, saver, carrier = _create_session(launch, connect, interruption)
-        if session.tasks:  # Until now, with nothing to save, this signal killed: a call to a dead task never returns.
-            interruption.listen([signals.LEAVE])
+    with surviving_closed_output(stop.interrupt), contextlib.suppress(Abandoned):
+        session, hooks, saver, carrier = _create_session(launch, connect, stop)
+        # Until now there was nothing to save, so this signal simply killed, even in a call to a dead task.
+        if session.tasks:
+            stop.listen([signals.LEAVE])
         with session._clock.running():
             _train_and_save(launch, session, hooks, saver, carrier)
         if session.finished and not session._is_out_of_time:
@@ -103,18 +110,29 @@ def run(launch: Launch, connect: Connect, interruption: Interruption) -> Coordin
             _print_summary(launch.named, session)
         if session.finished:
             return CoordinatorExit.FINISHED
-    if interruption.restart:
+    if stop.restart:
         return CoordinatorExit.DISCONNECTED
-    if not interruption.signalled:
+    if not stop.first_signal:
         raise BrokenPipeError("the run has saved and stopped, since nothing reads its output")
     return CoordinatorExit.STOPPED
 
 
 def _train_and_save(launch: Launch, session: Session, hooks: Sequence[Hook], saver: Saver, carrier: Carrier) -> None:
     """However the steps end, every hook's `end` is called and the run is saved. Only a NaN is not worth keeping."""
+
+    def rescue() -> None:
+        session.request_stop()
+        saver.save(session, keep=True)
+        log.warning(f"--max_seconds has passed, and the step cannot be interrupted. Saved step {session.step:,}.")
+        # A cluster's next coordinator finds the time used up, and ends the run. A caller's process is not ours to end.
+        if session.tasks or is_command:
+            log.warning("The process is ended.")
+            children.run_and_exit(lambda: 0)
+
+    is_command = tensorflow_setup.command_folder.get()
     failures: list[BaseException] = []
     try:
-        with time_limit.enforced(session, saver):
+        with session._stop.enforcing_time_limit(lambda: session.seconds, rescue):
             _step_until_stopped(launch, session, [*hooks, saver])
         if session.finished and launch.has_its_folder():
             _finish_evaluations(launch, session, hooks, saver)
@@ -124,27 +142,27 @@ def _train_and_save(launch: Launch, session: Session, hooks: Sequence[Hook], sav
         pass
     except BaseException as error:
         failures.append(error)
-        session._stop_requested = False
+        session._stop.finished = False
         if isinstance(error, DisconnectedError) and session.tasks:
-            session._interruption.request(restart=True)
+            session._stop.interrupt(restart=True)
     if not launch.has_its_folder():
         if session.run_dir.exists():
             raise TfdistError(f"{launch.named.path} was deleted and made again during the run, which has stopped")
         for folder in (launch.directory.path, launch.directory.events):
             folder.mkdir(parents=True, exist_ok=True)
         failures = [TfdistError(f"{launch.named.path} was deleted during the run, which has saved there and stopped")]
-    session._remember_hooks(session.step)  # Not as `end` leaves them, which may be unfit for another step.
+    session._remember_hooks(session.step)  # Before `end`, which may leave a hook unfit for another step.
     for hook in hooks:
-        session._stop_requested &= not failures  # The hooks that follow must not take the run for finished.
+        session._stop.finished &= not failures  # The hooks that follow must not take the run for finished.
         failures += [error for error in _call_all([hook], "end", session) if not isinstance(error, Abandoned)]
     carrier.hand_back(session.step)
     try:
         saver.end(session)
     except BaseException as error:
-        for failure in failures:  # The lost save is the worse news, and sets the exit status.
+        for failure in failures:  # They are only shown, since the failed save matters more and is raised.
             if not isinstance(failure, DisconnectedError):
                 log.error("".join(traceback.format_exception(failure)).rstrip())
-        if isinstance(error, DisconnectedError) and session._interruption.signalled:
+        if isinstance(error, DisconnectedError) and session._stop.first_signal:
             raise TfdistError(f"stopped, but could not save: {error}") from None
         raise
     if failures:
@@ -165,23 +183,23 @@ def _step_until_stopped(launch: Launch, session: Session, hooks: Sequence[Hook])
 
 
 def _finish_evaluations(launch: Launch, session: Session, hooks: Sequence[Hook], saver: Saver) -> None:
-    """Saves first, since the wait may be long. A run that is stopped in it is not finished: the next launch plays."""
+    """Saves, and waits for the last evaluations. If that is interrupted, the next launch plays them."""
     if not (evaluation := next((hook for hook in hooks if isinstance(hook, EvaluationHook)), None)):
         return
     session.state[_STOPPED] = launch.token
-    next(hook for hook in hooks if isinstance(hook, SummarySaverHook)).write(session)
+    next(hook for hook in hooks if isinstance(hook, standard.SummarySaverHook)).write(session)
     saver.save_for_now(session)
     try:
         evaluation.finish(session)
     except Abandoned:
-        session._stop_requested = False
-        if session._interruption.signalled:
+        session._stop.finished = False
+        if session._stop.first_signal:
             log.warning("The last evaluation has not been played. Running again plays it.")
         raise
 
 
 def _call_all(hooks: Iterable[Hook], method: str, *arguments: object) -> list[BaseException]:
-    """Returns what the hooks raised. One that fails does not keep a counted step from the summaries or the others."""
+    """Calls every hook, even after one has failed, so that none misses a step. Returns what they raised."""
     failures = []
     for hook in hooks:
         try:
@@ -193,22 +211,25 @@ def _call_all(hooks: Iterable[Hook], method: str, *arguments: object) -> list[Ba
     return failures
 
 
-def _create_session(
-    launch: Launch, connect: Connect, interruption: Interruption
-) -> tuple[Session, list[Hook], Saver, Carrier]:
+def _create_session(launch: Launch, connect: Connect, stop: StopState) -> tuple[Session, list[Hook], Saver, Carrier]:
     directory = launch.named if Path.cwd() == launch.home else launch.directory  # Messages then use the user's name.
     try:
-        system, groups, start, resumed, sources = restoring.restore(
-            launch.system, launch.sources, directory, recovering=launch.has_trained
+        restored = restoring.restore(
+            launch.system, launch.sources, directory, launch.cluster, recovering=launch.has_trained
         )
     except SystemExit as error:  # From an environment that `configure` built. Status 0 would pass for a finished run.
         raise TfdistError(f"exit was called before training began:\n{traceback.format_exc().rstrip()}") from error
+    system, groups, start, resumed, _ = restored
     if launch.has_trained and not (resumed and launch.has_its_folder()):
         raise TfdistError(f"the checkpoints in {launch.named.path} were deleted during the run, so it cannot go on")
     signals.reclaim()  # `configure` may have built an environment.
+    if (seconds := launch.config.max_seconds) is not None:
+        stop.time_limit = seconds + (launch.first_seconds.value if launch.has_trained else start.seconds)
     own = system.hooks()
     carrier = Carrier(launch.memory, launch.hooks, system, own)
-    hooks, saver = _all_hooks(launch, system, tf1.adapted([*own, *launch.hooks], groups, launch.token), start, sources)
+    hooks, saver = _all_hooks(
+        launch, restored, tf1.adapted([*own, *launch.hooks], groups, launch.token), stop.time_limit
+    )
     for hook in [*hooks, saver]:
         hook.begin()
     carrier.recall(start.step)  # After `begin`, where a hook makes its lists and opens its files.
@@ -227,15 +248,14 @@ def _create_session(
         for shared in executor.groups.values():
             for name, variable in shared.weights.items():
                 log.info(f"{name} {variable.shape.as_list()}: {variable.device}")
-    if conflicts := sorted(filter(None, (done.result() for done in interruption.wait(greetings, every=True)))):
+    if conflicts := sorted(filter(None, (done.result() for done in stop.wait(greetings, every=True)))):
         if not launch.has_trained:
             raise UserError(". ".join(conflicts))
         # The task in conflict leaves, so the next coordinator does not see it.
         log.warning(f"{'. '.join(conflicts)}. Going on without it.")
-        interruption.request(restart=True)
+        stop.interrupt(restart=True)
         raise Abandoned
-    session = Session(system, executor, launch.directory, start, resumed, interruption, carrier.remember)
-    session._time_limit = _time_limit(launch, start)
+    session = Session(system, executor, launch.directory, start, resumed, stop, carrier.remember)
     if session.state.pop(_STOPPED, None) == launch.token:
         session.request_stop()
     for hook in [*hooks, saver]:
@@ -246,29 +266,23 @@ def _create_session(
     return session, hooks, saver, carrier
 
 
-def _time_limit(launch: Launch, start: Checkpoint) -> float | None:
-    """The run's training time at which `--max_seconds` ends this launch."""
-    first_seconds = launch.first_seconds.value if launch.has_trained else start.seconds
-    return None if launch.config.max_seconds is None else first_seconds + launch.config.max_seconds
-
-
 def _all_hooks(
-    launch: Launch, system: System[Any], own: Sequence[Hook], start: Checkpoint, sources: Sources[Any]
+    launch: Launch, restored: restoring.Restored, own: Sequence[Hook], time_limit: float | None
 ) -> tuple[list[Hook], Saver]:
     """The guard comes first, so that no hook saves a NaN; the saver runs last, so that it saves what the others did."""
-    config = system.config
+    system, start, config = restored.system, restored.start, restored.system.config
     savers = [hook for hook in own if isinstance(hook, Saver)] or [Saver()]
     hooks = [standard.NanGuardHook(), *(hook for hook in own if hook not in savers)]
     if system.last_step is not None:
         hooks.append(standard.StopAtStepHook(system.last_step))
-    if (seconds := _time_limit(launch, start)) is not None:
-        hooks.append(standard.StopAfterTimeHook(seconds))
+    if time_limit is not None:
+        hooks.append(standard.StopAfterTimeHook(time_limit))
     if config.profile_step is not None and not launch.has_trained:
         hooks.append(standard.ProfilerHook(config.profile_step))
     if config.eval_every:
         hooks.append(EvaluationHook(system, start, launch.evaluator))
-    hooks += [HistoryHook(start, launch.workers), FlagsHook(sources)]
-    hooks += [DescriptionHook(), SummarySaverHook(), ProgressHook()]
+    hooks += [HistoryHook(start, launch.workers), FlagsHook(restored.sources)]
+    hooks += [DescriptionHook(), standard.SummarySaverHook(), ProgressHook()]
     return hooks, savers[-1]
 
 

@@ -19,7 +19,7 @@ from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
-from tfdist.training.stop import Interruption
+from tfdist.training.stop import StopState
 
 
 def run(launch: loop.Launch) -> int:
@@ -35,17 +35,17 @@ def run(launch: loop.Launch) -> int:
             interrupt(thread, call)
         elif call.thread == thread:
             executor.replace(call)
-        else:  # Python would wait for the worker's helper thread at its exit.
+        else:  # A worker's helper thread has hung. It cannot be left behind, since Python would wait for it at exit.
             rescue.save_and_exit(thread, call)
 
     if is_command := tensorflow_setup.command_folder.get():
-        # XLA runs every call on the one pool of the process, so a share of the cores would make threads take turns.
+        # All workers share the process's one pool of threads, so it gets all the cores and not one worker's share.
         tensorflow_setup.claim_devices(
             usable_cores(), gpu=None if launch.config.device == "cpu" else 0, callers=launch.workers
         )
     with contextlib.ExitStack() as stack:
-        interruption = stack.enter_context(contextlib.closing(Interruption()))
-        interruption.listen(signals.STOP)
+        stop = stack.enter_context(contextlib.closing(StopState()))
+        stop.listen(signals.STOP)
         stack.enter_context(tensorflow_setup.one_blas_thread())
         stack.enter_context(seeding.preserved())
         stack.enter_context(catching_exit())
@@ -56,12 +56,12 @@ def run(launch: loop.Launch) -> int:
         stack.enter_context(hangs.watching("The run", timeout, on_hang, last_words=died))
         stack.callback(executor.close)
         launch = dataclasses.replace(launch, hooks=[*launch.hooks, rescue])
-        is_finished = _run_through_hangs(launch, connect, interruption) is CoordinatorExit.FINISHED
-    return 0 if is_finished else schedulers.exit_status(interruption.signalled)
+        is_finished = _run_through_hangs(launch, connect, stop) is CoordinatorExit.FINISHED
+    return 0 if is_finished else schedulers.exit_status(stop.first_signal)
 
 
-def _run_through_hangs(launch: loop.Launch, connect: loop.Connect, interruption: Interruption) -> CoordinatorExit:
-    """Begins again if the environment hangs that a system builds to learn its spaces, before anything else exists."""
+def _run_through_hangs(launch: loop.Launch, connect: loop.Connect, stop: StopState) -> CoordinatorExit:
+    """Runs the loop, and begins again if it hangs before it has workers, as in finding an environment's spaces."""
     tries = 0
 
     def connect_once(config: TrainingConfig, size: int) -> Executor:
@@ -71,7 +71,7 @@ def _run_through_hangs(launch: loop.Launch, connect: loop.Connect, interruption:
 
     while True:
         try:
-            return loop.run(launch, connect_once, interruption)
+            return loop.run(launch, connect_once, stop)
         except watchdog.HungError as error:
             if (tries := tries + 1) > launch.config.max_env_restarts:
                 raise
@@ -94,7 +94,7 @@ class _RescueHook(Hook):
     def save_and_exit(self, _: int, call: watchdog.Call) -> NoReturn:
         def save() -> NoReturn:
             if self._session:
-                CheckpointSaverHook(max_to_keep=None)._save(self._session, keep=True)
+                CheckpointSaverHook(max_to_keep=None).save(self._session, keep=True)
             advice = "It is saved, and running again resumes. A cluster would have replaced the worker and gone on."
             raise TfdistError(f"the run {call}, which one process cannot interrupt. {advice if self._session else ''}")
 

@@ -1,4 +1,4 @@
-"""The folder that a run lives in, and the lock that keeps a second trainer out of it."""
+"""The folder that a run lives in: finding it, locking it against a second trainer, and knowing the run's own files."""
 
 import contextlib
 import dataclasses
@@ -19,6 +19,11 @@ from tfdist.errors import UserError
 from tfdist.training.config import STAMP, Places, TrainingConfig
 
 METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
+# Keys of the state: the numbered checkpoints that the run keeps, its id, and the text files that it has written.
+LEDGER = "tfdist/saved"
+_RUN = "tfdist/run"
+_TEXTS = "tfdist/texts"
+_EARLY = "early"
 _LOCK = ".lock"
 _UNFINISHED = ".unfinished"
 _EVENTS_LINK = "events"
@@ -107,14 +112,10 @@ def new_stamp(pattern: str) -> str:
     return stamp
 
 
-LEDGER = "tfdist/saved"
-_RUN = "tfdist/run"
-_TEXTS = "tfdist/texts"
-_EARLY = "early"
-
-
 class OwnFiles:
-    """Where a file that is not the run's has the name, the run's own gets `.tfdist` in its name.
+    """Knows which files the run has written, which are the only ones that it ever replaces or removes.
+
+    If someone else's file has a name that the run wants, the run's own gets `.tfdist` in its name.
 
     Attributes:
         run_id: Stored in the state of every checkpoint.

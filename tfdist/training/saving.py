@@ -14,7 +14,7 @@ from tfdist.training.session import Session
 from tfdist.training.system import Report
 
 _RECOVERY_KEPT = 2
-_saving = threading.Lock()  # Another thread saves a run whose own is stuck.
+_saving = threading.Lock()  # If the loop's thread is stuck, another thread saves the run.
 
 
 class CheckpointSaverHook(Hook):
@@ -41,14 +41,14 @@ class CheckpointSaverHook(Hook):
         self._save_steps = save_steps
         self._max_to_keep = max_to_keep and max(max_to_keep, 2)
         self._sidecars = sidecars
-        self._is_for_recovery = False  # Of the last checkpoint that this hook saved.
+        self._is_for_recovery = False  # Whether the last checkpoint that this hook saved was only for recovery.
         self._is_provisional = False
 
     def after_create_session(self, session: Session) -> None:
         self._first_step = self._saved_step = session.step
         self._saved_seconds, self._is_provisional = session.seconds, False
         if not session.resumed:
-            self._save(session, keep=True)
+            self.save(session, keep=True)
 
     def after_run(self, session: Session, report: Report) -> None:
         if session.step == self._saved_step:
@@ -57,7 +57,7 @@ class CheckpointSaverHook(Hook):
         keep = passed(self._saved_step, session.step, self._save_steps)
         keep |= passed(self._saved_seconds, seconds, self._save_secs)
         if keep or seconds - self._saved_seconds >= session.config.recovery_secs:
-            self._save(session, keep)
+            self.save(session, keep)
 
     def save_for_now(self, session: Session) -> None:
         """Saves before a long wait. `end` saves again, with what the hooks do in between."""
@@ -67,12 +67,13 @@ class CheckpointSaverHook(Hook):
     def end(self, session: Session) -> None:
         keep = self._is_provisional or not session.restarting
         if session.step != self._saved_step or self._is_provisional or (keep and self._is_for_recovery):
-            self._save(session, keep)
+            self.save(session, keep)
 
-    def _save(self, session: Session, keep: bool) -> None:
+    def save(self, session: Session, keep: bool) -> None:
+        """Writes the numbered checkpoint of this step. Without `keep`, it is only for recovery."""
         self._saved_step, self._saved_seconds, self._is_for_recovery = session.step, session.seconds, not keep
         sidecars: Mapping[str, str] = {}
-        with _saving, session._interruption.shielded():
+        with _saving, session._stop.shielded():
             try:
                 session.summaries.flush()
                 sidecars = self._sidecars(session) if self._sidecars else {}
@@ -112,7 +113,7 @@ def newest(directory: RunDirectory, checkpoint_name: str, partition_strategy: Se
     numbered = reader.by_age([prefix for prefix in present if pattern.fullmatch(prefix.name)])
     if numbered:
         found = reader.read_first(numbered, partition_strategy)
-        for damaged in numbered[: numbered.index(found.path)]:  # Out of the way of the next launch, but not lost.
+        for damaged in numbered[: numbered.index(found.path)]:  # Renamed, so that the next launch skips them.
             for path in paths.files_of(damaged):
                 path.replace(f"{path}.damaged")
         return found

@@ -15,7 +15,7 @@ from tfdist.cluster.executor import Executor
 from tfdist.errors import TfdistError
 from tfdist.nn.layout import Arrays
 from tfdist.training.run_directory import OwnFiles, RunDirectory
-from tfdist.training.stop import AwakeClock, Interruption
+from tfdist.training.stop import AwakeClock, StopState
 from tfdist.training.summaries import Summaries
 
 # A group's name, or that of a sparse group with the ids of the rows that a unit uses.
@@ -73,7 +73,7 @@ class Session:
         directory: RunDirectory,
         start: checkpoint.Checkpoint,
         resumed: bool,
-        interruption: Interruption,
+        stop: StopState,
         remember_hooks: Callable[[int], None],
     ) -> None:
         self.system = system
@@ -90,10 +90,8 @@ class Session:
             directory, self.files, self.state, lambda: self.step - int(system.iterations), resumed
         )
         self._executor = executor
-        self._interruption = interruption
+        self._stop = stop
         self._remember_hooks = remember_hooks  # Given the step, before each numbered checkpoint. See `hooks.memory`.
-        self._time_limit: float | None = None  # The `seconds` at which `--max_seconds` has passed.
-        self._stop_requested = False
         self._in_flight: list[Future[Any]] = []
         self._earlier_seconds = start.seconds
         self._clock = AwakeClock()
@@ -106,28 +104,26 @@ class Session:
     @property
     def _is_out_of_time(self) -> bool:
         """Whether `--max_seconds` has passed before the budget was used, so that the next launch has to go on."""
-        last_step = self.system.last_step
-        if self._time_limit is None or (last_step is not None and self.step >= last_step):
-            return False
-        return self.seconds >= self._time_limit
+        limit, last_step = self._stop.time_limit, self.system.last_step
+        return limit is not None and self.seconds >= limit and (last_step is None or self.step < last_step)
 
     def request_stop(self) -> None:
         """Ends the run after the current step."""
-        self._stop_requested = True
+        self._stop.finished = True
 
     @property
     def should_stop(self) -> bool:
-        return self._stop_requested or self._interruption.requested
+        return self._stop.finished or self._stop.interrupted
 
     @property
     def finished(self) -> bool:
         """In a hook's `end`: True if the run stopped by request, False for a signal, an error or a new coordinator."""
-        return self._stop_requested
+        return self._stop.finished
 
     @property
     def restarting(self) -> bool:
         """In a hook's `end`: whether a new coordinator is about to go on with the run."""
-        return self._interruption.restart and not self._stop_requested
+        return self._stop.restart and not self._stop.finished
 
     def submit(
         self, method: str, /, *, reads: Sequence[Use] = (), trains: Sequence[Use] = (), **arguments: Any
@@ -162,7 +158,7 @@ class Session:
     def _checked(
         self, reads: Sequence[Use], trains: Sequence[Use]
     ) -> tuple[tuple[str, ...], tuple[str, ...], dict[str, np.ndarray]]:
-        """The names of both, and the ids of the sparse groups among them."""
+        """The names of the groups that are read and trained, and the ids of the rows of the sparse ones."""
         groups, ids = self._executor.groups, {}
         read, trained = (dict((use, None) if isinstance(use, str) else use for use in uses) for uses in (reads, trains))
         for name, rows in (read | trained).items():
@@ -170,13 +166,13 @@ class Session:
                 raise ValueError(f"there is no group {name!r}; the system has {list(groups)}")
             if rows is not None or groups[name].group.sparse:
                 ids[name] = tables.checked_ids(groups[name].group, rows)
-        self._interruption.check()
+        self._stop.check()
         return tuple(read), tuple(trained), ids
 
     def wait(self, units: Iterable[Future[Any]]) -> list[Any]:
         """The barrier of a synchronous round: the results of all units, in their order."""
         units = list(units)
-        self._interruption.wait(units, every=True)
+        self._stop.wait(units, every=True)
         return [unit.result() for unit in units]
 
     def stream(self, submit: Callable[[], Future[Any] | None]) -> Any:
@@ -185,13 +181,13 @@ class Session:
         `submit` may return None while `in_flight` units are enough to finish the run. After a stop is requested, the
         loop keeps stepping until the units in flight are counted.
         """
-        # A spare unit hides the chief's latency. With one worker, going without makes a seed fix the run.
+        # A spare unit hides the chief's latency. A lone worker gets none, so that a seed repeats its run.
         depth = self.workers + (self.workers > 1)
         while len(self._in_flight) < depth and not (self.should_stop and self._in_flight):
             if (unit := submit()) is None:
                 break
             self._in_flight.append(unit)
-        done = self._interruption.wait(self._in_flight, every=False)
+        done = self._stop.wait(self._in_flight, every=False)
         oldest = next(unit for unit in self._in_flight if unit in done)
         self._in_flight.remove(oldest)
         return oldest.result()

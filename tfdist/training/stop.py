@@ -1,4 +1,4 @@
-"""What reaches a run from outside: a signal that ends it, or a suspension that must not count as training."""
+"""Whether a run is to stop and why, how a step that does not end is given up, and the clock of the training time."""
 
 import concurrent.futures
 import contextlib
@@ -10,53 +10,64 @@ from concurrent.futures import Future
 from typing import Any
 
 from tfdist.cluster import host
+from tfdist.console import log
 from tfdist.errors import Abandoned, DisconnectedError
 from tfdist.process import signals
 
 _GRACE_SECONDS = 2.0
+_OVERTIME_SECONDS = 15.0  # How long a step may go on after `--max_seconds`. Most end well within it.
+_RESCUE_SECONDS = 10.0
 _SECOND_SIGNAL_SECONDS = 0.5
 _TICK_SECONDS = 0.2
 _LONGEST_GAP_SECONDS = 1.0
-_GIVE_UP = signal.SIGIO  # Not a signal that stops a run, since an environment may have taken those over.
+_GIVE_UP = signal.SIGIO  # None of the stop signals, whose handlers an environment may have replaced.
 
 
-class Interruption:
-    """A request to save and leave. The step in progress has a moment to finish, and is then abandoned.
+class StopState:
+    """All that one coordinator knows of why it is to stop.
+
+    A run stops in one of two ways. It finishes, after the step in progress, when the budget or a hook says so. Or it is
+    interrupted, by a signal, a closed output or the supervisor. Then the step has a moment to end, and is abandoned.
 
     Attributes:
-        restart: A new coordinator will go on with the run.
-        signalled: The first signal that has asked the run to stop.
+        finished: The budget, a hook or the time limit has ended the run. An error takes that back.
+        restart: It is interrupted only so that a new coordinator can go on.
+        first_signal: The first signal that has asked the run to stop.
+        time_limit: The training time at which `--max_seconds` has passed.
     """
 
     def __init__(self) -> None:
+        self.finished = False
         self.restart = False
-        self.signalled: int | None = None
+        self.first_signal: int | None = None
+        self.time_limit: float | None = None
         self._deadline: float | None = None
         self._overdue: list[threading.Event] = []  # One for each open `giving_up`.
         self._is_shielded = False
         self._handlers = contextlib.ExitStack()
-        # A lone worker runs on this very thread, which only another signal can take back from a long unit.
+        # A lone worker runs its units on this thread. If one outlasts the grace, a second signal breaks into it.
         self._reminder = threading.Timer(_GRACE_SECONDS, signal.pthread_kill, [threading.get_ident(), signal.SIGTERM])
 
-    def request(self, restart: bool = False) -> None:
-        self.restart = restart and (self.restart or not self.requested)
+    def interrupt(self, restart: bool = False) -> None:
+        """Asks the coordinator to save and leave. It restarts only if every interruption has asked for that."""
+        self.restart = restart and (self.restart or not self.interrupted)
         self._deadline = self._deadline or time.monotonic() + _GRACE_SECONDS
 
     @property
-    def requested(self) -> bool:
+    def interrupted(self) -> bool:
         return self._deadline is not None
 
     def check(self) -> None:
-        """Raises `Abandoned` once the moment has passed."""
+        """Raises `Abandoned` if the step in progress has had its time."""
         is_late = self._deadline is not None and time.monotonic() >= self._deadline
         if is_late or any(overdue.is_set() for overdue in self._overdue):
             raise Abandoned
 
     @contextlib.contextmanager
     def giving_up(self, is_overdue: Callable[[], bool]) -> Iterator[threading.Event]:
-        """Raises `Abandoned` in the block once `is_overdue`, which another thread asks. Gives whether it was.
+        """Raises `Abandoned` in the block once `is_overdue`, which another thread polls. The event is then set.
 
-        That is done by `check`, and failing that by a signal, which only the main thread can take.
+        The next `check` raises it. If none comes soon, a signal's handler does, which works on the main thread only.
         """
         overdue, done, caller = threading.Event(), threading.Event(), threading.current_thread()
 
@@ -85,6 +96,35 @@ class Interruption:
                 watcher.join()
 
     @contextlib.contextmanager
+    def enforcing_time_limit(self, seconds: Callable[[], float], rescue: Callable[[], None]) -> Iterator[None]:
+        """Gives up the block, and finishes the run, once the training time is well past `time_limit`.
+
+        Args:
+            seconds: Reads the training time.
+            rescue: The last resort. Another thread calls it if the block goes on, in C code that takes no signal.
+        """
+        if (limit := self.time_limit) is None:
+            yield
+            return
+
+        def is_overdue() -> bool:
+            if overdue := seconds() >= limit + _OVERTIME_SECONDS:
+                last_resort.start()
+            return overdue
+
+        last_resort = threading.Timer(_RESCUE_SECONDS, rescue)
+        try:
+            with self.giving_up(is_overdue) as overdue:
+                yield
+        except Abandoned:
+            if not overdue.is_set():
+                raise
+            log.warning(f"--max_seconds passed {_OVERTIME_SECONDS:.0f} s ago, so the step in progress is given up.")
+            self.finished = True
+        finally:
+            _cancel(last_resort)
+
+    @contextlib.contextmanager
     def shielded(self) -> Iterator[None]:
         """`giving_up` does not break into this block."""
         self._is_shielded = True
@@ -94,12 +134,12 @@ class Interruption:
             self._is_shielded = False
 
     def wait(self, futures: Iterable[Future[Any]], every: bool) -> set[Future[Any]]:
-        """Waits for all futures, or the first. Gives up soon after a request."""
+        """Waits for all futures, or the first. Gives up soon after an interruption."""
         futures = set(futures)
         until = concurrent.futures.FIRST_EXCEPTION if every else concurrent.futures.FIRST_COMPLETED
         while True:
             done, pending = concurrent.futures.wait(futures, 0.1, until)
-            # A worker's own error is the news, not that its peers have lost it.
+            # A worker's own error is raised before those of its peers, which only say that they have lost it.
             for future in sorted(done, key=lambda future: isinstance(future.exception(), DisconnectedError)):
                 future.result()
             if not pending or (done and not every):
@@ -107,25 +147,29 @@ class Interruption:
             self.check()
 
     def listen(self, numbers: Sequence[signal.Signals]) -> None:
-        """Makes these signals requests, until `close`."""
+        """Makes these signals interrupt the run, until `close`."""
         self._handlers.enter_context(signals.handling(self._on_signal, numbers))
 
     def close(self) -> None:
         """Gives the signals back."""
-        if self.signalled:
-            time.sleep(_SECOND_SIGNAL_SECONDS)  # A double Ctrl-C is one request, and must not hit the caller.
-        self._reminder.cancel()
-        if self._reminder.is_alive():
-            self._reminder.join()
+        if self.first_signal:
+            time.sleep(_SECOND_SIGNAL_SECONDS)  # The second half of a double Ctrl-C must not hit the caller.
+        _cancel(self._reminder)
         self._handlers.close()
 
     def _on_signal(self, number: int) -> None:
-        self.request(restart=number == signals.LEAVE)
-        if number != signals.LEAVE and not self.signalled:
-            self.signalled = number
+        self.interrupt(restart=number == signals.LEAVE)
+        if number != signals.LEAVE and not self.first_signal:
+            self.first_signal = number
             self._reminder.start()
         if host.is_at_work():
             self.check()
+
+
+def _cancel(timer: threading.Timer) -> None:
+    timer.cancel()
+    if timer.is_alive():
+        timer.join()
 
 
 class AwakeClock:
@@ -141,7 +185,7 @@ class AwakeClock:
             if self._last is not None:
                 (wall, cpu), self._last = self._last, (time.monotonic(), time.process_time())
                 gap, busy = self._last[0] - wall, self._last[1] - cpu
-                # The ticks also stop while a long call holds Python's lock, but that uses the CPU.
+                # A long gap is a suspension, unless the CPU was busy in it, as in a call that holds Python's lock.
                 self._seconds += gap if gap < _LONGEST_GAP_SECONDS else min(gap, busy + _TICK_SECONDS)
             return self._seconds
 

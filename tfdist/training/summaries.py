@@ -24,7 +24,7 @@ from tfdist.training.run_directory import EVALUATIONS, OwnFiles, RunDirectory
 
 _Summary = tf.compat.v1.Summary
 _HISTOGRAM_BUCKETS = 30
-_FLUSHED = "tfdist/events"  # In the state: the event file and its size. A resume need not read what lies before.
+_FLUSHED = "tfdist/events"  # A key of the state: the event file and its size, before which a resume need not read.
 _UNMARKED_FILE = re.compile(r"events\.out\.tfevents\.\d+\.\d{6}\..+\.\d+")
 
 
@@ -58,7 +58,8 @@ class Summaries:
         self._events_path = run.events / name
         self._writer: tf.io.TFRecordWriter | None = None
         self._add(file_version="brain.Event:2")
-        # START hides later points that a Python reader has loaded already, or that TF1 wrote. It ignores a run's first.
+        # START makes TensorBoard's Python reader drop the later points that it has loaded already, or that TF1 wrote.
+        # That reader ignores the first START of a run, so a new run writes one too.
         start = tf.compat.v1.SessionLog(status=tf.compat.v1.SessionLog.START)
         self._add(step=self._restored_step + 1, session_log=start)
 

@@ -3,10 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-import multiprocessing
 import os
 import signal
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,13 +25,13 @@ from tfdist.settings.fields import shell_flags
 from tfdist.training import loop, one_process, restoring, run_directory
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook, tf1
-from tfdist.training.hooks.evaluation import EvaluatorProcess
+from tfdist.training.hooks.evaluators import EvaluatorProcess
 from tfdist.training.hooks.memory import kept_for
-from tfdist.training.stop import Interruption
+from tfdist.training.stop import StopState
 from tfdist.training.system import System
 
-# What a coordinator's process holds until it exits: destroying its executor would wait for the workers, and without its
-# handlers a late signal would hide how it ended.
+# A coordinator's process keeps these until it exits. Destroying its executor would wait for the workers. And without
+# its signal handlers, a late signal could kill it before it has reported how it ended.
 _kept: list[object] = []
 
 
@@ -52,35 +50,29 @@ def train(system: type[System[Any]], config: TrainingConfig | Sources[Any], *, h
     tf1.require_usable(hooks)
     sources, is_plain = Sources.of(config), isinstance(config, TrainingConfig)
     config = sources.resolve()
-    cluster = spec.describe(config)
+    cluster = spec.assigned(config)
     if cluster and cluster.me and not cluster.leads:
         tensorflow_setup.quiet_tensorflow()
-        children.run_and_exit(functools.partial(serve, system, config, cluster, cluster.me))
+        children.run_and_exit(functools.partial(serve, system, sources, cluster, cluster.me))
     home = tensorflow_setup.command_folder.get() or Path.cwd()
     with contextlib.ExitStack() as stack:
         stack.callback(os.chdir, Path.cwd())
         with contextlib.chdir(home):
-            expected = restoring.preview(system, sources)
+            expected = restoring.preview(system, sources, cluster.machines if cluster else 1)
+        cluster = cluster or spec.local(expected)  # Its number of workers may follow from the stored settings.
         if is_plain and (kept := {name: old for name, (old, _) in expected.differences(config.as_dict()).items()}):
             log.info(f"Keeping the run's {shell_flags(kept)}, since a default in the config does not override it.")
         system.check(expected)
         with contextlib.chdir(home):  # `check` may have loaded an environment that changed the working folder.
             directory = stack.enter_context(run_directory.claim(system.name, config, sources.command_line()))
             identity = directory.path.stat()
-        cluster = spec.describe(expected)  # The number of workers may follow from stored settings.
         workers = len(cluster.workers) if cluster else config.num_threads or expected.default_workers()
         private = _private_network(stack) if cluster and cluster.is_private else None
         if cluster and cluster.is_private and not private:
             cluster, sources = None, sources.giving(num_workers=0, num_threads=workers)
-        first_seconds = multiprocessing.RawValue("d", -1.0)
-        launch = loop.Launch(
-            system, sources, directory, home, identity, hooks, workers, uuid.uuid4().hex, first_seconds
-        )
-        if cluster:
-            launch = dataclasses.replace(launch, memory=stack.enter_context(kept_for(hooks)))
-        status = (
-            _on_cluster(launch, cluster, private, bool(expected.eval_every)) if cluster else one_process.run(launch)
-        )
+        memory = stack.enter_context(kept_for(hooks)) if cluster else None
+        launch = loop.Launch(system, sources, cluster, directory, home, identity, hooks, workers, memory)
+        status = _on_cluster(launch, cluster, private, expected.eval_every > 0) if cluster else one_process.run(launch)
         if status:
             raise SystemExit(status)
 
@@ -103,7 +95,7 @@ def _private_network(stack: contextlib.ExitStack) -> PrivateNetwork | None:
 def _on_cluster(launch: loop.Launch, cluster: Cluster, private: PrivateNetwork | None, evaluates: bool) -> int:
     if cluster.me is None:
         log.info(f"Starting a local cluster of {len(cluster.ps)} ps and {len(cluster.workers)} worker(s).")
-    serve_task = functools.partial(serve, launch.system, launch.config, cluster)
+    serve_task = functools.partial(serve, launch.system, launch.sources, cluster)
     coordinate = functools.partial(_coordinate, launch, cluster, evaluates)
     with sizing_spawned_tasks() if cluster.me is None else contextlib.nullcontext():
         return Supervisor(cluster, launch.config, serve_task, coordinate, private).run()
@@ -122,18 +114,19 @@ def _coordinate(
     if evaluates:
         launch = dataclasses.replace(launch, evaluator=EvaluatorProcess(launch.system))
     prepare_coordinator()  # Before a system, a hook or a Keras torso can run an op.
-    interruption = Interruption()
-    interruption.listen(signals.STOP)
-    _kept.append(interruption)
+    stop = StopState()
+    stop.listen(signals.STOP)
+    _kept.append(stop)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signals.LEAVE])
     who, timeout = "The coordinator", launch.config.step_timeout
     try:
-        # It builds an environment too, to learn the spaces. What a hook has started may outlive it.
+        # The coordinator can hang too, since it builds an environment to learn the spaces. Its children are not
+        # reaped, because a process that a hook has started may be meant to outlive it.
         with (
             hangs.interrupting(timeout, otherwise=hangs.exiting(who)) as interrupt,
             hangs.watching(who, timeout, interrupt, reaps=False),
         ):
-            return loop.run(launch, connect, interruption)
+            return loop.run(launch, connect, stop)
     except watchdog.HungError as error:
         log.warning(f"{who} {error.call}.")
         return CoordinatorExit.HUNG

@@ -57,7 +57,7 @@ class KeepBestHook(Hook):
         key: The entry of its state that holds its rank.
         beats: Compares a new rank with the best, such as `operator.gt`.
         rank: Gives each step's rank. Without it, another hook calls `offer`.
-        rank_of_file: For a stored rank that may be out of date, or None if the file has none.
+        rank_of_file: Works out the rank of a stored checkpoint, or None if it has none. By default it reads `key`.
         select: Makes what is saved out of the run's arrays.
 
     Attributes:
@@ -81,7 +81,7 @@ class KeepBestHook(Hook):
         self._rank_of_file = rank_of_file or (lambda checkpoint: checkpoint.state.get(key))
         self._select = select
         self._is_unsaved = False
-        self._is_of_another_task = False  # Of the file.
+        self._is_of_another_task = False  # Whether the file on disk is.
         self._snapshot: Checkpoint | None = None
         self.best: Any = None
 
@@ -103,8 +103,8 @@ class KeepBestHook(Hook):
         self._save_if_due(session)
 
     def on_disk(self, session: Session, name: str = "") -> Checkpoint | None:
-        """The run's own file."""
-        with contextlib.suppress(reader.DamagedError):  # Or absent.
+        """The checkpoint of that name that this run has written, if there is a whole one."""
+        with contextlib.suppress(reader.DamagedError):
             return reader.read(session.files.checkpoint(session.run_dir / (name or self._name)))
         return None
 
@@ -134,7 +134,7 @@ class KeepBestHook(Hook):
             session.save(self._name, self._select, self._snapshot)
 
     def _names_aside(self, session: Session) -> list[str]:
-        """Those of earlier tasks' files, and last a free one. A dash before the number would make it a step."""
+        """The names of earlier tasks' files, and then a free one. They have no dash, which would make them steps."""
         names = []
         for number in itertools.count(1):
             names.append(f"{self._name}.task{number}")

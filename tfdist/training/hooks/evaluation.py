@@ -20,20 +20,20 @@ from tfdist.console import log
 from tfdist.errors import TfdistError, UserError
 from tfdist.nn import seeding
 from tfdist.training.hooks import Hook, best, evaluators, passed
-from tfdist.training.hooks.evaluators import Answer, EvaluatorProcess, Job, SystemClass
+from tfdist.training.hooks.evaluators import Attempt, EvaluatorProcess, SystemClass, Work
 from tfdist.training.session import Report, Session
 from tfdist.training.system import System
 
 _MOST_WAITING = 8  # Each holds a copy of the weights.
 _CLIP_SIDE, _CLIP_FRAMES, _FRAME_MS = 240, 250, 40
-_OWED = "tfdist/owes_evaluation"  # In the state: whether snapshots were waiting, which a checkpoint does not hold.
+_OWED = "tfdist/owes_evaluation"  # A key of the state: whether snapshots were waiting, which a resume loses.
 
 
-class Result(NamedTuple):
+class EvaluationResult(NamedTuple):
     """An evaluation's scalars, and its clip as a GIF."""
 
-    scalars: Answer
-    clip: Answer = Answer()
+    scalars: Attempt
+    clip: Attempt = Attempt()
 
     @property
     def measure(self) -> str:
@@ -49,10 +49,12 @@ class Result(NamedTuple):
         return [scalars.get("difficulty", 0), score] if math.isfinite(score) else None
 
 
-def _evaluate(do: Callable[[Job], Answer], snapshot: Checkpoint, episodes: int, wants_clip: bool) -> Result:
+def _evaluate(do: Callable[[Work], Attempt], snapshot: Checkpoint, episodes: int, wants_clip: bool) -> EvaluationResult:
     """Plays the episodes, and then the start of one more for the clip: drawing is slow, and may fail by itself."""
     scalars = do(functools.partial(_scalars, snapshot, episodes))
-    return Result(scalars, do(functools.partial(_clip, snapshot)) if wants_clip and scalars.value else Answer())
+    return EvaluationResult(
+        scalars, do(functools.partial(_clip, snapshot)) if wants_clip and scalars.value else Attempt()
+    )
 
 
 def _scalars(snapshot: Checkpoint, episodes: int, system: SystemClass) -> Mapping[str, float]:
@@ -97,18 +99,18 @@ class EvaluationHook(Hook):
         self._measure = "return"
         self._failures = RestartBudget(self._config.max_env_restarts)
         self._waiting: collections.deque[Checkpoint] = collections.deque()
-        self._playing: Future[Result] | None = None
-        self._doubted: Checkpoint | None = None
+        self._playing: Future[EvaluationResult] | None = None
+        self._to_rescore: Checkpoint | None = None
         self._task_has_changed = not best.is_same_task(start.settings, self._config.as_dict())
         self._wants_clip = self._config.eval_clip
         self._has_skipped = False
 
     def after_create_session(self, session: Session) -> None:
         self._best.after_create_session(session)
-        self._doubted = self._best_in_doubt(session)
-        # Weights that have not met this task are not played on it: the point would pass for one of the old task.
+        self._to_rescore = self._best_to_rescore(session)
+        # After a change of task the restored weights are not played, since their point would look like the old task's.
         is_settled = session.summaries.has_evaluation or self._task_has_changed
-        self._last_step = session.step if is_settled else 0  # That of the latest snapshot.
+        self._last_step = session.step if is_settled else 0  # The step of the latest snapshot.
         if session.state.get(_OWED):
             self._enqueue(session)
 
@@ -144,20 +146,20 @@ class EvaluationHook(Hook):
 
     def _enqueue(self, session: Session) -> None:
         if session.step > self._last_step:
-            if self._doubted and not self._waiting:
-                self._waiting.append(self._doubted)
+            if self._to_rescore and not self._waiting:
+                self._waiting.append(self._to_rescore)
             self._waiting.append(session.snapshot())
             self._last_step, session.state[_OWED] = session.step, True
 
-    def _best_in_doubt(self, session: Session) -> Checkpoint | None:
-        """The best checkpoint under today's settings, if it had others that may be part of a user's task."""
+    def _best_to_rescore(self, session: Session) -> Checkpoint | None:
+        """The best checkpoint, if a setting has changed on which a user's `evaluate` may depend. It is played again."""
         if self._best.best is None or self._system.evaluate.__module__.startswith("tfdist."):
             return None
         stored = self._best.on_disk(session)
-        is_in_doubt = stored and self._config.differences(stored.settings)
-        return stored.replace(settings=self._config.as_dict()) if stored and is_in_doubt else None
+        is_changed = stored and self._config.differences(stored.settings)
+        return stored.replace(settings=self._config.as_dict()) if stored and is_changed else None
 
-    def _play_next(self, session: Session) -> Future[Result]:
+    def _play_next(self, session: Session) -> Future[EvaluationResult]:
         """Starts the oldest snapshot, unless it has started."""
         if self._playing:
             return self._playing
@@ -166,12 +168,12 @@ class EvaluationHook(Hook):
         if self._process:
             do = functools.partial(self._process, patience)
         elif takes_turns and threading.current_thread() is threading.main_thread():
-            do = functools.partial(evaluators.here, self._system, session._interruption, patience)
+            do = functools.partial(evaluators.here, self._system, session._stop, patience)
         else:
             do = functools.partial(evaluators.on_a_thread, self._system, patience)
-        wants_clip = self._wants_clip and self._waiting[0] is not self._doubted
+        wants_clip = self._wants_clip and self._waiting[0] is not self._to_rescore
         play = functools.partial(_evaluate, do, self._waiting[0], self._config.eval_episodes, wants_clip)
-        future: Future[Result] = Future()
+        future: Future[EvaluationResult] = Future()
         if takes_turns:
             with seeding.preserved():  # A seed then gives the same run with evaluations and without.
                 rpc.fulfil(future, play)
@@ -180,12 +182,12 @@ class EvaluationHook(Hook):
         self._playing = future
         return future
 
-    def _report_next(self, session: Session, counts: bool = True) -> Result:
+    def _report_next(self, session: Session, counts: bool = True) -> EvaluationResult:
         (result,) = session.wait([self._play_next(session)])
         snapshot, self._playing = self._waiting.popleft(), None
         session.state[_OWED] = bool(self._waiting)
-        if snapshot is self._doubted:
-            self._doubted = None
+        if snapshot is self._to_rescore:
+            self._to_rescore = None
             self._best.measured_again(snapshot, result.rank or self._best.best)
         elif result.rank is None:
             self._report_failure(snapshot, result, counts)
@@ -193,7 +195,7 @@ class EvaluationHook(Hook):
             self._report(session, snapshot, result)
         return result
 
-    def _report_failure(self, snapshot: Checkpoint, result: Result, counts: bool) -> None:
+    def _report_failure(self, snapshot: Checkpoint, result: EvaluationResult, counts: bool) -> None:
         what, answer = f"the evaluation after {snapshot.env_steps:,} environment steps", result.scalars
         if answer.has_hung:
             log.warning(f"{what} is given up: {answer.problem}.")
@@ -203,10 +205,12 @@ class EvaluationHook(Hook):
             raise TfdistError(f"{what} failed, and --max_env_restarts is used up:\n{cause}")
         log.warning(f"{what} failed:\n{cause}")
 
-    def _report(self, session: Session, snapshot: Checkpoint, result: Result) -> None:
+    def _report(self, session: Session, snapshot: Checkpoint, result: EvaluationResult) -> None:
         step, scalars = snapshot.step - int(self._system.iterations), result.scalars.value
         self._measure = result.measure
-        self._best.offer(session, result.rank, snapshot)  # First, since a resume takes the line below for all of it.
+        self._best.offer(
+            session, result.rank, snapshot
+        )  # First, since a resume takes a written line to mean all is done.
         session.summaries.evaluation(step, snapshot.env_steps, {f"eval/{name}": scalars[name] for name in scalars})
         if result.clip.value:
             session.summaries.image("eval/clip", result.clip.value, step)

@@ -25,11 +25,11 @@ _EVENTS_SEARCHED = 10_000  # A run describes itself after its first step.
 
 @dataclasses.dataclass
 class History:
-    """It is stored in the state. None means that it is not known.
+    """A run's history, as it is stored in the state. None means that it is not known.
 
     Attributes:
         origin: The checkpoint that the run started from. It is empty for fresh weights.
-        origin_id: Tells that checkpoint from another that had its path, and knows it under another path.
+        origin_id: A checksum of that checkpoint, which identifies it whatever its path.
         workers: How many the latest launch had, when none was missing.
         last_step: That launch's budget.
         changes: Each is the step, the name of a setting or `WORKERS`, the old value and the new one.

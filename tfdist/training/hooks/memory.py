@@ -30,8 +30,8 @@ class HookMemory:
     """What all the coordinators of a launch share.
 
     Attributes:
-        files: Descriptors. The first two take turns, since a kill may come while a record or its checkpoint is being
-            written. The third has the attributes at the run's end.
+        files: Three descriptors. Records go to the first two in turn, so that one is whole and has its checkpoint
+            whenever a kill comes. The third has the attributes at the run's end.
     """
 
     def __init__(self, files: Sequence[int]) -> None:
@@ -80,7 +80,7 @@ class Carrier:
     def recall(self, step: int) -> None:
         """Gives the hooks what they had at the checkpoint of that step."""
         records = {turn: record for turn, file in enumerate(self._files[:2]) if (record := _read(file))}
-        if records:  # After a damaged checkpoint there may be none for this step, and the nearest loses the least.
+        if records:  # After a damaged checkpoint no record may be of this step, so the nearest is taken.
             turn = min(records, key=lambda turn: abs(records[turn].step - step))
             _assign(self._carried, self._known, records[turn].attributes)
             self._turn = 1 - turn
@@ -110,7 +110,7 @@ class Carrier:
         for index, hook in enumerate(self._carried):
             for name, value in list(getattr(hook, "__dict__", {}).items()):
                 with contextlib.suppress(Exception):  # Such as an open file, or the session.
-                    _Pickler(file := io.BytesIO(), self._known).dump(value)
+                    _HookPickler(file := io.BytesIO(), self._known).dump(value)
                     pickled[index, name] = file.getvalue()
         return pickled
 
@@ -126,15 +126,15 @@ def _assign(hooks: Sequence[object], known: Sequence[object], attributes: Pickle
     for (index, name), data in attributes.items():
         if index < len(hooks):
             with contextlib.suppress(Exception):  # Some objects can be written but not read, as many exceptions are.
-                vars(hooks[index])[name] = _Unpickler(data, known).load()
+                vars(hooks[index])[name] = _HookUnpickler(data, known).load()
 
 
 def _find_known(index: int) -> object:
-    """Stands in a pickle for `_Unpickler`'s look-up of a hook or the system."""
+    """A placeholder in a pickle, which `_HookUnpickler` replaces by the look-up of a hook or the system."""
     raise LookupError(index)
 
 
-class _Pickler(cloudpickle.Pickler):
+class _HookPickler(cloudpickle.Pickler):
     """Every coordinator has the hooks, the system and the script's classes already, so it refers to those."""
 
     def __init__(self, file: io.BytesIO, known: Sequence[object]) -> None:
@@ -151,7 +151,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(thing)
 
 
-class _Unpickler(pickle.Unpickler):
+class _HookUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes, known: Sequence[object]) -> None:
         super().__init__(io.BytesIO(data))
         self._known = known

@@ -1,52 +1,27 @@
-"""The hooks that turn reports into summaries, lines of metrics and a progress bar."""
+"""The progress bar: on a terminal, in a log, or in a notebook, whose kernel may be another process than the run's."""
 
-import collections
+import html
+import json
+import multiprocessing
+import os
 import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
 from tfdist.console import log, shows_progress
-from tfdist.training import notebook
 from tfdist.training.hooks import Hook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
 
 _PERIOD_SECONDS = 10.0
+FILE_VARIABLE = "TFDIST_PROGRESS_FILE"  # Where the kernel that started this process looks for the progress.
 
-
-class SummarySaverHook(Hook):
-    """Writes the reported scalars, the step rate and a line of metrics: each iteration, or about every 10 s."""
-
-    def after_create_session(self, session: Session) -> None:
-        self._scalars: dict[str, list[float]] = collections.defaultdict(list)
-        self._extras: dict[str, Any] = {}
-        self._step, self._seconds = session.step, session.seconds
-        session.summaries.flush()
-
-    def after_run(self, session: Session, report: Report) -> None:
-        for tag, value in report.scalars.items():
-            self._scalars[tag].append(float(value))
-        self._extras.update(report.extras)
-        if session.system.iterations or session.seconds - self._seconds >= session.system.summary_secs:
-            self.write(session)
-
-    def end(self, session: Session) -> None:
-        self.write(session)
-        session.summaries.complete_line()
-
-    def write(self, session: Session) -> None:
-        """Writes what has been reported since the last time."""
-        summaries, seconds = session.summaries, session.seconds
-        if session.step > self._step:
-            for tag, values in self._scalars.items():
-                summaries.scalar(tag, sum(values) / len(values))
-            summaries.scalar(session.system.step_rate_tag, (session.step - self._step) / (seconds - self._seconds))
-            summaries.write_line({"env_steps": session.env_steps, "seconds": round(seconds, 3), **self._extras})
-            self._scalars.clear()
-            self._step, self._seconds = session.step, seconds
-        summaries.flush()
+# Takes the step, the last step if there is one, and the same in words.
+Draw = Callable[[int, int | None, str], None]
 
 
 class ProgressHook(Hook):
@@ -57,7 +32,7 @@ class ProgressHook(Hook):
         self._first = (session.step, session.env_steps, session.seconds)
         self._shown = float("-inf")
         self._bar = None
-        self._draw = notebook.open_bar()
+        self._draw = open_notebook_bar()
         if not self._draw and sys.stderr.isatty() and shows_progress() and not session.should_stop:
             layout = "{percentage:3.0f}%|{bar}| {n:,}/{total:,} [{elapsed}<{remaining}{postfix}]"
             self._bar = tqdm(
@@ -102,3 +77,37 @@ def _short(value: object) -> str:
     if not isinstance(value, float):
         return str(value)
     return f"{value:,.0f}" if 100 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
+def is_kernel() -> bool:
+    """Whether this process runs the cells of a notebook."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return hasattr(shell, "kernel") and multiprocessing.parent_process() is None
+
+
+def open_notebook_bar() -> Draw | None:
+    """A bar in the notebook that started the run, if one did."""
+    if is_kernel():
+        return _NotebookBar().draw
+    return _leave_for_the_kernel if FILE_VARIABLE in os.environ else None
+
+
+def _leave_for_the_kernel(*progress: object) -> None:
+    path = Path(os.environ[FILE_VARIABLE])
+    (draft := path.with_suffix(".new")).write_text(json.dumps(progress))
+    draft.replace(path)
+
+
+class _NotebookBar:
+    """Plain HTML, which needs no widget extension and is still there when the notebook is opened again."""
+
+    def __init__(self) -> None:
+        self._output: Any = None
+
+    def draw(self, step: int, total: int | None, text: str) -> None:
+        filled = f' value="{step}" max="{total}"' if total else ""
+        forms = {"text/plain": text, "text/html": f"<progress{filled}></progress> {html.escape(text)}"}
+        if self._output is None:
+            self._output = sys.modules["IPython"].display.display(forms, raw=True, display_id=True)
+        else:
+            self._output.update(forms, raw=True)

@@ -1,5 +1,6 @@
-"""The hooks that stop a run, guard it against NaNs, print its values and profile it."""
+"""The hooks that stop a run, guard it against NaNs, print and record its values, and profile it."""
 
+import collections
 import math
 import threading
 import time
@@ -68,6 +69,39 @@ class LoggingHook(Hook):
         if passed(session.step - report.steps, session.step, self._every_steps):
             values = [f"{tag}={value}" for tag, value in self._latest.items() if not self._tags or tag in self._tags]
             show(", ".join([f"step {session.step}", *values]))
+
+
+class SummarySaverHook(Hook):
+    """Writes the reported scalars, the step rate and a line of metrics: each iteration, or about every 10 s."""
+
+    def after_create_session(self, session: Session) -> None:
+        self._scalars: dict[str, list[float]] = collections.defaultdict(list)
+        self._extras: dict[str, Any] = {}
+        self._step, self._seconds = session.step, session.seconds
+        session.summaries.flush()
+
+    def after_run(self, session: Session, report: Report) -> None:
+        for tag, value in report.scalars.items():
+            self._scalars[tag].append(float(value))
+        self._extras.update(report.extras)
+        if session.system.iterations or session.seconds - self._seconds >= session.system.summary_secs:
+            self.write(session)
+
+    def end(self, session: Session) -> None:
+        self.write(session)
+        session.summaries.complete_line()
+
+    def write(self, session: Session) -> None:
+        """Writes what has been reported since the last time."""
+        summaries, seconds = session.summaries, session.seconds
+        if session.step > self._step:
+            for tag, values in self._scalars.items():
+                summaries.scalar(tag, sum(values) / len(values))
+            summaries.scalar(session.system.step_rate_tag, (session.step - self._step) / (seconds - self._seconds))
+            summaries.write_line({"env_steps": session.env_steps, "seconds": round(seconds, 3), **self._extras})
+            self._scalars.clear()
+            self._step, self._seconds = session.step, seconds
+        summaries.flush()
 
 
 class ProfilerHook(Hook):
