@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
 from tfdist.console import log
 from tfdist.dl2 import checkpoints, schedules
@@ -79,8 +78,7 @@ class DL2(ModelSystem[DL2Config]):
             )
         sources = with_default_learner(config, checkpoint, sources)
         config = sources.resolve()
-        cluster = spec.resolve(config)
-        config = sources.fill(config, num_agents=len(cluster.workers) if cluster else config.num_threads or 1)
+        config = sources.fill(config, num_agents=config.num_workers or config.num_threads or 1)
         if config.randomness:  # A run draws its seed once, and a resume keeps the stored one.
             sources.refuse(["seed"], "and --randomness exclude each other.")
             drawn = sources.fill(config, seed=secrets.randbits(32))

@@ -8,8 +8,8 @@ import numpy as np
 
 from tfdist import limits
 from tfdist.checkpoint import Checkpoint, load, paths, reader
-from tfdist.cluster import spec
 from tfdist.cluster.groups import Group
+from tfdist.cluster.spec import Cluster
 from tfdist.console import log
 from tfdist.envs.user_code import trust
 from tfdist.errors import UserError
@@ -47,7 +47,7 @@ def stored_settings(command: str, config: TrainingConfig) -> Mapping[str, Any]:
     return {}
 
 
-def preview(system_class: type[System[C]], sources: Sources[C]) -> C:
+def preview(system_class: type[System[C]], sources: Sources[C], machines: int) -> C:
     """The settings that the run will have, as far as they are known before it has a folder and a cluster.
 
     Raises:
@@ -66,13 +66,17 @@ def preview(system_class: type[System[C]], sources: Sources[C]) -> C:
     sources = sources.over(stored, same_run=True)
     trust.require_all((config := sources.resolve()).as_dict())
     with sources.blaming_stored():
-        _require_room(config)
+        _require_room(config, machines)
     return config
 
 
-def settle(system_class: type[System[C]], sources: Sources[C], checkpoint: Checkpoint | None) -> C:
+def settle(
+    system_class: type[System[C]], sources: Sources[C], checkpoint: Checkpoint | None, cluster: Cluster | None = None
+) -> C:
     """The settings that a system is built with: resolved, derived and then configured. It says what was derived."""
     resolved = sources.resolve()
+    if cluster:  # Its size may come from a scheduler or a list of hosts, and a system's defaults may follow it.
+        resolved = resolved.replace(num_workers=len(cluster.workers))
     trust.require_all(resolved.as_dict())
     with sources.blaming_stored():
         derived = system_class.derive(resolved, checkpoint, sources)
@@ -84,7 +88,12 @@ def settle(system_class: type[System[C]], sources: Sources[C], checkpoint: Check
 
 
 def restore(
-    system_class: type[System[Any]], sources: Sources[Any], directory: RunDirectory, *, recovering: bool
+    system_class: type[System[Any]],
+    sources: Sources[Any],
+    directory: RunDirectory,
+    cluster: Cluster | None,
+    *,
+    recovering: bool,
 ) -> Restored:
     """Builds the system, and finds what it starts from. A coordinator that replaces a lost one is `recovering`."""
     path, config = directory.path, sources.resolve()
@@ -99,9 +108,9 @@ def restore(
         found.require_state(system_class.state_types)
     stored = found.settings if found and found.command == system_class.name else {}
     sources = sources.over(stored, same_run=own is not None)
-    config = settle(system_class, sources, found)
+    config = settle(system_class, sources, found, cluster)
     with sources.blaming_stored():
-        _require_room(config)
+        _require_room(config, cluster.machines if cluster else 1)
     system = system_class(config)
     groups = system_class.groups(system.config)
     trust.remember(system.config.as_dict())
@@ -170,12 +179,9 @@ def _at_zero(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.replace(step=0, env_steps=0, seconds=0.0, state={})
 
 
-def _require_room(config: TrainingConfig) -> None:
-    if needs := config.memory_needs():
-        cluster = spec.resolve(config)
-        machines = len({worker.host for worker in cluster.workers}) if cluster else 1
-        for what, size in needs.items():
-            limits.require_memory(what, size, machines)
+def _require_room(config: TrainingConfig, machines: int) -> None:
+    for what, size in config.memory_needs().items():
+        limits.require_memory(what, size, machines)
 
 
 def _changes(config: TrainingConfig, own: Checkpoint) -> dict[str, tuple[Any, Any]]:
