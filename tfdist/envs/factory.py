@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import importlib
 import inspect
 import os
@@ -39,9 +38,9 @@ def make_env(
     *,
     num_actions: int | None = None,
     render_mode: str | None = None,
-    prepare: Callable[[gymnasium.Env], gymnasium.Env] | None = None,
     defaults: Mapping[str, Any] | None = None,
     frame_size: tuple[int, int] | None = None,
+    pool_frames: bool = True,
 ) -> gymnasium.Env:
     """The environment with its user's arguments and wrappers, and with tfdist's checks around them.
 
@@ -52,9 +51,9 @@ def make_env(
         num_actions: The number of actions that a trained network expects. Six selects the old Breakout's actions and 18
             any Atari game's full set; any other mismatch is an error.
         render_mode: "human", or "rgb_array", which is dropped for an environment that cannot draw.
-        prepare: Wraps an Atari game in `StandardFrames` of the caller's own, inside the user's wrappers.
         defaults: Arguments for the environment, unless the user's say otherwise.
         frame_size: Asks for an Atari game's `StandardFrames` in this size. `--atari_protocol` alone gives 84 by 84.
+        pool_frames: False leaves the frame skip to the emulator, so that those frames are not max-pooled.
 
     Raises:
         UserError: The id is unknown or retired, its simulator is not installed, or the settings do not fit it.
@@ -63,10 +62,8 @@ def make_env(
     trust.require("env_kwargs", settings.env_kwargs)
     wrappers = [find_callable("env_wrappers", wrapper) for wrapper in settings.env_wrappers]
     arguments = {**(defaults or {}), **settings.env_arguments()}
-    if frame_size or settings.atari_protocol:
-        skip, arguments = atari.frame_by_frame(spec, arguments)
-        size = frame_size or atari.FRAME_SIZE
-        prepare = functools.partial(atari.StandardFrames, skip=skip, size=size, noop_max=settings.noop_max)
+    if frame_size := frame_size or (atari.FRAME_SIZE if settings.atari_protocol else None):
+        skip, arguments = atari.frame_by_frame(spec, arguments) if pool_frames else (1, {"obs_type": "ram"} | arguments)
     joystick = None if wrappers else num_actions  # A wrapper may change the number of actions.
     with _blaming(f"{name} refuses --env_kwargs={settings.env_kwargs}", bool(settings.env_kwargs)):
         if render_mode:
@@ -78,7 +75,7 @@ def make_env(
                 raise UserError(f"{name} draws no images, so there is nothing to show")
         env = _build(spec, joystick, arguments)
     with closing_on_error(env):
-        env = prepare(env) if prepare else env
+        env = atari.StandardFrames(env, skip, frame_size, settings.noop_max) if frame_size else env
         for wrapper_name, wrapper in zip(settings.env_wrappers, wrappers, strict=True):
             with _blaming(f"--env_wrappers: {wrapper_name} cannot wrap {name}"), watchdog.timed("constructor"):
                 env = wrapper(env)
@@ -89,7 +86,7 @@ def make_env(
                 f"the network has {num_actions} actions, but those of {name} are {env.action_space}. "
                 "Name the environment that it was trained on with --env_name, and for UNREAL --env_type."
             )
-        screen = atari.screen_shape(env, spec.kwargs | settings.env_arguments()) if prepare and not wrappers else ()
+        screen = atari.screen_shape(env, spec.kwargs | settings.env_arguments()) if frame_size and not wrappers else ()
         env = Checked(key_order.in_order(env, settings.observation_keys), name, screen)
         env = masks.with_masks_in_info(scores.with_own_score(env), settings.use_action_mask)
         if ":" in getattr(settings, "network", "") and not settings.scale_integers:

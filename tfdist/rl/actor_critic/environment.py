@@ -1,6 +1,5 @@
 """The preprocessing of `ppo` and `a3c`, and the settings that describe an environment's spaces."""
 
-import functools
 from typing import Any, TypeVar
 
 import gymnasium
@@ -132,11 +131,9 @@ def _choose_parts(env: gymnasium.Env, config: ActorCriticConfig) -> list[parts.P
 def _make_atari(config: ActorCriticConfig, arguments: dict[str, Any], render_mode: str | None) -> gymnasium.Env:
     """Grey frames after a random start. Each is the brighter of an action's last two, since sprites flicker."""
     skip, size = arguments.get("frameskip", atari.FRAME_SKIP), (config.image_size, config.image_size)
-    if config.atari_protocol or skip == 1 or (isinstance(skip, int) and config.pool_frames):
-        return make_env(config.env_name, config, render_mode=render_mode, frame_size=size)
-    # The emulator skips frames itself here, so there are no two consecutive ones to pool.
-    unpooled = functools.partial(atari.StandardFrames, skip=1, size=size, noop_max=config.noop_max)
-    return make_env(config.env_name, config, render_mode=render_mode, prepare=unpooled, defaults={"obs_type": "ram"})
+    # A skip that the emulator draws at random cannot be taken over, so such an id has no two frames to pool.
+    pooled = config.atari_protocol or skip == 1 or (isinstance(skip, int) and config.pool_frames)
+    return make_env(config.env_name, config, render_mode=render_mode, frame_size=size, pool_frames=pooled)
 
 
 def _action_bounds(space: gymnasium.Space, env_name: str) -> tuple[tuple[float | None, float | None], ...]:
