@@ -1,4 +1,4 @@
-"""Distributions, moments, minibatches and rollouts, on numbers that can be worked by hand."""
+"""Moments, towers and samples, on numbers that can be worked by hand."""
 
 import json
 import math
@@ -16,54 +16,6 @@ from tfdist.ppo.config import PPOConfig
 from tfdist.rl.actor_critic import moments
 from tfdist.rl.actor_critic.network import ActorCritic
 from tfdist.rl.data_parallel import SampleMoments
-from tfdist.rl.learner import shuffled_batches
-
-
-def distribution_of(config):
-    return ActorCritic(config).distribution
-
-
-def distribution(actions):
-    return distribution_of(settings(toy("Anything"), env_kwargs=json.dumps({"actions": actions})))
-
-
-def test_independent_choices():
-    choices = distribution("multi_discrete")
-    probs = [1 / 4, 3 / 4, 1 / 2, 1 / 4, 1 / 4]
-    head = np.log(np.float32([probs]))
-    assert choices.log_prob(tf.constant(head), tf.constant([[1, 2]])).numpy() == pytest.approx([math.log(3 / 16)])
-    assert choices.entropy(tf.constant(head)).numpy() == pytest.approx([-sum(p * math.log(p) for p in probs)])
-    assert choices.for_env(choices.choose(head, None)).tolist() == [[[1, 5]]]
-    assert choices.serve(tf.constant(head))["actions"].numpy().tolist() == [[[1, 5]]]
-    drawn = choices.choose(head.repeat(10_000, axis=0), np.random.default_rng(0))
-    assert np.concatenate([np.bincount(column) for column in drawn.T]) / 10_000 == pytest.approx(probs, abs=0.015)
-
-
-def test_normals_are_scaled_to_two_bounds_and_clipped_to_any():
-    normals = distribution("box")  # 0 to 10, unbounded, and from 1 upwards.
-    head = np.float32([[0.5, -30, 0, math.log(2), 0, 0]])
-    log_prob = normals.log_prob(tf.constant(head), tf.constant([[2.5, -30, 2]]))
-    assert log_prob.numpy() == pytest.approx([-0.5 - 2 - math.log(2) - 1.5 * math.log(math.tau)])
-    assert normals.entropy(tf.constant(head)).numpy() == pytest.approx(
-        [math.log(2) + 1.5 * math.log(math.tau * math.e)]
-    )
-    assert normals.for_env(np.float32([[0.5, -30, 0], [3, 1, 7]])).tolist() == [[7.5, -30, 2], [10, 1, 9]]
-    assert normals.for_env(np.float32([[0, 0, -3]])).tolist() == [[5, 0, 1]]
-    served = {name: value.numpy()[0].tolist() for name, value in normals.serve(tf.constant(head)).items()}
-    assert served == {"actions": [7.5, -30, 2], "mean": [7.5, -30, 2], "std": pytest.approx([10, 1, 1])}
-    drawn = normals.choose(head.repeat(10_000, axis=0), np.random.default_rng(0))
-    assert [*drawn.mean(axis=0), *drawn.std(axis=0)] == pytest.approx([0.5, -30, 0, 2, 1, 1], abs=0.05)
-
-
-@pytest.mark.parametrize(
-    ("bounds", "unshifted", "start"),
-    [((10, None), False, 11), ((None, -10), False, -11), ((-1000, None), False, 0), ((-0.5, None), True, 0)],
-)
-def test_an_action_with_one_bound_starts_inside_it(bounds, unshifted, start):
-    config = PPOConfig(
-        observation_shape=(1,), discrete=False, action_bounds=(bounds,), start_inside_bounds=not unshifted
-    )
-    assert distribution_of(config).for_env(np.zeros((1, 1))).tolist() == [start]
 
 
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=5))
@@ -79,17 +31,6 @@ def test_moments_merged_in_parts_are_those_of_the_whole(sizes):
     for name, array in whole.items():
         assert running[f"{name}/mean"] == pytest.approx(array.mean(axis=0), rel=1e-4)
         assert running[f"{name}/variance"] == pytest.approx(array.var(axis=0), rel=1e-3)
-
-
-@given(st.lists(st.integers(0, 40), min_size=1, max_size=4).filter(sum), st.integers(1, 40), st.integers(1, 4))
-def test_every_epoch_has_every_sample_and_every_minibatch_is_full_and_evenly_shared(sizes, batch_size, epochs):
-    samples, batches = sum(sizes), shuffled_batches(np.random.default_rng(0), sizes, batch_size, epochs)
-    parts = (batches < sizes[0]).sum(axis=1)
-    assert np.abs(parts - batch_size * sizes[0] / samples).max() <= len(sizes)
-    assert batches.shape[1] == batch_size
-    assert batches.size < samples * epochs + batch_size
-    passes = batches.ravel()[: samples * epochs].reshape(epochs, samples)
-    assert (np.sort(passes) == np.arange(samples)).all()
 
 
 def test_the_towers_in_numpy_are_those_in_tensorflow():

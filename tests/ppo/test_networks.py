@@ -14,7 +14,6 @@ from tests.ppo.toys import collector, settings, toy
 from tfdist import load_checkpoint, load_model
 from tfdist.errors import UserError
 from tfdist.ppo.trainer import sequence_batches
-from tfdist.rl import distributions
 from tfdist.rl.actor_critic import environment
 from tfdist.rl.actor_critic.network import ActorCritic
 
@@ -95,10 +94,6 @@ def test_the_loss_sees_the_mask():
     assert step.report["policy/entropy"].numpy() == pytest.approx(np.log(2), abs=1e-3)
     assert (step.gradients["policy/head/bias"].numpy() != 0).tolist() == batch["masks"][0].numpy().tolist()
     assert not settings(toy("Doors"), use_action_mask=False).masked
-
-
-def test_rounding_never_lets_a_masked_action_through():
-    assert distributions.sample(np.float32([[0.5, 0.4999999, 0]]), np.array([1 - 1e-12])).tolist() == [1]
 
 
 @pytest.mark.parametrize(

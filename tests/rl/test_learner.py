@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tfdist import SGD, Group, nn, rl
 from tfdist.cluster.replica import Replica
+from tfdist.rl.learner import shuffled_batches
 
 BATCH = {"a": np.float32([[3]]), "b": np.float32([[4]])}
 
@@ -82,3 +85,14 @@ def test_the_activations_of_acting_only_serve_the_observations_that_gave_them():
     assert (replicas[0].weights.numpy() < 0).all()
     with pytest.raises(ValueError, match="nothing has been kept"):  # Those activations were of the old weights.
         reusing.update({}, 0.001, acted)
+
+
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=4).filter(sum), st.integers(1, 40), st.integers(1, 4))
+def test_every_epoch_has_every_sample_and_every_minibatch_is_full_and_evenly_shared(sizes, batch_size, epochs):
+    samples, batches = sum(sizes), shuffled_batches(np.random.default_rng(0), sizes, batch_size, epochs)
+    parts = (batches < sizes[0]).sum(axis=1)
+    assert np.abs(parts - batch_size * sizes[0] / samples).max() <= len(sizes)
+    assert batches.shape[1] == batch_size
+    assert batches.size < samples * epochs + batch_size
+    passes = batches.ravel()[: samples * epochs].reshape(epochs, samples)
+    assert (np.sort(passes) == np.arange(samples)).all()

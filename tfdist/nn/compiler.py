@@ -20,7 +20,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.nn.layout import Arrays, aligned_empty
-from tfdist.nn.network import Layer, Network, substituting
+from tfdist.nn.network import Layer, Network, substituting, with_substitutes
 
 Activations = dict[int, list[np.ndarray]]  # By the index of a layer, its output in each call.
 
@@ -186,7 +186,7 @@ class Compiler:
         substitutes = {layer: kernel.on_arrays for layer, kernel in self._kernels.items()}
         if keep and not self.xla:
             substitutes = {layer: functools.partial(keeping, index) for index, layer in enumerate(self._layers)}
-        return Predictor(substituting(substitutes)(function), weights, kept if keep else None)
+        return Predictor(with_substitutes(substitutes, function), weights, kept if keep else None)
 
     def reusing(self, activations: Mapping[int, tf.Tensor]) -> contextlib.AbstractContextManager[None]:
         """Inside the block, layers return these outputs instead of computing them. Gradients are unaffected.

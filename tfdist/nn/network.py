@@ -137,3 +137,16 @@ def substituting(substitutes: Substitutes) -> Iterator[None]:
         yield
     finally:
         _substitutes.reset(token)
+
+
+def with_substitutes(substitutes: Substitutes, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` under `substituting`, without the cost of a context manager, which acting would pay at every step."""
+
+    def call(*arguments: Any) -> Any:
+        token = _substitutes.set(substitutes)
+        try:
+            return function(*arguments)
+        finally:
+            _substitutes.reset(token)
+
+    return call

@@ -141,14 +141,16 @@ class Collector:
             decisions.append(decision)
             results.append(result)
             valid.append(going)
-            if np.count_nonzero(result.terminated) or np.count_nonzero(result.truncated):
-                ended = (result.terminated | result.truncated) & going
-                if len(cut_off := rows[ended & ~result.terminated]):
-                    finals.append(self._observe(cut_off))
+            # `count_nonzero` is several times quicker than `any` on a few rows, and this runs at every step.
+            if is_any_cut_off := np.count_nonzero(result.truncated):
+                cut_off = rows[result.truncated & ~result.terminated & going]
+                finals += [self._observe(cut_off)] if len(cut_off) else []
+            if is_any_cut_off or np.count_nonzero(result.terminated):
+                ended = result.terminated | result.truncated
                 if until_end:
                     going, some_have_stopped = going & ~ended, True
                 else:
-                    episodes += self.reset(rows[ended])
+                    episodes += self._reset(rows[ended])
             seen.append(self._observe(rows))
             if some_have_stopped and not going.any():
                 break
@@ -178,8 +180,11 @@ class Collector:
 
     def reset(self, rows: Sequence[int] | np.ndarray | None = None) -> list[Episode]:
         """Begins a new episode with an empty memory in each row, and returns the games that this ends."""
-        rows = self._resolve(rows)
-        self._state[rows] = 0
+        return self._reset(self._resolve(rows))
+
+    def _reset(self, rows: np.ndarray) -> list[Episode]:
+        if self._state_size:
+            self._state[rows] = 0
         return self.envs.reset(rows)
 
     def _resolve(self, rows: Sequence[int] | np.ndarray | None) -> np.ndarray:

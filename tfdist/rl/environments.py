@@ -169,8 +169,8 @@ class EnvList(BatchedEnv):
         return observations, stack_masks(masks)
 
     def step(self, actions: np.ndarray, rows: np.ndarray) -> StepResult:
+        # A single choice goes as a plain int, and any other action in its space's own type.
         space, count = self._action_space, len(rows)
-        # A plain int is the quickest for an environment to check.
         commands = actions.tolist() if isinstance(space, gymnasium.spaces.Discrete) else actions.astype(space.dtype)
         rewards, scores = np.zeros(count), np.zeros(count)
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
