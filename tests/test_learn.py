@@ -98,6 +98,7 @@ def test_an_environment_goes_by_its_class_or_function():
     [
         (["pop"], {}, "Did you mean ppo"),
         (["evaluate"], {}, "the trainers are"),
+        ([Coin], {}, "subclasses of System"),
         (["ppo", Coin()], {}, "write a function"),
         (["ppo", "CartPol-v1"], {"num_workers": 0}, "Did you mean CartPole-v1"),
         (["dl2", Coin], {}, "takes no environment"),
@@ -139,7 +140,7 @@ def test_every_trainer_returns_a_model_and_starts_from_one(trainer, env, keyword
 SCRIPT = """
 import json, sys
 
-import gymnasium, keras, tensorflow as tf
+import gymnasium, tensorflow as tf
 from absl import flags
 
 import tfdist
@@ -160,13 +161,15 @@ class Returns(tfdist.Hook):
         self.latest, self.session = report.scalars["episode/return"], session
 
 
-def torso(space):
-    return keras.Sequential([keras.Input(space.shape), keras.layers.Dense(3)])
+class MyPPO(tfdist.PPO):
+    def loss(self, batch, new):
+        loss, scalars = super().loss(batch, new)
+        return loss, scalars | {"train/mine": tf.constant(3.0)}
 
 
 gymnasium.register("Flagged-v0", "__main__:Flagged")
 hook, settings = Returns(), TINY | {"num_workers": 1, "total_steps": 1e9, "run_dir": "run"}
-model = tfdist.learn("ppo", lambda: gymnasium.make("Flagged-v0"), hooks=[hook], **settings)
+model = tfdist.learn(MyPPO, lambda: gymnasium.make("Flagged-v0"), hooks=[hook], **settings)
 action = int(model.predict([[0, 0]])["actions"][0])
 print("RESULT", json.dumps([hook.latest, model.checkpoint.step > 0, action in (0, 1)]))
 try:
@@ -185,4 +188,5 @@ def test_a_script_without_a_guard_trains_its_own_objects_on_a_cluster_until_ctrl
         assert process.wait() == 0, process.output
     assert process.output.count("STARTED") == 1
     assert f"RESULT {json.dumps([7.0, True, True])}" in process.output
+    assert helpers.metrics("run")[0]["train/mine"] == 3
     assert re.search(r"REFUSED __main__:lambda-env-\w+ must give a gymnasium.Env", process.output)

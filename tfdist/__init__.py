@@ -30,7 +30,7 @@ _PUBLIC = {
     "tfdist.cluster.groups": ["Group"],
     "tfdist.cluster.worker": ["Worker", "WorkerContext"],
     "tfdist.errors": ["TfdistError", "UserError"],
-    "tfdist.learning": ["learn"],
+    "tfdist.python_api": ["learn"],
     "tfdist.nn.optimizers": ["SGD", "Adagrad", "Adam", "Momentum", "RMSProp"],
     "tfdist.nn.layers": ["Dense"],
     "tfdist.nn.network": ["Network"],

@@ -34,15 +34,16 @@ def test_an_extra_layer_is_refused_by_name(name, tmp_path):
     extra = "policy_net/extra/W"
     save(prefix, runs.read_bundle(prefix) | {extra: np.ones((2, 3), np.float32)})
     with pytest.raises(UserError, match=rf"{extra} \[2, 3\].*--ignore_unused"):
-        load_model(prefix)
-    assert load_model(prefix, ignore_unused=True).system
+        load_model(prefix, **run.code)
+    assert load_model(prefix, ignore_unused=True, **run.code).system
     for argv in (
-        ["evaluate", prefix],
-        ["export", prefix, tmp_path / "out"],
+        ["evaluate", prefix, *run.code_flags],
+        ["export", prefix, tmp_path / "out", *run.code_flags],
         [run.command, *run.argv, f"--run_dir={run_dir}"],
     ):
         assert extra in tfdist(*argv, status=2).err
-    assert extra in tfdist("inspect", prefix, "--json").json()["problem"]
+    if "network" not in run.code:  # inspect imports nothing, so it cannot know which weights a torso uses.
+        assert extra in tfdist("inspect", prefix, "--json").json()["problem"]
     assert "system" in tfdist("inspect", prefix, "--json", "--ignore_unused").json()
 
 
@@ -120,7 +121,7 @@ def test_inspect_says_what_a_file_nearly_is(tmp_path):
         facts = tfdist(
             "inspect", save(tmp_path / "odd", arrays | {f"{LAYER}/weights": np.ones(shape)}), "--json"
         ).json()
-        assert facts["nearly"] == "ppo" and len(facts["variables"]) == len(arrays) and LAYER in facts["problem"]
+        assert facts["nearly"] == "thought_sc2" and len(facts["variables"]) == len(arrays) and LAYER in facts["problem"]
 
     prefix = save_with_tf1(tmp_path / "part" / "mini", arrays)
     prefix.with_suffix(".data-00000-of-00001").unlink()

@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from tests.helpers import metrics, tfdist
-from tests.toy import Config
+from tests.toy import Config, Toy
 from tests.training.test_loop import Terminate, train
 from tfdist import checkpoint
+from tfdist import learn as tfdist_learn
+from tfdist.checkpoint import writer
 from tfdist.ppo.config import PPOConfig
 from tfdist.tools.compare import interquartile_mean
 from tfdist.training.hooks import history
@@ -101,7 +103,7 @@ def test_only_runs_of_one_experiment_are_pooled(tmp_path, monkeypatch):
     run("tuned", seed=8)
     run("tuned_too", init_from=f"{tmp_path}/runs/fresh/model.ckpt-0")
     run("changed", Terminate(), units=1, seed=9)
-    run("changed", units=4, seed=9)
+    tfdist_learn(Toy, run_dir="runs/changed", units=4, num_workers=0, num_threads=2)  # 4 is the default, and is meant.
     run("grown", Terminate(), num_threads=1, seed=10)
     run("grown", seed=10)
     monkeypatch.setattr(Config, "default_workers", lambda _: 3)
@@ -116,14 +118,16 @@ def test_only_runs_of_one_experiment_are_pooled(tmp_path, monkeypatch):
     }
     assert labels("runs", "--tag=count") == expected
 
-    for index in Path().glob("runs/*/*.index"):  # As a release that kept no history wrote them.
+    monkeypatch.setattr(writer, "VERSION", 1)  # It has no history.
+    for index in Path().glob("runs/*/*.index"):
         stored = checkpoint.load(index)
         checkpoint.write(stored.replace(state={key: x for key, x in stored.state.items() if key != history.KEY}))
     found = labels(*(f"runs/{name}" for name in ("fresh", "default", "tuned", "changed", "larger")), "--tag=count")
     assert sorted(found.values()) == [["changed"], ["fresh", "default"], ["larger"], ["tuned"]]
 
 
-def test_runs_without_a_history_are_told_apart_by_their_budgets_and_spaces(tmp_path):
+def test_runs_without_a_history_are_told_apart_by_their_budgets_and_spaces(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "VERSION", 1)
     for name, (step, shape) in {"a": (1000, [4]), "b": (1000, [4]), "c": (1000, [6]), "d": (999, [4])}.items():
         settings = {"env_name": "__main__:lambda-env", "total_steps": 1000, "observation_shape": shape}
         write_run(tmp_path / name, 1, step=step, env_kwargs=f'{{"x": 1,{" " * ord(name)}"y": 2}}', **settings)

@@ -1,4 +1,4 @@
-"""What a checkpoint holds."""
+"""What a checkpoint holds: its variables, and a header of JSON whose shape is checked once, as it is read."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from tfdist import json_values
 from tfdist.checkpoint import names
-from tfdist.checkpoint.header import FIELDS, require_types
 from tfdist.console import log
 from tfdist.errors import UserError
 
@@ -19,6 +19,36 @@ VERSION = 2
 VERSION_KEY = "tfdist/format_version"
 HEADER_KEY = "tfdist/header"
 _LISTED = 8
+
+_FIELDS: dict[str, Any] = {
+    "command": str | None,
+    "settings": dict[str, Any],
+    "step": int,
+    "env_steps": int,
+    "seconds": float,
+    "state": dict[str, Any],
+}
+_COUNTERS = ("step", "env_steps", "seconds")
+_LARGEST_COUNT = 2**62  # TensorBoard's steps have 64 bits.
+
+# The entries of the state that the runtime reads back. A system declares its own as `state_types`.
+_CHECKPOINT_ENTRY: Any = {"name": str, "keep": bool, "sidecars": list[str]}
+_RUN_STATE: dict[str, Any] = {
+    "tfdist/run": str,
+    "tfdist/texts": list[str],
+    "tfdist/events": tuple[str, int],
+    "tfdist/launch": tuple[Any, int],
+    "tfdist/saved": list[_CHECKPOINT_ENTRY],
+    "tfdist/history": {
+        "origin": str,
+        "origin_id": str,
+        "workers": int | None,
+        "last_step": int | None,
+        "changes": list[tuple[int, str, Any, Any]] | None,
+        "finished": bool | None,
+    },
+    "eval/best": list[float],
+}
 
 
 class UnusedWeightsError(UserError):
@@ -40,7 +70,7 @@ class Checkpoint:
         state: The session's `state`: whatever else the system and its hooks need to go on.
         renamed: Whether `--rename` has been applied to `arrays`.
         ignore_unused: This reading of it may leave weights out.
-        spare: A pattern for the start of those names that its system is known to do without.
+        spare: A regular expression for the start of the names that its system may leave unused.
     """
 
     path: Path
@@ -61,17 +91,17 @@ class Checkpoint:
 
     def header(self) -> dict[str, Any]:
         """What is stored as JSON beside the variables."""
-        return {name: getattr(self, name) for name in FIELDS}
+        return {name: getattr(self, name) for name in _FIELDS}
 
     def require_state(self, types: Mapping[str, Any]) -> None:
         """Raises `UserError` if an entry of the state is not of the type that its reader relies on."""
         try:
-            require_types(self.state, types)
+            _require_types(self.state, types)
         except ValueError as error:
             raise UserError(f"the checkpoint {self.path} has no valid {HEADER_KEY} ({error})") from None
 
     def read_as(self, rename: names.Rename, ignore_unused: bool) -> Self:
-        """As the flags of those names say. A checkpoint is renamed only once."""
+        """Applies `--rename` and `--ignore_unused`. A checkpoint that has been renamed is not renamed again."""
         checkpoint = self.replace(ignore_unused=ignore_unused or self.ignore_unused)
         if self.renamed or not (pairs := names.pairs_of(rename)):
             return checkpoint
@@ -116,9 +146,37 @@ class Checkpoint:
         log.warning(problem)
 
     def rename_hint(self, wanted: names.Shapes) -> str:
-        """A sentence, after a space, with the `--rename` that gives the wanted names and shapes. Or nothing."""
+        """A sentence to append to an error, if some `--rename` gives the wanted names and shapes."""
         rename = names.suggest_rename(self.arrays, wanted, self.spare)
         return f" The shapes match under other names: try --rename={shlex.quote(rename)}" if rename else ""
+
+
+def parse_header(text: Any) -> dict[str, Any]:
+    """The header's fields. The types of the settings are checked by the class that takes them.
+
+    Raises:
+        ValueError: Says what is of the wrong shape.
+    """
+    if not isinstance(text, str | bytes):
+        raise ValueError("it is not text")
+    header = json_values.parse(text)
+    if not isinstance(header, dict) or header.keys() != _FIELDS.keys():
+        raise ValueError(f"it must be an object of {', '.join(_FIELDS)}")
+    _require_types(header, _FIELDS)
+    _require_types(header["state"], _RUN_STATE)
+    for name in _COUNTERS:
+        if not 0 <= header[name] <= _LARGEST_COUNT:
+            raise ValueError(f"{name} cannot be {json_values.excerpt(header[name])}")
+    return header | {"step": int(header["step"]), "env_steps": int(header["env_steps"])}
+
+
+def _require_types(values: Mapping[str, Any], annotations: Mapping[str, Any]) -> None:
+    """Raises `ValueError` for a value that is not of its annotated type."""
+    for name, value in values.items():
+        try:
+            json_values.as_type(value, annotations.get(name, Any))
+        except ValueError:
+            raise ValueError(f"{name} cannot be {json_values.excerpt(value)}") from None
 
 
 def _listed(items: list[str]) -> str:

@@ -21,7 +21,7 @@ _MAX_SUGGESTED = 8
 
 
 def unused_weights(arrays: Mapping[str, np.ndarray], wanted: Collection[str], spare: str = "") -> list[str]:
-    """What is left over, apart from optimiser state, counters, and names that begin with the pattern `spare`."""
+    """The unwanted arrays, apart from optimiser state, counters, and names that begin with the pattern `spare`."""
     scopes = {name.split("/")[0] for name in wanted}
     return [
         name
@@ -35,7 +35,7 @@ def unused_weights(arrays: Mapping[str, np.ndarray], wanted: Collection[str], sp
 
 
 def pairs_of(rename: Rename) -> dict[str, str]:
-    """From `OLD=NEW,...`, its items, or a mapping."""
+    """Each old prefix with its new one, from the text `OLD=NEW,...`, a list of such items, or a mapping."""
     if isinstance(rename, Mapping):
         rename = [f"{old}={new}" for old, new in rename.items()]
     pairs = {}
@@ -48,7 +48,7 @@ def pairs_of(rename: Rename) -> dict[str, str]:
 
 
 def is_under(name: str, scope: str) -> bool:
-    """Whether `scope` is the name, or whole parts at its start."""
+    """Whether `name` is `scope` or lies in it. The empty scope holds every name."""
     return not scope or f"{name}/".startswith(f"{scope}/")
 
 
@@ -65,7 +65,8 @@ def renamed(items: Mapping[str, T], pairs: Mapping[str, str]) -> dict[str, T]:
     sources: dict[str, str] = {}
     for name in items:
         target = translate(name)
-        if _OPTIMIZER_STATE.search(name):  # A slot that was made in a scope has its variable's whole name inside.
+        # TF1 names a slot that was made inside a scope `scope/variable/Adam`, so its middle needs renaming too.
+        if _OPTIMIZER_STATE.search(name):
             variable = next((other for other in items if "/" in other and f"/{other}/" in target), None)
             target = target.replace(f"/{variable}/", f"/{translate(variable)}/") if variable else target
         if sources.setdefault(target, name) != name:
@@ -86,7 +87,8 @@ def suggest_rename(arrays: Mapping[str, np.ndarray], wanted: Shapes, spare: str 
         source = max(fitting, key=lambda name: _likeness(name, missing[0]))
         for shared in range(_shared_parts(source, missing[0]), -1, -1):
             old, new = ("/".join(name.split("/")[: -shared or None]) for name in (source, missing[0]))
-            if not any(is_under(name, old) for name in wanted if name in arrays):  # Or it would move what is in place.
+            # Take the shortest prefix that moves no variable which has the right name already.
+            if not any(is_under(name, old) for name in wanted if name in arrays):
                 break
         pairs[old] = new
         try:
@@ -109,5 +111,5 @@ def _shared_parts(first: str, second: str) -> int:
 
 
 def _likeness(name: str, wanted: str) -> tuple[int, bool, float]:
-    is_copy = bool(re.match(r"\w+_\d+/", name))  # As a thread's own network is named.
+    is_copy = bool(re.match(r"\w+_\d+/", name))  # Such as net_3/, which is one thread's copy of the network.
     return _shared_parts(name, wanted), not is_copy, difflib.SequenceMatcher(None, name, wanted).ratio()

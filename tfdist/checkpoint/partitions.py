@@ -72,7 +72,7 @@ def in_order_of_ids(prefix: Path, reader: Any, arrays: Mapping[str, np.ndarray],
 
 
 def _choices(strategy: Strategy) -> dict[str, str]:
-    """By variable. The empty name stands for all that have no entry."""
+    """The strategy that the user chose for each variable. The empty name stands for all that have no entry."""
     if isinstance(strategy, Mapping):
         strategy = [f"{name}={order}" for name, order in strategy.items()]
     choices = {}
@@ -104,7 +104,7 @@ def _variable_of(name: str, partitioned: Iterable[str], arrays: Mapping[str, np.
 
 
 def _guess(name: str, rank: int) -> str:
-    """A table is what is named like one, or a matrix that is not named like a layer's."""
+    """A variable counts as a looked-up table if it is named like one, or is a matrix not named like a layer's."""
     words, last = (re.findall("[a-z]+", part.lower()) for part in (name, name.rpartition("/")[2]))
     is_table = any(map(_TABLE_WORDS.fullmatch, words)) or (rank == 2 and not _LAYER_WORDS.intersection(last))
     return "mod" if is_table and not _SURELY_IN_ORDER.search(name) else "div"

@@ -43,7 +43,7 @@ def in_directory(directory: Path) -> list[Path]:
     prefixes = {name.removesuffix(".index") for name in names if name.endswith(".index")}
     prefixes |= {name for name in names if not _SUFFIX.search(name) and _is_v1(directory / name)}
     named = named_by_state_file(directory)
-    if not prefixes:  # What is left of one, so that the reader can say what is missing.
+    if not prefixes:  # Name the remains of a checkpoint, so that the reader can say which file is missing.
         prefixes = {_SUFFIX.sub("", name) for name in names if _SUFFIX.search(name)} | (names & {named})
 
     def rank(name: str) -> tuple[object, ...]:
@@ -84,7 +84,7 @@ def _below(top: Path) -> list[Path]:
 
 
 def named_by_state_file(directory: Path) -> str | None:
-    """Only the last part of the stored path counts: the folder may have been moved or copied."""
+    """The newest checkpoint according to TF1's state file. Only its name counts, since the folder may have moved."""
     try:
         with (directory / STATE_FILE).open(encoding="utf-8-sig", errors="replace") as file:
             text = file.read(_STATE_CHARACTERS)

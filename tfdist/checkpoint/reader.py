@@ -1,4 +1,4 @@
-"""Reading V1 and V2 checkpoints."""
+"""Reads checkpoints in TensorFlow's file formats V1 and V2, whether tfdist or an original wrote them."""
 
 import contextlib
 import os
@@ -11,8 +11,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from tfdist.checkpoint import migrations, partitions, paths, writer
-from tfdist.checkpoint.format import HEADER_KEY, VERSION, VERSION_KEY, Checkpoint
-from tfdist.checkpoint.header import parse_header
+from tfdist.checkpoint.format import HEADER_KEY, VERSION, VERSION_KEY, Checkpoint, parse_header
 from tfdist.checkpoint.names import Rename
 from tfdist.console import log
 from tfdist.errors import UserError
@@ -73,7 +72,7 @@ def by_age(numbered: Sequence[Path]) -> list[Path]:
 
 
 def read_header(prefix: Path) -> dict[str, Any]:
-    """Only the header. It is empty unless tfdist wrote the checkpoint, and that part of it is whole."""
+    """Only the header. It is empty if an original wrote the checkpoint, or if the header is damaged."""
     with contextlib.suppress(OSError, HeaderError, *_READ_ERRORS):
         writer.finish_interrupted(prefix.parent)
         with writer.plain_path(prefix.parent) as directory:
@@ -132,7 +131,7 @@ def _header(prefix: Path, arrays: Mapping[str, np.ndarray]) -> dict[str, Any]:
     version = arrays[VERSION_KEY]
     if version.shape or version.dtype.kind != "i" or version < 1:
         raise HeaderError(f"the checkpoint {prefix} has no valid {VERSION_KEY}")
-    if version > VERSION:  # It is not damaged, so nothing may fall back to an older one and write over it.
+    if version > VERSION:  # This is no `DamagedError`, or a resume would fall back to an older checkpoint.
         raise UserError(f"{prefix} is in format {version}, and this tfdist reads up to {VERSION}: upgrade tfdist")
     try:
         return migrations.upgraded(parse_header(arrays.get(HEADER_KEY, np.array(None)).item()), int(version))

@@ -1,4 +1,4 @@
-"""Writing checkpoints and small files so that a kill or a full disk leaves the previous version whole."""
+"""Writes checkpoints and small files, so that a kill or a full disk leaves the previous version whole."""
 
 import contextlib
 import json
@@ -24,7 +24,8 @@ def write(checkpoint: Checkpoint) -> None:
     """Writes a V2 bundle at `checkpoint.path`.
 
     Both files are completed in a staging folder, then moved: the data, and last the index, by which a checkpoint is
-    found. If an older checkpoint of the same name loses its data in between, `finish_interrupted` moves the index.
+    found. A kill between the two moves would pair new data with the old index of the same name, so every reader first
+    calls `finish_interrupted`.
     """
     prefix = checkpoint.path
     header = json.dumps(checkpoint.header(), default=lambda value: np.asarray(value).tolist())
@@ -55,10 +56,10 @@ def write(checkpoint: Checkpoint) -> None:
 
 
 def finish_interrupted(directory: Path) -> None:
-    """Moves a staged index after its data."""
+    """Moves into place the index of a checkpoint whose data has been moved already."""
     for index in (directory / _STAGING / "whole").glob(f"*{INDEX}"):
         if not index.with_suffix(DATA).exists():
-            with contextlib.suppress(FileNotFoundError):  # A reader was quicker.
+            with contextlib.suppress(FileNotFoundError):  # Another process has just moved it.
                 index.replace(directory / index.name)
 
 

@@ -216,7 +216,7 @@ def _arithmetic(operation: ast.operator, left: Any, right: Any) -> Any:
 
 
 def _bounded(value: Any) -> Any:
-    """Stops a text or a list that doubles on every line. A list is measured item by item, to stop early."""
+    """Refuses a long text or list, since a file that doubles one on every line would fill the memory."""
     length = 0
     for item in value if isinstance(value, list) else [value]:
         if (length := length + len(str(item)) + 2) > _LONGEST:

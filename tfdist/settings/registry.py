@@ -27,7 +27,7 @@ class SettingFlag(flags.Flag[Any]):
     """The flag of one field. A script that later defines the same name takes it over.
 
     Attributes:
-        parsed: The value that the command line gave. Any other value is the script's doing.
+        parsed: The value that the command line gave. If `value` differs, then the script has assigned to it.
     """
 
     def __init__(self, settings_class: type[Settings], name: str) -> None:
@@ -160,7 +160,7 @@ def script_flags() -> list[flags.Flag[Any]]:
 
 
 def script_arguments() -> Iterator[tuple[str, str]]:
-    """The name and text of each of those that the command line gave. A multi-flag comes once for each value."""
+    """The name and text of each script flag that the command line gave. A multi-flag comes once for each value."""
     for flag in script_flags():
         if not flag.present or flag.value is None:
             continue
@@ -179,7 +179,7 @@ def unused_by(sources: Sources[Any]) -> list[str]:
 
 
 def snapshot() -> dict[str, tuple[Any, int]] | None:
-    """What a process that is not a fork needs to have this one's flags, since it parses nothing."""
+    """The values of the flags, for a spawned child process, which has no command line of its own to parse."""
     if not FLAGS.is_parsed():
         return None
     wanted = set(script_flags())

@@ -1,4 +1,7 @@
-"""Finding runs, and telling which of them are seeds of one experiment. Nothing that a run names is imported."""
+"""For `tfdist compare`: finds runs, and tells which of them are seeds of one experiment.
+
+No code that a run names is imported.
+"""
 
 import collections
 import contextlib
@@ -26,15 +29,13 @@ from tfdist.training.run_directory import EVALUATIONS, METRICS
 _FINAL_SHARE = 0.1
 _LARGEST_VALUE = 1e300  # Sums of them must stay finite.
 _VALIDATIONS = re.compile(r"eval/|validation/|(best_)?val_|Central Val ")
-# A lambda or a closure whose name has no fingerprint of its code, and so may be any.
+# The name of a lambda or a closure without a fingerprint of its code. Different functions may share it.
 _AMBIGUOUS_NAME = re.compile(r"__main__:\w+-(env|network|wrapper\d+)(,|$)")
-# For a run whose history does not say whether it is finished: the flags that count its steps.
-_BUDGETS = ("total_steps", "max_step", "max_time_step", "train_iters", "max_iters", "tot_num_steps")
 _HOLDS_SPACES = re.compile(r"shape|actions?_|_actions|discrete|observation|images|planes")
 
 
 class Trait(NamedTuple):
-    """Something that the runs of an experiment have in common: what is compared, and how a label puts it."""
+    """Something that the runs of one experiment share. Runs are grouped by its `value`, and labelled by its `text`."""
 
     value: str
     text: str
@@ -47,7 +48,7 @@ class Run:
     Attributes:
         env_steps: Those of its newest checkpoint.
         settings: The flags that can change the result, but for the seed.
-        traits: What else can, by a name of its own.
+        traits: What else can change it: the number of workers, the first weights, and changes on a resume.
         curves: By tag, rows of environment steps and a value. A run without an environment has its steps there.
     """
 
@@ -74,7 +75,7 @@ class Run:
 
 
 def find_runs(folders: Sequence[str]) -> list[Run]:
-    """Those at or below the folders. One that cannot be read is left out, with a warning."""
+    """The runs at or below the folders. One that cannot be read is left out, with a warning."""
     found: dict[Path, Path] = {}
     for folder in map(os.path.expanduser, folders):
         if not os.path.isdir(folder):  # noqa: PTH112 (`Path.is_dir` raises for a name that is too long)
@@ -93,7 +94,7 @@ def find_runs(folders: Sequence[str]) -> list[Run]:
 
 
 def grouped(runs: Sequence[Run], tag: str) -> dict[str, list[Run]]:
-    """The experiments, each by a label that has what tells it from the others of its command."""
+    """The runs by experiment. A label names the command, and whatever differs from its other experiments."""
     traits = {run.path: _all_traits(run, tag) for run in runs}
     groups = collections.defaultdict(list)
     for run in runs:
@@ -112,7 +113,7 @@ def grouped(runs: Sequence[Run], tag: str) -> dict[str, list[Run]]:
 
 
 def may_hide_differences(runs: Sequence[Run]) -> bool:
-    """Whether the runs have objects in common by name only."""
+    """Whether the runs may differ in a lambda or a closure, of which they store only the name."""
     return len(runs) > 1 and _has_ambiguous_names(runs[0].settings)
 
 
@@ -145,7 +146,7 @@ def _run_folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
 
 
 def _read_run(path: Path) -> Run:
-    """A flag that is newer than the run has its default. A user's own system is known only by what it stored."""
+    """A flag that a run does not store counts as its default. Every setting of a user's own system counts."""
     header = next(filter(None, map(reader.read_header, paths.in_directory(path))), None)
     if not header or not header["command"]:
         raise UserError("it has no checkpoint to tell its settings")
@@ -175,8 +176,7 @@ def _read_run(path: Path) -> Run:
     if _has_ambiguous_names(settings):
         spaces = {name: value for name, value in values.items() if name not in flags and _HOLDS_SPACES.search(name)}
         traits["its spaces"] = Trait(json.dumps(spaces, sort_keys=True), "")
-    budget = next((values[name] for name in _BUDGETS if model and name in flags), 0)
-    finished = header["step"] >= (budget or 0) if past.finished is None else past.finished
+    finished = bool(past.finished)
     curves = _read_curves(path / METRICS) | _read_curves(path / EVALUATIONS)
     return Run(path, header["command"], int(values["seed"]), header["env_steps"], finished, settings, traits, curves)
 
@@ -204,6 +204,6 @@ def _read_curves(path: Path) -> dict[str, np.ndarray]:
     points = collections.defaultdict(list)
     for counts, values in lines:
         for tag, value in values.items():
-            if isinstance(value, int | float) and abs(value) < _LARGEST_VALUE:  # Which a NaN is not.
+            if isinstance(value, int | float) and abs(value) < _LARGEST_VALUE:  # This is false for NaN too.
                 points[tag].append((counts[axis], value))
     return {tag: np.array(rows, np.float64) for tag, rows in points.items()}

@@ -14,7 +14,7 @@ from tfdist.errors import UserError
 from tfdist.rl.model import Model
 from tfdist.settings import ReadingSettings, Sources, arguments
 from tfdist.systems import TRAINERS
-from tfdist.training import restoring
+from tfdist.training import startup
 from tfdist.training.system import System
 
 ModelClass = type[Model[Any]]
@@ -132,7 +132,7 @@ def checkpoint_for(
     found = load(path, rename=config.rename, ignore_unused=config.ignore_unused, partition_strategy=strategy)
     if found.command not in (None, system.name):
         raise UserError(f"{found.path} is a checkpoint of {found.command}, not of {system.name}")
-    settings = restoring.settle(system, sources.over(found.settings, same_run=True), found)
-    weights, slots = restoring.initial_values(system.groups(settings))
-    restored = restoring.fitted(system(settings), weights, slots, found, resuming=found.command is not None)
+    settings = startup.settle(system, sources.over(found.settings, same_run=True), found)
+    weights, slots = startup.initial_values(system.groups(settings))
+    restored = startup.fitted(system(settings), weights, slots, found, resuming=found.command is not None)
     return restored.replace(arrays={name: restored.arrays[name] for name in weights}, settings=settings.as_dict())
