@@ -29,9 +29,9 @@ def profile(updates: int) -> dict[str, Any]:
     from tfdist.nn.compiler import Predictor
     from tfdist.rl.learner import Learner
     from tfdist.settings import Sources
-    from tfdist.training import restoring
+    from tfdist.training import startup
 
-    config = restoring.settle(AsyncQ, Sources(AsyncQ.config_class, {"ep_start": 0.1, "ep_end": 0.1}), None)
+    config = startup.settle(AsyncQ, Sources(AsyncQ.config_class, {"ep_start": 0.1, "ep_end": 0.1}), None)
     worker = profiling.lone_worker(AsyncQ, config)
     parts = {
         "simulator": [(ale_py.AtariEnv, "step"), (ale_py.AtariEnv, "reset")],

@@ -41,9 +41,9 @@ def tfdist(*argv, status=0):
 
 def settled(system, **flags):
     """The settings that a new run of the system has with these flags."""
-    from tfdist.training import restoring
+    from tfdist.training import startup
 
-    return restoring.settle(system, arguments.from_keywords(system.config_class, system.name, flags), None)
+    return startup.settle(system, arguments.from_keywords(system.config_class, system.name, flags), None)
 
 
 def without_workers():

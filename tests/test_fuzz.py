@@ -15,7 +15,7 @@ from tests.scheduler.test_logs import sacct
 from tests.settings import test_constants
 from tfdist import TrainingConfig, UserError
 from tfdist.checkpoint import paths, writer
-from tfdist.checkpoint.header import parse_header
+from tfdist.checkpoint.format import parse_header
 from tfdist.cluster import spec
 from tfdist.dl2.config import DL2Config
 from tfdist.dl2.simulator.speed_file import read_speed_file

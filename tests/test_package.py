@@ -23,7 +23,7 @@ LAYERS = [
     {"dl2_commands"},
     {"systems"},
     {"tools"},
-    {"cli", "learning"},
+    {"cli", "python_api"},
     {"__init__", "__main__"},
 ]
 

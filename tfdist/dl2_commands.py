@@ -35,13 +35,13 @@ def train(sources: Sources[DL2Flags], hooks: Sequence[Hook] = ()) -> None:
     """Trains on the simulator that the flags or the run's folder name, or serves as one task of a cluster that does."""
     from tfdist.dl2.trainer import DL2
     from tfdist.scheduler.trainer import SchedulerTrainer
-    from tfdist.training import restoring
+    from tfdist.training import startup
     from tfdist.training.train import train as train_system
 
     flags = sources.resolve()
     if flags.eval_every:
         raise UserError("dl2 evaluates on its validation traces and keeps `best` by itself: use --val_interval")
-    stored = restoring.stored_settings(DL2.name, flags)
+    stored = startup.stored_settings(DL2.name, flags)
     if flags.general_cluster or flags.workload is not None or stored.get("general_cluster"):
         _refuse(flags, SchedulerConfig, "is for the original's simulator, and has no effect on the general cluster.")
         train_system(SchedulerTrainer, sources.for_class(SchedulerConfig), hooks=hooks)

@@ -18,7 +18,7 @@ from tfdist.rl.collector import Collector, Decision
 from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.environments import EnvList
 from tfdist.settings import Sources
-from tfdist.training import restoring
+from tfdist.training import startup
 
 RGB = np.full((30, 40, 3), (200, 72, 72), np.uint8)  # Its grey is 99.
 SCREEN = spaces.Box(0, 255, RGB.shape, np.uint8)
@@ -94,7 +94,7 @@ def test_defaults_suit_the_environment(flags, frame_shape, history_length, rando
 
 def test_a_stored_run_keeps_its_clipping_and_its_defects():
     stored = AsyncQConfig(env_name="CartPole-v1", corrected=False).as_dict()
-    config = restoring.settle(AsyncQ, Sources(AsyncQConfig).over(stored, same_run=True), None)
+    config = startup.settle(AsyncQ, Sources(AsyncQConfig).over(stored, same_run=True), None)
     assert (config.min_reward, config.max_reward, config.corrected) == (-1, 1, False)
 
 

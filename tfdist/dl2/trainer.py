@@ -44,7 +44,6 @@ class DL2(ModelSystem[DL2Config]):
     worker_class = DL2Worker
     summary_secs = 0.0  # Each exchange has a line of its own, so that no figure is averaged into a later one.
     state_types = ModelSystem.state_types | {
-        "recent_returns": list[Any],  # Released runs on the general cluster have a list for each step.
         "validation_jct": float,
         **dict.fromkeys(["SL_episodes", "RL_episodes"], int),
         "dl2_log_lengths": dict[str, int],

@@ -47,8 +47,7 @@ class SchedulerTrainer(ModelSystem[SchedulerConfig]):
     model_class = SchedulerModel
     worker_class = SchedulerWorker
     summary_secs = 0.0  # Each step has a line of its own, so that no figure is averaged into a later one.
-    # In released runs, `recent_returns` holds a list for each step.
-    state_types = ModelSystem.state_types | {"recent_returns": list[Any], "validation_jct": float}
+    state_types = ModelSystem.state_types | {"validation_jct": float}
 
     def __init__(self, config: SchedulerConfig) -> None:
         super().__init__(config)

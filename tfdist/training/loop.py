@@ -22,11 +22,10 @@ from tfdist.console import log, show, surviving_closed_output
 from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
 from tfdist.process import children, signals
 from tfdist.settings import Sources
-from tfdist.training import restoring, saving
+from tfdist.training import saving, startup
 from tfdist.training.config import TrainingConfig
-from tfdist.training.describing import DescriptionHook
-from tfdist.training.flags_file import FlagsHook
 from tfdist.training.hooks import Hook, standard, tf1
+from tfdist.training.hooks.description import DescriptionHook, FlagsHook
 from tfdist.training.hooks.evaluation import EvaluationHook
 from tfdist.training.hooks.evaluators import EvaluatorProcess
 from tfdist.training.hooks.history import HistoryHook
@@ -214,7 +213,7 @@ def _call_all(hooks: Iterable[Hook], method: str, *arguments: object) -> list[Ba
 def _create_session(launch: Launch, connect: Connect, stop: StopState) -> tuple[Session, list[Hook], Saver, Carrier]:
     directory = launch.named if Path.cwd() == launch.home else launch.directory  # Messages then use the user's name.
     try:
-        restored = restoring.restore(
+        restored = startup.restore(
             launch.system, launch.sources, directory, launch.cluster, recovering=launch.has_trained
         )
     except SystemExit as error:  # From an environment that `configure` built. Status 0 would pass for a finished run.
@@ -267,7 +266,7 @@ def _create_session(launch: Launch, connect: Connect, stop: StopState) -> tuple[
 
 
 def _all_hooks(
-    launch: Launch, restored: restoring.Restored, own: Sequence[Hook], time_limit: float | None
+    launch: Launch, restored: startup.Restored, own: Sequence[Hook], time_limit: float | None
 ) -> tuple[list[Hook], Saver]:
     """The guard comes first, so that no hook saves a NaN; the saver runs last, so that it saves what the others did."""
     system, start, config = restored.system, restored.start, restored.system.config

@@ -22,7 +22,7 @@ from tfdist.process import children, hangs, signals, watchdog
 from tfdist.process.private_network import PrivateNetwork, UnavailableError
 from tfdist.settings import Sources
 from tfdist.settings.fields import shell_flags
-from tfdist.training import loop, one_process, restoring, run_directory
+from tfdist.training import loop, one_process, run_directory, startup
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook, tf1
 from tfdist.training.hooks.evaluators import EvaluatorProcess
@@ -58,7 +58,7 @@ def train(system: type[System[Any]], config: TrainingConfig | Sources[Any], *, h
     with contextlib.ExitStack() as stack:
         stack.callback(os.chdir, Path.cwd())
         with contextlib.chdir(home):
-            expected = restoring.preview(system, sources, cluster.machines if cluster else 1)
+            expected = startup.preview(system, sources, cluster.machines if cluster else 1)
         cluster = cluster or spec.local(expected)  # Its number of workers may follow from the stored settings.
         if is_plain and (kept := {name: old for name, (old, _) in expected.differences(config.as_dict()).items()}):
             log.info(f"Keeping the run's {shell_flags(kept)}, since a default in the config does not override it.")

@@ -15,7 +15,7 @@ from tfdist.thought_sc2.legacy.console import RETURN_TAG, WIN_RATE_TAG
 from tfdist.thought_sc2.network import CONTROLLER, POLICY, RESNET
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 from tfdist.thought_sc2.source_game.trainer import SourceGame
-from tfdist.training import restoring
+from tfdist.training import startup
 
 FIRST, OUTPUT = f"{CONTROLLER}/DenseLayer1/weights", f"{CONTROLLER}/output/weights"
 ADDED_INPUTS, ADDED_ACTIONS = f"{CONTROLLER}/DenseLayer3/weights", f"{CONTROLLER}/output/add_output_layer/weights"
@@ -50,7 +50,7 @@ def start(path, **settings):
     """The settings and the checkpoint that a run would start from."""
     sources = Sources(SourceGameConfig, {"restore_model_path": str(path), **settings})
     checkpoint = SourceGame.warm_start(sources.resolve())
-    system = SourceGame(restoring.settle(SourceGame, sources, checkpoint))
+    system = SourceGame(startup.settle(SourceGame, sources, checkpoint))
     return system.config, system.restore(checkpoint, resuming=False)
 
 

@@ -50,13 +50,14 @@ class History:
 
 
 def read(folder: Path, state: Mapping[str, Any]) -> History:
-    """A run's history. If its state has none, then as much as the checkpoints and events in its folder show."""
-    if KEY in state:
-        return History(**{field.name: state[KEY][field.name] for field in dataclasses.fields(History)})
+    """A run's history. Where its changes were not recorded, it has as much as the checkpoints and events show."""
+    stored = state.get(KEY, {})
+    if stored.get("changes") is not None:
+        return History(**{field.name: stored[field.name] for field in dataclasses.fields(History)})
     headers = [header for header in map(reader.read_header, reversed(paths.in_directory(folder))) if header]
     headers.sort(key=lambda header: header["step"])
     origin = next((str(path) for header in headers if (path := header["settings"].get("init_from"))), "")
-    history = History(origin, origin, _described_workers(folder))
+    history = History(origin, origin, _described_workers(folder), finished=stored.get("finished"))
     for earlier, later in itertools.pairwise(headers):
         history.note(earlier["step"], earlier["settings"], later["settings"])
     return history
