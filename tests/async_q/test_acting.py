@@ -9,10 +9,11 @@ from gymnasium import spaces
 from tests.async_q import tasks
 from tests.envs.test_atari import Scripted
 from tests.helpers import settled
-from tfdist.async_q import environment, schedules
+from tfdist.async_q import environment
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.legacy.console import Reporter
 from tfdist.async_q.trainer import AsyncQ
+from tfdist.async_q.worker import exploration_at, learning_rate_at
 from tfdist.errors import UserError
 from tfdist.rl.collector import Collector, Decision
 from tfdist.rl.distributions import epsilon_greedy
@@ -131,10 +132,10 @@ def test_each_row_explores_at_its_own_rate():
 def test_schedules_by_hand():
     config, floors = AsyncQConfig(), np.array([0.1, 0.5])
     for step, expected in [(0, [1, 1]), (32, [1, 1]), (2_000_032, [0.55, 0.75]), (9_000_000, [0.1, 0.5])]:
-        assert schedules.exploration(
-            step, config.ep_start, floors, config.learn_start, config.ep_end_t
-        ) == pytest.approx(expected, abs=1e-12)
-    rate = functools.partial(schedules.learning_rate, start=config.learning_rate, last_step=config.max_step)
+        assert exploration_at(step, config.ep_start, floors, config.learn_start, config.ep_end_t) == pytest.approx(
+            expected, abs=1e-12
+        )
+    rate = functools.partial(learning_rate_at, start=config.learning_rate, last_step=config.max_step)
     assert rate(1) == pytest.approx(0.0007, rel=1e-12)
     assert rate(60_000_001) == pytest.approx(0.000175, rel=1e-12)
     assert rate(80_000_100) == 0

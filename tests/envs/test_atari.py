@@ -11,8 +11,7 @@ from tfdist.envs.factory import make_env
 from tfdist.envs.games import atari
 from tfdist.envs.preprocessing.steps import Grey, Resize
 from tfdist.envs.settings import EnvSettings
-from tfdist.envs.wrappers.game_rules import GameRules
-from tfdist.envs.wrappers.scores import SAME_GAME, SCORE
+from tfdist.envs.wrappers.game_rules import SAME_GAME, SCORE, GameRules
 from tfdist.errors import UserError
 from tfdist.rl import evaluation
 from tfdist.rl.model import Trial

@@ -18,7 +18,7 @@ from tfdist.rl.collector import Collector, Decision
 from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.environments import EnvList, TrackedEnv
 from tfdist.unreal import losses
-from tfdist.unreal.batch import Segment
+from tfdist.unreal.experience import Segment
 
 
 def cards(source, **settings):

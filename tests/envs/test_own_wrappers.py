@@ -15,9 +15,10 @@ from tests.helpers import Process, metrics, tfdist, untrained
 from tfdist import UserError, load_checkpoint, load_model
 from tfdist.envs.factory import make_env
 from tfdist.envs.settings import EnvSettings
-from tfdist.envs.wrappers import key_order, normalisation
+from tfdist.envs.structure import key_order, with_key_order
+from tfdist.envs.wrappers import normalisation
 from tfdist.envs.wrappers.checks import Checked
-from tfdist.envs.wrappers.scores import SCORE, with_own_score
+from tfdist.envs.wrappers.game_rules import SCORE, with_own_score
 from tfdist.rl.collector import Collector
 from tfdist.rl.environments import EnvList
 
@@ -166,5 +167,5 @@ def test_keys_in_another_order_give_the_same_result(command, tmp_path):
 def test_nested_keys_are_ordered_and_a_new_key_keeps_its_place():
     env, bit = gymnasium.Wrapper(own.Pair()), spaces.Discrete(2)
     env.observation_space = spaces.Dict([("a", bit), ("new", bit), ("b", spaces.Tuple([spaces.Dict(x=bit, y=bit)]))])
-    ordered = Checked(key_order.in_order(env, [("b", "0", "y"), ("b", "0", "x"), ("a",)]), "")
-    assert key_order.to_store(ordered, ()) == (("b", "0", "y"), ("b", "0", "x"), ("new",), ("a",))
+    ordered = Checked(with_key_order(env, [("b", "0", "y"), ("b", "0", "x"), ("a",)]), "")
+    assert key_order(ordered, ()) == (("b", "0", "y"), ("b", "0", "x"), ("new",), ("a",))

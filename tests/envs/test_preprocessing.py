@@ -9,8 +9,7 @@ from gymnasium import spaces
 
 from tests.async_q.tasks import Constant
 from tfdist.envs.preprocessing import steps
-from tfdist.envs.preprocessing.images import find_images
-from tfdist.envs.preprocessing.parts import Part
+from tfdist.envs.preprocessing.parts import Part, find_images
 from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.envs.preprocessing.wrapper import preprocess
 from tfdist.envs.settings import EnvSettings

@@ -17,8 +17,7 @@ from tfdist import checkpoint, load_model
 from tfdist.async_q import environment as async_q
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.envs.factory import make_env
-from tfdist.envs.preprocessing.images import ImageLayout, find_images
-from tfdist.envs.preprocessing.parts import main_image
+from tfdist.envs.preprocessing.parts import ImageLayout, find_images, main_image
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.ppo.config import PPOConfig

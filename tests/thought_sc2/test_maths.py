@@ -11,12 +11,12 @@ from tfdist.nn.layers import BatchNorm
 from tfdist.rl import distributions
 from tfdist.rl.collector import Trajectory
 from tfdist.rl.losses import clipped_surrogate
-from tfdist.thought_sc2 import input_scale, losses
+from tfdist.thought_sc2 import input_scale
 from tfdist.thought_sc2.config import ThoughtGameConfig
 from tfdist.thought_sc2.network import CONTROLLER, OLD_POLICY, POLICY, initial_weights, make_network
 from tfdist.thought_sc2.rollouts import Played, make_shares
 from tfdist.thought_sc2.thought_game import ThoughtGame, ThoughtGameWorker
-from tfdist.thought_sc2.worker import minibatch_steps
+from tfdist.thought_sc2.worker import minibatch_steps, ppo_loss, value_loss
 
 assert_close = np.testing.assert_allclose
 
@@ -78,8 +78,8 @@ def test_losses_worked_by_hand():
     ratios, advantages = tf.constant([1.5, 1.5, 0.5, 0.5]), tf.constant([1.0, -1, 1, -1])
     assert_close(clipped_surrogate(tf.math.log(ratios), tf.zeros(4), advantages, 0.2), [-1.2, 1.5, -0.5, 0.8], 1e-6)
     values, returns = tf.constant([0.0, 1]), tf.constant([1.0, 3])
-    assert losses.value_loss(values, returns, corrected=True) == (1 + 4) / 2
-    assert losses.value_loss(values, returns, corrected=False) == (1 + 9 + 0 + 4) / 4
+    assert value_loss(values, returns, corrected=True) == (1 + 4) / 2
+    assert value_loss(values, returns, corrected=False) == (1 + 9 + 0 + 4) / 4
     assert_close(distributions.entropy(tf.constant([[0.5, 0.5], [1, 0]])), [np.log(2), 0], 1e-6)
 
 
@@ -179,8 +179,7 @@ def test_losses_and_gradients_match_the_original(reference, corrected, kind):
     assert_close(make_network(config)(old, batch)[0], data["old_probs"], atol=1e-6)
     with tf.GradientTape() as tape:
         tape.watch(params)
-        terms = losses.loss_terms(*make_network(config)(params, batch, {}), batch, config.clip_range, config.corrected)
-        terms["total"] = losses.total(terms, config.value_weight, config.entropy_weight)
+        terms = ppo_loss(*make_network(config)(params, batch, {}), batch, config)
     expected = [data[name] for name in ("loss_clip", f"loss_value_{kind}", "entropy", f"loss_total_{kind}")]
     assert_close(list(terms.values()), expected, atol=1e-5)
     for name, gradient in tape.gradient(terms["total"], params).items():

@@ -12,7 +12,7 @@ from tfdist.errors import UserError
 from tfdist.rl.environments import TrackedEnv
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment
-from tfdist.unreal.replay import pixel_change
+from tfdist.unreal.experience import pixel_change
 
 STRIPES = np.tile(np.uint8([0, 255]), (10, 6))
 RGB = np.dstack([STRIPES] * 3)

@@ -15,12 +15,11 @@ from tfdist.rl.environments import TrackedEnv
 from tfdist.rl.learner import GRADIENT_NORM
 from tfdist.settings import Sources
 from tfdist.unreal import losses
-from tfdist.unreal.batch import RewardSample, Segment, UnrealBatch
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import OBSERVATION, make_environment
-from tfdist.unreal.legacy import checkpoints
-from tfdist.unreal.policy import UnrealPolicy
-from tfdist.unreal.replay import pixel_change
+from tfdist.unreal.experience import RewardSample, Segment, UnrealBatch, pixel_change
+from tfdist.unreal.legacy import fitted
+from tfdist.unreal.network import UnrealPolicy
 
 
 def assert_close(actual, expected):
@@ -57,7 +56,7 @@ def run(request):
         sequence(golden["vr_frames"], golden["vr_action_reward"], np.zeros(20), golden["vr_rewards"]),
         RewardSample(golden["rp_frames"], np.array(golden["rp_target"].argmax(), np.int32)),
     )
-    config = checkpoints.fitted(original(UnrealConfig, "unreal"), model.checkpoint, Sources(UnrealConfig))
+    config = fitted(original(UnrealConfig, "unreal"), model.checkpoint, Sources(UnrealConfig))
     learner, replica, step = make_learner(config, model.checkpoint.arrays, kernels)
     params = {name: tf.constant(array) for name, array in model.weights.items()}
     return types.SimpleNamespace(

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from tests.unreal.fixtures import CONV1, DENSE, make_learner, random_weights
 from tfdist.unreal import losses
-from tfdist.unreal.batch import RewardSample, Segment, UnrealBatch
 from tfdist.unreal.config import UnrealConfig
+from tfdist.unreal.experience import RewardSample, Segment, UnrealBatch
 from tfdist.unreal.network import LSTM_NAMES, make_network, names
 
 STEPS = 4

@@ -16,9 +16,8 @@ from tfdist.cluster.worker import WorkerContext
 from tfdist.errors import UserError
 from tfdist.rl.distributions import sample
 from tfdist.rl.learner import Learner
-from tfdist.unreal.batch import Rollout
 from tfdist.unreal.environment import OBSERVATION
-from tfdist.unreal.replay import AuxiliaryReplay
+from tfdist.unreal.experience import AuxiliaryReplay, Rollout
 from tfdist.unreal.trainer import Unreal
 from tfdist.unreal.worker import GROUP, UnrealWorker
 

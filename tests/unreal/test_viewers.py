@@ -10,8 +10,8 @@ from PIL import Image
 from tests.helpers import save_with_tf1, tfdist
 from tests.unreal.fixtures import CONV1, POLICY, gym_config, random_weights
 from tfdist import load_model
+from tfdist.unreal import panels, viewers
 from tfdist.unreal.environment import make_environment
-from tfdist.unreal.viewers import display, panels, visualize
 
 WHITE, PINK, BLUE = (255, 255, 255), (255, 192, 192), (128, 128, 255)
 
@@ -88,7 +88,7 @@ def test_each_episode_starts_from_nothing(run_dir):
             return self.env.reset(seed=0)
 
     env = SameEveryTime(make_environment(gym_config("Jackpot")))
-    first, *_, next_first = itertools.islice(display.play(load_model(run_dir), env, seed=0), 8)
+    first, *_, next_first = itertools.islice(viewers.play(load_model(run_dir), env, seed=0), 8)
     assert first.values[-1] == next_first.values[-1]
     np.testing.assert_array_equal(first.reward_prediction[0], next_first.reward_prediction[0])
 
@@ -96,7 +96,7 @@ def test_each_episode_starts_from_nothing(run_dir):
 def test_filters(tmp_path, run_dir):
     figure = pytest.importorskip("matplotlib.figure").Figure()
     kernel = random_weights()[CONV1[0]]
-    visualize.draw_filters(figure, kernel)
+    viewers.draw_filters(figure, kernel)
     assert len(figure.axes) == 48 and figure.axes[21].get_title() == "1,5"
     np.testing.assert_array_equal(figure.axes[21].images[0].get_array(), kernel[:, :, 1, 5])
     tfdist("visualize", f"--checkpoint_dir={run_dir}", f"--output={tmp_path / 'new' / 'filters.png'}")

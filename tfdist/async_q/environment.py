@@ -7,7 +7,6 @@ from tfdist.async_q.config import AsyncQConfig
 from tfdist.envs.factory import closing_on_error, find_spec, is_atari, make_env
 from tfdist.envs.games import atari
 from tfdist.envs.preprocessing import parts, steps
-from tfdist.envs.preprocessing.images import ImageLayout
 from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.envs.preprocessing.wrapper import preprocess, with_preprocessing
 from tfdist.envs.wrappers.game_rules import GameRules, numbered_actions
@@ -41,7 +40,7 @@ def make_environment(config: AsyncQConfig, *, training: bool, render_mode: str |
             env, action_repeat=config.action_repeat, random_start=config.random_start, episodic_lives=originals_lives
         )
         if palette:
-            screen = parts.Part((), atari.screen_shape(env, {}), "uint8", layout=ImageLayout(0, 3, False))
+            screen = parts.Part((), atari.screen_shape(env, {}), "uint8", layout=parts.ImageLayout(0, 3, False))
             env, preprocessing = atari.GreyScreen(env), _grey_frames(screen, config)
         elif image := parts.main_image(env, config.image_rule or "standard"):
             preprocessing = _grey_frames(image, config)

@@ -10,21 +10,23 @@ import tensorflow as tf
 
 from tfdist.async_q import environment
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.async_q.legacy import checkpoints
+from tfdist.async_q.legacy import directories
 from tfdist.async_q.network import SCOPE, make_network
 from tfdist.checkpoint import Checkpoint
 from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.envs.preprocessing.wrapper import is_up_to_date, with_preprocessing
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
-from tfdist.nn.layout import Params
+from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation, signatures, torsos
 from tfdist.rl.collector import Decision, PolicyInput
 from tfdist.rl.distributions import epsilon_greedy
 from tfdist.rl.model import Model, Trial
 from tfdist.rl.preprocessing import preprocess, state_size
 from tfdist.rl.signatures import PredictSignature
-from tfdist.settings import Sources
+from tfdist.settings import Sources, stored_code
+
+STEP = "step"  # The name of the original's counter of global steps.
 
 
 class AsyncQModel(Model[AsyncQConfig]):
@@ -41,11 +43,25 @@ class AsyncQModel(Model[AsyncQConfig]):
 
     @classmethod
     def derive(cls, config: AsyncQConfig, checkpoint: Checkpoint, sources: Sources[AsyncQConfig]) -> AsyncQConfig:
-        return checkpoints.fit_to_checkpoint(config, checkpoint, sources)
+        """Takes the architecture from the names and shapes, and an old run's game from the names of its folders."""
+        arrays = checkpoint.arrays
+        if (output := _output_layer(arrays)) is None:
+            hint = checkpoint.rename_hint({f"{SCOPE}/l1/w": (8, 8, None, 16)})
+            held = ", ".join(sorted(arrays)[:4])
+            raise UserError(f"{checkpoint.path} is not a checkpoint of async_q: it holds {held}.{hint}")
+        if checkpoint.command is None:
+            named = directories.settings_in_name(checkpoint.path.parent)
+            config = sources.fill(config, **(named if config.trust_code else stored_code.marked(named)))
+        hidden_size, num_actions = arrays[output].shape
+        config = sources.fill(config, dueling="adv_out" in output, hidden_size=hidden_size)
+        if (kernel := arrays.get(f"{SCOPE}/l1/w")) is not None:
+            config = sources.fill(config, history_length=kernel.shape[2])
+            config = config.replace(frame_shape=(config.screen_height, config.screen_width))
+        return config.replace(num_actions=num_actions)
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return checkpoints.output_layer(checkpoint.arrays) is not None
+        return _output_layer(checkpoint.arrays) is not None
 
     def predict(self, states: npt.ArrayLike) -> dict[str, np.ndarray]:
         """Gives "q", [N, actions].
@@ -129,5 +145,15 @@ def _facts(checkpoint: Checkpoint, config: AsyncQConfig, parameters: int) -> dic
         "actions": config.num_actions,
         "state_shape": list(config.state_shape),
         "parameters": parameters,
-        "step": checkpoints.global_step(checkpoint),
+        "step": global_step(checkpoint),
     }
+
+
+def _output_layer(arrays: Arrays) -> str | None:
+    """The name of the matrix that has a column per action, if these are this system's weights."""
+    return next((name for layer in ("q", "adv_out") if (name := f"{SCOPE}/{layer}/Matrix") in arrays), None)
+
+
+def global_step(checkpoint: Checkpoint) -> int:
+    """The step that the checkpoint was saved at."""
+    return checkpoint.step if checkpoint.command else int(checkpoint.arrays.get(STEP, 0))

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.async_q import defaults, environment, schedules
+from tfdist.async_q import defaults, environment
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.async_q.inference import AsyncQModel
-from tfdist.async_q.legacy import checkpoints, directories
+from tfdist.async_q.inference import STEP, AsyncQModel, global_step
+from tfdist.async_q.legacy import directories
 from tfdist.async_q.legacy.console import ReportHook, StepRateHook, Tally, play_mode
 from tfdist.async_q.network import BACKGROUND, as_target, make_network
-from tfdist.async_q.worker import ONLINE, TARGET, UNTRAINED, AsyncQWorker
+from tfdist.async_q.worker import ONLINE, TARGET, UNTRAINED, AsyncQWorker, exploration_at, learning_rate_at
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.console import log
@@ -58,9 +58,7 @@ class ExplorationWarningHook(Hook):
 
     def end(self, session: Session) -> None:
         config = session.config
-        (share,) = schedules.exploration(
-            session.step, config.ep_start, np.zeros(1), config.learn_start, config.ep_end_t
-        )
+        (share,) = exploration_at(session.step, config.ep_start, np.zeros(1), config.learn_start, config.ep_end_t)
         if session.finished and session.step < config.max_step and share > _MOSTLY_RANDOM:
             log.warning(
                 f"{share:.0%} of actions are still random, since exploration falls over "
@@ -96,7 +94,7 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
         cls, config: AsyncQConfig, checkpoint: Checkpoint | None, sources: Sources[AsyncQConfig]
     ) -> AsyncQConfig:
         if checkpoint is not None:
-            config = checkpoints.fit_to_checkpoint(config, checkpoint, sources)
+            config = AsyncQModel.derive(config, checkpoint, sources)
         with environment.make_environment(config, training=False) as env:
             config = environment.fit_to_environment(config, env)
             config = defaults.for_environment(config, env, sources, is_new=checkpoint is None)
@@ -134,20 +132,20 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         """The original's checkpoints and PQN's have no target network, which then starts as a copy."""
-        step, checkpoint = checkpoints.global_step(checkpoint), super().restore(checkpoint, resuming)
+        step, checkpoint = global_step(checkpoint), super().restore(checkpoint, resuming)
         checkpoint = checkpoint.replace(arrays={**as_target(checkpoint.arrays), **checkpoint.arrays})
         return checkpoint if checkpoint.command else checkpoint.replace(step=step, env_steps=step)
 
     def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
         arrays = super().checkpoint_arrays(session, arrays)
-        return {**arrays, checkpoints.STEP: np.array(min(session.step, np.iinfo(np.int32).max), np.int32)}
+        return {**arrays, STEP: np.array(min(session.step, np.iinfo(np.int32).max), np.int32)}
 
     @property
     def last_step(self) -> int:
         return self.config.max_step
 
     def scheduled_rate(self, step: int, state: Mapping[str, Any]) -> float:
-        return schedules.learning_rate(step, self.config.learning_rate, self.config.max_step)
+        return learning_rate_at(step, self.config.learning_rate, self.config.max_step)
 
     def hooks(self) -> Sequence[Hook]:
         saver = CheckpointSaverHook(save_secs=self.config.save_secs, max_to_keep=self.config.max_to_keep)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdist.async_q import losses, schedules
+from tfdist.async_q import losses
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.environment import make_environment
 from tfdist.async_q.legacy.console import Reporter, Tally
@@ -23,6 +23,20 @@ from tfdist.rl.environments import EnvList
 from tfdist.rl.learner import Learner, shuffled_batches
 
 ONLINE, TARGET, UNTRAINED = "online", "target", "untrained"
+
+
+def exploration_at(step: int, start: float, floors: np.ndarray, delay: int, duration: int) -> np.ndarray:
+    """Each environment's probability of a random action at a global step.
+
+    It stays at `start` for `delay` steps, and then falls linearly to the environment's floor in `duration` steps.
+    """
+    remaining = max(0.0, 1 - max(0, step - delay) / duration)
+    return floors + np.maximum(0, start - floors) * remaining
+
+
+def learning_rate_at(step: int, start: float, last_step: int) -> float:
+    """The learning rate falls linearly from `start`, and reaches 0 just after `last_step`."""
+    return start * max(0, last_step - step + 1) / max(1, last_step)
 
 
 class QLearner:
@@ -102,8 +116,8 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         config, tally, episodes = self.config, Tally(), []
         while tally.steps < steps:
             now = step + tally.steps
-            exploration = schedules.exploration(now, config.ep_start, self._floors, config.learn_start, config.ep_end_t)
-            learning_rate = schedules.learning_rate(now, config.learning_rate, config.max_step)
+            exploration = exploration_at(now, config.ep_start, self._floors, config.learn_start, config.ep_end_t)
+            learning_rate = learning_rate_at(now, config.learning_rate, config.max_step)
             rollout = self._collect(exploration)
             batches = self._batches(rollout, self._targets(rollout))
             loss, mean_q = np.mean([self._learner.update(batch, learning_rate) for batch in batches], axis=0).tolist()

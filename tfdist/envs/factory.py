@@ -17,11 +17,12 @@ import tfdist.envs.registration  # noqa: F401  A task that the command spawns ha
 from tfdist.envs.games import atari
 from tfdist.envs.games.doom import DoomEndings
 from tfdist.envs.settings import EnvSettings
+from tfdist.envs.structure import with_key_order
 from tfdist.envs.user_code import live, trust
 from tfdist.envs.user_code.imports import find_callable, look_in_current_folder
-from tfdist.envs.wrappers import key_order, masks, scores
+from tfdist.envs.wrappers import masks
 from tfdist.envs.wrappers.checks import Checked, with_exact_integers
-from tfdist.envs.wrappers.game_rules import GameRules
+from tfdist.envs.wrappers.game_rules import GameRules, with_own_score
 from tfdist.errors import UserError
 from tfdist.process import watchdog
 from tfdist.settings import suggest
@@ -87,8 +88,8 @@ def make_env(
                 "Name the environment that it was trained on with --env_name, and for UNREAL --env_type."
             )
         screen = atari.screen_shape(env, spec.kwargs | settings.env_arguments()) if frame_size and not wrappers else ()
-        env = Checked(key_order.in_order(env, settings.observation_keys), name, screen)
-        env = masks.with_masks_in_info(scores.with_own_score(env), settings.use_action_mask)
+        env = Checked(with_key_order(env, settings.observation_keys), name, screen)
+        env = masks.with_masks_in_info(with_own_score(env), settings.use_action_mask)
         if ":" in getattr(settings, "network", "") and not settings.scale_integers:
             env = with_exact_integers(env, name)
     clip = settings.atari_protocol if settings.clip_rewards is None else settings.clip_rewards

@@ -22,9 +22,8 @@ from tfdist.rl import evaluation
 from tfdist.rl.model import Model, Trial
 from tfdist.rl.signatures import ActSignature, PredictSignature, one_choice
 from tfdist.settings import Sources
-from tfdist.thought_sc2 import network
+from tfdist.thought_sc2 import legacy, network
 from tfdist.thought_sc2.config import ThoughtGameConfig
-from tfdist.thought_sc2.legacy import checkpoints
 from tfdist.thought_sc2.rollouts import Played, Series, play_batch
 from tfdist.thought_sc2.source_game import arenas
 from tfdist.thought_sc2.source_game.config import SourceGameConfig, ThoughtModelConfig
@@ -45,14 +44,14 @@ class ThoughtModel(Model[ThoughtModelConfig]):
 
     def __init__(self, checkpoint: Checkpoint, config: ThoughtModelConfig) -> None:
         super().__init__(checkpoint, config)
-        self._weights = checkpoints.modernise(checkpoint).take(network.initial_weights(self.config))
+        self._weights = legacy.modernise(checkpoint).take(network.initial_weights(self.config))
         self._network = network.make_network(self.config)
 
     @classmethod
     def derive(
         cls, config: ThoughtModelConfig, checkpoint: Checkpoint, sources: Sources[ThoughtModelConfig]
     ) -> ThoughtModelConfig:
-        config = checkpoints.match(config, checkpoint, sources)
+        config = legacy.match(config, checkpoint, sources)
         config = sources.fill(config, when="max_agent_steps", other_game_steps=config.max_agent_steps)
         # Only source_game stores where it trained. Any other checkpoint gets the simplest game that fits it.
         is_extended = config.ob_space_add or config.act_space_add
@@ -60,7 +59,7 @@ class ThoughtModel(Model[ThoughtModelConfig]):
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return checkpoints.is_thought_checkpoint(checkpoint)
+        return legacy.is_thought_checkpoint(checkpoint)
 
     def predict(
         self, obs: npt.ArrayLike, obs_add: npt.ArrayLike | None = None, obs_map: npt.ArrayLike | None = None
@@ -78,7 +77,7 @@ class ThoughtModel(Model[ThoughtModelConfig]):
 
     def describe(self) -> dict[str, Any]:
         names = ("use_sep_net", "use_bn", "base_inputs", "base_actions", "ob_space_add", "act_space_add", "add_image")
-        facts: dict[str, Any] = {"family": checkpoints.family(self.checkpoint)}
+        facts: dict[str, Any] = {"family": legacy.family(self.checkpoint)}
         facts |= {name: getattr(self.config, name) for name in names}
         if self.config.ob_space_add:
             facts["weighted_sum_type"] = self.config.weighted_sum_type

@@ -11,9 +11,8 @@ from tfdist.envs.thought_game.games import Games
 from tfdist.envs.thought_game.rules import HARDEST_LEVEL
 from tfdist.errors import UserError
 from tfdist.settings import Sources
+from tfdist.thought_sc2 import legacy
 from tfdist.thought_sc2.config import ThoughtGameConfig
-from tfdist.thought_sc2.legacy import checkpoints
-from tfdist.thought_sc2.legacy.console import WIN_RATE_TAG, IterationLogHook
 from tfdist.thought_sc2.rollouts import Played, Series, play_batch
 from tfdist.thought_sc2.trainer import AgentTrainer
 from tfdist.thought_sc2.worker import AgentWorker
@@ -39,7 +38,7 @@ class CurriculumHook(Hook):
 
     def after_run(self, session: Session, report: Report) -> None:
         session.state["difficulty"] = report.extras["difficulty"]
-        if report.scalars[WIN_RATE_TAG] <= session.config.win_rate_threshold:
+        if report.scalars[legacy.WIN_RATE_TAG] <= session.config.win_rate_threshold:
             return
         session.state["difficulty"] += 1
         level = session.state["difficulty"]
@@ -59,7 +58,7 @@ class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
 
     @classmethod
     def warm_start(cls, config: ThoughtGameConfig) -> Checkpoint | None:
-        return checkpoints.load_restored(config)
+        return legacy.load_restored(config)
 
     @classmethod
     def derive(
@@ -70,7 +69,7 @@ class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
             config = config.replace(parallel=1, thread_num=1, num_for_update=1, train_iters=1, max_agent_steps=limit)
         if checkpoint is None:
             return config
-        config = checkpoints.match(config, checkpoint, sources)
+        config = legacy.match(config, checkpoint, sources)
         config.require_protoss("the thought game")
         if config.ob_space_add or config.act_space_add:
             raise UserError(f"{checkpoint.path} has the real game's added inputs or actions; train it with source_game")
@@ -87,7 +86,7 @@ class ThoughtGame(AgentTrainer[ThoughtGameConfig]):
         return self.config.train_iters
 
     def hooks(self) -> Sequence[Hook]:
-        return [IterationLogHook(), checkpoints.keep_best_hook(), CurriculumHook()]
+        return [legacy.IterationLogHook(), legacy.keep_best_hook(), CurriculumHook()]
 
     def difficulty(self, session: Session) -> int:
         return session.state.get("difficulty", self.config.initial_diff)

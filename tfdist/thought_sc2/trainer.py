@@ -12,11 +12,9 @@ from tfdist.nn.layout import Arrays, Layout
 from tfdist.nn.optimizers import Adam
 from tfdist.rl import episodes
 from tfdist.rl.system import ModelSystem
-from tfdist.thought_sc2 import input_scale, network
+from tfdist.thought_sc2 import input_scale, legacy, network
 from tfdist.thought_sc2.config import AgentConfig
 from tfdist.thought_sc2.inference import ThoughtModel
-from tfdist.thought_sc2.legacy import checkpoints
-from tfdist.thought_sc2.legacy.console import RETURN_TAG, WIN_RATE_TAG
 from tfdist.thought_sc2.worker import FIXED, OLD, TRAINED, minibatch_steps
 from tfdist.training.session import NotFiniteError, Session
 from tfdist.training.system import Report
@@ -64,7 +62,7 @@ class AgentTrainer(ModelSystem[C]):
         return [policy, Group(FIXED, fixed), old] if fixed else [policy, old]
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
-        checkpoint = checkpoints.modernise(checkpoint)
+        checkpoint = legacy.modernise(checkpoint)
         arrays = checkpoint.arrays
         old_policy = {
             network.old_name(name): array for name, array in arrays.items() if name.startswith(network.POLICY)
@@ -76,8 +74,8 @@ class AgentTrainer(ModelSystem[C]):
 
     def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
         if self.config.network == "2019":
-            arrays = checkpoints.with_2019_names(arrays)
-        return {**input_scale.to_raw(arrays, self.config.scale_inputs), **checkpoints.counters(session)}
+            arrays = legacy.with_2019_names(arrays)
+        return {**input_scale.to_raw(arrays, self.config.scale_inputs), **legacy.counters(session)}
 
     @abc.abstractmethod
     def difficulty(self, session: Session) -> int:
@@ -110,7 +108,7 @@ class AgentTrainer(ModelSystem[C]):
         mean_return = returns / (len(shares) + 0.0001)  # The original adds this to the divisor.
         return Report(
             env_steps=int(games[:, 1].sum()),
-            scalars={RETURN_TAG: mean_return, WIN_RATE_TAG: wins / len(results), **ended},
+            scalars={legacy.RETURN_TAG: mean_return, legacy.WIN_RATE_TAG: wins / len(results), **ended},
             extras={"difficulty": difficulty, "win_rate": wins / len(results), "games": state["games"]},
             data=losses,
         )

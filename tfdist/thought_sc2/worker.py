@@ -1,4 +1,4 @@
-"""What a Thought-SC2 worker does in both games: run the policy, and update it on shares of the samples."""
+"""What a Thought-SC2 worker does in both games: run the policy, and update it with PPO's loss."""
 
 import abc
 from typing import Any, TypeVar
@@ -9,18 +9,42 @@ import tensorflow as tf
 from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Arrays, Params
+from tfdist.nn.ops import batch_moments, require_rank
 from tfdist.nn.torso import SideEffects
-from tfdist.rl.distributions import log_prob
+from tfdist.rl.distributions import entropy, log_prob
 from tfdist.rl.learner import Learner
-from tfdist.thought_sc2 import input_scale, losses
+from tfdist.rl.losses import clipped_surrogate, squared_error
+from tfdist.thought_sc2 import input_scale
 from tfdist.thought_sc2.config import AgentConfig
-from tfdist.thought_sc2.legacy.console import show_decisions
+from tfdist.thought_sc2.legacy import show_decisions
 from tfdist.thought_sc2.network import MASKS, make_network, old_name
 from tfdist.thought_sc2.rollouts import Played, Series, make_shares
 
 C = TypeVar("C", bound=AgentConfig)
 
 TRAINED, FIXED, OLD = "policy", "fixed", "old_policy"
+
+
+def ppo_loss(probs: tf.Tensor, values: tf.Tensor, batch: Params, config: AgentConfig) -> dict[str, tf.Tensor]:
+    """The means of PPO's three terms over a minibatch, and the `total` that is minimised."""
+    log_probs = log_prob(probs, batch["actions"])
+    clip = tf.reduce_mean(clipped_surrogate(log_probs, batch["old_log_probs"], batch["advantages"], config.clip_range))
+    value = value_loss(values, batch["returns"], config.corrected)
+    mean_entropy = tf.reduce_mean(entropy(probs))
+    total = clip + config.value_weight * value - config.entropy_weight * mean_entropy
+    return {"clip": clip, "value": value, "entropy": mean_entropy, "total": total}
+
+
+def value_loss(values: tf.Tensor, returns: tf.Tensor, corrected: bool) -> tf.Tensor:
+    """The mean of (R_i - V_i)^2, or as the original has it, of (R_j - V_i)^2 over all pairs.
+
+    The mean over pairs is the squared distance to the mean return plus the returns' variance, which costs N, not N^2.
+    """
+    require_rank(1, values=values, returns=returns)
+    if corrected:
+        return tf.reduce_mean(squared_error(values, returns))
+    mean, variance, _ = batch_moments(returns, axes=[0])
+    return tf.reduce_mean(tf.square(mean - values)) + variance
 
 
 def minibatch_steps(samples: int, config: AgentConfig) -> int:
@@ -128,6 +152,5 @@ class AgentWorker(Worker[C], abc.ABC):
             old_probs, _ = self._network({name: old[old_name(name)] for name in params}, batch, updates={})
             batch = {**batch, "old_log_probs": log_prob(old_probs, batch["actions"])}
         probs, values = self._network(params, batch, effects.updates)
-        terms = losses.loss_terms(probs, values, batch, config.clip_range, config.corrected)
-        total = losses.total(terms, config.value_weight, config.entropy_weight)
-        return total, {**terms, "total": total}
+        terms = ppo_loss(probs, values, batch, config)
+        return terms["total"], terms

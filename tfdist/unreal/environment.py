@@ -30,6 +30,14 @@ class Observation(NamedTuple):
     reward: float = 0.0
 
 
+def action_reward(observations: np.ndarray, num_actions: int, clip: bool) -> np.ndarray:
+    """For each observation, the action that led to it as one-hot, and then that action's reward."""
+    rows = np.zeros((len(observations), num_actions + 1), np.float32)
+    rows[np.arange(len(rows)), observations["action"]] = 1
+    rows[:, -1] = np.minimum(np.maximum(observations["reward"], -1), 1) if clip else observations["reward"]
+    return rows
+
+
 def env_id(settings: AgentSettings) -> str:
     """The Gymnasium id or the Lab level."""
     return MAZE if settings.env_type == "maze" else settings.env_name

@@ -8,8 +8,7 @@ import numpy.typing as npt
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.envs.preprocessing.images import ImageLayout
-from tfdist.envs.preprocessing.parts import Part
+from tfdist.envs.preprocessing.parts import ImageLayout, Part
 from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.envs.preprocessing.wrapper import is_up_to_date, with_preprocessing
 from tfdist.errors import UserError
@@ -20,11 +19,10 @@ from tfdist.rl.model import Model, Trial
 from tfdist.rl.preprocessing import preprocess
 from tfdist.rl.signatures import PredictSignature
 from tfdist.settings import Sources
+from tfdist.unreal import legacy
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import FRAME_SHAPE, action_repeat, env_id, make_environment, rgb_frames
-from tfdist.unreal.legacy import checkpoints
-from tfdist.unreal.network import UNITS, make_network, names
-from tfdist.unreal.policy import STATE_SIZE, UnrealPolicy
+from tfdist.unreal.network import STATE_SIZE, UNITS, UnrealPolicy, make_network, names
 
 _MAX_EPISODE_STEPS = 10_000  # The maze has no limit of its own.
 
@@ -40,7 +38,7 @@ class UnrealModel(Model[UnrealConfig]):
     config_class = UnrealConfig
 
     def __init__(self, checkpoint: Checkpoint, config: UnrealConfig) -> None:
-        checkpoint = checkpoints.modernised(checkpoint)
+        checkpoint = legacy.modernised(checkpoint)
         super().__init__(checkpoint, config)
         self.network = make_network(self.config)
         self.weights = checkpoint.take(self.network.blank_weights())
@@ -49,7 +47,7 @@ class UnrealModel(Model[UnrealConfig]):
     def derive(cls, config: UnrealConfig, checkpoint: Checkpoint, sources: Sources[UnrealConfig]) -> UnrealConfig:
         if checkpoint.command is None:  # The original's agents learnt to act on unclipped rewards.
             config = sources.fill(config, corrected=False)
-        return checkpoints.fitted(config, checkpoint, sources)
+        return legacy.fitted(config, checkpoint, sources)
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:

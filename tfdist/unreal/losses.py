@@ -14,7 +14,7 @@ from tfdist.nn.torso import SideEffects
 from tfdist.rl import distributions
 from tfdist.rl.distributions import restrict
 from tfdist.rl.losses import actor_critic, discounted_returns, squared_error
-from tfdist.unreal.batch import Segment, UnrealBatch
+from tfdist.unreal.experience import Segment, UnrealBatch
 from tfdist.unreal.network import UNITS, UnrealNetwork
 
 _FLOOR = 1e-20  # The original raises a probability to this before it takes the logarithm.

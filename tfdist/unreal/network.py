@@ -1,22 +1,29 @@
-"""The UNREAL network, under the original's checkpoint names.
+"""The UNREAL network, under the original's checkpoint names, and the policy that acts with it.
 
 Frames are [N, 84, 84, 3], from 0 to 255. `action_reward` rows are the previous action, one-hot, and its reward.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tfdist.nn import init, ops
+from tfdist.nn.compiler import Predictor
 from tfdist.nn.layers import LSTM, Conv2D, Conv2DTranspose, Dense
 from tfdist.nn.layout import Params
 from tfdist.nn.network import Network
+from tfdist.rl.collector import Decision, PolicyInput
+from tfdist.rl.distributions import restrict, sample, softmax
 from tfdist.unreal.config import AgentSettings
-from tfdist.unreal.environment import FRAME_SHAPE
+from tfdist.unreal.environment import FRAME_SHAPE, action_reward
 
 SCOPE = "net_-1"  # The scope of the original's shared network. Its threads' copies are net_0, net_1 and so on.
 UNITS = 256
 RP_FRAMES = 3  # The frames that reward prediction sees.
 LSTM_NAMES = (f"{SCOPE}/base_lstm/basic_lstm_cell/kernel", f"{SCOPE}/base_lstm/basic_lstm_cell/bias")
+STATE_SIZE = 2 * UNITS  # The LSTM's c and h, side by side.
 
 
 def names(scope: str, layer: str) -> tuple[str, str]:
@@ -99,3 +106,22 @@ def make_network(settings: AgentSettings) -> UnrealNetwork:
         reward_prediction=settings.use_reward_prediction,
         action_input=settings.action_input,
     )
+
+
+class UnrealPolicy:
+    """Draws each action from the network's probabilities. It also outputs those `probabilities`, and the `values`."""
+
+    def __init__(
+        self, step: Predictor, num_actions: int, rngs: Sequence[np.random.Generator], *, clip_rewards: bool
+    ) -> None:
+        """`step` runs `UnrealNetwork.step`. Each row has a generator, so that its draws do not depend on the others."""
+        self._step, self._num_actions, self._rngs, self._clip_rewards = step, num_actions, rngs, clip_rewards
+
+    def __call__(self, inputs: PolicyInput) -> Decision:
+        assert inputs.state is not None
+        last_steps = action_reward(inputs.observations, self._num_actions, self._clip_rewards)
+        arrays = inputs.observations["frame"], last_steps, inputs.state[:, :UNITS], inputs.state[:, UNITS:]
+        logits, values, c, h = self._step(*map(np.ascontiguousarray, arrays))
+        probabilities = softmax(restrict(logits, inputs.masks))
+        actions = sample(probabilities, np.array([self._rngs[row].random() for row in inputs.rows.tolist()]))
+        return Decision(actions, {"probabilities": probabilities, "values": values}, np.concatenate([c, h], axis=1))

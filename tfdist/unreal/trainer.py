@@ -19,12 +19,10 @@ from tfdist.training.hooks import Hook
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
-from tfdist.unreal import defaults
+from tfdist.unreal import defaults, legacy
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import FRAME_SHAPE, make_environment
 from tfdist.unreal.inference import UnrealModel
-from tfdist.unreal.legacy import checkpoints
-from tfdist.unreal.legacy.console import ConsoleHook
 from tfdist.unreal.network import make_network
 from tfdist.unreal.worker import GROUP, UnrealWorker
 
@@ -57,7 +55,7 @@ class Unreal(GymnasiumSystem[UnrealConfig]):
         cls, config: UnrealConfig, checkpoint: Checkpoint | None, sources: Sources[UnrealConfig]
     ) -> UnrealConfig:
         config = defaults.for_environment(config, checkpoint, sources)
-        return checkpoints.fitted(config, checkpoint, sources) if checkpoint else config
+        return legacy.fitted(config, checkpoint, sources) if checkpoint else config
 
     @classmethod
     def configure(cls, config: UnrealConfig, checkpoint: Checkpoint | None) -> UnrealConfig:
@@ -77,9 +75,9 @@ class Unreal(GymnasiumSystem[UnrealConfig]):
         return [Group(GROUP, weights, optimizer, on_ps, slot_name, asynchronous=True)]
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
-        checkpoint = checkpoints.modernised(super().restore(checkpoint, resuming))
+        checkpoint = legacy.modernised(super().restore(checkpoint, resuming))
         show(f">>> global step set:  {checkpoint.step}")
-        return checkpoint if checkpoint.command else checkpoint.replace(seconds=checkpoints.wall_time(checkpoint))
+        return checkpoint if checkpoint.command else checkpoint.replace(seconds=legacy.wall_time(checkpoint))
 
     @property
     def last_step(self) -> int:
@@ -92,9 +90,9 @@ class Unreal(GymnasiumSystem[UnrealConfig]):
         saver = CheckpointSaverHook(
             save_secs=None,
             save_steps=self.config.save_interval_step,
-            sidecars=lambda session: {checkpoints.wall_time_name(session.step): str(session.seconds)},
+            sidecars=lambda session: {legacy.wall_time_name(session.step): str(session.seconds)},
         )
-        return [ConsoleHook(), saver]
+        return [legacy.ConsoleHook(), saver]
 
     def step(self, session: Session) -> Report:
         def submit(*_: int) -> Future[Any]:

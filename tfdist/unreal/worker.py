@@ -12,13 +12,11 @@ from tfdist.nn.compiler import Compiler
 from tfdist.rl.collector import Collector, Trajectory
 from tfdist.rl.environments import EnvList
 from tfdist.rl.learner import Gradients, Learner
-from tfdist.unreal.batch import Rollout, UnrealBatch
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import OBSERVATION, make_environment, make_hosted_environment
+from tfdist.unreal.experience import AuxiliaryReplay, Rollout, UnrealBatch
 from tfdist.unreal.losses import UnrealLoss
-from tfdist.unreal.network import UNITS, make_network
-from tfdist.unreal.policy import STATE_SIZE, UnrealPolicy
-from tfdist.unreal.replay import AuxiliaryReplay
+from tfdist.unreal.network import STATE_SIZE, UNITS, UnrealPolicy, make_network
 
 GROUP = "network"
 _FILL_STEPS = 1000  # A unit fills for about this many steps, so that a stop need not wait for full replays.

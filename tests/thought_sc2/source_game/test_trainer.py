@@ -11,7 +11,7 @@ from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT
 from tfdist.settings import Sources, arguments
 from tfdist.thought_sc2 import network
 from tfdist.thought_sc2.config import ThoughtGameConfig
-from tfdist.thought_sc2.legacy.console import RETURN_TAG, WIN_RATE_TAG
+from tfdist.thought_sc2.legacy import RETURN_TAG, WIN_RATE_TAG
 from tfdist.thought_sc2.network import CONTROLLER, POLICY, RESNET
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 from tfdist.thought_sc2.source_game.trainer import SourceGame

@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium
 
-from tfdist.envs.wrappers.scores import SCORE
+from tfdist.envs.wrappers.game_rules import SCORE
 from tfdist.process import watchdog
 
 # The quickest arguments: the smallest screen, and the engine's own frame skip, which does not draw skipped frames.

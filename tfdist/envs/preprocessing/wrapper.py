@@ -9,8 +9,7 @@ from gymnasium import spaces
 
 from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.envs.settings import EnvSettings
-from tfdist.envs.structure import leaves, part_of
-from tfdist.envs.wrappers import key_order
+from tfdist.envs.structure import key_order, leaves, part_of
 
 S = TypeVar("S", bound=EnvSettings)
 
@@ -39,7 +38,7 @@ def with_preprocessing(settings: S, env: gymnasium.Env) -> S:
     actions = env.get_wrapper_attr("users_env").action_space
     return settings.replace(
         **preprocessing_of(env).as_settings(),
-        observation_keys=key_order.to_store(env, settings.observation_keys),
+        observation_keys=key_order(env, settings.observation_keys),
         first_action=int(actions.start) if isinstance(actions, spaces.Discrete) else 0,
     )
 

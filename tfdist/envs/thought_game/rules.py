@@ -12,8 +12,7 @@ import numpy as np
 from tfdist.jit import compiled
 
 NOTHING, PYLON, GATEWAY, ASSIMILATOR, CORE, PROBE, ZEALOT, STALKER, ATTACK, RETREAT = range(10)
-ACTION_NAMES = ("nothing", "Pylon", "Gateway", "Assimilator", "Core", "Probe", "Zealot", "Stalker", "attack", "retreat")
-OBSERVATION_SIZE = 20
+NUM_ACTIONS, OBSERVATION_SIZE = 10, 20
 
 # What each action costs and builds, indexed by the action.
 _MINERALS = (0, 100, 150, 75, 150, 50, 100, 125)

@@ -5,13 +5,14 @@ It lets anyone run a transfer. It says nothing about how a policy would fare in 
 
 import math
 from collections.abc import Callable, Collection
+from typing import Any
 
 import numpy as np
 
 from tfdist.envs.starcraft import spaces
-from tfdist.envs.starcraft.settings import RESOLUTION
+from tfdist.envs.starcraft.settings import RESOLUTION, StarCraftSettings
 from tfdist.envs.thought_game import rules
-from tfdist.envs.thought_game.games import Games
+from tfdist.envs.thought_game.games import Games, OneGame
 
 LOOPS_PER_STEP = 180  # The real game's default limit is then about the thought game's.
 _CELLS = 5
@@ -107,6 +108,20 @@ class StandInGames(Games):
         return spaces.minimap_image(
             np.full(seen.shape, 255), _VISIBLE * seen, np.select([ours, theirs], [_SELF, _ENEMY])
         )
+
+
+class StandInEnv(OneGame):
+    """`tfdist/StarCraftStandIn-v0`. It has the real game's spaces, and is drawn after `max_agent_steps` game loops."""
+
+    def __init__(self, difficulty: int | str = 7, max_agent_steps: int = 18_000, render_mode: None = None) -> None:
+        level = StarCraftSettings(difficulty=str(difficulty), max_agent_steps=max_agent_steps).level
+        steps = steps_in(max_agent_steps)
+        super().__init__(StandInGames(1, lambda: self.np_random.random(1), level, steps), render_mode)
+        self.observation_space, self.action_space = spaces.observation_space(), spaces.action_space()
+
+    def step(self, action: int) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        spaces.require_action(action)
+        return super().step(action)
 
 
 def steps_in(game_loops: int) -> int:

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from tfdist.envs.factory import closing_on_error, find_spec, is_atari, is_doom, make_env
 from tfdist.envs.games import atari, doom
-from tfdist.envs.preprocessing import images, parts, steps
+from tfdist.envs.preprocessing import parts, steps
 from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.envs.preprocessing.wrapper import preprocess, with_preprocessing
 from tfdist.envs.structure import leaves
@@ -123,7 +123,7 @@ def _choose_parts(env: gymnasium.Env, config: ActorCriticConfig) -> list[parts.P
     if was_flattened or not usable:
         return parts.all_as_numbers(env)
     # Beside other parts, a grid that is neither bytes nor RGB is as likely to be a table as an image.
-    candidates = images.find_images(env, rule).items()
+    candidates = parts.find_images(env, rule).items()
     layouts = {keys: layout for keys, layout in candidates if found[keys].dtype == np.uint8 or layout.channels == 3}
     return [parts.Part.of(keys, space, layouts.get(keys)) for keys, space in usable.items()]
 

@@ -12,12 +12,13 @@ from tfdist.envs.factory import find_spec
 from tfdist.envs.settings import EnvSettings
 from tfdist.envs.starcraft.settings import STARCRAFT, StarCraftSettings
 from tfdist.errors import UserError
+from tfdist.nn.layout import Arrays
 from tfdist.rl import data_parallel
 from tfdist.rl.system import GymnasiumSystem
 from tfdist.settings import Sources, suggest
-from tfdist.thought_sc2.legacy import checkpoints
-from tfdist.thought_sc2.legacy.console import IterationLogHook, WinRatesHook
-from tfdist.thought_sc2.source_game import transfer
+from tfdist.thought_sc2 import input_scale, legacy, network
+from tfdist.thought_sc2.config import TRAINED_SUMS
+from tfdist.thought_sc2.network import CONTROLLER, POLICY, RESNET
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 from tfdist.thought_sc2.source_game.worker import SourceGameWorker
 from tfdist.thought_sc2.trainer import AgentTrainer
@@ -29,6 +30,15 @@ from tfdist.training.system import Report
 _INITIAL_TYPES = ("original", "normal", "xavier", "he", "zeros")
 # A resumed run keeps these settings. A new run that only starts from its weights takes the defaults, like the original.
 _OF_THE_RUN = {"env_name", "training", *EnvSettings.flags(), *StarCraftSettings.flags()}
+_ADDED_LAYERS = (
+    f"{CONTROLLER}/DenseLayer3/",
+    f"{CONTROLLER}/output/add_output_layer/",
+    f"{RESNET}/",
+    *(f"{CONTROLLER}/{kind}" for kind in TRAINED_SUMS),
+)
+_OUTPUT_LAYER = f"{CONTROLLER}/output/"
+# Weights that were learnt on scaled inputs are too small for Adam's steps on raw ones.
+_CARRIED_OVER = ("scale_inputs",)
 
 
 def decayed_rates(minibatches: np.ndarray, start: float, decay_steps: int, final_fraction: float) -> np.ndarray:
@@ -50,10 +60,10 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
 
     @classmethod
     def warm_start(cls, config: SourceGameConfig) -> Checkpoint | None:
-        if (checkpoint := checkpoints.load_restored(config, config.load_latest)) is None:
+        if (checkpoint := legacy.load_restored(config, config.load_latest)) is None:
             return None
-        if transfer.is_transfer(config):
-            return transfer.transfer(checkpoint, _without_idle_image(config))
+        if _is_transfer(config):
+            return _transfer(checkpoint, _without_idle_image(config))
         settings = {name: value for name, value in checkpoint.settings.items() if name not in _OF_THE_RUN}
         return checkpoint.replace(settings=settings)
 
@@ -72,7 +82,7 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
             return config
         if checkpoint.command != cls.name:  # The runtime only inherits from this command's own checkpoints.
             config = config.replace(**sources.over(checkpoint.settings).stored)
-        return checkpoints.match(config, checkpoint, sources)
+        return legacy.match(config, checkpoint, sources)
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         training = self.config.training
@@ -81,9 +91,9 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
                 f"{checkpoint.path.parent} is a run with --training={not training}, and the two kinds of curve do not "
                 f"mix. Choose another --run_dir, with --restore_from=source --restore_model_path={checkpoint.path}"
             )
-        if not (resuming or self.config.init_from) and transfer.is_transfer(self.config):
+        if not (resuming or self.config.init_from) and _is_transfer(self.config):
             # Only now is it known whether the inputs are scaled, which the fresh layers must allow for.
-            checkpoint = checkpoint.replace(arrays={**checkpoint.arrays, **transfer.fresh_layers(self.config)})
+            checkpoint = checkpoint.replace(arrays={**checkpoint.arrays, **_fresh_layers(self.config)})
         return super().restore(checkpoint, resuming)
 
     @property
@@ -91,8 +101,8 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
         return self.config.max_iters
 
     def hooks(self) -> Sequence[Hook]:
-        savers = [checkpoints.keep_best_hook(), checkpoints.KeepLatestHook()] if self.config.training else []
-        return [IterationLogHook(), WinRatesHook(), *savers]
+        savers = [legacy.keep_best_hook(), legacy.KeepLatestHook()] if self.config.training else []
+        return [legacy.IterationLogHook(), legacy.WinRatesHook(), *savers]
 
     def difficulty(self, session: Session) -> int:
         return self.config.level
@@ -147,3 +157,45 @@ def _warn_of_doubtful_flags(config: SourceGameConfig) -> None:
         log.warning(f"--initial_type={config.initial_type} makes every fresh weight zero.{hint}")
     if find_spec(config.env_name).id == STARCRAFT and config.agent_race != "P":
         log.warning(f"the macros build Protoss units, so --agent_race={config.agent_race} will hardly play.")
+
+
+def _is_transfer(config: SourceGameConfig) -> bool:
+    """Whether a thought-game policy goes into a network with additions. Any other restore loads every variable."""
+    extended = config.ob_space_add or config.act_space_add or config.add_image
+    return bool(extended) and (config.restore_from, config.restore_to) == ("mini", "source")
+
+
+def _transfer(checkpoint: Checkpoint, config: SourceGameConfig) -> Checkpoint:
+    """The checkpoint's policy with fresh additions, and without its optimiser and counters."""
+    _announce(checkpoint, config)
+    checkpoint = legacy.modernise(checkpoint)
+    settings = {name: value for name, value in checkpoint.settings.items() if name in _CARRIED_OVER}
+    config = config.replace(**legacy.architecture(checkpoint, additions=False))
+    if any(name.startswith(_ADDED_LAYERS) for name in checkpoint.arrays):
+        log.warning(f"a transfer leaves out the added layers of {checkpoint.path}. --restore_from=source loads them.")
+    checkpoint.require_all_used([name for name in checkpoint.arrays if name.startswith(POLICY)])
+    arrays = dict(_fresh_layers(config))
+    for name, array in checkpoint.arrays.items():
+        if name.startswith(POLICY) and not name.startswith(_new_layers(config)):
+            arrays[name] = array
+    return Checkpoint(checkpoint.path, arrays, settings=settings)
+
+
+def _fresh_layers(config: SourceGameConfig) -> Arrays:
+    """The weights that a transfer does not take from the checkpoint."""
+    fresh = input_scale.to_raw(network.initial_weights(config), config.scale_inputs)
+    return {name: array for name, array in fresh.items() if name.startswith(_new_layers(config))}
+
+
+def _new_layers(config: SourceGameConfig) -> tuple[str, ...]:
+    return _ADDED_LAYERS if config.partial_restore else (*_ADDED_LAYERS, _OUTPUT_LAYER)
+
+
+def _announce(checkpoint: Checkpoint, config: SourceGameConfig) -> None:
+    image = ", and the minimap" if config.add_image else ""
+    log.info(
+        f"The transfer adds fresh layers for {config.ob_space_add} inputs and {config.act_space_add} actions{image}."
+    )
+    has_usual_additions = not config.non_default() & {"ob_space_add", "act_space_add", "network"}
+    if has_usual_additions and legacy.family(checkpoint) == "2019":
+        log.warning("that is not the network of the 2019 eval_mini_srcgame.py, which adds none. --preset=2019 is.")

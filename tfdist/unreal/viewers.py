@@ -1,16 +1,21 @@
-"""`tfdist display`: an agent at play, beside what its heads predict."""
+"""The commands `tfdist display` and `tfdist visualize`."""
 
 import collections
 import contextlib
+import importlib
 import itertools
 import os
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import gymnasium
 import numpy as np
 from PIL import Image
 
+from tfdist.checkpoint import load
 from tfdist.console import log, show
 from tfdist.envs.preprocessing.wrapper import describe_reading
 from tfdist.envs.video import VideoWriter
@@ -20,34 +25,33 @@ from tfdist.rl.collector import Collector
 from tfdist.rl.distributions import softmax
 from tfdist.rl.environments import EnvList
 from tfdist.settings import Sources
-from tfdist.unreal.batch import reward_class
-from tfdist.unreal.config import DisplayConfig
+from tfdist.unreal import panels
+from tfdist.unreal.config import DisplayConfig, UnrealConfig, ViewerSettings, VisualizeConfig
 from tfdist.unreal.environment import FRAME_SHAPE, make_environment
+from tfdist.unreal.experience import pixel_change, reward_class
 from tfdist.unreal.inference import UnrealModel
-from tfdist.unreal.network import RP_FRAMES, UNITS
-from tfdist.unreal.policy import STATE_SIZE
-from tfdist.unreal.replay import pixel_change
-from tfdist.unreal.viewers import common, panels
+from tfdist.unreal.network import RP_FRAMES, STATE_SIZE, UNITS, names
 
 Sink = Callable[[np.ndarray], None]
 
 _FPS = 15
 _HEADLESS_STEPS = 30 * _FPS
+_INCHES = (12, 6)
 
 
 class _WindowClosedError(Exception):
     pass
 
 
-def main(sources: Sources[DisplayConfig]) -> None:
-    """Plays until the window closes or the steps are done."""
+def display(sources: Sources[DisplayConfig]) -> None:
+    """Shows an agent at play beside what its heads predict, until the window closes or the steps are done."""
     config = sources.resolve()
     video = config.video or ("out.mov" if config.recording else "")
-    windowed = not config.headless and common.has_screen()
+    windowed = not config.headless and _has_screen()
     if not (windowed or video or config.frame_saving):
         cause = "--headless opens no window" if config.headless else "there is no screen for a window"
         raise UserError(f"{cause}. Add --video=FILE, or --frame_saving for PNG files.")
-    model = common.load_viewed(sources)
+    model = _load(sources)
     steps = config.steps or (None if windowed else _HEADLESS_STEPS)
     with contextlib.ExitStack() as stack:
         env = stack.enter_context(make_environment(model.config))
@@ -114,7 +118,7 @@ def _png_files(directory: Path) -> Sink:
 @contextlib.contextmanager
 def _window() -> Iterator[Sink]:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    pygame = common.import_extra("pygame")
+    pygame = _import_extra("pygame")
     try:
         pygame.display.init()
         screen = pygame.display.set_mode(panels.SIZE)
@@ -134,3 +138,61 @@ def _window() -> Iterator[Sink]:
         yield present
     finally:
         pygame.display.quit()
+
+
+def visualize(sources: Sources[VisualizeConfig]) -> None:
+    """Shows the first convolution's filters, or writes them to `output`."""
+    config = sources.resolve()
+    if not config.output and not _has_screen():
+        raise UserError("there is no screen for a window. Add --output=filters.png.")
+    kernel = _load(sources).weights[names("base_conv", "base_conv1")[0]]
+    if not config.output:
+        pyplot = _import_extra("matplotlib.pyplot")
+        draw_filters(pyplot.figure(figsize=_INCHES), kernel)
+        pyplot.show()
+        return
+    figure = _import_extra("matplotlib.figure").Figure(figsize=_INCHES)
+    draw_filters(figure, kernel)
+    path = Path(config.output).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, format=path.suffix[1:] or "png")
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot write {path}: {error}") from None
+    show(f"Wrote {path}.")
+
+
+def draw_filters(figure: Any, kernel: np.ndarray) -> None:
+    """One grey tile for each input channel (row) and filter (column), each scaled by itself."""
+    figure.set_layout_engine("constrained")
+    for (channel, index), axes in np.ndenumerate(figure.subplots(*kernel.shape[2:])):
+        axes.imshow(kernel[:, :, channel, index], cmap="gray", interpolation="nearest")
+        axes.set(title=f"{channel},{index}", xticks=[], yticks=[])
+
+
+def _load(sources: Sources[Any]) -> UnrealModel:
+    """The newest checkpoint in `checkpoint_dir`, with the given flags over its stored settings."""
+    settings: ViewerSettings = sources.resolve()
+    try:
+        checkpoint = load(settings.folder, rename=settings.rename, ignore_unused=settings.ignore_unused)
+    except UserError as error:
+        raise UserError(f"Could not find old checkpoint: {error}") from None
+    if not UnrealModel.recognises(checkpoint):
+        raise UserError(f"{checkpoint.path} is not an UNREAL checkpoint; tfdist inspect says what it is")
+    model = UnrealModel.load(checkpoint, sources.for_class(UnrealConfig))
+    show(f"checkpoint loaded: {checkpoint.path}")
+    return model
+
+
+def _has_screen() -> bool:
+    """Whether a window can open. Without a screen, both toolkits would quietly draw to nowhere."""
+    variables = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
+    return not sys.platform.startswith("linux") or any(os.environ.get(name) for name in variables)
+
+
+def _import_extra(module: str) -> ModuleType:
+    """A module of the display extra."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(f'cannot import {module} ({error}): pip install ".[display]" in the tfdist folder') from error

@@ -1,12 +1,15 @@
-"""Makes a checkpoint of any age look like one of today's, and completes the settings from it."""
+"""What exists only for the original: reading its checkpoints of any age, and printing its console lines."""
 
 import math
 from typing import Any, TypeVar
 
 from tfdist.checkpoint import Checkpoint, paths
-from tfdist.console import log
+from tfdist.console import log, show
 from tfdist.errors import UserError
 from tfdist.settings import Sources
+from tfdist.training.hooks import Hook
+from tfdist.training.session import Session
+from tfdist.training.system import Report
 from tfdist.unreal.config import AgentSettings
 from tfdist.unreal.network import LSTM_NAMES, UNITS, names
 
@@ -21,6 +24,7 @@ _RENAMED = {
     "basic_lstm_cell/weights": "basic_lstm_cell/kernel",
     "basic_lstm_cell/biases": "basic_lstm_cell/bias",
 }
+_PERFORMANCE_STEPS = 1000
 
 
 def wall_time_name(step: int) -> str:
@@ -70,3 +74,27 @@ def fitted(settings: S, checkpoint: Checkpoint, sources: Sources[S]) -> S:
         if getattr(settings, name) and not present:
             raise UserError(f"--{name} is on, but {checkpoint.path} was trained without that head. Add --no{name}.")
     return settings
+
+
+class ConsoleHook(Hook):
+    """Prints the workers' reports in the original's words. Where only its thread 0 printed, the first actor does."""
+
+    def after_create_session(self, session: Session) -> None:
+        show("Press Ctrl+C to stop")
+
+    def after_run(self, session: Session, report: Report) -> None:
+        lines = ["Replay buffer filled"] * report.data["filled"]
+        lines += ["Terminal frames continued."] * report.data["dropped"]
+        lines += [f"score={score:.10g}" for _, score, *_ in report.data["episodes"]]
+        for own_steps, probabilities, value in report.data["probes"]:
+            lines += [f"pi={probabilities}", f" V={value:.6g}"]
+            if own_steps and own_steps % _PERFORMANCE_STEPS == 0:
+                lines.append(performance_line(session.step, session.seconds))
+        if lines:
+            show("\n".join(lines))
+
+
+def performance_line(step: int, seconds: float) -> str:
+    """The speed over the whole run, filling the replay buffers included."""
+    rate = step / seconds
+    return f"### Performance : {step} STEPS in {seconds:.0f} sec. {rate:.0f} STEPS/sec. {rate * 0.0036:.2f}M STEPS/hour"

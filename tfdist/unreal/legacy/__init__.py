@@ -1,1 +1,0 @@
-"""What exists only for the original's names, folders, tags and console lines."""

@@ -1,1 +1,0 @@
-"""`tfdist display` and `tfdist visualize`."""
