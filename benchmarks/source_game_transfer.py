@@ -16,7 +16,7 @@ from measure import keep
 
 import tfdist
 from tfdist.settings import arguments
-from tfdist.thought_sc2.legacy.console import WIN_RATE_TAG
+from tfdist.thought_sc2.legacy import WIN_RATE_TAG
 from tfdist.thought_sc2.source_game.config import SourceGameConfig
 from tfdist.thought_sc2.source_game.trainer import SourceGame
 

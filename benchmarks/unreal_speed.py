@@ -33,7 +33,7 @@ def profile(settings: dict[str, str], units: int) -> dict[str, Any]:
     profiling.use_one_core()
     from tfdist.rl.environments import TrackedEnv
     from tfdist.rl.learner import Learner
-    from tfdist.unreal.policy import UnrealPolicy
+    from tfdist.unreal.network import UnrealPolicy
     from tfdist.unreal.trainer import Unreal
 
     config = Unreal.config_class(**settings, parallel_size=1, experience_history_size=500, num_actions=4)

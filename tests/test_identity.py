@@ -21,7 +21,7 @@ from tests.test_learn import TINY, Coin
 from tfdist.envs.factory import make_env
 from tfdist.envs.settings import EnvSettings
 from tfdist.envs.user_code import keywords
-from tfdist.envs.user_code.fingerprints import fingerprint
+from tfdist.envs.user_code.live import fingerprint
 
 SOLO = TINY | {"num_threads": 1}
 
@@ -57,9 +57,7 @@ def test_a_fingerprint_follows_the_bound_values(make):
 
 def test_a_fingerprint_follows_the_code_and_not_the_launch():
     def printed(body, seed):
-        program = (
-            f"{seed * chr(10)}from tfdist.envs.user_code.fingerprints import *\nprint(fingerprint(lambda x: {body}))"
-        )
+        program = f"{seed * chr(10)}from tfdist.envs.user_code.live import *\nprint(fingerprint(lambda x: {body}))"
         variables = {"PYTHONHASHSEED": str(seed), "PYTHONPATH": str(helpers.ROOT)}
         return subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, check=True).stdout
 

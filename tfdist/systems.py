@@ -242,9 +242,9 @@ class DisplayCommand(Command):
         return DisplayConfig
 
     def run(self, line: Parsed[Any]) -> None:
-        from tfdist.unreal.viewers.display import main
+        from tfdist.unreal.viewers import display
 
-        main(line.sources)
+        display(line.sources)
 
 
 class VisualizeCommand(Command):
@@ -258,9 +258,9 @@ class VisualizeCommand(Command):
         return VisualizeConfig
 
     def run(self, line: Parsed[Any]) -> None:
-        from tfdist.unreal.viewers.visualize import main
+        from tfdist.unreal.viewers import visualize
 
-        main(line.sources)
+        visualize(line.sources)
 
 
 SYSTEM_COMMANDS = (

@@ -9,8 +9,8 @@ import gymnasium
 import numpy as np
 
 from tfdist.envs.wrappers import normalisation
+from tfdist.envs.wrappers.game_rules import SAME_GAME, SCORE
 from tfdist.envs.wrappers.masks import MASK, Reader
-from tfdist.envs.wrappers.scores import SAME_GAME, SCORE
 from tfdist.errors import UserError
 
 

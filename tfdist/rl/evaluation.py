@@ -11,7 +11,7 @@ from tqdm import tqdm
 from tfdist.console import log, shows_progress
 from tfdist.envs.preprocessing.wrapper import describe_reading
 from tfdist.envs.wrappers import normalisation
-from tfdist.envs.wrappers.scores import SAME_GAME
+from tfdist.envs.wrappers.game_rules import SAME_GAME
 from tfdist.errors import UserError
 from tfdist.rl import episodes
 from tfdist.rl.collector import Collector, Policy
