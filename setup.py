@@ -26,6 +26,7 @@ TEST = [
     "onnxruntime",
     "pytest>=8",
     "pytest-xdist>=3.5",
+    "scipy",
     "setuptools>=70.1",
     "tf2onnx>=1.17",
     *EXTRAS["video"],

@@ -1,10 +1,9 @@
 """This checkout's speed beside an earlier revision's, measured in turns. Use an idle machine.
 
-    python benchmarks/against_revision.py 8343f4d
+    python benchmarks/against_revision.py 68f799e
 
 Both versions of a case stay alive, and have the machine for half a second each in turn, while the other's processes are
 stopped. So a change in the machine's own speed, which can be a fifth from one minute to the next, falls on both alike.
-The figures go to results/against_revision.json.
 """
 
 import argparse
@@ -24,14 +23,20 @@ import measure
 import ppo_speed
 import thought_game_speed
 
-UNREAL = ["unreal", "--parallel_size=2", "--num_workers=2", "--experience_history_size=300"]
+# The originals' arithmetic is named, so that both revisions do the same work whatever their defaults are.
+TWO = ["--num_workers=2", "--nocorrected"]
+UNREAL = ["unreal", "--parallel_size=2", "--experience_history_size=300", *TWO]
+ENDLESS = "--total_steps=10000000"
 CASES = {
-    "thought_game": [*thought_game_speed.TASK, "--num_workers=2"],
-    "async_q": [*async_q_speed.TASK, "--num_workers=2"],
-    "unreal_maze": [*UNREAL, "--env_type=maze"],
+    "thought_game": [*thought_game_speed.TASK, *TWO],
+    "async_q": [*async_q_speed.TASK, *TWO],
+    "pqn": ["async_q", "--preset=cartpole_pqn", "--max_step=10000000", *TWO],
+    "unreal_maze": [*UNREAL, "--preset=maze"],
     "unreal_breakout": [*UNREAL, "--env_type=gym", "--env_name=Breakout-v0"],
     "dl2": [*dl2_speed.TASK, *dl2_speed.TWO],
-    "ppo": [*ppo_speed.TASK, *ppo_speed.SHAPES["one process"], "--total_steps=10000000"],
+    "ppo": [*ppo_speed.TASK, *ppo_speed.SHAPES["one process"], ENDLESS],
+    "ppo_atari": ["ppo", "--preset=atari", "--num_workers=2"],
+    "a3c": ["a3c", "--preset=cartpole", "--num_workers=2", ENDLESS],
 }
 _TURN_SECONDS, _POLL_SECONDS, _WARMUP_SECONDS = 0.5, 0.05, 5.0
 
@@ -94,7 +99,7 @@ def compare(sources: dict[str, Path], case: str, seconds: float) -> dict[str, An
 
 
 def main() -> None:
-    """Prints a JSON line for each case, and updates its entry in the results."""
+    """Prints a JSON line for each case."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("revision")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
@@ -106,7 +111,7 @@ def main() -> None:
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
         for case in options.cases:
             figures = compare({"old": Path(old), "new": checkout}, case, options.seconds)
-            measure.keep("against_revision", case, {"revision": options.revision, **figures})
+            measure.emit(case, f"against {options.revision}", figures)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from tfdist.cluster.tensorflow_setup import claim_devices, quiet_tensorflow
 quiet_tensorflow()
 
 import tfdist  # noqa: E402
+from tfdist import rl  # noqa: E402
 from tfdist.async_q.config import AsyncQConfig  # noqa: E402
 from tfdist.async_q.environment import make_environment  # noqa: E402
 from tfdist.rl import evaluation  # noqa: E402
@@ -31,11 +32,11 @@ def blind_scores(config: AsyncQConfig, episodes: int, action: int | None) -> lis
     """The scores of holding one action, or with None of uniform actions."""
     rng = np.random.default_rng(0)
 
-    def policy(_: np.ndarray) -> tuple[np.ndarray, dict]:
-        return rng.integers(config.num_actions, size=1) if action is None else np.array([action]), {}
+    def policy(_: object) -> rl.Decision:
+        return rl.Decision(rng.integers(config.num_actions, size=1) if action is None else np.array([action]))
 
     env = make_environment(config, training=False)
-    return [score for score, *_ in evaluation.play(env, lambda: policy, Trial(episodes), config.n_step)]
+    return [score for score, *_ in evaluation.play_episodes(env, policy, Trial(episodes), config.n_step)]
 
 
 def judge(run_dir: Path, picture: str | None) -> None:

@@ -16,6 +16,7 @@ SHAPES = {
 # Its default comes first. The others give it the batching that tfdist's workers have.
 PEER_SHAPES = [["--envs=1"], ["--envs=16"], ["--envs=16", "--subprocesses"]]
 BATCH = 32
+PROFILED = 100  # Updates.
 FIRST_LAYER = 20 * 20 * 16 * 8 * 8 * 4
 FORWARD = FIRST_LAYER + 9 * 9 * 32 * 4 * 4 * 16 + 2592 * 256 + 256 * 4
 # The online and the target network forwards, every weight's gradient, and every layer's but the input's.
@@ -28,11 +29,8 @@ def profile(updates: int) -> dict[str, Any]:
     from tfdist.async_q.trainer import AsyncQ
     from tfdist.nn.compiler import Predictor
     from tfdist.rl.learner import Learner
-    from tfdist.settings import Sources
-    from tfdist.training import startup
 
-    config = startup.settle(AsyncQ, Sources(AsyncQ.config_class, {"ep_start": 0.1, "ep_end": 0.1}), None)
-    worker = profiling.lone_worker(AsyncQ, config)
+    worker = profiling.lone_worker(AsyncQ, ep_start=0.1, ep_end=0.1)
     parts = {
         "simulator": [(ale_py.AtariEnv, "step"), (ale_py.AtariEnv, "reset")],
         "acting_and_targets": [(Predictor, "__call__")],
@@ -56,7 +54,7 @@ def main() -> None:
         times = round(runs[0].rate / peer["rate"], 1)
         measure.emit("async_q", f"Stable-Baselines3 DQN {' '.join(flags)}", peer | {"tfdist_times": times})
     measure.emit("async_q", "the ps, for an update", runs[0].ps_load(2, runs[0].rate / BATCH))
-    measure.emit("async_q", "one worker without a cluster", profile(updates=100))
+    measure.emit("async_q", "one worker without a cluster", profile(PROFILED))
 
 
 if __name__ == "__main__":

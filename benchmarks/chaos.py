@@ -50,7 +50,8 @@ def main() -> None:
                     if child.name() == f"tfdist-{name}":
                         child.kill()
                         kills.append((time.time(), name))
-            time.sleep(options.every)
+            while not has_recovered(log, kills[-1][0]) and run.poll() is None:
+                time.sleep(0.1)
         finally:
             run.terminate()
         status, lines = run.wait(), read_metrics(Path(run_dir))
@@ -62,6 +63,12 @@ def main() -> None:
         when = max(at for at, line in log if line.startswith(f"iteration {passed['step']}:"))
         summary["kills_before"] = sum(killed < when for killed, _ in kills)
     keep("chaos", "run", summary)
+
+
+def has_recovered(log: list[tuple[float, str]], killed: float) -> bool:
+    """Whether a coordinator has resumed since the kill, and has finished an iteration."""
+    since = "".join(line for at, line in log if at > killed)
+    return "\niteration" in since.partition("Resuming")[2]
 
 
 def recovery(log: list[tuple[float, str]], killed: float) -> dict[str, float]:

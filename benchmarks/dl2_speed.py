@@ -27,6 +27,7 @@ SHAPES = {
     "one process, 2 agents": [*TWO, "--num_workers=0"],
 }
 WARMUP_SECONDS = 10
+PROFILED = 500  # Steps.
 
 
 def baselines(config: DL2Config, scale: int) -> dict[str, float]:
@@ -42,12 +43,13 @@ def baselines(config: DL2Config, scale: int) -> dict[str, float]:
     return {name: round(value, 3) for name, value in (figures | {"all": sum(map(figures.get, HEURISTICS))}).items()}
 
 
-def profile(config: DL2Config, steps: int) -> dict[str, Any]:
+def profile(steps: int) -> dict[str, Any]:
     """CPU microseconds for each decision of one worker, without a cluster."""
     profiling.use_one_core()
     from tfdist.dl2.trainer import DL2
 
-    worker = profiling.lone_worker(DL2, config)
+    worker = profiling.lone_worker(DL2, training_mode="SL+RL", corrected=False)
+    config = worker.config
     worker.learn(0, config.sl_steps, 1, 0, False)
     worker.learn(config.sl_steps, 10, 1, 0, False)
     parts = {
@@ -72,7 +74,7 @@ def main() -> None:
         measure.emit("dl2", name, run.beside(ORIGINAL_RATE) | {"steps_per_second": round(run.step_rate)})
     measure.emit("dl2", "the ps, for an update", runs[0].ps_load(2, runs[0].step_rate))
     config = DL2Config.complete(training_mode="SL+RL", corrected=False)
-    measure.emit("dl2", "one worker without a cluster", profile(config, steps=500))
+    measure.emit("dl2", "one worker without a cluster", profile(PROFILED))
     baselines(config, 1)  # Compiles them, or loads them from the disk.
     measure.emit("dl2", "baselines", baselines(config, 1))
     measure.emit("dl2", "baselines, ten times the size", baselines(config, 10))

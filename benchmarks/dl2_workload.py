@@ -9,16 +9,16 @@ benchmarks/results/dl2_workload.json. A seed gives the same policy with any numb
 import argparse
 import json
 import resource
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import measure
+
 from tfdist.scheduler.comparison import compare
 from tfdist.scheduler.config import WorkloadComparisonConfig
 
-RESULTS = Path(__file__).resolve().parent / "results" / "dl2_workload.json"
+RESULTS = measure.HERE / "results" / "dl2_workload.json"
 LOADS = ("load-0.5", "load-1.0", "load-2.0")
 # The flags of each policy, and the heuristic that is told as much as it is.
 POLICIES = {"known": ([], "elastic_known"), "blind": (["--blind"], "elastic_blind")}
@@ -28,7 +28,7 @@ def train(data: Path, flags: list[str]) -> float:
     """Runs the plain command, and returns the CPU-seconds of all its processes."""
     files = [f"--workload={data}/train", f"--throughputs={data}/throughputs.csv"]
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-    subprocess.run([sys.executable, "-m", "tfdist", "dl2", "--preset=workload", *files, *flags], check=True)
+    measure.tfdist("dl2", "--preset=workload", *files, *flags)
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
 
@@ -47,7 +47,7 @@ def judge(data: Path, run_dir: Path, load: str, rival: str) -> dict[str, float]:
 def main() -> None:
     """Trains, compares, and writes the results."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path)
+    parser.add_argument("data", type=lambda text: Path(text).resolve())
     parser.add_argument("--policies", nargs="+", choices=POLICIES, default=list(POLICIES))
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--keep", type=Path, help="a folder for the runs")
@@ -56,7 +56,7 @@ def main() -> None:
         for policy in options.policies:
             flags, rival = POLICIES[policy]
             for seed in options.seeds:
-                run_dir = Path(options.keep or scratch, f"{policy}_{seed}")
+                run_dir = Path(options.keep or scratch, f"{policy}_{seed}").resolve()
                 seconds = train(options.data, [*flags, f"--seed={seed}", f"--run_dir={run_dir}"])
                 figures = {load: judge(options.data, run_dir, load, rival) for load in LOADS}
                 results: dict[str, Any] = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}

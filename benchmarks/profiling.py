@@ -10,6 +10,7 @@ import numpy as np
 
 import tfdist
 from tfdist.cluster import tensorflow_setup
+from tfdist.settings import Sources
 
 
 def use_one_core() -> None:
@@ -19,10 +20,12 @@ def use_one_core() -> None:
     tensorflow_setup.one_blas_thread()
 
 
-def lone_worker(system: Any, config: Any) -> Any:
-    """A system's worker, on fresh weights."""
+def lone_worker(system: Any, **flags: Any) -> Any:
+    """The worker that a new run with these flags has, on fresh weights."""
     from tfdist.cluster.replica import Replica
+    from tfdist.training import startup
 
+    config = startup.settle(system, Sources(system.config_class, flags), None)
     replicas = {group.name: Replica(group) for group in system.groups(config)}
     return system.new_worker(config, tfdist.WorkerContext(0, 1, replicas, np.random.default_rng(0)))
 

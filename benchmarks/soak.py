@@ -40,7 +40,7 @@ def main() -> None:
                 for process in [run, *run.children()]:
                     name = "launcher" if process is run else process.name().removeprefix("tfdist-")
                     samples.setdefault(name, []).append(anonymous_mb(process))
-            time.sleep(5)
+            time.sleep(min(5, options.minutes * 3))
         last = read_metrics(Path(run_dir))[-1]
     quarters = {
         name: [round(statistics.median(values[len(values) * i // 4 : len(values) * (i + 1) // 4])) for i in range(4)]

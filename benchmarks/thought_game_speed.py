@@ -13,6 +13,7 @@ SHAPES = {
     "1 ps, 1 worker": ["--num_workers=1"],
     "one process, 2 threads": ["--num_workers=0", "--num_threads=2"],
 }
+PROFILED = 10  # Shares of 50 games, which make one iteration.
 # Forwards, every weight's gradient, and every layer's but the input's.
 MULTIPLY_ADDS_PER_SAMPLE = 3 * (20 * 64 + 64 * 64 + 64 * 11) - 20 * 64
 
@@ -24,9 +25,9 @@ def profile() -> dict[str, Any]:
     from tfdist.thought_sc2.thought_game import ThoughtGame
     from tfdist.thought_sc2.worker import minibatch_steps
 
-    config = ThoughtGame.config_class()
-    worker = profiling.lone_worker(ThoughtGame, config)
-    shares = [{"games": 50, "seed": i} for i in range(10)]
+    worker = profiling.lone_worker(ThoughtGame)
+    config = worker.config
+    shares = [{"games": 50, "seed": i} for i in range(PROFILED)]
     worker.collect(shares, 1)
     parts = {"simulator": [(Games, "step")], "acting": [(worker, "predict")], "learning": [(worker, "update")]}
     with profiling.cpu_seconds(parts) as spent:

@@ -4,8 +4,6 @@ The runs are kept in --runs. Running this again resumes those that are unfinishe
 """
 
 import argparse
-import subprocess
-import sys
 from pathlib import Path
 
 import measure
@@ -44,8 +42,7 @@ def main() -> None:
         for seed in range(options.seeds):
             run_dir = options.runs / f"{name}-{seed}"
             if not options.no_training:
-                command = [sys.executable, "-m", "tfdist", "unreal", *flags, f"--seed={seed}", f"--run_dir={run_dir}"]
-                subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+                measure.tfdist("unreal", *flags, f"--seed={seed}", f"--run_dir={run_dir.resolve()}")
             steps, scores = episode_scores(run_dir)
             smooth = np.array([scores[max(0, end - SMOOTHING) : end].mean() for end in range(1, len(scores) + 1)])
             model = tfdist.load_model(run_dir)

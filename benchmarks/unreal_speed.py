@@ -18,6 +18,7 @@ SHAPES = {
 }
 WARMUP_SECONDS = 20  # Breakout's buffers take more than ten to fill.
 ROLLOUT = 20
+PROFILED = 3  # Units of work.
 FIRST_LAYER = 20 * 20 * 16 * 8 * 8 * 3
 CONVOLUTIONS = FIRST_LAYER + 9 * 9 * 32 * 4 * 4 * 16
 FORWARD = CONVOLUTIONS + 2592 * 256 + 517 * 1024
@@ -36,8 +37,7 @@ def profile(settings: dict[str, str], units: int) -> dict[str, Any]:
     from tfdist.unreal.network import UnrealPolicy
     from tfdist.unreal.trainer import Unreal
 
-    config = Unreal.config_class(**settings, parallel_size=1, experience_history_size=500, num_actions=4)
-    worker = profiling.lone_worker(Unreal, config)
+    worker = profiling.lone_worker(Unreal, **settings, corrected=False, parallel_size=1, experience_history_size=500)
     while not worker.train(0)["steps"]:
         pass
     parts = {
@@ -47,7 +47,7 @@ def profile(settings: dict[str, str], units: int) -> dict[str, Any]:
     }
     with profiling.cpu_seconds(parts) as spent:
         steps = sum(worker.train(0)["steps"] for _ in range(units))
-    return profiling.breakdown(spent, steps, units * config.exchange_period * MULTIPLY_ADDS_PER_UPDATE)
+    return profiling.breakdown(spent, steps, units * worker.config.exchange_period * MULTIPLY_ADDS_PER_UPDATE)
 
 
 def main() -> None:
@@ -67,7 +67,7 @@ def main() -> None:
         measure.emit(f"unreal, {world}", "the ps, for an update", runs[0].ps_load(2, runs[0].rate / ROLLOUT))
     # Last, because a process that has loaded TensorFlow takes a share of the libraries off the runs' memory.
     for world, (settings, _) in WORLDS.items():
-        measure.emit(f"unreal, {world}", "one worker without a cluster", profile(settings, units=3))
+        measure.emit(f"unreal, {world}", "one worker without a cluster", profile(settings, PROFILED))
 
 
 if __name__ == "__main__":
