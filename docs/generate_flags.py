@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tfdist.cli import COMMANDS
-from tfdist.settings import flagfiles, usage
+from tfdist.settings import arguments, flagfiles
 
 FOLDER = Path(__file__).parent / "flags"
 
@@ -15,7 +15,7 @@ def page(name: str) -> str:
     if presets := flagfiles.presets(name):
         links = (f"[`{preset}`](../../flags/{path.parent.name}/{path.name})" for preset, path in presets.items())
         lines += [f"`--preset`: {', '.join(links)}. Later flags win, here and with `--flagfile`.", ""]
-    if rows := usage.describe_flags(command.settings()):
+    if rows := arguments.describe_flags(command.settings()):
         lines += ["| Flag and default | Meaning |", "|---|---|"]
         escapes = str.maketrans({"|": r"\|", "<": r"\<"})
         lines += [*(f"| `{flag}` | {text.translate(escapes)} |" for flag, text in rows), ""]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -9,17 +10,69 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from tfdist.cluster.tensorflow_setup import as_command
 from tfdist.console import log, show
 from tfdist.errors import ReportedError, TfdistError, UserError
-from tfdist.settings import arguments, suggest, usage
+from tfdist.settings import ReadingSettings, Settings, arguments, suggest
+from tfdist.settings.arguments import Parsed
 from tfdist.systems import SYSTEM_COMMANDS, Command, CustomTrainer
-from tfdist.tools.commands import TOOLS, ScriptEvaluateCommand, ScriptExportCommand
+from tfdist.tools.config import CompareFlags, EvaluateFlags, InspectFlags, ScriptEvaluateFlags
 from tfdist.version import __version__
 
 if TYPE_CHECKING:
     from tfdist.training.hooks import Hook
     from tfdist.training.system import System
 
-COMMANDS = {command.name: command for command in (*SYSTEM_COMMANDS, *TOOLS)}
 _HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
+
+
+class Tool(Command):
+    """A command that works on any system's runs. Its function gives its name and its summary, and imports late."""
+
+    def __init__(self, function: Callable[..., None], flags: type[Settings], *positional: str, **extra: Any) -> None:
+        self.name, self.__doc__, self.positional = function.__name__.lstrip("_"), function.__doc__, positional
+        self.takes_model_flags = issubclass(flags, ReadingSettings)
+        self._flags, self._function = flags, functools.partial(function, **extra)
+
+    def settings(self) -> type[Settings]:
+        return self._flags
+
+    def run(self, line: Parsed[Any]) -> None:
+        self._function(line)
+
+
+def _evaluate(line: Parsed[Any], system: type[System[Any]] | None = None) -> None:
+    """Play a checkpoint or a run. Flags of the command that trained it override its stored settings."""
+    from tfdist.tools.evaluate import evaluate
+
+    evaluate(line, system)
+
+
+def _inspect(line: Parsed[Any]) -> None:
+    """Say what a checkpoint is."""
+    from tfdist.tools.inspect import inspect
+
+    inspect(line)
+
+
+def _export(line: Parsed[Any], system: type[System[Any]] | None = None) -> None:
+    """Write a checkpoint's policy as a SavedModel."""
+    from tfdist.tools.export import export
+
+    export(line, system)
+
+
+def _compare(line: Parsed[Any]) -> None:
+    """Compare the runs at or below some folders. Those that differ only in their seed form a group."""
+    from tfdist.tools.compare import compare
+
+    compare(line.settings, line.positional)
+
+
+_TOOLS = (
+    Tool(_evaluate, EvaluateFlags, "PATH"),
+    Tool(_inspect, InspectFlags, "PATH"),
+    Tool(_export, ReadingSettings, "PATH", "DIR"),
+    Tool(_compare, CompareFlags, "RUN_DIR..."),
+)
+COMMANDS = {command.name: command for command in (*SYSTEM_COMMANDS, *_TOOLS)}
 
 
 def run(argv: Sequence[str] | None = None) -> int:
@@ -33,7 +86,10 @@ def main(system: type[System[Any]], *, hooks: Sequence[Hook] = ()) -> NoReturn:
     The script also takes `evaluate PATH` and `export PATH DIR`, if the system defines `evaluate` and `serving`.
     """
     trainer, (program, *argv) = CustomTrainer(system), sys.argv
-    tools = {command.name: command for command in (ScriptEvaluateCommand(system), ScriptExportCommand(system))}
+    tools = {
+        "evaluate": Tool(_evaluate, ScriptEvaluateFlags, "PATH", system=system),
+        "export": Tool(_export, ReadingSettings, "PATH", "DIR", system=system),
+    }
 
     def work() -> None:
         if argv and argv[0] in tools:
@@ -85,11 +141,13 @@ def _run(command: Command, argv: list[str], program: str) -> None:
             command.run(line)
 
 
-def _parse(command: Command, argv: list[str], program: str) -> arguments.Parsed[Any] | None:
+def _parse(command: Command, argv: list[str], program: str) -> Parsed[Any] | None:
     """Parses a command line, or shows the help that it asks for and returns None."""
     wanted, synopsis = command.positional, " ".join([program, *command.positional, "[flags]"])
     if _HELP_FLAGS.intersection(argv):
-        show(usage.help_text(command.settings(), command.name, synopsis, command.summary, full="--helpfull" in argv))
+        show(
+            arguments.help_text(command.settings(), command.name, synopsis, command.summary, full="--helpfull" in argv)
+        )
         return None
     line = arguments.parse(command.settings(), argv, command.name, keep_unknown=command.takes_model_flags)
     if (extra := line.positional[len(wanted) :]) and not "".join(wanted).endswith("..."):

@@ -28,8 +28,8 @@ class Command(abc.ABC):
     """
 
     name: str
-    positional: ClassVar[tuple[str, ...]] = ()
-    takes_model_flags: ClassVar[bool] = False
+    positional: tuple[str, ...] = ()
+    takes_model_flags: bool = False
 
     @property
     def summary(self) -> str:

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,28 +11,24 @@ from tfdist.cluster import devices
 from tfdist.console import show
 from tfdist.envs.video import VideoWriter
 from tfdist.rl.model import Model, Trial
+from tfdist.settings.arguments import Parsed
 from tfdist.tools import models
-from tfdist.tools.config import EvaluateFlags, ScriptEvaluateFlags
 from tfdist.training.system import System
 
 
-def evaluate(config: EvaluateFlags, path: str, model_flags: Sequence[str]) -> None:
-    """Plays a checkpoint and prints the result."""
-    model = models.from_command_line("evaluate", config, path, model_flags, config.env_name)
-    device = _choose_device(model)
-    with device(), VideoWriter(config.video) if config.video else contextlib.nullcontext() as video:
-        record = video.add if video else None
-        trial = Trial(config.episodes, config.seed, config.max_episode_steps, config.difficulty, record)
-        result = model.evaluate(trial)
-    print_facts(result, config.json)
-
-
-def evaluate_system(system: type[System[Any]], config: ScriptEvaluateFlags, path: str, flags: Sequence[str]) -> None:
-    """Prints what `System.evaluate` makes of a checkpoint."""
-    checkpoint = models.checkpoint_for(system, "evaluate", config, path, flags)
+def evaluate(line: Parsed[Any], system: type[System[Any]] | None) -> None:
+    """Plays a checkpoint and prints the result. A user's script gives its `system`, whose `evaluate` then plays."""
+    config = line.settings
     with VideoWriter(config.video) if config.video else contextlib.nullcontext() as video:
-        episodes = config.episodes or checkpoint.settings["eval_episodes"]
-        result = system.evaluate(checkpoint, episodes, video.add if video else None)
+        record = video.add if video else None
+        if system:
+            checkpoint = models.checkpoint_for(system, "evaluate", line)
+            result = system.evaluate(checkpoint, config.episodes or checkpoint.settings["eval_episodes"], record)
+        else:
+            model = models.from_command_line("evaluate", line, config.env_name)
+            trial = Trial(config.episodes, config.seed, config.max_episode_steps, config.difficulty, record)
+            with _choose_device(model)():
+                result = model.evaluate(trial)
     print_facts(result, config.json)
 
 

@@ -1,6 +1,6 @@
 """`tfdist export`: a policy as a SavedModel that needs nothing but TensorFlow."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +11,21 @@ from tfdist.envs.user_code.trust import UntrustedError
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
 from tfdist.rl.signatures import ActSignature, PredictSignature
-from tfdist.settings import ReadingSettings
+from tfdist.settings.arguments import Parsed
 from tfdist.tools import models
 from tfdist.training.system import System
 
 
-def export(config: ReadingSettings, path: str, directory: str, model_flags: Sequence[str]) -> None:
-    """Writes a model's `predict` and `act`."""
-    target = _empty_folder(directory)
-    model = models.from_command_line("export", config, path, model_flags)
+def export(line: Parsed[Any], system: type[System[Any]] | None) -> None:
+    """Writes a model's `predict` and `act`. A user's script gives its `system`, whose `serving` is then written."""
+    target = Path(line.positional[1]).expanduser()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"{target} exists and is not an empty folder; export into a new one")
+    if system:
+        checkpoint = models.checkpoint_for(system, "serving", line)
+        _write(PredictSignature(*system.serving(checkpoint), checkpoint.arrays), None, target)
+        return
+    model = models.from_command_line("export", line)
     try:
         acting = model.acting()
     except UntrustedError:
@@ -28,24 +34,6 @@ def export(config: ReadingSettings, path: str, directory: str, model_flags: Sequ
         log.warning(f"the export has no act signature for raw observations: {error}")
         acting = None
     _write(model.serving(), acting, target)
-
-
-def export_system(
-    system: type[System[Any]], config: ReadingSettings, path: str, directory: str, flags: Sequence[str]
-) -> None:
-    """Writes `System.serving` of a checkpoint."""
-    target = _empty_folder(directory)
-    checkpoint = models.checkpoint_for(system, "serving", config, path, flags)
-    function, inputs = system.serving(checkpoint)
-    _write(PredictSignature(function, inputs, checkpoint.arrays), None, target)
-
-
-def _empty_folder(directory: str) -> Path:
-    """Where an export may go without replacing anything."""
-    target = Path(directory).expanduser()
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise UserError(f"{target} exists and is not an empty folder; export into a new one")
-    return target
 
 
 def _write(serving: PredictSignature, acting: ActSignature | None, target: Path) -> None:

@@ -12,14 +12,15 @@ from tfdist.checkpoint import Checkpoint, paths, reader
 from tfdist.checkpoint.format import HEADER_KEY, UnusedWeightsError
 from tfdist.errors import UserError
 from tfdist.settings import Sources, arguments
+from tfdist.settings.arguments import Parsed
 from tfdist.tools import models
 from tfdist.tools.config import InspectFlags
 from tfdist.tools.evaluate import print_facts
 
 
-def inspect(config: InspectFlags, path: str, model_flags: Sequence[str]) -> None:
+def inspect(line: Parsed[InspectFlags]) -> None:
     """Prints what a checkpoint is. One that does not load still has its variables listed."""
-    print_facts(_facts(path, config, model_flags), config.json)
+    print_facts(_facts(line.positional[0], line.settings, line.unknown), line.settings.json)
 
 
 def _facts(path: str, config: InspectFlags, model_flags: Sequence[str]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfdist.checkpoint import Checkpoint, load, names
@@ -12,7 +12,8 @@ from tfdist.envs.settings import EnvSettings
 from tfdist.envs.user_code import live
 from tfdist.errors import UserError
 from tfdist.rl.model import Model
-from tfdist.settings import ReadingSettings, Sources, arguments
+from tfdist.settings import Sources, arguments
+from tfdist.settings.arguments import Parsed
 from tfdist.systems import TRAINERS
 from tfdist.training import startup
 from tfdist.training.system import System
@@ -48,13 +49,12 @@ def load_model(
     return build(require_model_class(checkpoint), checkpoint, live.named(settings) | {"trust_code": trust_code})
 
 
-def from_command_line(
-    command: str, config: ReadingSettings, path: str, model_flags: Sequence[str], env_name: str | None = None
-) -> Model[Any]:
-    """The model at `path`, under the flags of the command that trained it. `env_name` is where it is to play."""
+def from_command_line(command: str, line: Parsed[Any], env_name: str | None = None) -> Model[Any]:
+    """The model that a tool's line names, under the flags of its trainer. `env_name` is where it is to play."""
+    config, path = line.settings, line.positional[0]
     checkpoint = load(path, rename=config.rename, ignore_unused=config.ignore_unused)
     model = require_model_class(checkpoint)
-    given = arguments.parse_values(model.config_class, model_flags, command) | {"trust_code": config.trust_code}
+    given = arguments.parse_values(model.config_class, line.unknown, command) | {"trust_code": config.trust_code}
     if not env_name:
         return build(model, checkpoint, given)
     if not issubclass(model.config_class, EnvSettings):
@@ -121,13 +121,14 @@ def nearest_by_renaming(checkpoint: Checkpoint) -> tuple[ModelClass, str] | None
     return None
 
 
-def checkpoint_for(
-    system: type[System[Any]], method: str, config: ReadingSettings, path: str, flags: Sequence[str]
-) -> Checkpoint:
+def checkpoint_for(system: type[System[Any]], method: str, line: Parsed[Any]) -> Checkpoint:
     """What a `method` of a user's system gets: the weights that it would train on from, and the settings in force."""
     if getattr(system, method).__func__ is getattr(System, method).__func__:
         raise UserError(f"{system.__name__} does not define `{method}`")
-    sources = arguments.parse(system.config_class, flags, system.name).sources.giving(trust_code=config.trust_code)
+    config, path = line.settings, line.positional[0]
+    sources = arguments.parse(system.config_class, line.unknown, system.name).sources.giving(
+        trust_code=config.trust_code
+    )
     strategy = sources.resolve().partition_strategy
     found = load(path, rename=config.rename, ignore_unused=config.ignore_unused, partition_strategy=strategy)
     if found.command not in (None, system.name):
