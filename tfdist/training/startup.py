@@ -74,9 +74,9 @@ def settle(
     system_class: type[System[C]], sources: Sources[C], checkpoint: Checkpoint | None, cluster: Cluster | None = None
 ) -> C:
     """The settings that a system is built with: resolved, derived and then configured. It says what was derived."""
-    resolved = sources.resolve()
     if cluster:  # Its size may come from a scheduler or a list of hosts, and a system's defaults may follow it.
-        resolved = resolved.replace(num_workers=len(cluster.workers))
+        sources = sources.giving(num_workers=len(cluster.workers))
+    resolved = sources.resolve()
     trust.require_all(resolved.as_dict())
     with sources.blaming_stored():
         derived = system_class.derive(resolved, checkpoint, sources)
