@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tfdist.nn import cpu, init
 from tfdist.nn.compiler import Compiler
-from tfdist.nn.cpu import lstm
+from tfdist.nn.cpu.layers import _tanh
 from tfdist.nn.layers import LSTM, Conv2D, Conv2DTranspose, Dense, LayerNormReLU
 from tfdist.nn.network import Network, Weight
 
@@ -159,4 +159,4 @@ def test_lstm_gate_order_and_forget_bias():
 
 def test_the_lstms_own_tanh_is_exact_to_rounding_and_passes_a_nan_on():
     x = np.float32([*np.linspace(-12, 12, 4001), 1e-20, np.inf, -np.inf, np.nan])
-    np.testing.assert_allclose([lstm._tanh(value) for value in x], np.tanh(x), rtol=5e-7)
+    np.testing.assert_allclose([_tanh(value) for value in x], np.tanh(x), rtol=5e-7)

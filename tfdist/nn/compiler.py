@@ -10,7 +10,6 @@ can, because one call into it costs more than a small network does.
 """
 
 import collections
-import contextlib
 import functools
 import importlib.util
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +19,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.nn.layout import Arrays, aligned_empty
-from tfdist.nn.network import Layer, Network, substituting, with_substitutes
+from tfdist.nn.network import Layer, Network, with_substitutes
 
 Activations = dict[int, list[np.ndarray]]  # By the index of a layer, its output in each call.
 
@@ -188,15 +187,14 @@ class Compiler:
             substitutes = {layer: functools.partial(keeping, index) for index, layer in enumerate(self._layers)}
         return Predictor(with_substitutes(substitutes, function), weights, kept if keep else None)
 
-    def reusing(self, activations: Mapping[int, tf.Tensor]) -> contextlib.AbstractContextManager[None]:
-        """Inside the block, layers return these outputs instead of computing them. Gradients are unaffected.
+    def reusing(self, activations: Mapping[int, tf.Tensor], function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, but with layers returning these outputs instead of computing them. Gradients are unaffected.
 
-        Args:
-            activations: From a predictor that had the same weights, and the same inputs in the same order.
+        The activations must be from a predictor that had the same weights, and the same inputs in the same order.
         """
         known = {self._layers[index]: tensor for index, tensor in activations.items()}
         substitutes = {layer: functools.partial(self._kernels[layer].in_graph, known=x) for layer, x in known.items()}
-        return substituting(substitutes) if substitutes else contextlib.nullcontext()
+        return with_substitutes(substitutes, function) if substitutes else function
 
     def _with_kernels(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return substituting({layer: kernel.in_graph for layer, kernel in self._kernels.items()})(function)
+        return with_substitutes({layer: kernel.in_graph for layer, kernel in self._kernels.items()}, function)

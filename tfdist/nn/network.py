@@ -5,11 +5,10 @@ those names to tensors. So one declaration serves a worker's copy of the weights
 """
 
 import abc
-import contextlib
 import contextvars
 import math
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -129,18 +128,8 @@ def chain(layers: Iterable[Layer], params: Params, x: Any) -> Any:
     return x
 
 
-@contextlib.contextmanager
-def substituting(substitutes: Substitutes) -> Iterator[None]:
-    """Inside the block, each of these layers calls its substitute in place of its `forward`."""
-    token = _substitutes.set(substitutes)
-    try:
-        yield
-    finally:
-        _substitutes.reset(token)
-
-
 def with_substitutes(substitutes: Substitutes, function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` under `substituting`, without the cost of a context manager, which acting would pay at every step."""
+    """`function`, but with each of these layers calling its substitute in place of its `forward`."""
 
     def call(*arguments: Any) -> Any:
         token = _substitutes.set(substitutes)

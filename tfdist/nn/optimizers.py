@@ -6,6 +6,7 @@ An optimiser holds no state. The caller owns the slots, so one rule serves the v
 import abc
 import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -16,13 +17,21 @@ def clip_by_norm(gradient: tf.Tensor, max_norm: float) -> tuple[tf.Tensor, tf.Te
     return gradient * (max_norm / tf.maximum(norm, max_norm)), norm
 
 
+class OptimizerState(NamedTuple):
+    """What an optimiser works on: the weights, their slots, and the current value of each of its `powers`."""
+
+    weights: tf.Variable
+    slots: Sequence[tf.Variable]
+    powers: Sequence[tf.Tensor]
+
+
 class Optimizer(abc.ABC):
     """An update rule, without locks."""
 
     @property
-    @abc.abstractmethod
     def slots(self) -> dict[str, float]:
         """TF1's name for each per-weight accumulator, and its initial value."""
+        return {}
 
     @property
     def powers(self) -> dict[str, float]:
@@ -35,32 +44,12 @@ class Optimizer(abc.ABC):
         return {}
 
     @abc.abstractmethod
-    def apply(
-        self,
-        weights: tf.Variable,
-        slots: Sequence[tf.Variable],
-        powers: Sequence[tf.Tensor],
-        gradient: tf.Tensor,
-        learning_rate: tf.Tensor,
-    ) -> None:
+    def apply(self, state: OptimizerState, gradient: tf.Tensor, rate: tf.Tensor) -> None:
         """Updates one variable and its slots in place."""
 
-    def apply_to_rows(
-        self,
-        weights: tf.Variable,
-        slots: Sequence[tf.Variable],
-        powers: Sequence[tf.Tensor],
-        gradient: tf.IndexedSlices,
-        learning_rate: tf.Tensor,
-    ) -> None:
+    def apply_to_rows(self, state: OptimizerState, gradient: tf.IndexedSlices, rate: tf.Tensor) -> None:
         """`apply`, given the gradient of some distinct rows. As in TF1's Adam, the others have a gradient of 0."""
-        self.apply(
-            weights,
-            slots,
-            powers,
-            tf.scatter_nd(gradient.indices[:, None], gradient.values, weights.shape),
-            learning_rate,
-        )
+        self.apply(state, tf.scatter_nd(gradient.indices[:, None], gradient.values, state.weights.shape), rate)
 
 
 class _Elementwise(Optimizer):
@@ -70,41 +59,23 @@ class _Elementwise(Optimizer):
     def step(self, slots: Sequence[tf.Tensor], gradient: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """What to subtract from the weights, and then each slot's next value."""
 
-    def apply(
-        self,
-        weights: tf.Variable,
-        slots: Sequence[tf.Variable],
-        powers: Sequence[tf.Tensor],
-        gradient: tf.Tensor,
-        learning_rate: tf.Tensor,
-    ) -> None:
-        step, *values = self.step([slot.read_value() for slot in slots], gradient, learning_rate)
-        for slot, value in zip(slots, values, strict=True):
+    def apply(self, state: OptimizerState, gradient: tf.Tensor, rate: tf.Tensor) -> None:
+        step, *values = self.step([slot.read_value() for slot in state.slots], gradient, rate)
+        for slot, value in zip(state.slots, values, strict=True):
             slot.assign(value, read_value=False)
-        weights.assign_sub(step, read_value=False)
+        state.weights.assign_sub(step, read_value=False)
 
-    def apply_to_rows(
-        self,
-        weights: tf.Variable,
-        slots: Sequence[tf.Variable],
-        powers: Sequence[tf.Tensor],
-        gradient: tf.IndexedSlices,
-        learning_rate: tf.Tensor,
-    ) -> None:
+    def apply_to_rows(self, state: OptimizerState, gradient: tf.IndexedSlices, rate: tf.Tensor) -> None:
         rows = gradient.indices
-        step, *values = self.step([slot.sparse_read(rows) for slot in slots], gradient.values, learning_rate)
-        for slot, value in zip(slots, values, strict=True):
+        step, *values = self.step([slot.sparse_read(rows) for slot in state.slots], gradient.values, rate)
+        for slot, value in zip(state.slots, values, strict=True):
             tf.raw_ops.ResourceScatterUpdate(resource=slot.handle, indices=rows, updates=value)
-        tf.raw_ops.ResourceScatterSub(resource=weights.handle, indices=rows, updates=step)
+        tf.raw_ops.ResourceScatterSub(resource=state.weights.handle, indices=rows, updates=step)
 
 
 @dataclasses.dataclass(frozen=True)
 class SGD(_Elementwise):
     """Plain gradient descent: w = w - rate g."""
-
-    @property
-    def slots(self) -> dict[str, float]:
-        return {}
 
     def step(self, slots: Sequence[tf.Tensor], gradient: tf.Tensor, rate: tf.Tensor) -> tuple[tf.Tensor, ...]:
         return (rate * gradient,)
@@ -174,21 +145,14 @@ class Adam(Optimizer):
     def mean_squares(self) -> dict[str, float]:
         return {"Adam_1": self.beta2}
 
-    def apply(
-        self,
-        weights: tf.Variable,
-        slots: Sequence[tf.Variable],
-        powers: Sequence[tf.Tensor],
-        gradient: tf.Tensor,
-        learning_rate: tf.Tensor,
-    ) -> None:
+    def apply(self, state: OptimizerState, gradient: tf.Tensor, rate: tf.Tensor) -> None:
         tf.raw_ops.ResourceApplyAdam(
-            var=weights.handle,
-            m=slots[0].handle,
-            v=slots[1].handle,
-            beta1_power=powers[0],
-            beta2_power=powers[1],
-            lr=learning_rate,
+            var=state.weights.handle,
+            m=state.slots[0].handle,
+            v=state.slots[1].handle,
+            beta1_power=state.powers[0],
+            beta2_power=state.powers[1],
+            lr=rate,
             beta1=self.beta1,
             beta2=self.beta2,
             epsilon=self.epsilon,

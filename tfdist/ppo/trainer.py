@@ -3,8 +3,9 @@
 In an iteration every worker collects a rollout, and then all of them learn from it together, or one does.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,6 @@ from tfdist.rl.actor_critic import moments
 from tfdist.rl.actor_critic.inference import ActorCriticModel
 from tfdist.rl.actor_critic.network import ActorCritic
 from tfdist.rl.actor_critic.trainer import WEIGHTS, ActorCriticSystem, ActorCriticWorker, Prediction
-from tfdist.rl.environments import Episode
 from tfdist.rl.learner import shuffled_batches
 from tfdist.rl.losses import clipped_surrogate, squared_error
 from tfdist.training.session import Session
@@ -44,8 +44,7 @@ class PPOWorker(ActorCriticWorker[PPOConfig]):
         self._batch_size = min(config.batch_size, samples) // length * length
         # The weights that collected the rollout, for a torso whose old policy has to be computed again.
         self._old = tf.Variable(context.replicas[WEIGHTS].weights) if torso and not torso.is_repeatable else None
-        # With overlap: a rollout that has not been learnt from yet, as the arguments of `_update`.
-        self._waiting: tuple[Arrays, tf.Tensor | None, list[int], int, int] | None = None
+        self._waiting: Callable[..., Any] | None = None  # With overlap, the update from the last rollout.
         steps = min(_MOST_STEPS_PER_CALL, math.ceil(config.epochs * samples / self._batch_size))
         learner = self.new_learner(example=self.example(length), batch_size=self._batch_size, steps_per_call=steps)
         self.learner = context.closing(learner)
@@ -90,43 +89,39 @@ class PPOWorker(ActorCriticWorker[PPOConfig]):
         self.envs.begin_unit(statistics)
         idle = 1 if learners == "overlap" else 0
         envs = [0] * idle + [len(share) for share in np.array_split(range(self.config.num_envs), peers.count - idle)]
-        samples, scalars = self.example(0), {}
-        ended: list[Episode] = []
-        if envs[peers.rank]:
-            samples, ended = self.collect(envs[peers.rank], steps)
+        samples, ended = self.collect(envs[peers.rank], steps) if envs[peers.rank] else (self.example(0), [])
         old_weights = None if self._old is None else self.context.replicas[WEIGHTS].weights.read_value()
+        update = functools.partial(self._update, old_weights, envs, steps, steps_before)
         waiting, self._waiting = self._waiting, None
-        if waiting and learners == "overlap":
-            scalars = self._update(Peers(), *waiting, learning_rate)
+        scalars = waiting(learning_rate) if waiting and learners == "overlap" else {}
 
         if learners == "all" or peers.count == 1:
-            scalars = self._update(peers, samples, old_weights, envs, steps, steps_before, learning_rate)
+            scalars = update(peers, samples, learning_rate)
         elif parts := peers.gather(samples):
             samples = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(samples)}
             if learners == "overlap":
-                self._waiting = samples, old_weights, envs, steps, steps_before
+                self._waiting = functools.partial(update, Peers(), samples)
             else:
-                scalars = self._update(Peers(), samples, old_weights, envs, steps, steps_before, learning_rate)
+                scalars = update(Peers(), samples, learning_rate)
         data_parallel.push_once(peers, self.context)
         return {"episodes": ended, "scalars": scalars, "findings": self.envs.findings()}
 
     def _update(
         self,
-        learners: Peers,
-        samples: Arrays,
         old_weights: tf.Tensor | None,
         envs: list[int],
         steps: int,
         steps_before: int,
+        learners: Peers,
+        samples: Arrays,
         learning_rate: float,
     ) -> dict[str, Any]:
         """Runs every epoch. Returns scalars by tag, most of them from the last minibatch."""
         if self._old is not None:
             self._old.assign(old_weights)
         config, scalars = self.config, {"train/learning_rate": learning_rate}
-        rollout = data_parallel.pooled_moments(
-            learners, {"advantages": samples["advantages"], **moments.measured(samples)}
-        )
+        measured = {"advantages": samples["advantages"], **moments.measured(samples)}
+        rollout = data_parallel.pooled_moments(learners, measured)
         _, mean, variance = rollout["advantages"]
         if rollout["returns"].variance > 0:
             scalars["train/explained_variance"] = 1 - variance / rollout["returns"].variance

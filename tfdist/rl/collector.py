@@ -41,6 +41,7 @@ class Decision(NamedTuple):
 
 
 Policy = Callable[[PolicyInput], Decision]
+Rows = Sequence[int] | np.ndarray | None  # Some rows of a batched environment. None stands for all of them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,10 +54,7 @@ class Trajectory:
         masks: [T + 1, N, choices], beside `observations`. None if no row has had a mask.
         states: [T + 1, N, size], the policy's memory beside `observations`. None if it has none.
         actions: As the environment took them.
-        rewards: What to learn from.
-        scores: The game's own rewards, where a wrapper has clipped or shaped `rewards`.
-        terminated: Nothing follows the step.
-        truncated: The episode was cut off there, and the task would have gone on. Never together with `terminated`.
+        rewards, scores, terminated, truncated: As in `StepResult`, but a terminated step is never also truncated.
         valid: False after a row has stopped. Its rewards and scores are then 0.
         outputs: The policy's other outputs, by name.
         finals: What each truncated step led to, in the order of `array[truncated]`. None if there is no such step.
@@ -119,14 +117,12 @@ class Collector:
         self._state_size, self._fixed_batch = state_size, fixed_batch
         self._state = np.zeros((len(envs), state_size), np.float32)
 
-    def collect(
-        self, steps: int, rows: Sequence[int] | np.ndarray | None = None, until_end: bool = False
-    ) -> Trajectory:
+    def collect(self, steps: int, rows: Rows = None, until_end: bool = False) -> Trajectory:
         """Takes that many steps in each row, and resets a row whenever its episode ends.
 
         Args:
             steps: At least 1.
-            rows: The rows to step. By default, all.
+            rows: The rows to step.
             until_end: A row stops at the end of its episode instead, and the caller must `reset` it before it goes on.
                 The trajectory is shorter if all rows stop.
         """
@@ -174,11 +170,11 @@ class Collector:
             episodes=episodes,
         )
 
-    def observe(self, rows: Sequence[int] | np.ndarray | None = None) -> PolicyInput:
+    def observe(self, rows: Rows = None) -> PolicyInput:
         """What the policy would be given next."""
         return self._observe(self._resolve(rows))
 
-    def reset(self, rows: Sequence[int] | np.ndarray | None = None) -> list[Episode]:
+    def reset(self, rows: Rows = None) -> list[Episode]:
         """Begins a new episode with an empty memory in each row, and returns the games that this ends."""
         return self._reset(self._resolve(rows))
 
@@ -187,7 +183,7 @@ class Collector:
             self._state[rows] = 0
         return self.envs.reset(rows)
 
-    def _resolve(self, rows: Sequence[int] | np.ndarray | None) -> np.ndarray:
+    def _resolve(self, rows: Rows) -> np.ndarray:
         if added := len(self.envs) - len(self._state):
             self._state = np.pad(self._state, [(0, added), (0, 0)])
         return np.arange(len(self.envs)) if rows is None else np.asarray(rows, int)

@@ -170,8 +170,7 @@ class Learner:
         return self._apply(self.differentiate(batch), rate)
 
     def _update_reusing(self, batch: Any, rate: tf.Tensor, activations: Mapping[int, tf.Tensor]) -> Params:
-        with self._compiler.reusing(activations):
-            return self._update(batch, rate)
+        return self._compiler.reusing(activations, self._update)(batch, rate)
 
     def _packed_gradients(self, batch: Any) -> Gradients:
         gradients = self.differentiate(batch)

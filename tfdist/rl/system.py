@@ -10,7 +10,7 @@ import tensorflow as tf
 from tfdist.checkpoint import Checkpoint
 from tfdist.envs.wrappers import normalisation
 from tfdist.nn.layout import Arrays
-from tfdist.nn.network import Layer, substituting
+from tfdist.nn.network import Layer, with_substitutes
 from tfdist.rl import episodes, evaluation
 from tfdist.rl.model import MASK_SIZES, Model, Trial
 from tfdist.settings import Sources
@@ -62,8 +62,7 @@ class ModelSystem(System[C]):
                 tf.identity(output, name)
 
         # It is traced by `tf.function` because in a plain `tf.Graph`, `==` on tensors compares identities as in TF1.
-        with substituting(_InScopes()):
-            return tf.function(draw, autograph=False).get_concrete_function().graph
+        return tf.function(with_substitutes(_InScopes(), draw), autograph=False).get_concrete_function().graph
 
     def evaluation_command(self, run_dir: str) -> str:
         return f"tfdist evaluate {run_dir}"

@@ -1,10 +1,8 @@
 """Fast CPU kernels for the layers. They change no result beyond rounding, and everything works without them."""
 
 from tfdist.nn.cpu.convolutions import Conv2DKernel, Conv2DTransposeKernel
-from tfdist.nn.cpu.dense import DenseKernel
 from tfdist.nn.cpu.kernel import Kernel
-from tfdist.nn.cpu.lstm import LSTMKernel
-from tfdist.nn.cpu.normalisation import LayerNormReLUKernel
+from tfdist.nn.cpu.layers import DenseKernel, LayerNormReLUKernel, LSTMKernel
 from tfdist.nn.layers import LSTM, Conv2D, Conv2DTranspose, Dense, LayerNormReLU
 from tfdist.nn.network import Layer, Network
 

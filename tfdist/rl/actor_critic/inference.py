@@ -14,16 +14,15 @@ from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
-from tfdist.rl import episodes, evaluation, signatures, torsos
+from tfdist.rl import episodes, evaluation, torsos
 from tfdist.rl.actor_critic import environment, moments
 from tfdist.rl.actor_critic.config import ActorCriticConfig
 from tfdist.rl.actor_critic.environment import IMAGES, NUMBERS
 from tfdist.rl.actor_critic.network import STATES, ActorCritic
 from tfdist.rl.collector import Decision, PolicyInput
 from tfdist.rl.distributions import restrict
-from tfdist.rl.model import Model, Trial
+from tfdist.rl.model import STATE, ActSignature, Model, PredictSignature, Trial, not_included
 from tfdist.rl.preprocessing import preprocess, state_size
-from tfdist.rl.signatures import PredictSignature
 
 
 class ActorCriticModel(Model[Any]):
@@ -36,10 +35,6 @@ class ActorCriticModel(Model[Any]):
         # What `predict` calls the network's inputs.
         names = {"obs": IMAGES, "numbers": NUMBERS} if config.images else {"obs": NUMBERS}
         self._names = {ours: name for ours, name in (names | {"state": STATES}).items() if name in self._network.inputs}
-
-    @classmethod
-    def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return False  # No original wrote these.
 
     def predict(
         self, obs: npt.ArrayLike, numbers: npt.ArrayLike | None = None, state: npt.ArrayLike | None = None
@@ -105,19 +100,19 @@ class ActorCriticModel(Model[Any]):
         specs = {name: tf.TensorSpec([None, *dtype.shape], dtype.base) for name, dtype in types.items()}
         return PredictSignature(self._serve, specs, self._weights)
 
-    def acting(self) -> signatures.ActSignature:
+    def acting(self) -> ActSignature:
         config = self.config
         if config.preprocessing is None:
             with environment.make_environment(config) as env:
                 config = environment.with_spaces(config, env)
         preprocessing = Preprocessing.from_settings(config)
-        policy = signatures.ActSignature(
+        policy = ActSignature(
             functools.partial(self._act, preprocessing),
             self._network.distribution,
             preprocessing.parts,
             state_size=state_size(preprocessing, config.observation_shape) + 2 * config.lstm_size,
             mask_sizes=[self._network.distribution.width] if config.masked else [],
-            left_out=signatures.not_included(preprocessing.parts),
+            left_out=not_included(preprocessing.parts),
         )
         return self.as_trained(policy)
 
@@ -135,10 +130,10 @@ class ActorCriticModel(Model[Any]):
         given: Params,
         choose: Callable[[tf.Tensor], Params],
     ) -> Params:
-        images, numbers, next_state = preprocess(preprocessing, tensors, given.get(signatures.STATE))
+        images, numbers, next_state = preprocess(preprocessing, tensors, given.get(STATE))
         inputs = {name: x for name, x in {IMAGES: images, NUMBERS: numbers}.items() if x is not None}
         if self.config.lstm_size:
-            inputs[STATES] = given[signatures.STATE][:, -2 * self.config.lstm_size :]
+            inputs[STATES] = given[STATE][:, -2 * self.config.lstm_size :]
         head, _, states = self._network(params, inputs)
         if states is not None:
             next_state.append(states)
