@@ -18,12 +18,11 @@ from tfdist.envs.preprocessing.wrapper import is_up_to_date, with_preprocessing
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Arrays, Params
-from tfdist.rl import evaluation, signatures, torsos
+from tfdist.rl import evaluation, torsos
 from tfdist.rl.collector import Decision, PolicyInput
 from tfdist.rl.distributions import epsilon_greedy
-from tfdist.rl.model import Model, Trial
+from tfdist.rl.model import STATE, ActSignature, Model, PredictSignature, Trial, not_included, one_choice
 from tfdist.rl.preprocessing import preprocess, state_size
-from tfdist.rl.signatures import PredictSignature
 from tfdist.settings import Sources, stored_code
 
 STEP = "step"  # The name of the original's counter of global steps.
@@ -97,7 +96,7 @@ class AsyncQModel(Model[AsyncQConfig]):
             lambda params, states: {"q": self._network(params, states)}, {"states": self._states}, self._weights
         )
 
-    def acting(self) -> signatures.ActSignature:
+    def acting(self) -> ActSignature:
         """The policy's state is its recent frames. When it is not greedy, it draws from the softmax of Q."""
         config = self.config
         if not is_up_to_date(config, self.checkpoint.settings):
@@ -106,15 +105,15 @@ class AsyncQModel(Model[AsyncQConfig]):
         preprocessing = Preprocessing.from_settings(config)
 
         def policy(params: Params, raw: list[tf.Tensor], inputs: Params, choose: Any) -> Params:
-            images, numbers, next_state = preprocess(preprocessing, raw, inputs.get(signatures.STATE))
+            images, numbers, next_state = preprocess(preprocessing, raw, inputs.get(STATE))
             outputs = choose(self._network(params, tf.cast(images, tf.uint8) if config.images else numbers))
             return {**outputs, "next_state": next_state[0]} if next_state else outputs
 
         assert config.num_actions is not None
-        distribution = signatures.one_choice(config.num_actions, config.first_action)
+        distribution = one_choice(config.num_actions, config.first_action)
         size = state_size(preprocessing, config.state_shape)
-        left_out = signatures.not_included(preprocessing.parts, config.action_repeat)
-        signature = signatures.ActSignature(policy, distribution, preprocessing.parts, size, left_out=left_out)
+        left_out = not_included(preprocessing.parts, config.action_repeat)
+        signature = ActSignature(policy, distribution, preprocessing.parts, size, left_out=left_out)
         return self.as_trained(signature)
 
     def play(self, config: AsyncQConfig, trial: Trial) -> Iterator[tuple[float, int, bool, float]]:

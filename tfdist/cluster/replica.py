@@ -9,6 +9,7 @@ import tensorflow as tf
 from tfdist.cluster import merge
 from tfdist.cluster.groups import Group
 from tfdist.nn.layout import Layout, Params
+from tfdist.nn.optimizers import OptimizerState
 
 
 class Replica:
@@ -60,7 +61,8 @@ class Replica:
             self._state[1].assign([rate], read_value=False)
         else:
             *slots, powers = self._state
-            optimizer.apply(self.weights, slots, tf.unstack(powers) if optimizer.powers else [], gradient, rate)
+            state = OptimizerState(self.weights, slots, tf.unstack(powers) if optimizer.powers else [])
+            optimizer.apply(state, gradient, rate)
             if constraints := self._group.constraints:
                 params = self.params()
                 params |= {name: constrain(params[name]) for name, constrain in constraints.items()}

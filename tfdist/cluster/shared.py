@@ -11,7 +11,7 @@ from tfdist.cluster import merge
 from tfdist.cluster.groups import Group, parts_of
 from tfdist.cluster.rpc import reaching_tasks
 from tfdist.nn.layout import Arrays, Layout, Params
-from tfdist.nn.optimizers import Optimizer
+from tfdist.nn.optimizers import Optimizer, OptimizerState
 
 Variables = Mapping[str, tf.Variable]
 
@@ -179,7 +179,7 @@ class SharedGroup:
         optimizer, powers = self._begin_step()
 
         def update(part: str, piece: tf.Tensor) -> None:
-            optimizer.apply(self.weights[part], self._slots_of(part), powers, piece, learning_rate)
+            optimizer.apply(OptimizerState(self.weights[part], self._slots_of(part), powers), piece, learning_rate)
 
         self._scatter(update, gradient)
         self._constrain()

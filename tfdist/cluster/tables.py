@@ -18,6 +18,7 @@ from tfdist.cluster.replica import Replica, no_changes
 from tfdist.cluster.rpc import reaching_tasks
 from tfdist.cluster.shared import SharedGroup
 from tfdist.nn.layout import Arrays, Params
+from tfdist.nn.optimizers import OptimizerState
 
 ROWS = tf.TensorSpec([None], tf.int64)
 
@@ -87,7 +88,8 @@ class SharedTable(SharedGroup):
             for part, lines, local_rows in self._by_part(name, rows):
                 slices = tf.IndexedSlices(table[lines], local_rows)
                 with tf.device(self.weights[part].device):
-                    optimizer.apply_to_rows(self.weights[part], self._slots_of(part), powers, slices, learning_rate)
+                    state = OptimizerState(self.weights[part], self._slots_of(part), powers)
+                    optimizer.apply_to_rows(state, slices, learning_rate)
 
     def _by_part(self, name: str, rows: tf.Tensor) -> list[tuple[str, slice, tf.Tensor]]:
         """Each part of a variable, which of `rows` it holds, and their numbers within it."""

@@ -18,8 +18,7 @@ from tfdist.dl2.simulator.traces import generate_traces
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
 from tfdist.rl import evaluation
-from tfdist.rl.model import Model, Trial
-from tfdist.rl.signatures import PredictSignature
+from tfdist.rl.model import Model, PredictSignature, Trial
 from tfdist.settings import Sources
 
 

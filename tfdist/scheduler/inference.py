@@ -15,8 +15,7 @@ from tfdist.errors import UserError
 from tfdist.jobs.validation import read_best
 from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation
-from tfdist.rl.model import Model, Trial
-from tfdist.rl.signatures import PredictSignature
+from tfdist.rl.model import Model, PredictSignature, Trial
 from tfdist.scheduler import policy
 from tfdist.scheduler.config import SchedulerConfig, WorkloadComparisonConfig
 from tfdist.scheduler.network import JobNetwork
@@ -74,10 +73,6 @@ class SchedulerModel(Model[SchedulerConfig]):
         super().__init__(checkpoint, config)
         self._network = JobNetwork(self.config.blind, self.config.num_neurons_per_fcn)
         self._weights = _weights_of(checkpoint, self.config)
-
-    @classmethod
-    def recognises(cls, checkpoint: Checkpoint) -> bool:
-        return False  # The original has no such policy.
 
     def predict(self, features: npt.ArrayLike) -> dict[str, np.ndarray]:
         """For [jobs, features], each job's bid: its `weight`, `power` and `keep`."""

@@ -19,8 +19,7 @@ from tfdist.envs.wrappers.normalisation import Normalisers
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation
-from tfdist.rl.model import Model, Trial
-from tfdist.rl.signatures import ActSignature, PredictSignature, one_choice
+from tfdist.rl.model import ActSignature, Model, PredictSignature, Trial, one_choice
 from tfdist.settings import Sources
 from tfdist.thought_sc2 import legacy, network
 from tfdist.thought_sc2.config import ThoughtGameConfig

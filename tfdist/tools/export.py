@@ -10,7 +10,7 @@ from tfdist.console import log, show
 from tfdist.envs.user_code.trust import UntrustedError
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
-from tfdist.rl.signatures import ActSignature, PredictSignature
+from tfdist.rl.model import ActSignature, PredictSignature
 from tfdist.settings.arguments import Parsed
 from tfdist.tools import models
 from tfdist.training.system import System

@@ -14,10 +14,9 @@ from tfdist.envs.preprocessing.wrapper import is_up_to_date, with_preprocessing
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
-from tfdist.rl import evaluation, signatures
-from tfdist.rl.model import Model, Trial
+from tfdist.rl import evaluation
+from tfdist.rl.model import REWARD, STATE, ActSignature, Model, PredictSignature, Trial, not_included, one_choice
 from tfdist.rl.preprocessing import preprocess
-from tfdist.rl.signatures import PredictSignature
 from tfdist.settings import Sources
 from tfdist.unreal import legacy
 from tfdist.unreal.config import UnrealConfig
@@ -113,7 +112,7 @@ class UnrealModel(Model[UnrealConfig]):
         }
         return PredictSignature(self._unroll, inputs, self.weights)
 
-    def acting(self) -> signatures.ActSignature:
+    def acting(self) -> ActSignature:
         """The state is the LSTM's c and h, and then the last action."""
         config = self.config
         if config.env_type == "lab":  # Every level has these frames, so Lab need not be installed.
@@ -123,13 +122,13 @@ class UnrealModel(Model[UnrealConfig]):
             with make_environment(config) as env:
                 config = with_preprocessing(config, env)
         preprocessing = Preprocessing.from_settings(config)
-        left_out = signatures.not_included(preprocessing.parts, action_repeat(config))
+        left_out = not_included(preprocessing.parts, action_repeat(config))
         if config.health_reward:
             left_out.append("--health_reward")
         policy = functools.partial(self._act, preprocessing, config.first_action)
-        distribution = signatures.one_choice(self.network.num_actions, config.first_action)
+        distribution = one_choice(self.network.num_actions, config.first_action)
         return self.as_trained(
-            signatures.ActSignature(
+            ActSignature(
                 policy, distribution, preprocessing.parts, STATE_SIZE + 1, takes_reward=True, left_out=left_out
             )
         )
@@ -138,8 +137,8 @@ class UnrealModel(Model[UnrealConfig]):
         self, preprocessing: Preprocessing, first: int, params: Params, raw: Any, inputs: Params, choose: Any
     ) -> Params:
         frames = preprocess(preprocessing, raw).images
-        c, h, last_action = tf.split(inputs[signatures.STATE], [UNITS, UNITS, 1], axis=1)
-        reward = inputs[signatures.REWARD]
+        c, h, last_action = tf.split(inputs[STATE], [UNITS, UNITS, 1], axis=1)
+        reward = inputs[REWARD]
         reward = tf.clip_by_value(reward, -1, 1) if self.config.corrected else reward
         one_hot = tf.one_hot(tf.cast(last_action[:, 0], tf.int32), self.network.num_actions)
         logits, _, c, h = self.network.step(params, frames, tf.concat([one_hot, reward[:, None]], axis=1), c, h)
