@@ -97,7 +97,7 @@ def test_play_mode_needs_no_ps_and_prints_the_best_game():
     assert "nothing to do" in tfdist("async_q", "--is_train=False", "--job_name=ps").err
     result = tfdist("async_q", "--is_train=False", "--job_name=worker", "--n_episode=3", "--test_ep=1")
     model = load_model("logs", n_episode=3, test_ep=1.0)
-    scores = [score for score, *_ in model.play(model.config, Trial(3, model.config.seed))]
+    scores = [score for score, *_ in model.play(Trial(3, model.config.seed))]
     assert max(scores) > 0
     best = [f" [{np.argmax(scores[:count])}] Best reward : {int(max(scores[:count]))}" for count in (1, 2, 3)]
     assert result.out.splitlines() == [line for row in best for line in ("=" * 30, row, "=" * 30)]

@@ -89,7 +89,7 @@ class AsyncQModel(Model[AsyncQConfig]):
         return _facts(checkpoint, config, torsos.stored_size(checkpoint.arrays, (f"{SCOPE}/",)))
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
-        return evaluation.summarise(list(self.play(self.config, trial)), self.config.env_name)
+        return evaluation.summarise(list(self.play(trial)), self.config.env_name)
 
     def serving(self) -> PredictSignature:
         return PredictSignature(
@@ -116,9 +116,9 @@ class AsyncQModel(Model[AsyncQConfig]):
         signature = ActSignature(policy, distribution, preprocessing.parts, size, left_out=left_out)
         return self.as_trained(signature)
 
-    def play(self, config: AsyncQConfig, trial: Trial) -> Iterator[tuple[float, int, bool, float]]:
+    def play(self, trial: Trial) -> Iterator[tuple[float, int, bool, float]]:
         """Plays whole games, in which a lost life neither costs nor ends anything. See `evaluation.play_episodes`."""
-        rng = np.random.default_rng(trial.seed)
+        config, rng = self.config, np.random.default_rng(trial.seed)
         q_values = Compiler(self._network, config.kernels, rng).predictor(self._network, lambda: self._weights)
 
         def policy(seen: PolicyInput) -> Decision:

@@ -74,12 +74,8 @@ class QNetwork(Network):
         if background:
             self.weights[BACKGROUND] = Weight(state_shape, init.zeros)
 
-    def __call__(self, params: Params, states: Any) -> Any:
-        """The Q values, [N, actions]."""
-        return self.q_values(params, states, None)
-
-    def q_values(self, params: Params, states: Any, effects: SideEffects | None) -> Any:
-        """The same for learning. With `effects`, a user's torso runs in training mode."""
+    def __call__(self, params: Params, states: Any, effects: SideEffects | None = None) -> Any:
+        """The Q values, [N, actions]. With `effects`, a user's torso runs in training mode."""
         if BACKGROUND in self.weights:
             states = _distance(states, params[BACKGROUND])
         if self._own_torso:

@@ -61,7 +61,7 @@ class QLearner:
             return online.snapshot() | (untrained.snapshot() if untrained else {})
 
         def loss(params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
-            q_tm1 = network.q_values(params, batch["observations"], effects)
+            q_tm1 = network(params, batch["observations"], effects)
             error = losses.q_loss(q_tm1, batch["actions"], batch["targets"])
             return error, {"loss": error + effects.penalty, "q": tf.reduce_mean(q_tm1)}
 

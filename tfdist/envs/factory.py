@@ -18,8 +18,8 @@ from tfdist.envs.games import atari
 from tfdist.envs.games.doom import DoomEndings
 from tfdist.envs.settings import EnvSettings
 from tfdist.envs.structure import with_key_order
-from tfdist.envs.user_code import live, trust
-from tfdist.envs.user_code.imports import find_callable, look_in_current_folder
+from tfdist.envs.user_code import live
+from tfdist.envs.user_code.imports import find_callable, look_in_current_folder, require_trust
 from tfdist.envs.wrappers import masks
 from tfdist.envs.wrappers.checks import Checked, with_exact_integers
 from tfdist.envs.wrappers.game_rules import GameRules, with_own_score
@@ -60,7 +60,7 @@ def make_env(
         UserError: The id is unknown or retired, its simulator is not installed, or the settings do not fit it.
     """
     spec, name = (find_spec(env_id), env_id) if isinstance(env_id, str) else (env_id, env_id.id)
-    trust.require("env_kwargs", settings.env_kwargs)
+    require_trust("env_kwargs", settings.env_kwargs)
     wrappers = [find_callable("env_wrappers", wrapper) for wrapper in settings.env_wrappers]
     arguments = {**(defaults or {}), **settings.env_arguments()}
     if frame_size := frame_size or (atari.FRAME_SIZE if settings.atari_protocol else None):
@@ -125,7 +125,7 @@ def find_spec(env_id: str) -> EnvSpec:
         return _spec_of(env_id, maker, takes_arguments=True)
     module, _, name = env_id.rpartition(":")
     if module:
-        trust.require("env_name", env_id)
+        require_trust("env_name", env_id)
         look_in_current_folder(module)
         _import(module, f"It should register {name}. Every machine needs it in the current folder or on PYTHONPATH.")
         if name not in gymnasium.registry and callable(maker := getattr(sys.modules[module], name, None)):

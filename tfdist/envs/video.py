@@ -2,7 +2,6 @@
 
 import math
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 import numpy as np
@@ -42,11 +41,7 @@ class VideoWriter:
         except OSError as error:
             raise UserError(f"cannot record {path}: {error.strerror}") from error
         self._writer = imageio.v2.get_writer(
-            self._partial,
-            format="FFMPEG",
-            fps=fps,
-            codec=_CODECS[suffix],
-            macro_block_size=1,
+            self._partial, "FFMPEG", fps=fps, codec=_CODECS[suffix], macro_block_size=1
         )
         self._empty = True
 
@@ -61,9 +56,7 @@ class VideoWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._writer.close()
         if self._empty or isinstance(error, Exception):
             self._partial.unlink()

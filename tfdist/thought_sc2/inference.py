@@ -90,13 +90,18 @@ class ThoughtModel(Model[ThoughtModelConfig]):
     def evaluate(self, trial: Trial) -> dict[str, Any]:
         if trial.record:
             raise UserError("--video: Thought-SC2's games have no images. For StarCraft II, use --save_replay.")
-        env_name = self.config.env_name
-        if find_spec(env_name).id == arenas.THOUGHT_GAME and not (self._is_extended or self.config.alters_env):
+        config = self.config
+        is_extended = config.ob_space_add or config.act_space_add
+        if find_spec(config.env_name).id == arenas.THOUGHT_GAME and not (is_extended or config.alters_env):
             return self._play_thought_game(trial)
-        return self._play_source_game(trial, env_name)
+        return self._play_source_game(trial, config.env_name)
 
     def serving(self) -> PredictSignature:
-        return PredictSignature(self._serve, self._network.inputs, self._weights)
+        def serve(params: Params, **inputs: tf.Tensor) -> Params:
+            probs, values = self._network(params, inputs)
+            return {"probs": probs, "values": values}
+
+        return PredictSignature(serve, self._network.inputs, self._weights)
 
     def acting(self) -> ActSignature:
         """An observation is the thought game's vector, or a dictionary with the inputs of an extended network."""
@@ -111,14 +116,6 @@ class ThoughtModel(Model[ThoughtModelConfig]):
 
         distribution = one_choice(self.config.base_actions + self.config.act_space_add)
         return self.as_trained(ActSignature(policy, distribution, parts))
-
-    def _serve(self, params: Params, **inputs: tf.Tensor) -> Params:
-        probs, values = self._network(params, inputs)
-        return {"probs": probs, "values": values}
-
-    @property
-    def _is_extended(self) -> bool:
-        return bool(self.config.ob_space_add or self.config.act_space_add)
 
     def _step_limit(self, command: str, default: int) -> int:
         """A stored `max_agent_steps` holds in its own trainer's game, and a given one in both."""

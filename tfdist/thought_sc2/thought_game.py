@@ -26,6 +26,7 @@ class ThoughtGameWorker(AgentWorker[ThoughtGameConfig]):
 
     def __init__(self, config: ThoughtGameConfig, context: WorkerContext) -> None:
         super().__init__(config, context)
+        self._learner.warm_up()
         Games(1).step(np.zeros(1))  # Compiles the rules at start-up.
 
     def _play(self, series: list[Series], difficulty: int) -> list[Played]:

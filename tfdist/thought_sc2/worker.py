@@ -99,12 +99,6 @@ class AgentWorker(Worker[C], abc.ABC):
             report_gradient=config.gradient_histograms,
         )
         context.closing(self._learner)
-        if self._learns_alone():
-            self._learner.warm_up()
-
-    def _learns_alone(self) -> bool:
-        """Whether this worker expects calls of `update`, and so should compile it at start-up."""
-        return True
 
     @abc.abstractmethod
     def _play(self, series: list[Series], difficulty: int) -> list[Played]:

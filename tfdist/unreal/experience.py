@@ -115,9 +115,9 @@ class Rollout(NamedTuple):
         rewards = seen["reward"][1:].clip(-1, 1) if corrected else seen["reward"][1:]
 
         def padded(array: np.ndarray, value: int = 0) -> np.ndarray:
-            return (
-                np.concatenate([array, np.full((missing, *array.shape[1:]), value, array.dtype)]) if missing else array
-            )
+            if not missing:
+                return array
+            return np.concatenate([array, np.full((missing, *array.shape[1:]), value, array.dtype)])
 
         allowed = np.ones((steps + 1, num_actions), bool) if self.allowed is None else padded(self.allowed, 1)
         terminal = self.terminated if corrected else self.ended

@@ -1,6 +1,5 @@
 """An UNREAL checkpoint outside training."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -125,25 +124,21 @@ class UnrealModel(Model[UnrealConfig]):
         left_out = not_included(preprocessing.parts, action_repeat(config))
         if config.health_reward:
             left_out.append("--health_reward")
-        policy = functools.partial(self._act, preprocessing, config.first_action)
-        distribution = one_choice(self.network.num_actions, config.first_action)
-        return self.as_trained(
-            ActSignature(
-                policy, distribution, preprocessing.parts, STATE_SIZE + 1, takes_reward=True, left_out=left_out
-            )
-        )
 
-    def _act(
-        self, preprocessing: Preprocessing, first: int, params: Params, raw: Any, inputs: Params, choose: Any
-    ) -> Params:
-        frames = preprocess(preprocessing, raw).images
-        c, h, last_action = tf.split(inputs[STATE], [UNITS, UNITS, 1], axis=1)
-        reward = inputs[REWARD]
-        reward = tf.clip_by_value(reward, -1, 1) if self.config.corrected else reward
-        one_hot = tf.one_hot(tf.cast(last_action[:, 0], tf.int32), self.network.num_actions)
-        logits, _, c, h = self.network.step(params, frames, tf.concat([one_hot, reward[:, None]], axis=1), c, h)
-        action = choose(logits)["action"]
-        return {"action": action, "next_state": tf.concat([c, h, tf.cast(action - first, tf.float32)[:, None]], axis=1)}
+        def policy(params: Params, raw: list[tf.Tensor], inputs: Params, choose: Any) -> Params:
+            frames = preprocess(preprocessing, raw).images
+            c, h, last_action = tf.split(inputs[STATE], [UNITS, UNITS, 1], axis=1)
+            reward = inputs[REWARD]
+            reward = tf.clip_by_value(reward, -1, 1) if config.corrected else reward
+            one_hot = tf.one_hot(tf.cast(last_action[:, 0], tf.int32), self.network.num_actions)
+            logits, _, c, h = self.network.step(params, frames, tf.concat([one_hot, reward[:, None]], axis=1), c, h)
+            action = choose(logits)["action"]
+            index = tf.cast(action - config.first_action, tf.float32)
+            return {"action": action, "next_state": tf.concat([c, h, index[:, None]], axis=1)}
+
+        distribution = one_choice(self.network.num_actions, config.first_action)
+        parts, size = preprocessing.parts, STATE_SIZE + 1
+        return self.as_trained(ActSignature(policy, distribution, parts, size, takes_reward=True, left_out=left_out))
 
     def _unroll(
         self, params: Params, frames: tf.Tensor, action_reward: tf.Tensor, c: tf.Tensor, h: tf.Tensor

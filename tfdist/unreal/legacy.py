@@ -89,12 +89,8 @@ class ConsoleHook(Hook):
         for own_steps, probabilities, value in report.data["probes"]:
             lines += [f"pi={probabilities}", f" V={value:.6g}"]
             if own_steps and own_steps % _PERFORMANCE_STEPS == 0:
-                lines.append(performance_line(session.step, session.seconds))
+                rate = session.step / session.seconds  # This is over the whole run, filling the replays included.
+                speed = f"{rate:.0f} STEPS/sec. {rate * 0.0036:.2f}M STEPS/hour"
+                lines.append(f"### Performance : {session.step} STEPS in {session.seconds:.0f} sec. {speed}")
         if lines:
             show("\n".join(lines))
-
-
-def performance_line(step: int, seconds: float) -> str:
-    """The speed over the whole run, filling the replay buffers included."""
-    rate = step / seconds
-    return f"### Performance : {step} STEPS in {seconds:.0f} sec. {rate:.0f} STEPS/sec. {rate * 0.0036:.2f}M STEPS/hour"

@@ -1,4 +1,4 @@
-"""`tfdist unreal`: UNREAL as a system of the runtime."""
+"""`tfdist unreal`: UNREAL as a system of the runtime, with the defaults that follow from the environment."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Any
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.console import log, show
+from tfdist.envs.factory import find_spec, is_atari, is_doom
 from tfdist.envs.preprocessing.wrapper import describe_reading, with_preprocessing
 from tfdist.nn.optimizers import RMSProp
 from tfdist.rl import episodes
@@ -19,9 +20,9 @@ from tfdist.training.hooks import Hook
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
-from tfdist.unreal import defaults, legacy
+from tfdist.unreal import legacy
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.environment import FRAME_SHAPE, make_environment
+from tfdist.unreal.environment import FRAME_SHAPE, MAZE, env_id, make_environment
 from tfdist.unreal.inference import UnrealModel
 from tfdist.unreal.network import make_network
 from tfdist.unreal.worker import GROUP, UnrealWorker
@@ -35,6 +36,8 @@ _TAGS = {
     GRADIENT_NORM: "gradient_norm",
 }
 _RECENT_EPISODES = 20
+# The maze preset's end of a schedule suits only its own start, so it is left out where the user sets that start.
+_SCHEDULES = {"final_gamma": "gamma", "final_entropy_beta": "entropy_beta"}
 
 
 class Unreal(GymnasiumSystem[UnrealConfig]):
@@ -54,7 +57,7 @@ class Unreal(GymnasiumSystem[UnrealConfig]):
     def derive(
         cls, config: UnrealConfig, checkpoint: Checkpoint | None, sources: Sources[UnrealConfig]
     ) -> UnrealConfig:
-        config = defaults.for_environment(config, checkpoint, sources)
+        config = _for_environment(config, checkpoint, sources)
         return legacy.fitted(config, checkpoint, sources) if checkpoint else config
 
     @classmethod
@@ -111,3 +114,39 @@ class Unreal(GymnasiumSystem[UnrealConfig]):
             if (numbers := [update[key] for update in result["updates"] if key in update])
         }
         return Report(result["steps"], result["steps"], scalars | ended, extras, result)
+
+
+def _for_environment(
+    config: UnrealConfig, checkpoint: Checkpoint | None, sources: Sources[UnrealConfig]
+) -> UnrealConfig:
+    """Fills in defaults that suit the environment. The flags' own are the original's, which it chose for Lab."""
+    if checkpoint is not None and checkpoint.command is None:  # An original's run goes on with the original's.
+        return config
+    if env_id(config).endswith(MAZE):
+        return _for_the_maze(config, sources)
+    is_new_here = checkpoint is None or config.env_name != checkpoint.settings.get("env_name")
+    if is_new_here and config.action_repeat is None and config.corrected and not _needs_repeating(config):
+        return config.replace(action_repeat=1)
+    return config
+
+
+def _for_the_maze(config: UnrealConfig, sources: Sources[UnrealConfig]) -> UnrealConfig:
+    preset, suited = config.maze_settings(), config
+    for name, value in preset.items():
+        suited = sources.fill(suited, unless=[_SCHEDULES.get(name, name)], **{name: value})
+    if suited != config:
+        log.info("Using the settings of --preset=maze where none are given. --preset=original has the original's.")
+    return suited
+
+
+def _needs_repeating(config: UnrealConfig) -> bool:
+    """Whether a step is too short to act on, as in the games that the original played with a repeat of 4.
+
+    That includes gym's Atari ids that skip 2 to 4 frames at random, since all the original's agents learnt them so.
+    """
+    if config.env_type == "lab" or is_doom(config.env_name):
+        return True
+    if not is_atari(config.env_name) or config.atari_protocol:
+        return False
+    skip = (find_spec(config.env_name).kwargs | config.env_arguments()).get("frameskip")
+    return skip == 1 or isinstance(skip, tuple | list)

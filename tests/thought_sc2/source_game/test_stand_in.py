@@ -8,8 +8,7 @@ from gymnasium.utils.env_checker import check_env
 from tfdist.envs.starcraft import spaces
 from tfdist.envs.starcraft.settings import STAND_IN
 from tfdist.envs.thought_game import rules
-from tfdist.envs.thought_game.games import Games
-from tfdist.envs.thought_game.stand_in import StandInGames
+from tfdist.envs.thought_game.games import Games, StandInGames
 
 
 def calm(count=1, **state):

@@ -135,7 +135,7 @@ def play_mode(sources: Sources[AsyncQConfig]) -> None:
     config = model.config
     log.info(f"Loaded {checkpoint.path}.")
     best_score, best_episode = -math.inf, 0
-    for episode, (score, _, cut_off, _) in enumerate(model.play(config, Trial(config.n_episode, config.seed))):
+    for episode, (score, _, cut_off, _) in enumerate(model.play(Trial(config.n_episode, config.seed))):
         if cut_off:
             log.warning(f"episode {episode} was cut off by --n_step={config.n_step}.")
         if score > best_score:

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from tfdist.envs.user_code import trust
+from tfdist.envs.user_code.imports import require_trust
 from tfdist.errors import UserError
 
 _SIDE = 84
@@ -36,7 +36,7 @@ ACTION_SETS = {
 
 def level_spec(level: str, action_set: str, frame_skip: int) -> EnvSpec:
     """A spec to give to `make_env`, since a level has no Gymnasium id."""
-    trust.require("env_name", level)
+    require_trust("env_name", level)
     arguments = {"level": level, "action_set": action_set, "frame_skip": frame_skip}
     return EnvSpec("Lab", f"{__name__}:LabEnv", kwargs=arguments)
 

@@ -21,10 +21,10 @@ _TIME = (0, 18, 46, 21, 36, 12, 27, 30)
 _SUPPLY = (0, 0, 0, 0, 0, 1, 2, 2)
 _BUILDING_HP = (0, 200, 500, 300, 550)
 
-_PROGRESS = 9
+_PROGRESS = 9  # How much of its `_TIME` a building or a unit gains in one step.
 HARDEST_LEVEL = 9  # No level above it brings more reinforcements.
 _MAP_MINERALS, _MAP_GAS = 10_000, 3_000
-_QUEUE = 5
+_QUEUE = 5  # The fighters that can wait at one Gateway.
 _MAX_GATEWAYS = (_MAP_MINERALS + 50) // _MINERALS[GATEWAY]
 _MAX_SITES = (_MAP_MINERALS + 50) // _MINERALS[ASSIMILATOR]
 
@@ -40,7 +40,7 @@ _COUNTERS = (
 )
 STATE = np.dtype(
     [
-        ("pool", np.float64),
+        ("pool", np.float64),  # The hit points of the whole base. A side loses when they fall below 0.
         ("enemy_pool", np.float64),
         *((name, np.int32) for name in _COUNTERS),
         ("buildings", np.int32, CORE + 1),
@@ -196,12 +196,8 @@ def _observe(game: Game, out: np.ndarray) -> None:
     out[5], out[6], out[7] = game.supply_cap, game.supply_used, game.zealots + game.stalkers
     out[8], out[9], out[10], out[11] = built[GATEWAY], built[PYLON], built[ASSIMILATOR], built[CORE]
     out[12], out[13], out[14] = game.zealots, game.stalkers, game.mineral_workers + game.gas_workers
-    out[15], out[16], out[17], out[18] = (
-        game.minerals_collected,
-        game.minerals_spent,
-        game.gas_collected,
-        game.gas_spent,
-    )
+    out[15], out[16] = game.minerals_collected, game.minerals_spent
+    out[17], out[18] = game.gas_collected, game.gas_spent
 
 
 @compiled

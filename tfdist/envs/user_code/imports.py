@@ -1,14 +1,27 @@
-"""Imports a user's own code, which a flag names as module:name."""
+"""Imports a user's own code, which a flag names as module:name, and decides whether a checkpoint's names may be run.
 
+They may if this user has trained with them. That is recorded as one empty file for each name, in the user's cache. The
+record includes where the module lies, since a received folder may hold a `nets.py` just as the user's own does.
+"""
+
+import contextlib
+import hashlib
 import importlib
+import importlib.machinery
+import importlib.util
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tfdist.envs.user_code import live, trust
+from tfdist import json_values
+from tfdist.envs.user_code import live
 from tfdist.errors import UserError
-from tfdist.settings import suggest
+from tfdist.settings import stored_code, suggest
+
+# The running program's own names, Gymnasium's wrappers and tfdist's ids import nothing that is not loaded already.
+_HARMLESS = ("__main__:", "gymnasium.wrappers:", "tfdist:tfdist/")
 
 
 def look_in_current_folder(module_name: str) -> None:
@@ -23,8 +36,8 @@ def find_callable(flag: str, value: str) -> Callable[..., Any]:
     """The function or class that `value` names. An error names `flag` as its source."""
     if handed_over := live.find(value):
         return handed_over
-    trust.require(flag, value)
-    module_name, name = trust.module_of(value), value.strip().rpartition(":")[2]
+    require_trust(flag, value)
+    module_name, name = _module_of(value), value.strip().rpartition(":")[2]
     if not module_name or not name:
         raise UserError(f"--{flag}={value}: write module:function, as in mine:schedule for a function in ./mine.py.")
     look_in_current_folder(module_name)
@@ -41,3 +54,79 @@ def find_callable(flag: str, value: str) -> Callable[..., Any]:
         where = getattr(module, "__file__", None) or module_name
         raise UserError(f"--{flag}={value}: {where} has no function {name}.{suggest(name, dir(module))}")
     return found
+
+
+class UntrustedError(UserError):
+    """A checkpoint names code that the user has not agreed to run."""
+
+
+def _module_of(name: str) -> str:
+    """The module of `module:name`, which may be written as the path of its file. Empty if there is none."""
+    return name.strip().rpartition(":")[0].removesuffix(".py").removeprefix("./").replace("/", ".")
+
+
+def require_trust(flag: str, value: str) -> None:
+    """Raises `UntrustedError` if the flag's value is a checkpoint's, and names code that this user has not run."""
+    for name, places in _code_in(flag, value) if isinstance(value, stored_code.StoredName) else ():
+        # Any text among the arguments may be the path of a script, but it can only do harm if that path exists.
+        is_real = flag != "env_kwargs" or os.path.lexists(places[0])
+        if is_real and not os.path.lexists(_record_of(name, places)):
+            raise UntrustedError(
+                f"the checkpoint's --{flag} names {name!r}, which you have not trained with here, and using it could "
+                "run its code. If you trust it, add --trust_code (in Python, trust_code=True), or give that flag again"
+            )
+
+
+def require_all_trusted(settings: Mapping[str, Any]) -> None:
+    """`require_trust` for every name among the settings."""
+    for flag, name in stored_code.names_in(settings):
+        require_trust(flag, name)
+
+
+def remember_trust(settings: Mapping[str, Any]) -> None:
+    """Records that this user trains with the code that the settings name."""
+    for flag, value in stored_code.names_in(settings):
+        for name, places in _code_in(flag, value):
+            with contextlib.suppress(OSError):  # Without a cache, later commands ask for --trust_code.
+                record = _record_of(name, places)
+                record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                record.touch()
+
+
+def _code_in(flag: str, value: str) -> Iterator[tuple[str, list[str]]]:
+    """Each name in a flag's value that may be code, with the files or folders that it would be loaded from."""
+    if flag == "env_kwargs":
+        with contextlib.suppress(ValueError):  # A script of the user's own may mean something else by this flag.
+            for text in _texts_in(json_values.parse(value)):
+                if text.isprintable():
+                    yield text, [os.path.realpath(text)]
+    elif ":" in value and not (value.startswith(_HARMLESS) and value.count(":") == 1):
+        yield value, _places(_module_of(value).partition(".")[0])
+    elif value.startswith("/") or ".." in value:  # A level of DeepMind Lab is a Lua script, which may lie anywhere.
+        yield value, []
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+    elif value and isinstance(value, str):
+        yield value
+
+
+def _record_of(name: str, places: list[str]) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111 (Path's may raise)
+    return cache / "tfdist" / "trained_with" / hashlib.sha256(ascii([name, places]).encode()).hexdigest()
+
+
+def _places(package: str) -> list[str]:
+    """The file or the folders from which a top-level module has been imported, or would be. It imports nothing."""
+    if not package.isidentifier():
+        return []
+    if module := sys.modules.get(package):
+        places = getattr(module, "__path__", None) or [getattr(module, "__file__", None)]
+    else:
+        here_first = importlib.machinery.PathFinder.find_spec(package, [str(Path.cwd()), *sys.path])
+        spec = here_first or importlib.util.find_spec(package)
+        places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+    return sorted({os.path.realpath(place) for place in places if place})

@@ -25,7 +25,7 @@ REGISTRY = "the registered environment"  # The name under which Gymnasium's regi
 FOLDER_VARIABLE = "TFDIST_LIVE_OBJECTS"  # Names the folder where `learn` pickles them for its tasks.
 _loaded: dict[str, Any] = {}
 _DEEPEST = 12  # Without a limit, the references of a closure could lead through most of the program.
-_PLAIN = (types.NoneType, bool, int, float, complex, str, bytes, range, np.generic)
+_PLAIN_TYPES = (types.NoneType, bool, int, float, complex, str, bytes, range, np.generic)
 
 
 class Name(str):
@@ -117,7 +117,7 @@ def _is_global(thing: object) -> bool:
 
 
 def _pieces(thing: Any, seen: dict[int, Any], depth: int) -> Iterator[object]:
-    if isinstance(thing, _PLAIN):
+    if isinstance(thing, _PLAIN_TYPES):
         yield repr(thing)
     elif isinstance(thing, types.ModuleType):
         yield thing.__name__

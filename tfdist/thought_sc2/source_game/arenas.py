@@ -14,7 +14,7 @@ from tfdist.console import log
 from tfdist.envs.factory import find_spec, make_env
 from tfdist.envs.starcraft import spaces
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT, StarCraftSettings
-from tfdist.envs.thought_game import stand_in
+from tfdist.envs.thought_game.games import StandInGames, steps_in
 from tfdist.envs.wrappers.normalisation import Normalisers
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
@@ -48,7 +48,7 @@ def open_arena(
     if env_id in (STARCRAFT, STAND_IN, THOUGHT_GAME) and not config.env_wrappers:
         config.require_protoss(env_id)
     if env_id == STAND_IN and not config.alters_env:
-        return StandInArena(config, max_steps or stand_in.steps_in(config.max_agent_steps))
+        return StandInArena(config, max_steps or steps_in(config.max_agent_steps))
     return GymnasiumArena(config, normalisers, max_steps or config.max_agent_steps, label)
 
 
@@ -66,7 +66,7 @@ class StandInArena:
     def __init__(self, config: SourceGameConfig, max_steps: int) -> None:
         _require_fit(config, spaces.observation_space(), spaces.action_space())
         self._new_games = functools.partial(
-            stand_in.StandInGames, difficulty=config.level, max_steps=max_steps, inputs=network.input_shapes(config)
+            StandInGames, difficulty=config.level, max_steps=max_steps, inputs=network.input_shapes(config)
         )
         self._new_games(1, lambda: np.zeros(1)).step(np.zeros(1, int))  # Compiles the rules at start-up.
 

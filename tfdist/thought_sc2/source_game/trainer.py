@@ -37,14 +37,8 @@ _ADDED_LAYERS = (
     *(f"{CONTROLLER}/{kind}" for kind in TRAINED_SUMS),
 )
 _OUTPUT_LAYER = f"{CONTROLLER}/output/"
-# Weights that were learnt on scaled inputs are too small for Adam's steps on raw ones.
+# A transfer keeps this, since weights that were learnt on scaled inputs are too small for Adam's steps on raw ones.
 _CARRIED_OVER = ("scale_inputs",)
-
-
-def decayed_rates(minibatches: np.ndarray, start: float, decay_steps: int, final_fraction: float) -> np.ndarray:
-    """The learning rate falls as the square root of what is left of `decay_steps`. With 0 of those, it is constant."""
-    left = np.sqrt(1 - np.minimum(minibatches / decay_steps, 1)) if decay_steps else np.ones(minibatches.shape)
-    return (start * (final_fraction + (1 - final_fraction) * left)).astype(np.float32)
 
 
 class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfig]):
@@ -108,9 +102,11 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
         return self.config.level
 
     def learning_rates(self, minibatches: np.ndarray) -> np.ndarray:
-        config = self.config
+        """The rate falls as the square root of what is left of `decay_steps`. With 0 of those, it is constant."""
+        config, final = self.config, self.config.final_rate_fraction
         decay_steps = config.decay_steps if config.ob_space_add else 0  # The original decays only with added inputs.
-        return decayed_rates(minibatches, config.learning_rate, decay_steps, config.final_rate_fraction)
+        left = np.sqrt(1 - np.minimum(minibatches / decay_steps, 1)) if decay_steps else np.ones(minibatches.shape)
+        return (config.learning_rate * (final + (1 - final) * left)).astype(np.float32)
 
     def collect(self, session: Session, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
         shares = [{**share, "statistics": self.statistics} for share in shares]

@@ -28,6 +28,9 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
             log.info(arenas.describe_reading(config))
         super().__init__(config, context, masked=isinstance(self._arena, arenas.GymnasiumArena))
         self._kept: list[Arrays] = []
+        learns_alone = data_parallel.learns_alone(context, config.learners, self.sharing_pays(context.count))
+        if config.training and (config.exchange_period > 0 or learns_alone):  # It expects calls of `update`.
+            self._learner.warm_up()
 
     def collect(self, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
         """Each share also has the run's `statistics`, and the first result also has this worker's `findings`."""
@@ -38,11 +41,6 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
 
     def _play(self, series: list[Series], difficulty: int) -> list[Played]:
         return self._arena.play(self.predict, series)  # The difficulty never changes, and the arena has it.
-
-    def _learns_alone(self) -> bool:
-        config, context = self.config, self.context
-        is_chosen = data_parallel.learns_alone(context, config.learners, self.sharing_pays(context.count))
-        return config.training and (config.exchange_period > 0 or is_chosen)
 
     def sharing_pays(self, workers: int) -> bool:
         """Whether that many workers would take a step sooner by sharing its minibatch than one would alone."""
