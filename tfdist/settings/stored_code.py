@@ -1,7 +1,7 @@
 """Settings that can name code: a `module:name`, or among `--env_kwargs` a file that a simulator would run.
 
 Importing a module runs it, so such a name in a checkpoint is as dangerous as a pickle. It is marked as it is read, and
-`envs.user_code.trust` decides whether it may be used.
+`envs.user_code.imports` decides whether it may be used.
 """
 
 from collections.abc import Iterator, Mapping

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tfdist.console import log, show
-from tfdist.envs.user_code.trust import UntrustedError
+from tfdist.envs.user_code.imports import UntrustedError
 from tfdist.errors import UserError
 from tfdist.nn.layout import Params
 from tfdist.rl.model import ActSignature, PredictSignature

@@ -11,7 +11,7 @@ from tfdist.checkpoint import Checkpoint, load, paths, reader
 from tfdist.cluster.groups import Group
 from tfdist.cluster.spec import Cluster
 from tfdist.console import log
-from tfdist.envs.user_code import trust
+from tfdist.envs.user_code.imports import remember_trust, require_all_trusted
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.settings import Sources, registry
@@ -64,7 +64,7 @@ def preview(system_class: type[System[C]], sources: Sources[C], machines: int) -
             "--run_dir to continue it."
         )
     sources = sources.over(stored, same_run=True)
-    trust.require_all((config := sources.resolve()).as_dict())
+    require_all_trusted((config := sources.resolve()).as_dict())
     with sources.blaming_stored():
         _require_room(config, machines)
     return config
@@ -77,7 +77,7 @@ def settle(
     if cluster:  # Its size may come from a scheduler or a list of hosts, and a system's defaults may follow it.
         sources = sources.giving(num_workers=len(cluster.workers))
     resolved = sources.resolve()
-    trust.require_all(resolved.as_dict())
+    require_all_trusted(resolved.as_dict())
     with sources.blaming_stored():
         derived = system_class.derive(resolved, checkpoint, sources)
         if chosen := {name: new for name, (new, _) in derived.differences(resolved.as_dict()).items()}:
@@ -114,7 +114,7 @@ def restore(
         _require_room(config, cluster.machines if cluster else 1)
     system = system_class(config)
     groups = system_class.groups(system.config)
-    trust.remember(system.config.as_dict())
+    remember_trust(system.config.as_dict())
     weights, slots = initial_values(groups)
     if found is None:
         log.info(f"Starting from fresh weights in {path}.")
