@@ -13,7 +13,7 @@ from tfdist.dl2.config import POLICY, DL2Config
 from tfdist.dl2.methods import network_of
 from tfdist.dl2.simulator.models import MODEL_NAMES
 from tfdist.dl2.trainer import DL2
-from tfdist.settings import arguments
+from tfdist.settings import Sources, arguments
 
 CLUSTER = [f"--{name}={value}" for name, value in TINY.items() if name != "sched_window_size"]
 ALONE = ["--num_workers=0", "--num_threads=1"]
@@ -23,7 +23,9 @@ def configured(flags, earlier=None, same_run=True):
     """The settings of a run with these flags, after a checkpoint of the settings `earlier`."""
     stored = json.loads(json.dumps(earlier.as_dict())) if earlier else {}
     sources = arguments.parse(DL2Config, [*ALONE, *flags.split()], "dl2").sources.over(stored, same_run=same_run)
-    return DL2.derive(sources.resolve(), earlier and Checkpoint("earlier", {}, "dl2", stored), sources)
+    checkpoint = earlier and Checkpoint("earlier", {}, "dl2", stored)
+    sources = DL2.with_preset(sources, checkpoint)
+    return DL2.derive(sources.resolve(), checkpoint, sources)
 
 
 def exploration(config):
@@ -45,6 +47,11 @@ def test_a_run_that_chooses_no_learner_is_the_tuned_one(flags, capsys):
     assert not capsys.readouterr().err
     assert configured(flags) == expected
     assert "--preset=tuned" in capsys.readouterr().err
+
+
+def test_there_is_an_agent_for_each_worker_of_the_cluster():
+    sources = DL2.with_preset(Sources(DL2Config), None)
+    assert DL2.derive(sources.resolve().replace(num_workers=3), None, sources).num_agents == 3
 
 
 def test_a_small_budget_leaves_steps_for_rl():
@@ -101,6 +108,7 @@ def test_a_plain_run_resumes_and_its_flags_run_it_again(tmp_path, monkeypatch):
     assert "No learner" not in tfdist("dl2", "--flagfile=Models/rl/flags.txt", "--run_dir=again").err
     np.testing.assert_equal(dict(load_checkpoint("again").arrays), dict(first.arrays))
     assert "Changed since: --tot_num_steps 4 -> 6." in tfdist("dl2", *ALONE, "--tot_num_steps=6").err
+    assert "\n--job_order_shuffle=False\n" in (tmp_path / "Models/rl/flags.txt").read_text()
     assert "another --run_dir" in tfdist("dl2", *ALONE, "--preset=original", status=2).err
 
 

@@ -67,7 +67,8 @@ class DL2(ModelSystem[DL2Config]):
         return first.replace(arrays=arrays, settings=checkpoints.policy_settings(first))
 
     @classmethod
-    def derive(cls, config: DL2Config, checkpoint: Checkpoint | None, sources: Sources[DL2Config]) -> DL2Config:
+    def with_preset(cls, sources: Sources[DL2Config], checkpoint: Checkpoint | None) -> Sources[DL2Config]:
+        config = sources.resolve()
         if checkpoint:
             checkpoints.refuse_general(checkpoint)
         if checkpoint and checkpoint.command and config.bidding != checkpoint.settings.get("bidding"):
@@ -75,8 +76,10 @@ class DL2(ModelSystem[DL2Config]):
                 f"{checkpoint.path} was trained with --bidding={not config.bidding}, and the other learner cannot go "
                 "on from it. Start afresh, in another --run_dir."
             )
-        sources = with_default_learner(config, checkpoint, sources)
-        config = sources.resolve()
+        return with_default_learner(config, checkpoint, sources)
+
+    @classmethod
+    def derive(cls, config: DL2Config, checkpoint: Checkpoint | None, sources: Sources[DL2Config]) -> DL2Config:
         config = sources.fill(config, num_agents=config.num_workers or config.num_threads or 1)
         if config.randomness:  # A run draws its seed once, and a resume keeps the stored one.
             sources.refuse(["seed"], "and --randomness exclude each other.")
