@@ -21,7 +21,7 @@ from tfdist.dl2.config import DL2Config
 from tfdist.dl2.simulator.speed_file import read_speed_file
 from tfdist.dl2.simulator.trace_file import read_trace
 from tfdist.ppo.config import PPOConfig
-from tfdist.scheduler.simulator.settings import WorkloadSettings
+from tfdist.scheduler.config import WorkloadSettings
 from tfdist.scheduler.workloads.sources import load_workloads
 from tfdist.scheduler.workloads.throughput_file import read_throughputs
 from tfdist.settings import Sources, arguments, constants

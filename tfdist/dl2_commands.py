@@ -53,8 +53,7 @@ def train(sources: Sources[DL2Flags], hooks: Sequence[Hook] = ()) -> None:
 def compare(sources: Sources[DL2CompareFlags]) -> None:
     """Prints every scheduler's figures. One that fails is left out, and reported as an error at the end."""
     from tfdist.dl2.comparison import compare as compare_on_traces
-    from tfdist.jobs.comparison import JobsFile
-    from tfdist.jobs.plot import ComparisonPlot
+    from tfdist.jobs.comparison import ComparisonPlot, JobsFile
     from tfdist.scheduler.comparison import compare as compare_on_workloads
 
     flags = sources.resolve()

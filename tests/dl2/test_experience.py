@@ -7,14 +7,12 @@ import pytest
 
 from tests.dl2.support import job, rng, tiny
 from tfdist.dl2 import schedules
-from tfdist.dl2.agents import Explorer
+from tfdist.dl2.agents import Explorer, Memory, PrioritisedMemory
 from tfdist.dl2.bidding import BiddingActor
 from tfdist.dl2.config import POLICY
-from tfdist.dl2.decisions.actor import TraceActor
+from tfdist.dl2.decisions.actor import Teacher, TraceActor
 from tfdist.dl2.decisions.folded_policy import fold
-from tfdist.dl2.decisions.teacher import Teacher
 from tfdist.dl2.methods import network_of
-from tfdist.dl2.replay import Memory, PrioritisedMemory
 from tfdist.dl2.simulator.speeds import speed_table
 from tfdist.errors import UserError
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import ROOT
-from tfdist.scheduler.simulator.settings import WorkloadSettings
+from tfdist.scheduler.config import WorkloadSettings
 from tfdist.scheduler.workloads.workload import Workload
 
 CURVES = {"linear": {1: 1.0, 2: 2.0, 3: 3.0, 4: 4.0}, "dip": {1: 1.0, 2: 0.5, 3: 0.5, 4: 6.0}, "even": {2: 2.0, 4: 3.0}}

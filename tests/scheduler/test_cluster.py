@@ -9,13 +9,12 @@ from hypothesis import strategies as st
 
 from tests.scheduler.support import pool, workload
 from tfdist.errors import UserError
-from tfdist.jobs.allocator import allocate
-from tfdist.scheduler.simulator import elastic, rigid
+from tfdist.jobs.simulation import allocate
+from tfdist.scheduler.config import ELASTIC, RIGID
+from tfdist.scheduler.simulator import heuristics
 from tfdist.scheduler.simulator.cluster import active_jobs, new_cluster, over, rate_table, step, step_to_event
 from tfdist.scheduler.simulator.custom import CustomScheduler
-from tfdist.scheduler.simulator.metrics import jcts_alone, summarise
-from tfdist.scheduler.simulator.settings import ELASTIC, RIGID
-from tfdist.scheduler.simulator.simulation import simulate, too_slow_by_rounds
+from tfdist.scheduler.simulator.simulation import jcts_alone, simulate, summarise, too_slow_by_rounds
 
 ENV_ID = "tfdist:tfdist/GpuCluster-v0"
 
@@ -76,7 +75,7 @@ def test_a_restart_may_outlast_a_round():
 )
 def test_first_allocations(name, models, counts):
     cluster = new_cluster(pool(5), workload(*((0, 1 if model == "dip" else 2, 9000, model) for model in models)))
-    assert elastic.SCHEDULERS[name](cluster).tolist() == counts
+    assert heuristics.SCHEDULERS[name](cluster).tolist() == counts
 
 
 @given(
@@ -148,7 +147,7 @@ def test_a_rigid_run_goes_on_after_returning_to_python(name):
     sizes, size_of = np.unique(jobs.gpus, return_inverse=True)
     priorities = np.zeros(len(jobs))
     while not over(cluster):
-        rigid._run(cluster, RIGID.index(name), sizes, size_of, priorities, 500)
+        heuristics._run(cluster, RIGID.index(name), sizes, size_of, priorities, 500)
         calls += 1
     assert calls > 5
     np.testing.assert_array_equal(cluster.jobs["end_time"], simulate(pool(6), jobs, name).jobs["end_time"])
@@ -160,7 +159,7 @@ def test_a_rigid_run_goes_on_after_returning_to_python(name):
 def test_elastic_schedulers_keep_the_rules(name, values, jobs):
     cluster = new_cluster(values, jobs)
     while not over(cluster):
-        counts = elastic.SCHEDULERS[name](cluster)
+        counts = heuristics.SCHEDULERS[name](cluster)
         assert 0 < counts.sum() <= values.capacity
         assert ((counts == 0) | (rate_table(cluster)[np.arange(len(counts)), counts] > 0)).all()
         step(cluster, counts)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tfdist.errors import UserError
-from tfdist.scheduler.simulator.settings import WorkloadSettings
+from tfdist.scheduler.config import WorkloadSettings
 from tfdist.scheduler.workloads import workload_file
 from tfdist.scheduler.workloads.columns import Columns
 from tfdist.scheduler.workloads.sources import load_workloads

@@ -15,11 +15,11 @@ from tfdist.dl2.config import DL2Config
 from tfdist.dl2.worker import DL2Worker
 from tfdist.scheduler import policy
 from tfdist.scheduler.config import SchedulerConfig
-from tfdist.scheduler.episodes import load_episodes
-from tfdist.scheduler.evolution import search_gradient
-from tfdist.scheduler.network import JobNetwork
+from tfdist.scheduler.policy import JobNetwork
 from tfdist.scheduler.simulator.cluster import new_cluster, step
-from tfdist.scheduler.simulator.elastic import work_left
+from tfdist.scheduler.simulator.heuristics import work_left
+from tfdist.scheduler.trainer import load_episodes
+from tfdist.scheduler.worker import search_gradient
 from tfdist.scheduler.workloads.workload import generate_workload
 
 ONE_PROCESS = ["--num_workers=0", "--num_threads=1"]

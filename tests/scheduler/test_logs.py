@@ -3,7 +3,7 @@
 import pytest
 
 from tests.scheduler.test_files import FIXED_WIDTH
-from tfdist.scheduler.simulator.settings import WorkloadSettings
+from tfdist.scheduler.config import WorkloadSettings
 from tfdist.scheduler.workloads.sources import load_workloads
 
 

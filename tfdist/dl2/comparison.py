@@ -4,17 +4,16 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tfdist.console import log
 from tfdist.dl2.config import TraceComparisonConfig
 from tfdist.dl2.simulator.cluster import WORKER, new_cluster
 from tfdist.dl2.simulator.models import MODEL_NAMES, MODELS
 from tfdist.dl2.simulator.planners import PLANNERS, Choices
 from tfdist.dl2.simulator.settings import HEURISTICS, MAX_JOBS, MAX_SLOTS, SimulatorSettings
-from tfdist.dl2.simulator.simulation import Simulation, TraceOutcome, mean_figures, run_baseline, shortest_jcts
+from tfdist.dl2.simulator.simulation import TraceOutcome, mean_figures, run_baseline, shortest_jcts
 from tfdist.dl2.simulator.traces import Trace, generate_traces
 from tfdist.errors import UserError
-from tfdist.jobs.comparison import JobColumns, SchedulerComparison, SchedulerResult, format_table
-from tfdist.jobs.simulation import UnfinishedError, mean_contention
+from tfdist.jobs.comparison import JobColumns, SchedulerComparison, SchedulerResult, format_table, run_schedulers
+from tfdist.jobs.simulation import mean_contention
 from tfdist.settings import Sources
 
 _MAX_GENERATED_JOBS = 10 * MAX_JOBS
@@ -41,13 +40,21 @@ def compare(sources: Sources[TraceComparisonConfig]) -> SchedulerComparison:
     else:
         generated = generate_traces(settings, config.seed, config.val_dataset)
         traces = {f"generated-{number}": trace for number, trace in enumerate(generated, start=1)}
-    weights: Mapping[str, np.ndarray] = {}
+    played, names = list(traces.values()), [*HEURISTICS, *PLANNERS]
     if settings.checkpoint is not None:
-        from tfdist.dl2.checkpoints import load_policy  # Only a checkpoint needs TensorFlow.
+        # Only a checkpoint needs TensorFlow.
+        from tfdist.dl2.checkpoints import load_policy
+        from tfdist.dl2.methods import run_policy
 
-        settings, weights = load_policy(settings.checkpoint, settings, list(traces.values()), sources)
-    outcomes, failures = _play(settings, list(traces.values()), weights)
+        settings, weights = load_policy(settings.checkpoint, settings, played, sources)
+        names.append("DL2")
 
+    def run(name: str) -> list[TraceOutcome]:
+        if name == "DL2":
+            return run_policy(settings, weights, played, settings.seed)
+        return run_baseline(settings, name, played, settings.seed)
+
+    outcomes, failures = run_schedulers(names, run, announce=sum(map(len, played)) >= MAX_JOBS // 10)
     results = {
         name: [_result(settings, *trace, run) for trace, run in zip(traces.items(), runs, strict=True)]
         for name, runs in outcomes.items()
@@ -55,35 +62,6 @@ def compare(sources: Sources[TraceComparisonConfig]) -> SchedulerComparison:
     figures = {name: mean_figures(runs) | _tail_and_fairness(results[name]) for name, runs in outcomes.items()}
     bound = float(np.mean([shortest_jcts(settings, trace).mean() for trace in traces.values()]))
     return SchedulerComparison(results, figures, _table(figures, bound), failures, "slots")
-
-
-def _play(
-    settings: TraceComparisonConfig, traces: Sequence[Trace], weights: Mapping[str, np.ndarray]
-) -> tuple[dict[str, list[TraceOutcome]], list[str]]:
-    names = [*HEURISTICS, *PLANNERS]
-    if weights:
-        from tfdist.dl2.evaluation import run_policy
-
-        names.append("DL2")
-    outcomes, failures = {}, []
-    for name in names:
-        if sum(map(len, traces)) >= MAX_JOBS // 10:
-            log.info(f"Running {name}.")
-        try:
-            if name == "DL2":
-                outcomes[name] = run_policy(settings, weights, traces, settings.seed)
-            elif name in PLANNERS:
-                outcomes[name] = [_run_planner(settings, name, trace, number) for number, trace in enumerate(traces)]
-            else:
-                outcomes[name] = run_baseline(settings, name, traces, settings.seed)
-        except UnfinishedError as error:
-            failures.append(str(error))
-    return outcomes, failures
-
-
-def _run_planner(settings: TraceComparisonConfig, name: str, trace: Trace, number: int) -> TraceOutcome:
-    simulation = Simulation(settings, trace, np.random.default_rng([settings.seed, number]))
-    return simulation.run(PLANNERS[name](simulation.cluster), name)
 
 
 def _result(settings: TraceComparisonConfig, name: str, trace: Trace, outcome: TraceOutcome) -> SchedulerResult:

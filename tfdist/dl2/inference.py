@@ -8,10 +8,9 @@ import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.dl2 import checkpoints
+from tfdist.dl2.checkpoints import step_in_name
 from tfdist.dl2.config import POLICY, VALUE, DL2ModelConfig
-from tfdist.dl2.evaluation import run_policy
-from tfdist.dl2.legacy.checkpoints import step_in_name
-from tfdist.dl2.methods import network_of
+from tfdist.dl2.methods import network_of, run_policy
 from tfdist.dl2.simulator.settings import SIZE_FLAGS
 from tfdist.dl2.simulator.simulation import mean_figures
 from tfdist.dl2.simulator.traces import generate_traces

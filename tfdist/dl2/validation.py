@@ -1,6 +1,8 @@
-"""Measuring the policy against the baselines during training, and keeping the best one."""
+"""Watching the policy in training: measuring it against the baselines, keeping the best, and stopping a collapse."""
 
+import collections
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,18 +13,18 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.console import log, show
 from tfdist.dl2 import losses
 from tfdist.dl2.config import POLICY, DL2Config, PolicySettings
-from tfdist.dl2.decisions.actor import Decisions, TraceActor
-from tfdist.dl2.decisions.teacher import Teacher
-from tfdist.dl2.evaluation import on_all_cores, play
-from tfdist.dl2.legacy.files import LogFiles
-from tfdist.dl2.methods import network_of
+from tfdist.dl2.decisions.actor import Decisions, Teacher, TraceActor
+from tfdist.dl2.legacy import LogFiles
+from tfdist.dl2.methods import network_of, on_all_cores, play
 from tfdist.dl2.simulator.settings import SimulatorSettings
 from tfdist.dl2.simulator.simulation import mean_figures, run_baseline
 from tfdist.dl2.simulator.traces import Trace, generate_traces
-from tfdist.jobs.simulation import UnfinishedError
+from tfdist.jobs.simulation import SchedulerError
 from tfdist.jobs.validation import BEST, JCT, BestJCTHook
 from tfdist.nn.layout import Arrays
+from tfdist.training.hooks import Hook
 from tfdist.training.session import Session
+from tfdist.training.system import Report
 
 _BASELINES = ("DRF", "SRTF", "FIFO", "Tetris", "Optimus")
 _TAGS = {"jct": "Central Val JCT", "makespan": "Central Val Makespan", "reward": "Central Val Reward"}
@@ -61,7 +63,7 @@ def validate_trace(config: DL2Config, weights: Arrays, trace: Trace, number: int
 
     try:
         outcome = play(config, weights, trace, config.validation_seed, number, watch if number == 0 else None)
-    except UnfinishedError as error:
+    except SchedulerError as error:
         return {"error": str(error)}
     details = {"job_jcts": outcome.job_jcts.tolist(), "allocations": allocations, "examples": examples}
     return mean_figures([outcome]) | details
@@ -104,18 +106,12 @@ class ValidationHook(BestJCTHook):
         config = self._config
         return config.is_due(step, config.phase(config.mode_after(before)).val_interval)
 
-    def end(self, session: Session) -> None:
-        super().end(session)
-        if session.finished and self.best not in (None, math.inf):
-            path = session.files.checkpoint(session.run_dir / BEST)
-            show(f"The best validation JCT is {self.best:.3f}, saved as {path}.")
-
     def _compare_with_baselines(self, session: Session) -> None:
         lines = {}
         for name in _BASELINES:
             try:
                 outcomes = run_baseline(self._config, name, self._traces, self._config.validation_seed)
-            except UnfinishedError as error:
+            except SchedulerError as error:
                 lines[name] = str(error)
                 continue
             lines[name] = _line(mean_figures(outcomes))
@@ -183,3 +179,37 @@ class ValidationHook(BestJCTHook):
 
 def _line(figures: dict[str, float]) -> str:
     return f"JCT: {figures['jct']} Makespan: {figures['makespan']} Reward: {figures['reward']}"
+
+
+# In nats. At this entropy the policy takes its likeliest action in about 999 decisions of 1,000.
+_LEAST_ENTROPY = 0.01
+# The entropy is averaged over so many steps, since even a collapsed policy meets an unfamiliar state now and then.
+_WINDOW_STEPS = 500
+
+
+class CollapseHook(Hook):
+    """Ends the run once the policy has stayed deterministic for a while.
+
+    Such a policy tries no other action, and the gradient of the action that it is sure of is 0. So more steps are lost.
+    """
+
+    def __init__(self) -> None:
+        self._entropies: collections.deque[float] = collections.deque(maxlen=_WINDOW_STEPS)
+
+    def after_run(self, session: Session, report: Report) -> None:
+        config: DL2Config = session.config
+        if not report.steps or session.step <= config.phase_start("RL") + config.step_train_critic_net:
+            return
+        # The tag has the original's sign and scale.
+        self._entropies += [-report.scalars["Central Policy Entropy"] * config.num_actions] * report.steps
+        is_collapsed = len(self._entropies) == _WINDOW_STEPS and statistics.fmean(self._entropies) < _LEAST_ENTROPY
+        if is_collapsed and not session.should_stop:
+            best = session.files.checkpoint(session.run_dir / BEST)
+            kept = f"{best} keeps the best policy" if config.val_dataset else "With --val_dataset=0 no best is kept"
+            remedy = "Try a lower --learning_rate, or" if config.corrected else "Train with --corrected, or with"
+            log.warning(
+                f"The policy has collapsed, so the run stops at step {session.step:,}. For {_WINDOW_STEPS} steps it "
+                f"has been all but certain of every action, which leaves it nothing to learn from. {kept}. {remedy} "
+                "--preset=tuned, in another --run_dir."
+            )
+            session.request_stop()

@@ -12,7 +12,7 @@ from tfdist.dl2 import schedules
 from tfdist.dl2.agents import DL2Agent, OutOfTracesError
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
 from tfdist.dl2.decisions.folded_policy import fold
-from tfdist.dl2.legacy.tags import describe_episode
+from tfdist.dl2.legacy import describe_episode
 from tfdist.dl2.methods import method_of, network_of
 from tfdist.dl2.validation import validate_trace, validation_traces
 from tfdist.errors import UserError

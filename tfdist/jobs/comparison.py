@@ -1,14 +1,21 @@
-"""What `dl2_compare` finds on either simulator, its table, and the CSV file of `--jobs_out`."""
+"""What `dl2_compare` finds on either simulator, and its outputs: the table, `--jobs_out` and `--plot`."""
 
+import collections
 import csv
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 
+from tfdist.console import log
 from tfdist.errors import UserError
+from tfdist.jobs.simulation import SchedulerError
+from tfdist.plotting import PlotFile
 
+T = TypeVar("T")
 JobColumns = Mapping[str, Sequence[object] | np.ndarray]
 
 
@@ -48,6 +55,19 @@ class SchedulerComparison:
     table: str
     failures: Sequence[str]
     time_unit: str
+
+
+def run_schedulers(names: Iterable[str], run: Callable[[str], T], announce: bool) -> tuple[dict[str, T], list[str]]:
+    """What `run` gives for each scheduler that does not fail, and the messages of those that do."""
+    outcomes, failures = {}, []
+    for name in names:
+        if announce:
+            log.info(f"Running {name}.")
+        try:
+            outcomes[name] = run(name)
+        except SchedulerError as error:
+            failures.append(str(error))
+    return outcomes, failures
 
 
 def format_table(rows: Sequence[Sequence[str]], min_width: int = 0) -> str:
@@ -103,3 +123,90 @@ def _text(value: object) -> str:
     """A leading apostrophe keeps a cell from being a formula."""
     text = str(value).encode(errors="replace").decode()
     return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
+
+
+_LEARNED = ("DL2", "learned")
+_MAX_BINS = 80
+_MAX_MODELS = 10
+_MAX_POINTS = 2000
+
+
+class ComparisonPlot(PlotFile):
+    """The figure of a comparison."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path, inches=(15, 8))
+
+    def save(self, comparison: SchedulerComparison) -> None:
+        """Draws all workloads' jobs above, and the first workload's queue and use of the cluster below."""
+        styles = {
+            name: {"color": "black", "linewidth": 2.2} if name in _LEARNED else {"color": f"C{place}", "linewidth": 1.3}
+            for place, name in enumerate(comparison.results)
+        }
+        upper, lower = self.figure.subfigures(2, 1, squeeze=False)[:, 0]
+        _draw_jobs(upper, comparison, styles)
+        _draw_timelines(lower, comparison, styles)
+        self.write(dpi=80)
+
+
+def _pooled(results: Sequence[SchedulerResult], column: str) -> np.ndarray:
+    return np.concatenate([np.asarray(result.jobs[column], float) for result in results])
+
+
+def _draw_jobs(figure: Any, comparison: SchedulerComparison, styles: dict[str, dict[str, Any]]) -> None:
+    models = np.array(
+        [model for each in next(iter(comparison.results.values())) for model in each.jobs["model"]], object
+    )
+    shown = sorted(model for model, _ in collections.Counter(models).most_common(_MAX_MODELS) if model)
+    completion, fairness, *others = figure.subplots(1, 3 if len(shown) > 1 else 2)
+    unit = comparison.time_unit.capitalize()
+    for place, (name, results) in enumerate(comparison.results.items()):
+        jcts = _pooled(results, "jct")
+        _draw_distribution(completion, jcts, label=f"{name}: mean {jcts.mean():,.1f}", **styles[name])
+        _draw_distribution(fairness, _pooled(results, "rho"), **styles[name])
+        for by_model in others:
+            offset = 0.7 * ((place + 0.5) / len(styles) - 0.5)
+            means = [jcts[models == model].mean() for model in shown]
+            by_model.scatter(means, np.arange(len(shown)) + offset, s=18, color=styles[name]["color"])
+    completion.set(title="Job completion time", xlabel=unit, ylabel="Share of jobs", xscale="log")
+    figure.legend(loc="outside upper center", ncols=min(len(styles), 5), frameon=False)
+    fairness.set(title="Finish-time fairness", xlabel="rho: above 1, slower than on a fair share", xscale="log")
+    for by_model in others:
+        by_model.set(
+            title="Mean job completion time by model", xlabel=unit, xscale="log", ylim=(len(shown) - 0.5, -0.5)
+        )
+        by_model.set_yticks(range(len(shown)), [model[:24] for model in shown], parse_math=False)
+        for boundary in range(1, len(shown)):
+            by_model.axhline(boundary - 0.5, color="0.85", linewidth=0.8)
+
+
+def _draw_distribution(axes: Any, values: np.ndarray, **style: Any) -> None:
+    shares = np.linspace(0, 1, _MAX_POINTS)
+    axes.plot(np.quantile(values, shares, method="inverted_cdf"), shares, **style)
+
+
+def _draw_timelines(figure: Any, comparison: SchedulerComparison, styles: dict[str, dict[str, Any]]) -> None:
+    some = next(iter(comparison.results.values()))
+    queue, *resources = figure.subplots(1, 1 + len(some[0].utilisation), sharex=True)
+    unit, scale = comparison.time_unit.capitalize(), 1
+    if unit == "Seconds":
+        unit, scale = ("Days", 86400) if some[0].bin_edges[-1] > 10 * 86400 else ("Hours", 3600)
+    for name, (first, *_) in comparison.results.items():
+        edges = first.bin_edges / scale
+        _draw_means(queue, first.waiting, edges, **styles[name])
+        for axes, shares in zip(resources, first.utilisation.values(), strict=True):
+            _draw_means(axes, 100 * shares, edges, **styles[name])
+    which = " (first workload)" if len(some) > 1 else ""
+    queue.set(title=f"Queue{which}", xlabel=unit, ylabel="Jobs that wait")
+    queue.set_yscale("symlog", linthresh=1, linscale=0.3)
+    queue.set_ylim(-0.1, max(queue.get_ylim()[1], 2))
+    queue.yaxis.set_major_formatter("{x:,.0f}")
+    for axes, resource in zip(resources, some[0].utilisation, strict=True):
+        axes.set(title=f"{resource} in use{which}", xlabel=unit, ylabel="% of the cluster", ylim=(0, 104))
+
+
+def _draw_means(axes: Any, values: np.ndarray, edges: np.ndarray, **style: Any) -> None:
+    """Merges neighbouring bins, since several schedulers' flickering would hide each other."""
+    kept = np.append(np.arange(0, len(values), math.ceil(len(values) / _MAX_BINS)), len(values))
+    means = np.add.reduceat(values * np.diff(edges), kept[:-1]) / np.diff(edges[kept])
+    axes.stairs(means, edges[kept], baseline=None, **style)

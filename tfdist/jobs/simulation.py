@@ -1,12 +1,66 @@
-"""What both simulators need to judge a scheduler."""
+"""What both simulators need: an allocator of GPUs, a measure of contention, and the error of a failed scheduler."""
+
+import heapq
 
 import numpy as np
 
 from tfdist.errors import UserError
+from tfdist.jit import compiled, inner, inner_allocating
+
+# A heap entry holds what to minimise, and the job, which breaks ties. All heaps share it, so numba compiles it once.
+Entry = tuple[float, int]
 
 
-class UnfinishedError(UserError):
-    """A scheduler does not finish its jobs."""
+@inner_allocating
+def empty_heap() -> list[Entry]:
+    """An empty list whose type numba can tell."""
+    return [(0.0, 0) for _ in range(0)]
+
+
+@compiled
+def allocate(values: np.ndarray, capacity: int) -> np.ndarray:
+    """Starts every job at 0 GPUs, and makes the move with the largest gain per GPU while one fits and gains.
+
+    A move takes one job up to any larger count, so a dip in its values is no obstacle. Ties go to the earlier job, then
+    to the smaller count.
+
+    Args:
+        values: [job, count] what the count is worth to the job, or -inf if the job cannot have it. Column 0 is finite.
+        capacity: GPUs to share out.
+
+    Returns:
+        Each job's count.
+    """
+    counts, targets = np.zeros(len(values), np.int64), np.zeros(len(values), np.int64)
+    free, heap = capacity, empty_heap()
+    for job in range(len(values)):
+        gain, targets[job] = _best_move(values[job], 0, free)
+        if gain > 0:
+            heapq.heappush(heap, (-gain, job))
+    while heap and free > 0:
+        # A job's best move only gets worse as GPUs run out, so one that no longer fits is replaced when it comes up.
+        _, job = heapq.heappop(heap)
+        if targets[job] - counts[job] <= free:
+            free -= targets[job] - counts[job]
+            counts[job] = targets[job]
+        gain, targets[job] = _best_move(values[job], counts[job], free)
+        if gain > 0:
+            heapq.heappush(heap, (-gain, job))
+    return counts
+
+
+@inner
+def _best_move(values: np.ndarray, count: int, free: int) -> tuple[float, int]:
+    best_gain, best_target = 0.0, count
+    for target in range(count + 1, min(count + free + 1, len(values))):
+        gain = (values[target] - values[count]) / (target - count)
+        if gain > best_gain:
+            best_gain, best_target = gain, target
+    return best_gain, best_target
+
+
+class SchedulerError(UserError):
+    """A scheduler does not finish its jobs, or a user's has raised an exception or broken the rules."""
 
 
 def mean_contention(submit_times: np.ndarray, end_times: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tfdist.checkpoint import Checkpoint, paths, reader
+from tfdist.console import show
 from tfdist.settings import ReadingSettings
 from tfdist.training.hooks.best import KeepBestHook, comparable
 from tfdist.training.session import Session
@@ -33,6 +34,8 @@ class BestJCTHook(KeepBestHook, abc.ABC):
         last_step: The step at which the run is finished.
         task: The settings that describe the cluster and its jobs, by name.
     """
+
+    _jct_format = "{:.3f}"
 
     def __init__(self, last_step: int, task: Mapping[str, Any]) -> None:
         super().__init__(BEST, JCT, operator.lt, rank_of_file=self._present_jct)
@@ -71,6 +74,9 @@ class BestJCTHook(KeepBestHook, abc.ABC):
             self._validate(session)
         self._write_line(session)
         super().end(session)
+        if session.finished and self.best not in (None, math.inf):
+            path = session.files.checkpoint(session.run_dir / BEST)
+            show(f"The best validation JCT is {self._jct_format.format(self.best)}, saved as {path}.")
 
     def _record(self, session: Session, jct: float) -> None:
         # The line of step 0 waits for the first checkpoint, since a folder with nothing but metrics cannot be resumed.

@@ -1,6 +1,5 @@
 """A policy for the general cluster outside training."""
 
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,12 +15,9 @@ from tfdist.jobs.validation import read_best
 from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation
 from tfdist.rl.model import Model, PredictSignature, Trial
-from tfdist.scheduler import policy
-from tfdist.scheduler.config import SchedulerConfig, WorkloadComparisonConfig
-from tfdist.scheduler.network import JobNetwork
-from tfdist.scheduler.simulator.metrics import WorkloadOutcome, summarise
-from tfdist.scheduler.simulator.settings import LEARNED
-from tfdist.scheduler.simulator.simulation import Scheduler, simulate, too_slow_by_rounds
+from tfdist.scheduler.config import LEARNED, SchedulerConfig, WorkloadComparisonConfig
+from tfdist.scheduler.policy import JobNetwork
+from tfdist.scheduler.simulator.simulation import Scheduler, WorkloadOutcome, simulate, summarise, too_slow_by_rounds
 from tfdist.scheduler.workloads.sources import load_workloads
 from tfdist.scheduler.workloads.workload import Workload
 from tfdist.settings.fields import shell_flags
@@ -29,16 +25,10 @@ from tfdist.settings.fields import shell_flags
 _CLUSTER = ("nodes", "gpus_per_node", "round_seconds", "restart_seconds")
 
 
-def scheduler_of(config: SchedulerConfig, weights: Arrays) -> Scheduler:
-    """The policy with these weights."""
-    names = JobNetwork(config.blind, config.num_neurons_per_fcn).shapes
-    arrays = policy.BidWeights(*(np.array(weights[name], np.float32) for name in names))
-    return functools.partial(policy.decide, arrays)
-
-
 def run_policy(config: SchedulerConfig, weights: Arrays, workloads: Sequence[Workload]) -> list[WorkloadOutcome]:
     """The policy on each workload."""
-    return [simulate(config, workload, LEARNED, scheduler_of(config, weights)) for workload in workloads]
+    scheduler = JobNetwork(config.blind, config.num_neurons_per_fcn).scheduler(weights)
+    return [simulate(config, workload, LEARNED, scheduler) for workload in workloads]
 
 
 def require_general(checkpoint: Checkpoint) -> None:
@@ -55,7 +45,8 @@ def load_scheduler(path: str, settings: WorkloadComparisonConfig) -> Scheduler:
     checkpoint = read_best(path, settings)
     require_general(checkpoint)
     trained = SchedulerConfig.from_dict(checkpoint.settings)
-    scheduler = scheduler_of(trained, _weights_of(checkpoint, trained))
+    network = JobNetwork(trained.blind, trained.num_neurons_per_fcn)
+    scheduler = network.scheduler(checkpoint.take(network.blank_weights()))
     log.info(f"Loaded {checkpoint.path}.")
     if others := {name: old for name, (old, _) in trained.differences(settings.as_dict()).items() if name in _CLUSTER}:
         log.warning(f"this policy was trained with {shell_flags(others)}.")
@@ -71,8 +62,8 @@ class SchedulerModel(Model[SchedulerConfig]):
 
     def __init__(self, checkpoint: Checkpoint, config: SchedulerConfig) -> None:
         super().__init__(checkpoint, config)
-        self._network = JobNetwork(self.config.blind, self.config.num_neurons_per_fcn)
-        self._weights = _weights_of(checkpoint, self.config)
+        self._network = JobNetwork(config.blind, config.num_neurons_per_fcn)
+        self._weights = checkpoint.take(self._network.blank_weights())
 
     def predict(self, features: npt.ArrayLike) -> dict[str, np.ndarray]:
         """For [jobs, features], each job's bid: its `weight`, `power` and `keep`."""
@@ -113,10 +104,6 @@ class SchedulerModel(Model[SchedulerConfig]):
     def _bids(self, weights: Params, features: tf.Tensor) -> Params:
         weight, power, keep = tf.unstack(tf.exp(self._network.log_bids(weights, features)), axis=1)
         return {"weight": weight, "power": power, "keep": keep}
-
-
-def _weights_of(checkpoint: Checkpoint, config: SchedulerConfig) -> dict[str, np.ndarray]:
-    return checkpoint.take(JobNetwork(config.blind, config.num_neurons_per_fcn).blank_weights())
 
 
 def _warn_if_seen(trained: SchedulerConfig, workload: str | None) -> None:

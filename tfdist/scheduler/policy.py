@@ -1,17 +1,24 @@
-"""What the policy sees of the general cluster, and its compiled decision loop.
+"""The general cluster's policy: what it sees, its network, and the compiled decision loop with a copy of that network.
 
 Whenever a job has arrived or ended, the network bids for each active job, and a fixed allocator turns the bids into
 counts of GPUs. An episode has hundreds of such decisions and takes milliseconds, so TensorFlow has no part in it.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+import tensorflow as tf
 
 from tfdist.jit import compiled, inner
+from tfdist.nn import init
+from tfdist.nn.layers import Dense
+from tfdist.nn.layout import Arrays, Params
+from tfdist.nn.network import Network
 from tfdist.scheduler.simulator.cluster import GpuCluster, active_jobs, over, rate, step_to_event
-from tfdist.scheduler.simulator.elastic import allocate_bids, work_left
+from tfdist.scheduler.simulator.heuristics import allocate_bids, work_left
 
 BLIND_FEATURES = ("work", "service", "running", "shorter_jobs", "longer_jobs", "active_jobs", "arrivals")
 FEATURES = (*BLIND_FEATURES, "backlog", "top_speedup", "fastest_count", "held")
@@ -99,3 +106,30 @@ def play(policy: BidWeights, cluster: GpuCluster) -> None:
     """Runs a cluster to its end."""
     while not over(cluster):
         step_to_event(cluster, decide(policy, cluster))
+
+
+POLICY = "policy_net"
+
+
+class JobNetwork(Network):
+    """Reads each job by itself, so it fits any number of them. The head sees the features beside the hidden layer.
+
+    Attributes:
+        features: The names of its inputs.
+    """
+
+    def __init__(self, blind: bool, units: int) -> None:
+        super().__init__()
+        self.features = BLIND_FEATURES if blind else FEATURES
+        inputs = len(self.features)
+        self.hidden = self.add(Dense(f"{POLICY}/job_hidden", inputs, units, "relu", kernel=init.he(1.0)))
+        self.head = self.add(Dense(f"{POLICY}/job_bids", inputs + units, len(BID_SCALES), kernel=init.zeros))
+
+    def log_bids(self, params: Params, features: tf.Tensor) -> tf.Tensor:
+        """From [jobs, features] to the logarithms of [jobs, 3] bids for `allocate_bids`."""
+        outputs = self.head(params, tf.concat([features, self.hidden(params, features)], axis=1))
+        return tf.clip_by_value(outputs, -MAX_OUTPUT, MAX_OUTPUT) * BID_SCALES
+
+    def scheduler(self, weights: Arrays) -> Callable[[GpuCluster], np.ndarray]:
+        """The compiled policy with these weights."""
+        return functools.partial(decide, BidWeights(*(np.array(weights[name], np.float32) for name in self.shapes)))

@@ -1,5 +1,7 @@
 """The chief's side of training on the general cluster: imitation of a heuristic, then RL."""
 
+import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,22 +10,20 @@ import numpy as np
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
-from tfdist.console import show
-from tfdist.jobs.validation import BEST, BestJCTHook, read_best
+from tfdist.console import log, show
+from tfdist.errors import UserError
+from tfdist.jobs.validation import BestJCTHook, read_best
 from tfdist.nn.layout import Arrays, Layout
 from tfdist.nn.optimizers import Adam
 from tfdist.rl import episodes
 from tfdist.rl.system import ModelSystem
-from tfdist.scheduler import evolution
-from tfdist.scheduler.config import STEPS, SchedulerConfig
-from tfdist.scheduler.episodes import load_episodes
+from tfdist.scheduler.config import GENERATED, STEPS, SchedulerConfig, WorkloadSettings
 from tfdist.scheduler.inference import SchedulerModel, require_general, run_policy
-from tfdist.scheduler.network import POLICY, JobNetwork
+from tfdist.scheduler.policy import POLICY, JobNetwork
 from tfdist.scheduler.simulator.cluster import new_cluster
-from tfdist.scheduler.simulator.metrics import summarise
-from tfdist.scheduler.simulator.settings import GENERATED, WorkloadSettings
-from tfdist.scheduler.simulator.simulation import simulate
-from tfdist.scheduler.worker import Episode, SchedulerWorker, as_episode
+from tfdist.scheduler.simulator.simulation import simulate, summarise, too_slow_by_rounds
+from tfdist.scheduler.worker import Episode, SchedulerWorker, as_episode, noise, search_gradient
+from tfdist.scheduler.workloads.sources import load_workloads
 from tfdist.scheduler.workloads.workload import Workload
 from tfdist.settings import Sources
 from tfdist.settings.fields import shell_flags
@@ -133,8 +133,8 @@ class SchedulerTrainer(ModelSystem[SchedulerConfig]):
             for share in shares
         ]
         results = np.concatenate(session.wait(units))
-        noises = np.array([evolution.noise(seed, self._layout.size) for seed in seeds])
-        gradient = self._layout.unpack_arrays(evolution.search_gradient(noises, results[..., 0]))
+        noises = np.array([noise(seed, self._layout.size) for seed in seeds])
+        gradient = self._layout.unpack_arrays(search_gradient(noises, results[..., 0]))
         session.apply_gradients(POLICY, gradient, self.scheduled_rate(session.step, session.state))
         played = results[..., 1:].reshape(-1, 2)
         scalars = {"train/jct": results[..., 0].mean(), **episodes.record(session.state, played)}
@@ -153,6 +153,8 @@ class SchedulerTrainer(ModelSystem[SchedulerConfig]):
 class _HeldOutHook(BestJCTHook):
     """Plays the held-out episodes on a schedule, after imitation and at the end, and keeps the best policy."""
 
+    _jct_format = "{:,.1f} s"
+
     def __init__(self, config: SchedulerConfig, workloads: Sequence[Workload]) -> None:
         super().__init__(config.tot_num_steps, {name: getattr(config, name) for name in WorkloadSettings.flags()})
         self._config, self._workloads = config, workloads
@@ -168,12 +170,6 @@ class _HeldOutHook(BestJCTHook):
     def _is_due(self, before: int, step: int) -> bool:
         return step == self._config.imitation_steps or passed(before, step, self._config.val_interval)
 
-    def end(self, session: Session) -> None:
-        super().end(session)
-        if session.finished and self.best is not None:
-            path = session.files.checkpoint(session.run_dir / BEST)
-            show(f"The best validation JCT is {self.best:,.1f} s, saved as {path}.")
-
     def _validate(self, session: Session) -> None:
         jct = self._jct(session.read(POLICY))
         self._record(session, jct)
@@ -185,3 +181,34 @@ class _HeldOutHook(BestJCTHook):
 
     def _jct(self, weights: Arrays) -> float:
         return summarise(run_policy(self._config, weights, self._workloads))["mean_jct"]
+
+
+# This is mixed into the seed, so that `dl2_compare` and `evaluate` never generate a workload that was trained on.
+_TRAINING_WORKLOADS = 0x7EA1
+_GENERATED = 100
+_MAX_VALIDATION = 32
+
+
+def load_episodes(config: SchedulerConfig) -> tuple[list[Workload], list[Workload]]:
+    """The episodes to train on, and those that only validate. The latter are evenly spread, whatever the seed."""
+    workloads = load_workloads(config, [config.seed, _TRAINING_WORKLOADS], _GENERATED)
+    episodes = [part for workload in workloads for part in _cut(workload, config.episode_jobs)]
+    if refusal := too_slow_by_rounds(config, episodes):
+        raise UserError(f"cannot train on {config.workload}: {refusal}")
+    count = min(math.ceil(config.val_share * len(episodes)), _MAX_VALIDATION)
+    if len(episodes) == 1:
+        log.warning("there is one episode, so nothing is held out. Add workloads, or lower --episode_jobs.")
+        return episodes, episodes[:count]
+    held_out = [(2 * number + 1) * len(episodes) // (2 * count) for number in range(count)]
+    log.info(f"Training on {len(episodes) - count:,} episodes, and validating on {count} others.")
+    return [each for i, each in enumerate(episodes) if i not in held_out], [episodes[i] for i in held_out]
+
+
+def _cut(workload: Workload, most_jobs: int) -> list[Workload]:
+    """Runs of consecutive jobs, about equally many in each."""
+    parts = []
+    for rows in np.array_split(np.arange(len(workload)), math.ceil(len(workload) / most_jobs)):
+        columns = ("ids", "submit_times", "gpus", "models", "lengths")
+        jobs = {column: getattr(workload, column)[rows[0] : rows[-1] + 1] for column in columns}
+        parts.append(dataclasses.replace(workload, **jobs))
+    return parts

@@ -1,4 +1,10 @@
-"""A worker on the general cluster. Its episodes come with each unit, so only the chief needs the user's files."""
+"""A worker on the general cluster. Its episodes come with each unit, so only the chief needs the user's files.
+
+RL explores in the weights, not in the actions.
+One job's bid moves the mean JCT far less than chance does, and its effect can come hours later. A change of the weights
+moves all bids alike for a whole episode. So each episode is played twice, with the weights moved by +noise and by
+-noise, and the difference gives the policy gradient (Sehnke et al. 2010; Salimans et al. 2017, arXiv 1703.03864).
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,14 +15,15 @@ import tensorflow as tf
 from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
+from tfdist.nn.ops import require_rank
 from tfdist.nn.torso import SideEffects
 from tfdist.rl.learner import Learner
 from tfdist.rl.losses import squared_error
-from tfdist.scheduler import evolution, policy
+from tfdist.scheduler import policy
 from tfdist.scheduler.config import SchedulerConfig
-from tfdist.scheduler.network import POLICY, JobNetwork
+from tfdist.scheduler.policy import POLICY, JobNetwork
 from tfdist.scheduler.simulator.cluster import JOB, GpuCluster, new_cluster, over, start_cluster, step_to_event
-from tfdist.scheduler.simulator.elastic import allocate_bids, heuristic_bids, work_left
+from tfdist.scheduler.simulator.heuristics import allocate_bids, heuristic_bids, work_left
 from tfdist.scheduler.workloads.workload import generate_workload
 
 # The arrays of a cluster that has not run yet, in a form that a message can hold.
@@ -68,7 +75,7 @@ class SchedulerWorker(Worker[SchedulerConfig]):
         layout, weights = self._replica.layout, self._replica.weights.numpy()
         results = np.zeros((len(episodes), 2, 3))
         for pair, episode, seed in zip(results, episodes, seeds, strict=True):
-            change = self.config.perturbation_std * evolution.noise(seed, layout.size)
+            change = self.config.perturbation_std * noise(seed, layout.size)
             for result, moved in zip(pair, (weights + change, weights - change), strict=True):
                 cluster = self._start(episode)
                 policy.play(policy.BidWeights(*layout.unpack_arrays(moved).values()), cluster)
@@ -86,3 +93,24 @@ class SchedulerWorker(Worker[SchedulerConfig]):
         errors = squared_error(self._network.log_bids(params, features), log_bids)
         loss = tf.reduce_mean(errors / tf.square(policy.BID_SCALES))
         return loss, {"loss": loss}
+
+
+def noise(seed: int, size: int) -> np.ndarray:
+    """A direction among the weights. Only its seed travels between the chief and a worker."""
+    return np.random.default_rng(seed).standard_normal(size, np.float32)
+
+
+def search_gradient(noises: np.ndarray, jcts: np.ndarray) -> np.ndarray:
+    """The direction in which the logarithm of the mean JCT rises. Light and heavy workloads therefore count alike.
+
+    Args:
+        noises: [pairs, weights].
+        jcts: [pairs, 2] the mean JCT with the noise added, and with it subtracted.
+
+    Returns:
+        The mean of difference * noise, with the differences scaled to a root mean square of 1.
+    """
+    require_rank(2, noises=noises, jcts=jcts)
+    differences = np.log(jcts[:, 0] / jcts[:, 1])
+    scale = np.sqrt(np.mean(differences**2)) + 1e-12
+    return np.mean(differences[:, None] / scale * noises, axis=0)

@@ -10,7 +10,7 @@ import numpy as np
 from tfdist.dl2.simulator.cluster import PS, WORKER, NodeCluster, epochs_per_slot, least_used_node, place
 from tfdist.dl2.simulator.models import MODELS, TASK_CPUS
 from tfdist.jit import compiled
-from tfdist.jobs.allocator import allocate
+from tfdist.jobs.simulation import allocate
 
 _USES_GPUS = np.array([model.worker_gpus > 0 for model in MODELS])
 _WORKER_GPUS = max(model.worker_gpus for model in MODELS)

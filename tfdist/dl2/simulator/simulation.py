@@ -11,11 +11,12 @@ from tfdist.console import log
 from tfdist.dl2.simulator.baselines import BASELINES
 from tfdist.dl2.simulator.cluster import SLOT, NodeCluster, close_slot, new_cluster, open_slot
 from tfdist.dl2.simulator.models import MODELS, TASK_CPUS
+from tfdist.dl2.simulator.planners import PLANNERS
 from tfdist.dl2.simulator.settings import MAX_SLOTS, SimulatorSettings
 from tfdist.dl2.simulator.speeds import speed_table
 from tfdist.dl2.simulator.traces import Trace, TraceJob
 from tfdist.errors import UserError
-from tfdist.jobs.simulation import UnfinishedError
+from tfdist.jobs.simulation import SchedulerError
 
 # A scheduler that draws its decisions may waste a few slots by chance, but not this many in a row.
 _MAX_STALLED_SLOTS = 1000
@@ -98,11 +99,11 @@ class Simulation:
         """Plays to the end.
 
         Raises:
-            UnfinishedError: The jobs stop advancing, or the slots run out. The message calls the scheduler `name`.
+            SchedulerError: The jobs stop advancing, or the slots run out. The message calls the scheduler `name`.
         """
         while not self.done:
             if self.abandoned:
-                raise UnfinishedError(self._explain(name))
+                raise SchedulerError(self._explain(name))
             self.open_slot()
             scheduler(self.cluster, self.rng)
             self.close_slot()
@@ -138,9 +139,9 @@ class Simulation:
 
 
 def run_baseline(settings: SimulatorSettings, name: str, traces: Sequence[Trace], seed: int) -> list[TraceOutcome]:
-    """One of `BASELINES` on each trace. The seed matters only if speeds are noisy."""
+    """One of `BASELINES` or `PLANNERS` on each trace. The seed matters only if speeds are noisy."""
     simulations = (Simulation(settings, trace, np.random.default_rng([seed, i])) for i, trace in enumerate(traces))
-    return [simulation.run(BASELINES[name], name) for simulation in simulations]
+    return [each.run(BASELINES.get(name) or PLANNERS[name](each.cluster), name) for each in simulations]
 
 
 def shortest_jcts(settings: SimulatorSettings, trace: Trace) -> np.ndarray:

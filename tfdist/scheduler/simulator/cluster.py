@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfdist.jit import Record, compiled, inner, inner_allocating
-from tfdist.scheduler.simulator.settings import MAX_ROUNDS, WorkloadSettings
+from tfdist.scheduler.config import MAX_ROUNDS, WorkloadSettings
 from tfdist.scheduler.workloads.workload import Workload
 
 NO_TABLE = -1

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tfdist.errors import UserError
+from tfdist.jobs.simulation import SchedulerError
 from tfdist.scheduler.simulator.cluster import GpuCluster, active_jobs
 from tfdist.scheduler.workloads.workload import Workload
 
@@ -36,10 +36,6 @@ class Round(NamedTuple):
     time: float
     round_seconds: float
     restart_seconds: float
-
-
-class SchedulerError(UserError):
-    """A user's scheduler has failed, or has given an answer that the rules do not allow."""
 
 
 class CustomScheduler:

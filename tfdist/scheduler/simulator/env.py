@@ -6,9 +6,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from tfdist.scheduler.config import WorkloadSettings
 from tfdist.scheduler.simulator.cluster import active_jobs, done, new_cluster, over, rate_table, step
-from tfdist.scheduler.simulator.metrics import outcome_of, summarise
-from tfdist.scheduler.simulator.settings import WorkloadSettings
+from tfdist.scheduler.simulator.simulation import outcome_of, summarise
 from tfdist.scheduler.workloads.sources import load_workloads
 from tfdist.scheduler.workloads.workload import generate_workload
 

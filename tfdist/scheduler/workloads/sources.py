@@ -7,7 +7,7 @@ import numpy as np
 
 from tfdist.console import log
 from tfdist.errors import UserError
-from tfdist.scheduler.simulator.settings import GENERATED, MAX_JOBS, WorkloadSettings
+from tfdist.scheduler.config import GENERATED, MAX_JOBS, WorkloadSettings
 from tfdist.scheduler.workloads.workload import Workload, generate_workload
 from tfdist.tables.text import natural_order
 

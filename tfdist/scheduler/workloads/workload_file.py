@@ -7,15 +7,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from tfdist.scheduler.simulator.settings import MAX_JOBS
+from tfdist.scheduler.config import MAX_JOBS
 from tfdist.scheduler.workloads.columns import RESOURCE_LISTS, Columns
 from tfdist.scheduler.workloads.formats import workload_records
 from tfdist.scheduler.workloads.throughput_file import model_key
 from tfdist.scheduler.workloads.workload import Throughputs, Workload
 from tfdist.tables.table import Table, is_blank
 from tfdist.tables.text import letters, reading
-from tfdist.tables.times import read_durations, read_times
-from tfdist.tables.zones import may_be_repeated_hour
+from tfdist.tables.times import may_be_repeated_hour, read_durations, read_times
 
 MAX_MEGABYTES = 256
 

@@ -1,1 +1,0 @@
-"""What exists only for the original's checkpoints, text files and TensorBoard tags."""
