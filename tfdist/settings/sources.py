@@ -141,7 +141,7 @@ class Sources(Generic[S]):
             values: The flags in force.
             earlier: The names that earlier launches chose. A stored value cannot tell that if it equals its default.
         """
-        chosen = {*self.given, *self._inherited(), *(self.stored.keys() & set(earlier))}
+        chosen = {*self.given, *self.defaults, *self._inherited(), *(self.stored.keys() & set(earlier))}
         lines = {name: flag_line(name, value) for name, value in values.items()}
         return [lines[name] for name in lines if name in chosen], [lines[name] for name in lines if name not in chosen]
 

@@ -108,7 +108,7 @@ def restore(
         found = found.read_as(() if own and own.command else config.rename, config.ignore_unused)
         found.require_state(system_class.state_types)
     stored = found.settings if found and found.command == system_class.name else {}
-    sources = sources.over(stored, same_run=own is not None)
+    sources = system_class.with_preset(sources.over(stored, same_run=own is not None), found)
     config = settle(system_class, sources, found, cluster)
     with sources.blaming_stored():
         _require_room(config, cluster.machines if cluster else 1)

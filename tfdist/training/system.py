@@ -80,6 +80,11 @@ class System(abc.ABC, Generic[C]):
         return None
 
     @classmethod
+    def with_preset(cls, sources: Sources[C], checkpoint: Checkpoint | None) -> Sources[C]:
+        """Adds, by `sources.preferring`, flags that count as the user's choice, and so are written to `flags.txt`."""
+        return sources
+
+    @classmethod
     def derive(cls, config: C, checkpoint: Checkpoint | None, sources: Sources[C]) -> C:
         """Fills in, by `sources.fill`, the defaults that follow from other flags, the environment or the checkpoint."""
         return config
