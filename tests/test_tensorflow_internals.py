@@ -31,7 +31,7 @@ except TfdistError as error:
     print("second token refused:", "was traced before" in str(error))
 
 from tfdist.cluster import firewall, network
-from tfdist.cluster.tasks import Task
+from tfdist.cluster.network import Task
 task = Task("ps", 0, "127.0.0.1", *network.free_ports(1))
 with firewall.Firewall(task, []).around():  # It has the port open while the server starts.
     server = tf.distribute.Server(tf.train.ClusterSpec({"ps": [task.address]}), "ps", 0)

@@ -192,7 +192,7 @@ KILLED_CALLER = 'import tfdist; tfdist.learn("ppo", "CartPole-v1", num_workers=1
 
 
 @pytest.mark.slow
-def test_learn_leaves_no_folder_when_its_caller_and_its_launcher_are_killed(tmp_path):
+def test_learn_leaves_no_folder_when_its_caller_and_its_interpreter_are_killed(tmp_path):
     (tmp_path / "script.py").write_text(KILLED_CALLER)
     with Process([sys.executable, "script.py"], tmp_path / "log", {"TMPDIR": str(tmp_path)}, tmp_path) as process:
         wait_until(lambda: list(tmp_path.glob("tfdist-*/job")), explain=lambda: process.output)

@@ -16,8 +16,8 @@ from tfdist.cluster import collectives, firewall, rpc, tensorflow_setup
 from tfdist.cluster.executor import Executor, Names, Rows, Unit
 from tfdist.cluster.groups import Group
 from tfdist.cluster.membership import Silences
+from tfdist.cluster.network import Task
 from tfdist.cluster.spec import Cluster, addresses
-from tfdist.cluster.tasks import Task
 from tfdist.cluster.tensorflow_setup import THREADS_VARIABLE
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays

@@ -13,9 +13,9 @@ import tensorflow as tf
 
 from tfdist.cluster import rpc
 from tfdist.cluster.groups import Group
+from tfdist.cluster.network import Task
 from tfdist.cluster.shared import SharedGroup
 from tfdist.cluster.tables import ROWS, SharedTable
-from tfdist.cluster.tasks import Task
 from tfdist.console import log
 from tfdist.errors import DisconnectedError
 from tfdist.nn.layout import Arrays

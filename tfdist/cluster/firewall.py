@@ -18,8 +18,8 @@ from typing import TypeVar
 import psutil
 
 from tfdist.cluster import network
+from tfdist.cluster.network import Task
 from tfdist.cluster.spec import Cluster
-from tfdist.cluster.tasks import Task
 from tfdist.console import log
 from tfdist.process import private_network
 from tfdist.tensorflow_internals import REUSE_PORT

@@ -15,9 +15,9 @@ import numpy as np
 
 from tfdist.cluster import devices, rpc
 from tfdist.cluster.collectives import Peers, PeersLost, Rendezvous
+from tfdist.cluster.membership import RestartBudget
 from tfdist.cluster.replica import Replica, no_changes
 from tfdist.cluster.tables import TableReplica
-from tfdist.cluster.tasks import RestartBudget
 from tfdist.cluster.tensorflow_setup import release_free_memory
 from tfdist.cluster.worker import Blueprint, Worker, WorkerContext
 from tfdist.console import log

@@ -1,23 +1,67 @@
-"""Which tasks are alive and take calls, and restarting those that this process owns."""
+"""Starting a cluster's processes, finding which tasks are alive and take calls, and restarting the lost ones."""
 
+import collections
 import ctypes
 import functools
 import multiprocessing
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from tfdist.cluster import network
-from tfdist.cluster.config import ClusterConfig
+from tfdist.cluster import network, tensorflow_setup
+from tfdist.cluster.config import RESTART_WINDOW_SECONDS, ClusterConfig
+from tfdist.cluster.network import Task
 from tfdist.cluster.spec import Cluster
-from tfdist.cluster.tasks import RestartBudget, Task, start_process
 from tfdist.console import log
 from tfdist.errors import TfdistError, UserError
-from tfdist.process import children, reaper, signals, watchdog
+from tfdist.process import private_network, reaper, signals, watchdog
+from tfdist.process.children import Child, Main
 from tfdist.process.private_network import PrivateNetwork
+from tfdist.settings import registry
 
 Serve = Callable[[Task, bool], int]  # Runs a task, given whether an earlier process of it has hung.
 _EXPULSION_SECONDS = 600.0
 _REPORT_SECONDS = 3.0  # A coordinator that is able to ask reports on each worker more often than this.
+
+
+def start_process(name: str, function: Main, network: PrivateNetwork | None = None) -> Child:
+    """Runs `function` in a child that has TensorFlow and this process's flags.
+
+    The child is forked where that is safe, since sharing the imported TensorFlow saves seconds and most of its memory.
+    """
+    main = functools.partial(_with_tensorflow, function, registry.snapshot())
+    join = functools.partial(private_network.join, network.entrance) if network else None
+    with private_network.spawning_into(network.entrance if network else None):
+        return Child(name, main, fork=tensorflow_setup.can_fork(), prepare=join)
+
+
+def _with_tensorflow(function: Main, flags: Any) -> int:
+    tensorflow_setup.quiet_tensorflow()
+    registry.adopt(flags)
+    return function()
+
+
+class RestartBudget:
+    """Allows so many restarts in any ten minutes: a crash loop ends, and a week-long run survives the odd fault."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._hung_seconds = 0.0
+        self._times: collections.deque[float] = collections.deque()
+
+    def take(self, hung_seconds: float = 0.0) -> bool:
+        """Counts a restart, and returns False if none was left.
+
+        The time spent waiting for a hung call is not part of the ten minutes, or a loop of hangs would never end.
+        """
+        self._hung_seconds += hung_seconds
+        now = time.monotonic() - self._hung_seconds
+        while self._times and now - self._times[0] > RESTART_WINDOW_SECONDS:
+            self._times.popleft()
+        if len(self._times) >= self._limit:
+            return False
+        self._times.append(now)
+        return True
 
 
 class Membership:
@@ -33,7 +77,7 @@ class Membership:
         self._config = config
         self._serve = serve
         self._private = private
-        self._children: dict[Task, children.Child] = {}
+        self._children: dict[Task, Child] = {}
         self._budgets = {task: RestartBudget(config.max_restarts) for task in cluster.owned}
         # When each task that is thought to be alive counts as lost if it stays silent.
         self._answer_by: dict[Task, float] = {}

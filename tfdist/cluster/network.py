@@ -1,7 +1,9 @@
 """Tasks' addresses: finding free ports, and asking whether a task answers on one."""
 
 import contextlib
+import dataclasses
 import enum
+import ipaddress
 import os
 import socket
 import struct
@@ -12,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from tfdist.cluster.tasks import Task
 from tfdist.errors import UserError
+from tfdist.process import children
 from tfdist.process.private_network import PrivateNetwork
 from tfdist.tensorflow_internals import GET_STATUS
 
@@ -26,6 +28,34 @@ _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0,
 _FRAME_HEADER = struct.Struct(">xHBBI")  # HTTP/2's: the length (here under 64 kB), the type, the flags and the stream.
 _DATA, _HEADERS, _END_STREAM, _END_HEADERS = 0, 1, 1, 4
 PROBE_SECONDS = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """One process of a cluster."""
+
+    job: str
+    index: int
+    host: str
+    port: int
+
+    @property
+    def name(self) -> str:
+        return "chief" if self.job == "chief" else f"{self.job} {self.index}"
+
+    @property
+    def address(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.address}"
 
 
 class Liveness(enum.Enum):
@@ -161,28 +191,20 @@ def require_free(task: Task, patience: float = 0.0) -> None:
 @contextlib.contextmanager
 def standing_in(task: Task, firewall: contextlib.AbstractContextManager[None]) -> Iterator[None]:
     """Answers probes on a task's port while its server is not running. It starts to listen inside `firewall`."""
-    done = threading.Event()
 
     def answer() -> None:
-        while not done.is_set():
-            with contextlib.suppress(OSError), listener.accept()[0] as connection:
-                connection.settimeout(PROBE_SECONDS)
-                connection.sendall(connection.recv(len(_GREETING))[:1])
+        with contextlib.suppress(OSError), listener.accept()[0] as connection:
+            connection.settimeout(PROBE_SECONDS)
+            connection.sendall(connection.recv(len(_GREETING))[:1])
 
     require_free(task, patience=3)
     is_dual = socket.has_dualstack_ipv6()
     with firewall:
         family = socket.AF_INET6 if is_dual else socket.AF_INET
         listener = socket.create_server(("", task.port), family=family, dualstack_ipv6=is_dual, reuse_port=True)
-    with listener:
-        listener.settimeout(0.05)
-        thread = threading.Thread(target=answer)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
+    listener.settimeout(0.05)
+    with listener, children.polling(0, answer):
+        yield
 
 
 def prepare(task: Task, peers: Iterable[Task]) -> None:

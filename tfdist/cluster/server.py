@@ -15,8 +15,8 @@ import tensorflow as tf
 from tfdist.cluster import collectives, devices, firewall, network, rpc, schedulers, tensorflow_setup
 from tfdist.cluster.config import ClusterConfig
 from tfdist.cluster.host import WorkerHost, catching_exit
+from tfdist.cluster.network import Task
 from tfdist.cluster.spec import Cluster, addresses
-from tfdist.cluster.tasks import Task
 from tfdist.cluster.worker import Blueprint
 from tfdist.console import log
 from tfdist.errors import TfdistError, UserError

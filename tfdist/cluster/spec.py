@@ -11,7 +11,7 @@ from typing import Any
 from tfdist import json_values
 from tfdist.cluster import network, schedulers
 from tfdist.cluster.config import ClusterConfig, usable_cores
-from tfdist.cluster.tasks import Task
+from tfdist.cluster.network import Task
 from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.process import private_network

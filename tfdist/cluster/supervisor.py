@@ -16,9 +16,9 @@ from tfdist.cluster import network, schedulers
 from tfdist.cluster.cluster_executor import dismiss
 from tfdist.cluster.config import ClusterConfig
 from tfdist.cluster.firewall import Firewall
-from tfdist.cluster.membership import Membership, Serve, Silences
+from tfdist.cluster.membership import Membership, RestartBudget, Serve, Silences, start_process
+from tfdist.cluster.network import Task
 from tfdist.cluster.spec import Cluster
-from tfdist.cluster.tasks import RestartBudget, Task, start_process
 from tfdist.console import log, surviving_closed_output
 from tfdist.errors import TfdistError
 from tfdist.process import children, signals
@@ -173,14 +173,11 @@ class Supervisor:
                 self._stop(coordinator)
                 return False
             lost = self._membership.update().intersection(members)
-            if not lost and (
-                silent := silences.culprit(self._cluster.workers, self._membership.answering, self._private)
-            ):
+            workers, answering = self._cluster.workers, self._membership.answering
+            if not lost and (silent := silences.culprit(workers, answering, self._private)):
                 self._membership.expel(silent)
                 lost = {silent}
-            joined = [
-                task for task in self._cluster.workers if task in self._membership.answering and task not in members
-            ]
+            joined = [task for task in workers if task in answering and task not in members]
             if any(task.job == "ps" for task in lost):
                 log.warning("The variables went with it. Training goes on from the newest checkpoint once it is back.")
                 return True

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import gc
 import multiprocessing
+import multiprocessing.reduction
 import os
 import signal
 import subprocess
@@ -15,7 +16,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from os import _exit  # Bound now, since `host.catching_exit` replaces the module's.
 from typing import Any, NoReturn
 
@@ -32,6 +33,17 @@ HUNG_STATUS = 124  # The command `timeout` uses the same status.
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _NO_RESULT = -1
 _CAUSE_BYTES = 4096
+
+
+class Descriptor(int):
+    """A file descriptor that a spawned child receives open, as a forked one does."""
+
+    def __reduce__(self) -> Any:
+        return _received, (multiprocessing.reduction.DupFd(int(self)),)
+
+
+def _received(duplicate: Any) -> Descriptor:
+    return Descriptor(duplicate.detach())
 
 
 class _Ending(ctypes.Structure):
@@ -150,6 +162,24 @@ def tie_forks() -> None:
             _die_with_parent()
 
     os.register_at_fork(after_in_child=tie)
+
+
+@contextlib.contextmanager
+def polling(seconds: float, function: Callable[[], object]) -> Iterator[None]:
+    """Another thread calls `function` every so many seconds, until the block ends."""
+    done = threading.Event()
+
+    def poll() -> None:
+        while not done.wait(seconds):
+            function()
+
+    thread = threading.Thread(target=poll, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def when_orphaned(parent: int, action: Callable[[], object]) -> None:

@@ -35,13 +35,12 @@ def watching(
         last_words: The reaper says them if the process dies.
         reaps: Whether the reaper then kills what the process had started.
     """
-    done, watch = threading.Event(), watchdog.Watch(step_timeout)
+    watch = watchdog.Watch(step_timeout)
 
     def look() -> None:
-        while not done.wait(_LOOK_SECONDS):
-            for thread, call in watch.look().items():
-                if call.has_hung:
-                    on_hang(thread, call)
+        for thread, call in watch.look().items():
+            if call.has_hung:
+                on_hang(thread, call)
 
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(tempfile.TemporaryFile())
@@ -50,10 +49,7 @@ def watching(
         orders = reaper.Orders(last_words, reaps, who, step_timeout, file.fileno())
         process = children.start_python(reaper.__file__, os.getpid(), json.dumps(orders), pass_fds=[file.fileno()])
         stack.callback(stack.enter_context(process).kill)
-        looker = threading.Thread(target=look, daemon=True)
-        looker.start()
-        stack.callback(looker.join)
-        stack.callback(done.set)
+        stack.enter_context(children.polling(_LOOK_SECONDS, look))
         yield
 
 

@@ -12,13 +12,12 @@ program: it probes with sockets that `keeper` makes.
 
 import contextlib
 import ctypes
-import multiprocessing.reduction
 import multiprocessing.spawn
 import os
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -44,14 +43,6 @@ class Entrance(NamedTuple):
     capabilities: bytes
     net: int
     user: int | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        descriptors = [multiprocessing.reduction.DupFd(number) for number in self[1:] if number is not None]
-        return _inherited, (self.capabilities, descriptors)
-
-
-def _inherited(capabilities: bytes, descriptors: Sequence[Any]) -> Entrance:
-    return Entrance(capabilities, *(descriptor.detach() for descriptor in descriptors))
 
 
 class PrivateNetwork(contextlib.ExitStack):
@@ -87,7 +78,7 @@ class PrivateNetwork(contextlib.ExitStack):
             raise OSError(complaint.decode())
         capabilities = ctypes.create_string_buffer(_CAPABILITIES_BYTES)
         _call("capget", _capabilities_header(), capabilities)
-        entrance = Entrance(capabilities.raw, *descriptors)
+        entrance = Entrance(capabilities.raw, *map(children.Descriptor, descriptors))
         if entrance.user is not None:
             _map_ids(Path(f"/proc/{process.pid}"))
         return entrance

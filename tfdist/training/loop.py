@@ -25,10 +25,9 @@ from tfdist.settings import Sources
 from tfdist.training import saving, startup
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook, standard, tf1
-from tfdist.training.hooks.description import DescriptionHook, FlagsHook
 from tfdist.training.hooks.evaluation import EvaluationHook
 from tfdist.training.hooks.evaluators import EvaluatorProcess
-from tfdist.training.hooks.history import HistoryHook
+from tfdist.training.hooks.history import DescriptionHook, FlagsHook, HistoryHook
 from tfdist.training.hooks.memory import Carrier, HookMemory
 from tfdist.training.hooks.progress import ProgressHook
 from tfdist.training.run_directory import RunDirectory
@@ -61,7 +60,7 @@ class Launch:
     identity: os.stat_result
     hooks: Sequence[Hook]
     workers: int
-    memory: HookMemory | None
+    memory: HookMemory
     token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     first_seconds: Any = dataclasses.field(default_factory=lambda: multiprocessing.RawValue("d", -1.0))
     evaluator: EvaluatorProcess | None = None

@@ -12,7 +12,7 @@ from typing import Any
 from tfdist.cluster import host
 from tfdist.console import log
 from tfdist.errors import Abandoned, DisconnectedError
-from tfdist.process import signals
+from tfdist.process import children, signals
 
 _GRACE_SECONDS = 2.0
 _OVERTIME_SECONDS = 15.0  # How long a step may go on after `--max_seconds`. Most end well within it.
@@ -69,31 +69,27 @@ class StopState:
 
         The next `check` raises it. If none comes soon, a signal's handler does, which works on the main thread only.
         """
-        overdue, done, caller = threading.Event(), threading.Event(), threading.current_thread()
+        overdue, has_signalled, caller = threading.Event(), threading.Event(), threading.get_ident()
 
         def watch() -> None:
-            while not done.wait(_TICK_SECONDS):
-                if overdue.is_set():
-                    if caller is threading.main_thread() and caller.ident:
-                        signal.pthread_kill(caller.ident, _GIVE_UP)
-                    return
+            if not overdue.is_set():
                 if is_overdue():
                     overdue.set()
+            elif caller == threading.main_thread().ident and not has_signalled.is_set():
+                has_signalled.set()
+                signal.pthread_kill(caller, _GIVE_UP)
 
         def on_signal(_: int) -> None:
             if not self._is_shielded:
                 self.check()
 
-        watcher = threading.Thread(target=watch, daemon=True)
-        with contextlib.nullcontext() if self._overdue else signals.handling(on_signal, [_GIVE_UP]):
+        handling = contextlib.nullcontext() if self._overdue else signals.handling(on_signal, [_GIVE_UP])
+        with handling, children.polling(_TICK_SECONDS, watch):
             self._overdue.append(overdue)
-            watcher.start()
             try:
                 yield overdue
             finally:
                 self._overdue.remove(overdue)
-                done.set()
-                watcher.join()
 
     @contextlib.contextmanager
     def enforcing_time_limit(self, seconds: Callable[[], float], rescue: Callable[[], None]) -> Iterator[None]:
@@ -191,19 +187,10 @@ class AwakeClock:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        done = threading.Event()
-
-        def tick() -> None:
-            while not done.wait(_TICK_SECONDS):
-                self.read()
-
         self._last = time.monotonic(), time.process_time()
-        ticker = threading.Thread(target=tick, daemon=True)
-        ticker.start()
         try:
-            yield
+            with children.polling(_TICK_SECONDS, self.read):
+                yield
         finally:
-            done.set()
-            ticker.join()
             self.read()
             self._last = None

@@ -7,26 +7,33 @@ import os
 import signal
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from tfdist.cluster import spec, tensorflow_setup
+from tfdist.cluster import devices, schedulers, spec, tensorflow_setup
 from tfdist.cluster.cluster_executor import ClusterExecutor, prepare_coordinator, sizing_spawned_tasks
+from tfdist.cluster.config import usable_cores
+from tfdist.cluster.executor import Executor
+from tfdist.cluster.host import catching_exit
 from tfdist.cluster.membership import Silences
+from tfdist.cluster.network import Task
 from tfdist.cluster.server import serve
 from tfdist.cluster.spec import Cluster
 from tfdist.cluster.supervisor import CoordinatorExit, Supervisor
-from tfdist.cluster.tasks import Task
+from tfdist.cluster.thread_executor import ThreadExecutor
 from tfdist.console import log
-from tfdist.errors import DisconnectedError
+from tfdist.errors import DisconnectedError, TfdistError
+from tfdist.nn import seeding
 from tfdist.process import children, hangs, signals, watchdog
 from tfdist.process.private_network import PrivateNetwork, UnavailableError
 from tfdist.settings import Sources
 from tfdist.settings.fields import shell_flags
-from tfdist.training import loop, one_process, run_directory, startup
+from tfdist.training import loop, run_directory, startup
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook, tf1
 from tfdist.training.hooks.evaluators import EvaluatorProcess
 from tfdist.training.hooks.memory import kept_for
+from tfdist.training.saving import CheckpointSaverHook
+from tfdist.training.session import Session
 from tfdist.training.stop import StopState
 from tfdist.training.system import System
 
@@ -70,9 +77,9 @@ def train(system: type[System[Any]], config: TrainingConfig | Sources[Any], *, h
         private = _private_network(stack) if cluster and cluster.is_private else None
         if cluster and cluster.is_private and not private:
             cluster, sources = None, sources.giving(num_workers=0, num_threads=workers)
-        memory = stack.enter_context(kept_for(hooks)) if cluster else None
+        memory = stack.enter_context(kept_for(hooks)) if cluster else ()
         launch = loop.Launch(system, sources, cluster, directory, home, identity, hooks, workers, memory)
-        status = _on_cluster(launch, cluster, private, expected.eval_every > 0) if cluster else one_process.run(launch)
+        status = _on_cluster(launch, cluster, private, expected.eval_every > 0) if cluster else _in_one_process(launch)
         if status:
             raise SystemExit(status)
 
@@ -133,3 +140,82 @@ def _coordinate(
     except DisconnectedError as error:
         log.warning(f"A call to the cluster failed: {error}")
         return CoordinatorExit.DISCONNECTED
+
+
+def _in_one_process(launch: loop.Launch) -> int:
+    """Trains with threads for workers, and returns the exit status. No supervisor stands by to replace a hung one."""
+
+    def connect(config: TrainingConfig, size: int) -> ThreadExecutor:
+        if is_command:
+            devices.claim(config.device, size, rank=0)
+        return executor
+
+    def on_hang(thread: int, call: watchdog.Call) -> None:
+        if not executor.has(thread):
+            interrupt(thread, call)
+        elif call.thread == thread:
+            executor.replace(call)
+        else:  # A worker's helper thread has hung. It cannot be left behind, since Python would wait for it at exit.
+            rescue.save_and_exit(thread, call)
+
+    if is_command := tensorflow_setup.command_folder.get():
+        # All workers share the process's one pool of threads, so it gets all the cores and not one worker's share.
+        tensorflow_setup.claim_devices(
+            usable_cores(), gpu=None if launch.config.device == "cpu" else 0, callers=launch.workers
+        )
+    with contextlib.ExitStack() as stack:
+        stop = stack.enter_context(contextlib.closing(StopState()))
+        stop.listen(signals.STOP)
+        stack.enter_context(tensorflow_setup.one_blas_thread())
+        stack.enter_context(seeding.preserved())
+        stack.enter_context(catching_exit())
+        died = f"tfdist: the process has died. Running again resumes from the newest checkpoint in {launch.named.path}."
+        timeout, rescue = launch.config.step_timeout, _RescueHook()
+        interrupt = stack.enter_context(hangs.interrupting(timeout, otherwise=rescue.save_and_exit))
+        executor = ThreadExecutor(launch.system, launch.workers)
+        stack.enter_context(hangs.watching("The run", timeout, on_hang, last_words=died))
+        stack.callback(executor.close)
+        launch = dataclasses.replace(launch, hooks=[*launch.hooks, rescue])
+        is_finished = _run_through_hangs(launch, connect, stop) is CoordinatorExit.FINISHED
+    return 0 if is_finished else schedulers.exit_status(stop.first_signal)
+
+
+def _run_through_hangs(launch: loop.Launch, connect: loop.Connect, stop: StopState) -> CoordinatorExit:
+    """Runs the loop, and begins again if it hangs before it has workers, as in finding an environment's spaces."""
+    tries = 0
+
+    def connect_once(config: TrainingConfig, size: int) -> Executor:
+        nonlocal tries
+        tries = launch.config.max_env_restarts
+        return connect(config, size)
+
+    while True:
+        try:
+            return loop.run(launch, connect_once, stop)
+        except watchdog.HungError as error:
+            if (tries := tries + 1) > launch.config.max_env_restarts:
+                raise
+            watchdog.be_patient()
+            log.warning(f"Starting again, since {error}.")
+
+
+class _RescueHook(Hook):
+    """The last resort of one process, whose hung call can be neither interrupted nor left behind."""
+
+    def __init__(self) -> None:
+        self._session: Session | None = None
+
+    def after_create_session(self, session: Session) -> None:
+        self._session = session
+
+    def end(self, session: Session) -> None:
+        self._session = None
+
+    def save_and_exit(self, _: int, call: watchdog.Call) -> NoReturn:
+        def save() -> NoReturn:
+            if self._session:
+                CheckpointSaverHook(max_to_keep=None).save(self._session, keep=True)
+            advice = "It is saved, and running again resumes. A cluster would have replaced the worker and gone on."
+            raise TfdistError(f"the run {call}, which one process cannot interrupt. {advice if self._session else ''}")
+
+        children.run_and_exit(save)

@@ -15,7 +15,7 @@ from PIL import Image
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster import rpc
-from tfdist.cluster.tasks import RestartBudget
+from tfdist.cluster.membership import RestartBudget
 from tfdist.console import log
 from tfdist.errors import TfdistError, UserError
 from tfdist.nn import seeding

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from tfdist.cluster import host, rpc, tensorflow_setup
-from tfdist.cluster.tasks import start_process
+from tfdist.cluster.membership import start_process
 from tfdist.console import log, muted
 from tfdist.errors import Abandoned, DisconnectedError
 from tfdist.process import children, hangs, signals, watchdog

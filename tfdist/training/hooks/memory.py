@@ -12,12 +12,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from multiprocessing import reduction
 from typing import Any, NamedTuple
 
 import cloudpickle
 
+from tfdist.process.children import Descriptor
+
 Pickled = dict[tuple[int, str], bytes]  # By a hook's index and an attribute's name.
+# What all the coordinators of a launch share: three open files, or none in one process, where hooks are never copied.
+# Records go to the first two in turn, so that one is whole and has its checkpoint whenever a kill comes. The third has
+# the attributes at the run's end.
+HookMemory = Sequence[Descriptor]
 
 
 class _Record(NamedTuple):
@@ -26,35 +31,15 @@ class _Record(NamedTuple):
     attributes: Pickled
 
 
-class HookMemory:
-    """What all the coordinators of a launch share.
-
-    Attributes:
-        files: Three descriptors. Records go to the first two in turn, so that one is whole and has its checkpoint
-            whenever a kill comes. The third has the attributes at the run's end.
-    """
-
-    def __init__(self, files: Sequence[int]) -> None:
-        self.files = files
-
-    def __reduce__(self) -> Any:
-        """A coordinator that cannot be forked is sent the open files."""
-        return _received, ([reduction.DupFd(file) for file in self.files],)
-
-
-def _received(files: Sequence[Any]) -> HookMemory:
-    return HookMemory([file.detach() for file in files])
-
-
 @contextlib.contextmanager
 def kept_for(hooks: Sequence[object]) -> Iterator[HookMemory]:
     """The memory of one launch. After the block, the hooks have what their copies in the last coordinator had."""
     with contextlib.ExitStack() as stack:
-        memory = HookMemory([stack.enter_context(tempfile.TemporaryFile()).fileno() for _ in range(3)])
+        memory = [Descriptor(stack.enter_context(tempfile.TemporaryFile()).fileno()) for _ in range(3)]
         try:
             yield memory
         finally:
-            if records := list(filter(None, map(_read, memory.files))):
+            if records := list(filter(None, map(_read, memory))):
                 _assign(hooks, [*hooks, None], max(records, key=lambda record: record.written).attributes)
 
 
@@ -62,16 +47,14 @@ class Carrier:
     """One coordinator's use of the memory. Make it before any hook has run: it carries only what changes after that.
 
     Args:
-        memory: The launch's. It is None in one process, where the hooks are never copied and nothing is carried.
+        memory: The launch's.
         given: The caller's hooks.
         system: The system that is trained.
         own: The hooks that it made. Those that are tfdist's keep what they need in `session.state`.
     """
 
-    def __init__(
-        self, memory: HookMemory | None, given: Sequence[object], system: object, own: Sequence[object]
-    ) -> None:
-        self._files = memory.files if memory else ()
+    def __init__(self, memory: HookMemory, given: Sequence[object], system: object, own: Sequence[object]) -> None:
+        self._files = memory
         self._known = [*given, system, *own]
         self._carried = [*given, None, *(None if type(hook).__module__.startswith("tfdist.") else hook for hook in own)]
         self._at_launch = self._pickled() if memory else {}

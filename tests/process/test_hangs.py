@@ -17,7 +17,7 @@ from tests.helpers import Process, metrics, wait_until
 from tests.helpers import tfdist as command
 from tests.toy import Config
 from tfdist.cluster import executor
-from tfdist.cluster.tasks import RestartBudget
+from tfdist.cluster.membership import RestartBudget
 from tfdist.process import children, watchdog
 
 TINY_PPO = ["--hidden_sizes=8", "--num_envs=2", "--rollout_steps=16", "--batch_size=32", "--kernels=tensorflow"]
