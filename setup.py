@@ -25,7 +25,7 @@ TEST = [
     "nbclient>=0.10",
     "onnxruntime",
     "pytest>=8",
-    "pytest-xdist>=3.5",
+    "pytest-xdist>=3.8",
     "scipy",
     "setuptools>=70.1",
     "tf2onnx>=1.17",

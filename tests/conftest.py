@@ -1,6 +1,7 @@
 """Settings for the whole test run."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -16,3 +17,14 @@ for name in ("TF_CONFIG", "SLURM_JOB_ID", "SLURM_STEP_NUM_TASKS"):
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Files with slow tests go first, so that the last to be handed out are short and no core is left idle."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
+def pytest_collection_finish():
+    """Keeps the garbage collector from walking through TensorFlow's modules again and again."""
+    gc.freeze()

@@ -152,7 +152,10 @@ def _from_this_process(config: TrainingConfig) -> dict[str, Any]:
     env_name, registered = getattr(config, "env_name", ""), {}
     for name, known in gymnasium.registry.items():
         known = dataclasses.replace(known, entry_point=in_main(known.entry_point) or known.entry_point)
-        if name == env_name or interpreter.can_send(known):
-            registered[name] = known
+        try:
+            registered[name] = interpreter.dumps(known, name)
+        except UserError:
+            if name == env_name:
+                raise
     names = [env_name, getattr(config, "network", ""), *getattr(config, "env_wrappers", ())]
     return {live.REGISTRY: registered} | {name: thing for name in names if (thing := in_main(name))}

@@ -43,7 +43,9 @@ def test_format_1_stays_readable(tmp_path):
     """Spelt out here, so that a change to the writer cannot change what this test reads."""
     header = '{"command": "toy", "settings": {"seed": 4}, "step": 3, "env_steps": 9, "seconds": 0.5, "state": {"a": 1}}'
     save_with_tf1(tmp_path / "x", {**ARRAYS, "tfdist/format_version": np.int32(1), "tfdist/header": header})
-    assert list(load(tmp_path).header().values()) == ["toy", {"seed": 4}, 3, 9, 0.5, {"a": 1}]
+    *counters, state = load(tmp_path).header().values()
+    assert counters == ["toy", {"seed": 4}, 3, 9, 0.5]
+    assert state.keys() == {"a", "tfdist/history"} and state["a"] == 1
     save_with_tf1(tmp_path / "x", {**ARRAYS, "tfdist/format_version": np.int32(99)})
     with pytest.raises(UserError, match=r"format 99.*upgrade tfdist"):
         load(tmp_path)

@@ -6,6 +6,7 @@ import gymnasium
 import pytest
 
 from tfdist.envs.factory import find_spec, is_atari, make_env
+from tfdist.envs.user_code import live
 from tfdist.errors import UserError
 
 
@@ -91,3 +92,10 @@ def test_a_module_registers_its_own_id_even_under_a_games_name(tmp_path, monkeyp
         assert not is_atari("own_envs:Pong-v3")
     finally:
         del gymnasium.registry["Pong-v3"]
+
+
+def test_a_handed_over_id_that_cannot_be_imported_hinders_only_itself(monkeypatch):
+    monkeypatch.setitem(live._loaded, live.REGISTRY, {"Gone-v0": b"cno_such_module\nspec\n."})
+    assert find_spec("CartPole-v1").id == "CartPole-v1"
+    with pytest.raises(ImportError, match="no_such_module"):
+        find_spec("Gone-v0")

@@ -119,8 +119,7 @@ def is_doom(env_id: str) -> bool:
 
 def find_spec(env_id: str) -> EnvSpec:
     """The spec that an id stands for. No environment is built, so this also serves as a quick check of the id."""
-    for known_id, known in (live.find(live.REGISTRY) or {}).items():
-        gymnasium.registry.setdefault(known_id, known)
+    live.register_ids(needed=env_id)
     if maker := live.find(env_id):
         return _spec_of(env_id, maker, takes_arguments=True)
     module, _, name = env_id.rpartition(":")

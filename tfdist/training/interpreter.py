@@ -59,9 +59,9 @@ def run(train: Callable[[Sequence[Hook]], None], hooks: Sequence[Hook], objects:
     with _private_folder() as (folder, lifeline):
         (folder / "objects").mkdir()
         for key, thing in objects.items():
-            live.file_of(key, folder / "objects").write_bytes(_dumps(thing, key))
-        (folder / "flags").write_bytes(_dumps(registry.snapshot(), "a flag of the script"))
-        (folder / "job").write_bytes(_dumps((train, hooks), "a hook or the system"))
+            live.file_of(key, folder / "objects").write_bytes(dumps(thing, key))
+        (folder / "flags").write_bytes(dumps(registry.snapshot(), "a flag of the script"))
+        (folder / "job").write_bytes(dumps((train, hooks), "a hook or the system"))
         status, signalled = _watch(folder, lifeline)
         if (folder / "hooks").exists():
             for (index, attribute), value in pickle.loads((folder / "hooks").read_bytes()).items():
@@ -90,13 +90,6 @@ def _private_folder() -> Iterator[tuple[Path, int]]:
             sweeper.kill()
 
 
-def can_send(thing: object) -> bool:
-    """Whether a new interpreter could be given this."""
-    with contextlib.suppress(UserError):
-        return bool(_dumps(thing, "it"))
-    return False
-
-
 class _FlagsPickler(cloudpickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
         """A function that reads `FLAGS` takes it along, and absl refuses to be pickled."""
@@ -107,7 +100,8 @@ class _FlagsPickler(cloudpickle.Pickler):
         )
 
 
-def _dumps(thing: object, what: str) -> bytes:
+def dumps(thing: object, what: str) -> bytes:
+    """Pickles something for the new interpreter, or raises a `UserError` that calls it `what`."""
     file = io.BytesIO()
     try:
         _FlagsPickler(file).dump(thing)
@@ -172,8 +166,8 @@ def serve(folder: str, parent: int) -> None:
     registry.adopt(pickle.loads(Path(folder, "flags").read_bytes()))
     train, hooks = pickle.loads(Path(folder, "job").read_bytes())
     for hook in hooks:  # If the tasks have to be spawned, the hooks are pickled once more.
-        ForkingPickler.register(type(hook), lambda hook: (pickle.loads, (_dumps(hook, "a hook"),)))
-    ForkingPickler.register(abc.ABCMeta, lambda system: (pickle.loads, (_dumps(system, "the system"),)))
+        ForkingPickler.register(type(hook), lambda hook: (pickle.loads, (dumps(hook, "a hook"),)))
+    ForkingPickler.register(abc.ABCMeta, lambda system: (pickle.loads, (dumps(system, "the system"),)))
     at_launch = _attributes(hooks)
     try:
         with as_command():
