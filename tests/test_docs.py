@@ -53,6 +53,8 @@ def test_commands_parse_and_what_they_name_exists(page, tmp_path, monkeypatch):
     text = page.read_text()
     for script in re.findall(r"python ((?:benchmarks|docs)/\S+\.py)", text):
         assert (ROOT / script).is_file()
+    for module in re.findall(r"`((?:\w+/)+\w+\.py)`", text) if page.name == "architecture.md" else ():
+        assert (ROOT / "tfdist" / module).is_file()
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists(), target

@@ -1,8 +1,10 @@
 """The package as a whole: how it installs, and which part may import which."""
 
 import ast
+import collections
 import graphlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -58,6 +60,18 @@ def test_no_modules_import_each_other_in_a_circle():
                 imports[module].update(name if name in paths else node.module for name in names)
     assert "tfdist.cluster.network" in imports["tfdist.cluster.spec"]
     graphlib.TopologicalSorter(imports).prepare()  # Its error names the circle.
+
+
+def test_no_class_name_has_two_meanings():
+    sources = "".join(path.read_text() for path in (ROOT / "tfdist").rglob("*.py"))
+    names = collections.Counter(re.findall(r"^class (\w+)", sources, re.MULTILINE))
+    assert names["Learner"] == 1
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_only_the_learner_records_gradients():
+    paths = [path for path in (ROOT / "tfdist").rglob("*.py") if "GradientTape" in path.read_text()]
+    assert sorted(path.name for path in paths) == ["learner.py", "torso.py"]  # The latter tries whether XLA compiles.
 
 
 def test_a_wheel_built_from_the_source_distribution_works_outside_the_checkout(tmp_path):

@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import inspect
 import os
+import pickle
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -119,7 +120,7 @@ def is_doom(env_id: str) -> bool:
 
 def find_spec(env_id: str) -> EnvSpec:
     """The spec that an id stands for. No environment is built, so this also serves as a quick check of the id."""
-    live.register_ids(needed=env_id)
+    _register_live_ids(needed=env_id)
     if maker := live.find(env_id):
         return _spec_of(env_id, maker, takes_arguments=True)
     module, _, name = env_id.rpartition(":")
@@ -218,3 +219,14 @@ def _make(spec: EnvSpec, arguments: dict[str, Any]) -> gymnasium.Env:
             return gymnasium.make(dataclasses.replace(spec, disable_env_checker=True, order_enforce=False), **arguments)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise UserError(f"{spec.id} cannot be built: {error}") from error
+
+
+def _register_live_ids(needed: str) -> None:
+    """Registers the ids that `learn` has handed over. One that cannot be imported matters only if it is `needed`."""
+    for env_id, pickled in (live.find(live.REGISTRY) or {}).items():
+        try:
+            if env_id not in gymnasium.registry:
+                gymnasium.registry[env_id] = pickle.loads(pickled)
+        except ImportError:
+            if env_id == needed:
+                raise

@@ -15,7 +15,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import gymnasium
 import numpy as np
 
 from tfdist.envs.user_code import keywords
@@ -90,17 +89,6 @@ def find(name: str) -> Any:
     if folder and name not in _loaded and file_of(name, folder).is_file():
         _loaded[name] = pickle.loads(file_of(name, folder).read_bytes())
     return _loaded.get(name)
-
-
-def register_ids(needed: str) -> None:
-    """Registers the Gymnasium ids that were handed over. One that cannot be imported matters only if it is `needed`."""
-    for env_id, pickled in (find(REGISTRY) or {}).items():
-        try:
-            if env_id not in gymnasium.registry:
-                gymnasium.registry[env_id] = pickle.loads(pickled)
-        except ImportError:
-            if env_id == needed:
-                raise
 
 
 def missing(flag: str, name: str) -> UserError:
