@@ -8,6 +8,7 @@ import os
 import pickle
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -223,7 +224,10 @@ def _make(spec: EnvSpec, arguments: dict[str, Any]) -> gymnasium.Env:
 
 def _register_live_ids(needed: str) -> None:
     """Registers the ids that `learn` has handed over. One that cannot be imported matters only if it is `needed`."""
-    for env_id, pickled in (live.find(live.REGISTRY) or {}).items():
+    if not (handed_over := live.find(live.REGISTRY)):
+        return
+    warnings.filterwarnings("ignore", ".*Overriding environment")  # A package registers its own again when imported.
+    for env_id, pickled in handed_over.items():
         try:
             if env_id not in gymnasium.registry:
                 gymnasium.registry[env_id] = pickle.loads(pickled)
