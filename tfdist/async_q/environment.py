@@ -49,6 +49,17 @@ def make_environment(config: AsyncQConfig, *, training: bool, render_mode: str |
         return preprocess(env, preprocessing, keep_stack=training and not config.corrected)
 
 
+class ActorMaker:
+    """Builds a worker's environments for training, one at each call. With `--display`, the first has a window."""
+
+    def __init__(self, config: AsyncQConfig) -> None:
+        self._config, self._render_mode = config, "human" if config.display else None
+
+    def __call__(self) -> gymnasium.Env:
+        render_mode, self._render_mode = self._render_mode, None
+        return make_environment(self._config, training=True, render_mode=render_mode)
+
+
 def fit_to_environment(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQConfig:
     """Fills in the number of actions, the shape of a frame, and the preprocessing."""
     assert isinstance(env.action_space, gymnasium.spaces.Discrete) and env.observation_space.shape

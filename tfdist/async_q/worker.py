@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tfdist.async_q import losses
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.async_q.environment import make_environment
+from tfdist.async_q.environment import ActorMaker
 from tfdist.async_q.legacy.console import Reporter, Tally
 from tfdist.async_q.network import QNetwork, from_target, make_network
 from tfdist.cluster.replica import Replica
@@ -19,8 +19,8 @@ from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.torso import SideEffects
 from tfdist.rl.collector import Collector, Decision, PolicyInput, Trajectory
 from tfdist.rl.distributions import epsilon_greedy, greedy
-from tfdist.rl.environments import EnvList
 from tfdist.rl.learner import Learner, shuffled_batches
+from tfdist.rl.worker_envs import make_worker_envs
 
 ONLINE, TARGET, UNTRAINED = "online", "target", "untrained"
 
@@ -99,11 +99,8 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         self._learner = QLearner(network, compiler, context.replicas, config.clip_norm, reuse)
         floors = config.ep_end_choices if config.ep_end is None else [config.ep_end]
         self._floors = self._exploration = context.rng.choice(floors, config.actors)
-        self._envs = EnvList()
-        for index, seed in enumerate(context.rng.integers(2**31, size=config.actors).tolist()):
-            shown = config.display and index == 0
-            env = make_environment(config, training=True, render_mode="human" if shown else None)
-            self._envs.add(context.closing(env), seed)
+        envs = make_worker_envs(config, ActorMaker(config), config.actors, lambda _: int(context.rng.integers(2**31)))
+        self._envs = context.closing(envs)
         self._collector = Collector(self._envs, self._policy)
         self._sarsa_actions: np.ndarray | None = None  # Sarsa's targets choose the next rollout's first actions.
         self._reporter = Reporter(config.actors, config.corrected)

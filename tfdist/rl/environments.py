@@ -1,9 +1,10 @@
 """Batched environments: N rows that are stepped together, each with an episode in progress."""
 
 import abc
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 import gymnasium
 import numpy as np
@@ -14,12 +15,28 @@ from tfdist.envs.wrappers.masks import MASK, Reader
 from tfdist.errors import UserError
 
 
-class Episode(NamedTuple):
-    """A whole game: its own score, neither clipped nor shaped, its length in actions, and its success or NaN."""
-
+class _Outcome(NamedTuple):
     score: float
     length: int
     success: float = math.nan
+
+
+class Episode(_Outcome):
+    """A whole game: its own score, neither clipped nor shaped, its length in actions, and its success or NaN.
+
+    Attributes:
+        info: That of its last step. It is no field of the tuple, so that a list of episodes is a table of numbers.
+    """
+
+    info: Mapping[str, Any] = {}
+
+    @classmethod
+    def ending_on(cls, info: Mapping[str, Any], score: float, length: int) -> Self:
+        """The game whose last step gave `info`. Its success is `info["is_success"]`."""
+        success = info.get("is_success")
+        episode = cls(score, length, math.nan if success is None else float(success))
+        episode.info = dict(info)  # An environment may fill the same dictionary again at its reset.
+        return episode
 
 
 class StepResult(NamedTuple):
@@ -67,6 +84,38 @@ class BatchedEnv(abc.ABC):
         """Sets an attribute of the simulator, for all rows."""
         setattr(self, name, value)
 
+    def get_attr(self, name: str) -> list[Any]:
+        """The value of an attribute in each simulator. Rows that share one simulator give one value."""
+        return [getattr(self, name)]
+
+    def call(self, name: str, *arguments: Any, **keywords: Any) -> list[Any]:
+        """Calls a method of each simulator, and returns the results. As in Gymnasium, any other attribute is read."""
+        return [found(*arguments, **keywords) if callable(found) else found for found in self.get_attr(name)]
+
+
+class WorkerEnvs(BatchedEnv):
+    """A worker's batched environment. It builds and closes its own simulators, and reports what playing reveals."""
+
+    def rows_for(self, count: int) -> int:
+        """How many rows have to be stepped by a worker that wants `count`. Some simulators fix their number of rows."""
+        return count
+
+    @abc.abstractmethod
+    def resize(self, count: int) -> None:
+        """Makes the first `rows_for(count)` rows ready to be stepped without any others."""
+
+    @abc.abstractmethod
+    def begin_unit(self, statistics: normalisation.Statistics | None) -> None:
+        """Gives the normalising wrappers the run's statistics, which the chief sends with each unit of work."""
+
+    @abc.abstractmethod
+    def findings(self) -> dict[str, Any]:
+        """What a unit of work returns for `GymnasiumSystem.take_in`."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Closes the simulators."""
+
 
 class TrackedEnv:
     """One Gymnasium environment, with the state and the score of its episode in progress.
@@ -102,20 +151,19 @@ class TrackedEnv:
 
     @property
     def episode(self) -> Episode:
-        """The game so far. Its success is the last step's `info["is_success"]`."""
-        success = self.info.get("is_success")
-        return Episode(self.score, self.length, math.nan if success is None else float(success))
+        """The game so far."""
+        return Episode.ending_on(self.info, self.score, self.length)
 
     def restart(self) -> Episode | None:
         """Begins another episode. Returns the game that is over, unless it has only lost a life."""
-        success = self.episode.success
+        last_info = dict(self.info)
         self.observation, self.info = self.env.reset()
         self.terminated = self.is_over = False
         self.allowed = self.masks.read(self.info)
         self.score += self.info.get(SCORE, 0.0)
         if self.info.get(SAME_GAME):
             return None
-        episode = Episode(self.score, self.length, success)
+        episode = Episode.ending_on(last_info, self.score, self.length)
         self.score, self.length = 0.0, 0
         return episode
 
@@ -189,6 +237,9 @@ class EnvList(BatchedEnv):
         for row in self._rows:
             row.env.set_wrapper_attr(name, value)
 
+    def get_attr(self, name: str) -> list[Any]:
+        return [row.env.get_wrapper_attr(name) for row in self._rows]
+
     @property
     def mask_sizes(self) -> set[int]:
         """The `masks.Reader.sizes` of all rows."""
@@ -205,6 +256,21 @@ class EnvList(BatchedEnv):
     def findings(self) -> dict[str, Any]:
         """What a unit of work returns for `GymnasiumSystem.take_in`."""
         return findings(self._normalisers, self.mask_sizes)
+
+
+class OwnedEnvList(EnvList, WorkerEnvs):
+    """An `EnvList` that builds its environments with `make`, and closes them. `seed` gives each row's seed."""
+
+    def __init__(self, make: Callable[[], gymnasium.Env], seed: Callable[[int], int]) -> None:
+        super().__init__()
+        self._make, self._seed, self._opened = make, seed, contextlib.ExitStack()
+
+    def resize(self, count: int) -> None:
+        while len(self) < count:
+            self.add(self._opened.enter_context(self._make()), self._seed(len(self)))
+
+    def close(self) -> None:
+        self._opened.close()
 
 
 def findings(normalisers: normalisation.Normalisers, mask_sizes: Iterable[int]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A worker's share of the actors, and the unit of work that trains with them."""
 
 import collections
+import functools
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from tfdist.envs.wrappers import normalisation
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.rl.collector import Collector, Trajectory
-from tfdist.rl.environments import EnvList
 from tfdist.rl.learner import Gradients, Learner
+from tfdist.rl.worker_envs import make_worker_envs
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import OBSERVATION, make_environment, make_hosted_environment
 from tfdist.unreal.experience import AuxiliaryReplay, Rollout, UnrealBatch
@@ -40,7 +41,8 @@ class UnrealWorker(Worker[UnrealConfig]):
 
         make = make_hosted_environment if config.num_workers == 0 and context.count > 1 else make_environment
         seeds = [int(rng.integers(2**31)) for rng in self._rngs]
-        self._envs = EnvList((context.closing(make(config)) for _ in seeds), seeds)
+        envs = make_worker_envs(config, functools.partial(make, config), share, seeds.__getitem__)
+        self._envs = context.closing(envs)
         network, replica = make_network(config), context.replicas[GROUP]
         compiler, self._num_actions = Compiler(network, config.kernels), network.num_actions
         self._predictor = compiler.predictor(network.step, replica.snapshot)

@@ -78,6 +78,11 @@ def for_network(env: gymnasium.Env, config: ActorCriticConfig) -> gymnasium.Env:
     return env
 
 
+def make_for_network(config: ActorCriticConfig) -> gymnasium.Env:
+    """One row of a batched environment."""
+    return for_network(make_environment(config), config)
+
+
 def as_inputs(observations: Any, config: ActorCriticConfig) -> Arrays:
     """A batch of observations as the network's inputs, by name."""
     observations = np.asarray(observations)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
@@ -26,10 +27,11 @@ from tfdist.rl.actor_critic.network import STARTS, STATES, ActorCritic
 from tfdist.rl.collector import Collector, Decision, PolicyInput, Trajectory
 from tfdist.rl.data_parallel import SampleMoments
 from tfdist.rl.distributions import restrict
-from tfdist.rl.environments import EnvList, Episode
+from tfdist.rl.environments import Episode
 from tfdist.rl.learner import Learner
 from tfdist.rl.losses import generalised_advantages
 from tfdist.rl.system import GymnasiumSystem
+from tfdist.rl.worker_envs import make_worker_envs
 from tfdist.settings import Sources
 
 C = TypeVar("C", bound=ActorCriticConfig)
@@ -148,19 +150,18 @@ class ActorCriticWorker(Worker[C]):
         self.compiler = Compiler(self.network, config.kernels, context.rng)
         self._predictor = self.compiler.predictor(self.network.step, lambda: moments.for_acting(self._arrays()))
         self._heads = self.compiler.predictor(self.network.policy_step, self._arrays)
-        self.envs = EnvList()
-        self._collector = Collector(self.envs, self._policy, 2 * config.lstm_size)
         self.sequence_length = 1
 
-    def add_envs(self, total: int) -> None:
-        """Builds environments until there are that many."""
-        while len(self.envs) < total:
-            env = environment.for_network(self.context.closing(environment.make_environment(self.config)), self.config)
-            self.envs.add(env, int(self.context.rng.integers(2**31)))
+    def add_envs(self, count: int) -> None:
+        """Builds the worker's environments. A subclass's constructor calls it once."""
+        config, context = self.config, self.context
+        make = functools.partial(environment.make_for_network, config)
+        self.envs = context.closing(make_worker_envs(config, make, count, lambda _: int(context.rng.integers(2**31))))
+        self._collector = Collector(self.envs, self._policy, 2 * config.lstm_size)
 
     def collect(self, envs: int, steps: int) -> tuple[dict[str, np.ndarray], list[Episode]]:
         """Steps that many environments with the current weights. Returns the samples, and the games that ended."""
-        self.add_envs(envs)
+        self.envs.resize(envs)
         trajectory = self._collector.collect(steps, np.arange(envs))
         samples = self._samples(trajectory)
         # Once no predictor holds the weights, an update can change them in place.
