@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -231,8 +232,14 @@ class Session:
 
     def save(
         self, name: str, select: Callable[[Arrays], Arrays] | None = None, snapshot: checkpoint.Checkpoint | None = None
-    ) -> None:
-        """Writes the run, or an earlier snapshot, at `run_dir / name`: all arrays, or those that `select` makes."""
+    ) -> Path:
+        """Writes the run, or an earlier snapshot, at `run_dir / name`: all arrays, or those that `select` makes.
+
+        Returns:
+            The absolute path to give to `load_model`. It has another name if a file that is not the run's has `name`.
+        """
         snapshot = snapshot or self.snapshot()
         arrays = select(snapshot.arrays) if select else snapshot.arrays
-        checkpoint.write(snapshot.replace(path=self.files.checkpoint(self.run_dir / name), arrays=arrays))
+        path = self.files.checkpoint(self.run_dir / name)
+        checkpoint.write(snapshot.replace(path=path, arrays=arrays))
+        return path
