@@ -16,6 +16,7 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.envs.preprocessing.wrapper import is_up_to_date, with_preprocessing
 from tfdist.errors import UserError
+from tfdist.nn import ops
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation, torsos
@@ -104,17 +105,16 @@ class AsyncQModel(Model[AsyncQConfig]):
                 config = with_preprocessing(config, env)
         preprocessing = Preprocessing.from_settings(config)
 
-        def policy(params: Params, raw: list[tf.Tensor], inputs: Params, choose: Any) -> Params:
-            images, numbers, next_state = preprocess(preprocessing, raw, inputs.get(STATE))
-            outputs = choose(self._network(params, tf.cast(images, tf.uint8) if config.images else numbers))
-            return {**outputs, "next_state": next_state[0]} if next_state else outputs
+        def policy(q_values: Any, raw: list[Any], inputs: Params, choose: Any) -> tuple[Any, list[Any]]:
+            images, numbers, stack = preprocess(preprocessing, raw, inputs.get(STATE))
+            return choose(q_values(numbers if images is None else ops.cast(images, np.uint8))), stack
 
         assert config.num_actions is not None
         distribution = one_choice(config.num_actions, config.first_action)
         size = state_size(preprocessing, config.state_shape)
         left_out = not_included(preprocessing.parts, config.action_repeat)
-        signature = ActSignature(policy, distribution, preprocessing.parts, size, left_out=left_out)
-        return self.as_trained(signature)
+        network, parts = self._network, preprocessing.parts
+        return self.as_trained(ActSignature(network, network, policy, distribution, parts, size, left_out=left_out))
 
     def play(self, trial: Trial) -> Iterator[tuple[float, int, bool, float]]:
         """Plays whole games, in which a lost life neither costs nor ends anything. See `evaluation.play_episodes`."""

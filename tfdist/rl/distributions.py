@@ -19,7 +19,6 @@ from tfdist.nn.ops import require_rank
 Bounds = Sequence[tuple[float | None, float | None]]  # For each number of an action. None is no bound.
 _FLOOR = 1e-10
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
-_TINY = 1e-20
 _FORBIDDEN = np.float32(-1e30)  # Its probability is exactly 0. Minus infinity would make gradients NaN.
 
 
@@ -101,10 +100,6 @@ class Categorical:
         head = head if rng is None else head + rng.gumbel(size=head.shape)  # The Gumbel-max trick.
         return np.array([head[:, part].argmax(axis=1) for part in self._parts], self.dtype).T
 
-    def perturb(self, head: tf.Tensor) -> tf.Tensor:
-        """A head whose most likely action is a sample of this one. It is the Gumbel-max trick."""
-        return head - tf.math.log(-tf.math.log(tf.random.uniform(tf.shape(head), minval=_TINY)))
-
     def for_env(self, actions: np.ndarray) -> np.ndarray:
         return (actions + self._low).reshape(self._shape)
 
@@ -148,13 +143,8 @@ class Gaussian:
         mean, log_std = self._halves(head)
         return mean if rng is None else mean + np.exp(log_std) * rng.standard_normal(mean.shape, np.float32)
 
-    def perturb(self, head: tf.Tensor) -> tf.Tensor:
-        """A head whose most likely action is a sample of this one."""
-        mean, log_std = self._halves(head)
-        return tf.concat([mean + tf.exp(log_std) * tf.random.normal(tf.shape(mean)), log_std], axis=1)
-
     def for_env(self, actions: np.ndarray) -> np.ndarray:
-        return (self._centre + self._radius * actions).clip(self._low, self._high).reshape(self._shape)
+        return ops.clip(self._centre + self._radius * actions, self._low, self._high).reshape(self._shape)
 
     def log_prob(self, head: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
         mean, log_std = self._halves(head)

@@ -1,6 +1,7 @@
 """A trained network outside training: what `tfdist.load_model` returns.
 
-Its `predict` and `act` are in TensorFlow ops only, so that the same functions are the signatures of an export.
+The functions behind its `predict` and `act` are also the signatures of an export. `act` runs its function on NumPy
+arrays, because one call into TensorFlow costs more than a small network does.
 """
 
 import abc
@@ -16,13 +17,17 @@ import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.envs.preprocessing.parts import Part
-from tfdist.envs.structure import part_of
 from tfdist.envs.wrappers import masks, normalisation
 from tfdist.envs.wrappers.masks import MASK
 from tfdist.envs.wrappers.normalisation import Scaling
 from tfdist.errors import UserError
-from tfdist.nn.layout import Params
+from tfdist.nn import ops
+from tfdist.nn.compiler import Compiler, Predictor
+from tfdist.nn.layout import Arrays, Params
+from tfdist.nn.network import Network
+from tfdist.rl import act_arguments
 from tfdist.rl.distributions import Categorical, Distribution, restrict
+from tfdist.rl.environments import stack_masks
 from tfdist.settings import Settings, Sources
 
 STATE, REWARD = "state", "reward"
@@ -45,8 +50,11 @@ class ActSignature:
     """A policy from an environment's own observations to its actions.
 
     Attributes:
-        policy: From the weights, a tensor for each part, the other inputs by name and `choose`, to the outputs: those
-            of `choose(head)`, and `next_state` if there is a state.
+        network: The layers that `step` calls.
+        step: From the weights and a batch of the network's inputs, to its outputs.
+        policy: What surrounds that call, in `nn.ops`, so that it works on arrays and on tensors. It takes `step` with
+            its weights bound, a batch for each part, the other inputs by name, and a function that chooses the actions
+            from a head. It gives the actions, and the pieces of the next state.
         distribution: What the head means.
         parts: What it reads of an observation.
         state_size: The numbers that it carries from step to step. They are 0 at the start of an episode.
@@ -57,7 +65,9 @@ class ActSignature:
         reward_std: What `NormalizeReward` divided its rewards by.
     """
 
-    policy: Callable[[Params, list[tf.Tensor], Params, Callable[[tf.Tensor], Params]], Params]
+    network: Network
+    step: Callable[..., Any]
+    policy: Callable[[Callable[..., Any], list[Any], Params, Callable[[Any], Any]], tuple[Any, list[Any]]]
     distribution: Distribution
     parts: Sequence[Part]
     state_size: int = 0
@@ -77,7 +87,7 @@ class ActSignature:
         names = [re.sub(r"\W", "_", f"observation_{part.name}", flags=re.A).rstrip("_").lower() for part in self.parts]
         return [f"{name}_{i}" if names.count(name) > 1 else name for i, name in enumerate(names)]
 
-    @property
+    @functools.cached_property
     def masked(self) -> bool:
         """Whether it was trained with masks."""
         return any(self.mask_sizes) and isinstance(self.distribution, Categorical)
@@ -100,17 +110,43 @@ class ActSignature:
             specs[REWARD] = tf.TensorSpec([None])
         return specs
 
-    def function(self, params: Params, inputs: Params, greedy: bool = True) -> Params:
-        """The outputs by name. `inputs` may have a mask even if `masked` is False."""
+    def function(self, params: Params, inputs: Params) -> Params:
+        """An export's outputs by name."""
 
-        def choose(head: tf.Tensor) -> Params:
-            head = restrict(head, self._allowed(inputs))
-            return {"action": self.distribution.serve(head if greedy else self.distribution.perturb(head))["actions"]}
+        def choose(head: tf.Tensor) -> tf.Tensor:
+            return self.distribution.serve(restrict(head, self._allowed(inputs)))["actions"]
 
+        return self._outputs(functools.partial(self.step, params), inputs, choose)
+
+    def on_arrays(self, predictor: Predictor, inputs: Arrays, rng: np.random.Generator | None) -> Arrays:
+        """The same outputs, from a predictor of `step` and `checked_inputs`. With `rng` it draws the actions."""
+
+        def choose(head: np.ndarray) -> np.ndarray:
+            allowed = inputs[MASK][:, : self.distribution.width] if MASK in inputs else None
+            actions = self.distribution.for_env(self.distribution.choose(restrict(head, allowed), rng))
+            return actions.astype(np.float32) if actions.dtype.kind == "f" else actions
+
+        return self._outputs(predictor, inputs, choose)
+
+    def _outputs(self, step: Callable[..., Any], inputs: Params, choose: Callable[[Any], Any]) -> Params:
         raw = [inputs[name] for name in self.names]
+        if self._scalings:
+            raw = [ops.clip((x - s.mean) / s.std, s.low, s.high) for x, s in zip(raw, self._scalings, strict=True)]
         if self.takes_reward:
             inputs = {**inputs, REWARD: inputs[REWARD] / self.reward_std}
-        return self.policy(params, _normalised(raw, self.parts, self.scaling) if self.scaling else raw, inputs, choose)
+        action, state = self.policy(step, raw, inputs, choose)
+        return {"action": action, "next_state": ops.concat(state, axis=1)} if state else {"action": action}
+
+    @functools.cached_property
+    def _scalings(self) -> list[Scaling]:
+        """Each part's share of `scaling`, in whose arrays the parts lie end to end."""
+        if self.scaling is None:
+            return []
+        shares, start = [], 0
+        for part in self.parts:
+            own = slice(start, start := start + math.prod(part.shape))
+            shares.append(Scaling(*(np.ravel(x)[own].reshape(part.shape).astype(part.dtype) for x in self.scaling)))
+        return shares
 
     def _allowed(self, inputs: Params) -> tf.Tensor | None:
         """`masks.checked` in a graph."""
@@ -122,35 +158,42 @@ class ActSignature:
             mask = tf.reshape(tf.stack([tf.abs(mask - 1), mask], axis=2), [-1, self.distribution.width])
         return mask[:, : self.distribution.width] > 0  # Thought-SC2 may have only the first of a game's actions.
 
-    def batch_of_one(self, observation: Any, state: Any, mask: Any, reward: float) -> dict[str, np.ndarray]:
-        """The arguments of `model.act` as inputs, or an error that says what is wrong with them."""
-        inputs = {name: _checked(observation, part) for name, part in zip(self.names, self.parts, strict=True)}
-        if state is not None and not (isinstance(state, np.ndarray) and state.shape == (self.state_size,)):
-            raise UserError("state must be None at the start of an episode, and then what the last call returned")
-        if self.state_size:
-            inputs[STATE] = np.zeros(self.state_size, np.float32) if state is None else state.astype(np.float32)
-        if (mask := self._mask_to_heed(observation, mask)) is not None:
-            if not isinstance(self.distribution, Categorical):
-                raise UserError("action_mask is for discrete actions, and this policy's are continuous")
-            is_wider = (size := max(self.mask_sizes, default=0)) > self.distribution.width
-            choices = [size] if is_wider else self.distribution.choices
-            inputs[MASK] = masks.checked(mask, choices, self.distribution.is_bits)
+    def checked_inputs(
+        self, observation: Any, state: Any, mask: Any, reward: Any, episode_start: Any = None
+    ) -> tuple[dict[str, np.ndarray], bool]:
+        """The arguments of `model.act` as a batch of inputs, and whether they were given as a batch."""
+        arrays, rows = act_arguments.observations(observation, self.parts)
+        inputs = dict(zip(self.names, arrays, strict=True))
+        if self.state_size or state is not None:
+            inputs[STATE] = act_arguments.states(state, self.state_size, rows)
         if self.takes_reward:
-            inputs[REWARD] = np.array(reward, np.float32)
-        return {name: array[None] for name, array in inputs.items()}
+            inputs[REWARD] = act_arguments.numbers(REWARD, reward, rows, np.float32)
+        if episode_start is not None:
+            starts = act_arguments.numbers("episode_start", episode_start, rows, bool)
+            for name in inputs.keys() & {STATE, REWARD}:
+                inputs[name][starts] = 0
+        if self.masked or not (mask is None or mask is ...):
+            given = enumerate(act_arguments.given_masks(mask, rows))
+            each = [self._checked_mask(x, act_arguments.observed_mask(observation, rows, row)) for row, x in given]
+            if (allowed := stack_masks(each)) is not None:
+                inputs[MASK] = allowed
+        return inputs, bool(rows)
 
-    def _mask_to_heed(self, observation: Any, mask: Any) -> Any:
-        """The mask to apply. `mask` is `...` if the caller left it out, and None if the environment gave none."""
-        if mask is not None and mask is not ...:
-            return mask
-        if self.masked and isinstance(observation, Mapping) and MASK in observation:
-            return observation[MASK]
-        if self.masked and not (mask is None and 0 in self.mask_sizes):
+    def _checked_mask(self, mask: Any, observed: Any) -> np.ndarray | None:
+        """One row's mask. `mask` is `...` if the caller left it out, and None if the environment gave none."""
+        if mask is None or mask is ...:
+            if not self.masked or (observed is None and mask is None and 0 in self.mask_sizes):
+                return None
+            mask = observed
+        if mask is None:
             raise UserError(
                 "this policy was trained with action masks, and has never learnt to avoid what they forbid. Give act "
                 'the action_mask: info["action_mask"], or env.get_wrapper_attr("action_masks")(). All ones allow all.'
             )
-        return None
+        if not isinstance(self.distribution, Categorical):
+            raise UserError("action_mask is for discrete actions, and this policy's are continuous")
+        is_wider = (size := max(self.mask_sizes, default=0)) > self.distribution.width
+        return masks.checked(mask, [size] if is_wider else self.distribution.choices, self.distribution.is_bits)
 
 
 def one_choice(count: int, first: int = 0) -> Categorical:
@@ -166,36 +209,6 @@ def not_included(parts: Sequence[Part], action_repeat: int = 1) -> list[str]:
     if action_repeat > 1:
         missing.append(f"repeating each action for {action_repeat} steps")
     return missing
-
-
-def _normalised(tensors: Sequence[tf.Tensor], parts: Sequence[Part], scaling: Scaling) -> list[tf.Tensor]:
-    """Applies `NormalizeObservation`. Its statistics are one array, in which several parts lie end to end."""
-    results, start = [], 0
-    for x, part in zip(tensors, parts, strict=True):
-        own = slice(start, start := start + math.prod(part.shape))
-        mean, std, low, high = (np.ravel(array)[own].reshape(part.shape).astype(part.dtype) for array in scaling)
-        results.append(tf.minimum(tf.maximum((x - mean) / std, low), high))
-    return results
-
-
-def _checked(observation: Any, part: Part) -> np.ndarray:
-    where = "observation" + "".join(f"[{key!r}]" for key in part.keys)
-    try:
-        array = np.asarray(part_of(observation, part.keys))
-    except (LookupError, TypeError, ValueError):
-        raise UserError(f"{where} is missing, or is not an array") from None
-    if array.shape != part.shape or array.dtype.kind not in "biuf":
-        got = f"{array.dtype}{list(array.shape)}"
-        raise UserError(f"{where} must be {part.dtype}{list(part.shape)}, as the environment gives it, not {got}")
-    if not np.isfinite(array).all():
-        raise UserError(f"{where} is NaN or infinite")
-    converted = array.astype(part.dtype)
-    if converted.dtype.kind != "f" and (converted != array).any():
-        raise UserError(f"{where} must be {part.dtype}, as the environment gives it, and these values are not")
-    for value, (first, count) in zip(converted.flat, part.choices, strict=False):
-        if not first <= value < first + count:
-            raise UserError(f"{where} has {value}, outside {first} to {first + count - 1}")
-    return converted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -293,18 +306,26 @@ class Model(abc.ABC, Generic[C]):
         state: np.ndarray | None = None,
         action_mask: Any = ...,
         *,
-        reward: float = 0.0,
+        reward: Any = 0.0,
+        episode_start: Any = None,
         greedy: bool | None = None,
+        rng: np.random.Generator | None = None,
     ) -> tuple[Any, np.ndarray | None]:
-        """Chooses the action for one observation, both as the environment gives and takes them.
+        """Chooses the action for one observation or for a batch, as the environment gives and takes them.
+
+        For a batch, the other arrays and the results have a row for each observation. A call changes nothing in the
+        model, so several threads may share one.
 
         Args:
-            observation: After any wrappers, but before `NormalizeObservation`, which this includes.
+            observation: After any wrappers, but before `NormalizeObservation`, which this includes. A batch has the
+                form that a `VectorEnv` gives, or is a list of arrays or of dictionaries.
             state: What the last call returned, or None at the start of an episode.
             action_mask: In any form that an environment gives. A policy that was trained with masks needs one, unless
                 the observation has it. None allows everything, if the environment gave no mask at times in training.
             reward: What the last action earned. Only UNREAL's network reads it.
+            episode_start: True where an episode begins with this observation. That row's state and reward are ignored.
             greedy: False draws the action from the policy. By default it is the best one.
+            rng: What it draws from. By default that is NumPy's global generator, which `np.random.seed` seeds.
 
         Returns:
             The action, and the state: recent frames and an LSTM's memory, or None for a policy that has neither.
@@ -312,17 +333,23 @@ class Model(abc.ABC, Generic[C]):
         Raises:
             UserError: An argument has the wrong shape, or values that its space does not have; or a mask is missing.
         """
-        acting, function = self._acting
+        acting, predictor = self._acting
+        inputs, is_batch = acting.checked_inputs(observation, state, action_mask, reward, episode_start)
         greedy = getattr(self.config, "greedy", True) if greedy is None else greedy
-        outputs = function(acting.batch_of_one(observation, state, action_mask, reward), bool(greedy))
-        action = outputs["action"].numpy()[0, ...]
-        is_choice = action.ndim == 0 and action.dtype.kind == "i"
-        return int(action) if is_choice else action, outputs["next_state"].numpy()[0] if acting.state_size else None
+        rng = None if greedy else rng or np.random.Generator(np.random.get_bit_generator())  # type: ignore[attr-defined]
+        outputs = acting.on_arrays(predictor, inputs, rng)
+        action, state = outputs["action"], outputs.get("next_state")
+        if is_batch:
+            return action, state
+        is_choice = action.ndim == 1 and action.dtype.kind == "i"
+        return int(action[0]) if is_choice else action[0, ...], None if state is None else state[0]
 
     @functools.cached_property
-    def _acting(self) -> tuple[ActSignature, Callable[..., Params]]:
-        acting = self.acting()
-        return acting, tf.function(functools.partial(acting.function, self._variables), autograph=False)
+    def _acting(self) -> tuple[ActSignature, Predictor]:
+        acting, weights = self.acting(), self.serving().weights
+        with tf.device("CPU:0"):  # Even where there is a GPU, the trip there takes longer than a few rows do here.
+            compiler = Compiler(acting.network, getattr(self.config, "kernels", "auto"))
+        return acting, compiler.predictor(acting.step, lambda: weights)
 
     def _run(self, **inputs: np.ndarray) -> dict[str, np.ndarray]:
         """What `serving` computes, on arrays."""

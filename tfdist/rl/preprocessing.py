@@ -1,11 +1,12 @@
-"""The TensorFlow form of each step of `tfdist.envs.preprocessing`, for `model.act` and for an export.
+"""Preprocesses a batch of raw observations: arrays for `model.act`, or tensors for an export.
 
-Every tensor has a first axis for the batch. Only ops that LiteRT and ONNX have built in are used.
+Arrays go through the very steps of `tfdist.envs.preprocessing` that training uses. For tensors this file has the
+TensorFlow form of each step, in ops that LiteRT and ONNX have built in.
 """
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, assert_never
+from typing import Any, NamedTuple, assert_never
 
 import numpy as np
 import tensorflow as tf
@@ -13,8 +14,9 @@ import tensorflow as tf
 from tfdist.envs.preprocessing import steps
 from tfdist.envs.preprocessing.parts import Part
 from tfdist.envs.preprocessing.steps import Preprocessing
+from tfdist.nn import ops
 
-_EMULATOR_GREY = (0.2989, 0.5870, 0.1140)  # The weights of red, green and blue in ALE's grey screen.
+_EMULATOR_GREY = np.array([0.2989, 0.5870, 0.1140], np.float32)  # ALE's weights of red, green and blue in grey.
 # In float32 a whole luminance may come out just below its value, and be truncated to the level below. This is enough
 # to prevent that, and less than the 0.0002 by which two luminances differ at the least.
 _ROUNDING_ERROR = 5e-5
@@ -29,25 +31,19 @@ class NetworkInput(NamedTuple):
         next_state: The stack's state for the next call. The list is empty if there is none.
     """
 
-    images: tf.Tensor | None
-    numbers: tf.Tensor | None
-    next_state: list[tf.Tensor]
+    images: Any
+    numbers: Any
+    next_state: list[Any]
 
 
-def preprocess(preprocessing: Preprocessing, raw: Sequence[tf.Tensor], state: tf.Tensor | None = None) -> NetworkInput:
-    """Takes a tensor for each part, and a state whose first `state_size` columns are the stack's."""
-
-    def through_steps(x: tf.Tensor) -> tf.Tensor:
-        for step in preprocessing.frame_steps:
-            x = _apply(step, x)
-        return tf.cast(x, tf.float32)
-
-    pairs = list(zip(preprocessing.parts, raw, strict=True))
-    images = [through_steps(_read_image(part, x)) for part, x in pairs if part.image]
+def preprocess(preprocessing: Preprocessing, raw: Sequence[Any], state: Any = None) -> NetworkInput:
+    """Takes a batch for each part, and a state whose first `state_size` columns are the stack's."""
+    pairs, frame_steps = list(zip(preprocessing.parts, raw, strict=True)), preprocessing.frame_steps
+    images = [_through(frame_steps, _read_images(part, x)) for part, x in pairs if part.image]
     pieces = [piece for part, x in pairs if not part.image for piece in _read_numbers(part, x)]
-    numbers = tf.concat(pieces, axis=1) if pieces else None
-    frames = tf.concat(images, axis=3) if images else through_steps(numbers)
-    next_state: list[tf.Tensor] = []
+    numbers = ops.concat(pieces, axis=1) if pieces else None
+    frames = ops.concat(images, axis=3) if images else _through(frame_steps, numbers)
+    next_state: list[Any] = []
     if preprocessing.stack_length > 1:
         frames, *next_state = _stack(frames, state, preprocessing.stack_length)
     return NetworkInput(frames, numbers, next_state) if images else NetworkInput(None, frames, next_state)
@@ -57,6 +53,12 @@ def state_size(preprocessing: Preprocessing, stack_shape: Sequence[int]) -> int:
     """How many numbers the state holds, for a network whose input has that shape."""
     length = preprocessing.stack_length
     return 1 + math.prod(stack_shape) // length * (length - 1) if length > 1 else 0
+
+
+def _through(frame_steps: Sequence[steps.FrameStep], x: Any) -> Any:
+    for step in frame_steps:
+        x = np.array([step(row) for row in x]) if isinstance(x, np.ndarray) else _apply(step, x)
+    return ops.cast(x, np.float32)
 
 
 def _apply(step: steps.FrameStep, x: tf.Tensor) -> tf.Tensor:
@@ -80,20 +82,24 @@ def _apply(step: steps.FrameStep, x: tf.Tensor) -> tf.Tensor:
     assert_never(step)
 
 
-def _read_numbers(part: Part, x: tf.Tensor) -> list[tf.Tensor]:
+def _read_numbers(part: Part, x: Any) -> list[Any]:
     """The columns of the part, as Gymnasium flattens it."""
-    x = tf.reshape(x, [-1, math.prod(part.shape)])
-    one_hots = [tf.one_hot(tf.cast(x[:, i], tf.int32) - first, n) for i, (first, n) in enumerate(part.choices)]
-    return one_hots or [tf.cast(x, tf.float32)]
+    x = ops.reshape(x, [-1, math.prod(part.shape)])
+    one_hots = [ops.one_hot(ops.cast(x[:, i], np.int32) - first, n) for i, (first, n) in enumerate(part.choices)]
+    return one_hots or [ops.cast(x, np.float32)]
 
 
-def _read_image(part: Part, x: tf.Tensor) -> tf.Tensor:
-    """`ImageLayout.read`. For an Atari screen, it first does what `StandardFrames` does to a single frame."""
-    layout, x = part.image, tf.cast(x, tf.float32)
+def _read_images(part: Part, x: Any) -> Any:
+    """`ImageLayout.read`. For an Atari screen, it does what `StandardFrames` does to a single frame."""
+    layout = part.image
     assert layout is not None
     if part.screen:
-        grey = tf.round(tf.reduce_sum(x * _EMULATOR_GREY, axis=3)) if len(part.shape) == 3 else x
-        return tf.round(_resize(grey[..., None], steps.Resize(part.screen[0], part.screen[1], "area")))
+        x = ops.cast(x, np.float32)
+        grey = sum(x[..., i : i + 1] * w for i, w in enumerate(_EMULATOR_GREY)) if len(x.shape) == 4 else x[..., None]
+        return _through([steps.RoundPixels(), steps.Resize(part.screen[0], part.screen[1], "area")], grey)
+    if isinstance(x, np.ndarray):
+        return np.array([layout.read(image) for image in x])
+    x = tf.cast(x, tf.float32)
     frames = []
     for frame in tf.unstack(x, axis=1) if layout.frames else [x]:
         frame = tf.transpose(frame, [0, 2, 3, 1]) if layout.channels_first else frame
@@ -119,11 +125,11 @@ def _resize(images: tf.Tensor, resize: steps.Resize) -> tf.Tensor:
     return tf.transpose(tf.reshape(x, [-1, depth, resize.width, resize.height]), [0, 3, 2, 1])
 
 
-def _stack(frames: tf.Tensor, state: tf.Tensor, length: int) -> tuple[tf.Tensor, tf.Tensor]:
+def _stack(frames: Any, state: Any, length: int) -> tuple[Any, Any]:
     """The stack, and its next state: a 1 to say that the episode has begun, and then all frames but the oldest."""
     *shape, depth = frames.shape[1:]
     kept = math.prod(shape) * depth * (length - 1)
-    begun, repeated = state[:, :1], tf.reshape(tf.concat([frames] * (length - 1), axis=-1), [-1, kept])
-    earlier = tf.reshape(state[:, 1 : 1 + kept] + (1 - begun) * repeated, [-1, *shape, depth * (length - 1)])
-    stack = tf.concat([earlier, frames], axis=-1)
-    return stack, tf.concat([tf.ones_like(begun), tf.reshape(stack[..., depth:], [-1, kept])], axis=1)
+    begun, repeated = state[:, :1], ops.reshape(ops.concat([frames] * (length - 1), axis=-1), [-1, kept])
+    earlier = ops.reshape(state[:, 1 : 1 + kept] + (1 - begun) * repeated, [-1, *shape, depth * (length - 1)])
+    stack = ops.concat([earlier, frames], axis=-1)
+    return stack, ops.concat([ops.zeros_like(begun) + 1, ops.reshape(stack[..., depth:], [-1, kept])], axis=1)

@@ -11,6 +11,7 @@ from tfdist.envs.preprocessing.parts import ImageLayout, Part
 from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.envs.preprocessing.wrapper import is_up_to_date, with_preprocessing
 from tfdist.errors import UserError
+from tfdist.nn import ops
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
 from tfdist.rl import evaluation
@@ -113,7 +114,7 @@ class UnrealModel(Model[UnrealConfig]):
 
     def acting(self) -> ActSignature:
         """The state is the LSTM's c and h, and then the last action."""
-        config = self.config
+        config, network = self.config, self.network
         if config.env_type == "lab":  # Every level has these frames, so Lab need not be installed.
             screen = Part((), FRAME_SHAPE, "uint8", layout=ImageLayout(0, 3, False))
             config = config.replace(**rgb_frames(screen).as_settings())
@@ -125,20 +126,19 @@ class UnrealModel(Model[UnrealConfig]):
         if config.health_reward:
             left_out.append("--health_reward")
 
-        def policy(params: Params, raw: list[tf.Tensor], inputs: Params, choose: Any) -> Params:
-            frames = preprocess(preprocessing, raw).images
-            c, h, last_action = tf.split(inputs[STATE], [UNITS, UNITS, 1], axis=1)
-            reward = inputs[REWARD]
-            reward = tf.clip_by_value(reward, -1, 1) if config.corrected else reward
-            one_hot = tf.one_hot(tf.cast(last_action[:, 0], tf.int32), self.network.num_actions)
-            logits, _, c, h = self.network.step(params, frames, tf.concat([one_hot, reward[:, None]], axis=1), c, h)
-            action = choose(logits)["action"]
-            index = tf.cast(action - config.first_action, tf.float32)
-            return {"action": action, "next_state": tf.concat([c, h, index[:, None]], axis=1)}
+        def policy(step: Any, raw: list[Any], inputs: Params, choose: Any) -> tuple[Any, list[Any]]:
+            frames, state, reward = preprocess(preprocessing, raw).images, inputs[STATE], inputs[REWARD]
+            reward = ops.clip(reward, -1, 1) if config.corrected else reward
+            last_step = ops.concat([ops.one_hot(state[:, -1], network.num_actions), reward[:, None]], axis=1)
+            logits, _, c, h = step(frames, last_step, state[:, :UNITS], state[:, UNITS:STATE_SIZE])
+            action = choose(logits)
+            return action, [c, h, ops.cast(action - config.first_action, np.float32)[:, None]]
 
-        distribution = one_choice(self.network.num_actions, config.first_action)
-        parts, size = preprocessing.parts, STATE_SIZE + 1
-        return self.as_trained(ActSignature(policy, distribution, parts, size, takes_reward=True, left_out=left_out))
+        distribution, parts = one_choice(network.num_actions, config.first_action), preprocessing.parts
+        signature = ActSignature(
+            network, network.step, policy, distribution, parts, STATE_SIZE + 1, takes_reward=True, left_out=left_out
+        )
+        return self.as_trained(signature)
 
     def _unroll(
         self, params: Params, frames: tf.Tensor, action_reward: tf.Tensor, c: tf.Tensor, h: tf.Tensor

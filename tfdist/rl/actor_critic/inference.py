@@ -105,13 +105,15 @@ class ActorCriticModel(Model[Any]):
         if config.preprocessing is None:
             with environment.make_environment(config) as env:
                 config = environment.with_spaces(config, env)
-        preprocessing = Preprocessing.from_settings(config)
+        preprocessing, network = Preprocessing.from_settings(config), self._network
         policy = ActSignature(
+            network,
+            network.policy_step if network.has_towers else network.step,
             functools.partial(self._act, preprocessing),
-            self._network.distribution,
+            network.distribution,
             preprocessing.parts,
             state_size=state_size(preprocessing, config.observation_shape) + 2 * config.lstm_size,
-            mask_sizes=[self._network.distribution.width] if config.masked else [],
+            mask_sizes=[network.distribution.width] if config.masked else [],
             left_out=not_included(preprocessing.parts),
         )
         return self.as_trained(policy)
@@ -125,19 +127,19 @@ class ActorCriticModel(Model[Any]):
     def _act(
         self,
         preprocessing: Preprocessing,
-        params: Params,
-        tensors: list[tf.Tensor],
+        step: Callable[..., Any],
+        raw: list[Any],
         given: Params,
-        choose: Callable[[tf.Tensor], Params],
-    ) -> Params:
-        images, numbers, next_state = preprocess(preprocessing, tensors, given.get(STATE))
-        inputs = {name: x for name, x in {IMAGES: images, NUMBERS: numbers}.items() if x is not None}
+        choose: Callable[[Any], Any],
+    ) -> tuple[Any, list[Any]]:
+        images, numbers, stack = preprocess(preprocessing, raw, given.get(STATE))
+        inputs = [x for x in (images, numbers) if x is not None]
+        if self._network.has_towers:
+            return choose(step(*inputs)), stack
         if self.config.lstm_size:
-            inputs[STATES] = given[STATE][:, -2 * self.config.lstm_size :]
-        head, _, states = self._network(params, inputs)
-        if states is not None:
-            next_state.append(states)
-        return {**choose(head), **({"next_state": tf.concat(next_state, axis=1)} if next_state else {})}
+            inputs.append(given[STATE][:, -2 * self.config.lstm_size :])
+        head, _, *memory = step(*inputs)
+        return choose(head), stack + memory
 
 
 def _facts(checkpoint: Checkpoint, config: ActorCriticConfig, parameters: int) -> dict[str, Any]:
