@@ -82,7 +82,7 @@ def test_a_run_acts_by_its_stored_preprocessing_without_its_environment(tmp_path
 def test_a_wrong_shape_is_an_error(tmp_path):
     model = load_model(untrained(tmp_path / "run", *RUNS["ppo_mask"]))
     with pytest.raises(UserError, match="observation must be"):
-        model.act([3, 4])
+        model.act([[3, 4]])
     tfdist("export", tmp_path / "run", tmp_path / "out")
     exported = tf.saved_model.load(str(tmp_path / "out"))
     with pytest.raises(tf.errors.InvalidArgumentError):
@@ -109,7 +109,7 @@ def test_litert_and_onnx_act_as_the_model_does(name, tmp_path, monkeypatch):
     with make_env(model.config.env_name, model.config) as env:
         observation, info = env.reset(seed=0)
         for _ in range(3):
-            inputs = acting.batch_of_one(observation, memory, info.get("action_mask"), 0.0)
+            inputs = acting.checked_inputs(observation, memory, info.get("action_mask"), 0.0)[0]
             inputs = {key: inputs[key].astype(spec.dtype.as_numpy_dtype) for key, spec in acting.inputs().items()}
             action, memory = model.act(observation, memory, info.get("action_mask"))
             by_onnx = dict(zip([output.name for output in onnx.get_outputs()], onnx.run(None, inputs), strict=True))

@@ -172,7 +172,8 @@ class Compiler:
 
         With `keep`, it keeps its inputs and activations for a `Learner`. Then `function` may call each layer only once.
         """
-        if len(self._kernels) < len(self._layers):
+        others = [layer for layer in self._layers if layer not in self._kernels]
+        if others and (keep or not self._kernels or not all(layer.takes_arrays for layer in others)):
             # The lambda hides any parameters with defaults, which a traced function would require.
             compiled = self.function(lambda params, *inputs: function(params, *inputs))
             return GraphPredictor(compiled, weights, padded=self.xla, keep=keep)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tfdist.nn import init
 from tfdist.nn.init import Initializer, Shape
 from tfdist.nn.network import Layer, Weight
-from tfdist.nn.ops import batch_moments
+from tfdist.nn.ops import batch_moments, rsqrt
 
 # The checkpoint names of a layer's kernel and bias. One name stands for `<name>/weights` and `<name>/bias`.
 Names = str | tuple[str, str]
@@ -170,6 +170,7 @@ class BatchNorm(Layer):
 
     _EPSILON = 1.001e-5  # TF1's fused kernel raised any smaller epsilon to this.
     _DECAY = 0.9
+    takes_arrays = True
 
     def __init__(self, name: str, channels: int) -> None:
         self.name = name
@@ -197,7 +198,7 @@ class BatchNorm(Layer):
             updates[f"{self.name}/moving_mean"] = self._DECAY * mean + (1 - self._DECAY) * batch_mean
             updates[f"{self.name}/moving_variance"] = self._DECAY * variance + (1 - self._DECAY) * unbiased
             mean, variance = batch_mean, batch_variance
-        return (x - mean) * (tf.math.rsqrt(variance + self._EPSILON) * gamma) + beta
+        return (x - mean) * (rsqrt(variance + self._EPSILON) * gamma) + beta
 
 
 class LayerNormReLU(Layer):

@@ -37,6 +37,7 @@ class Layer(abc.ABC):
         constraints: For some weights, a function that puts them back within their bounds after an update.
         convolves: Whether it has convolutions, on which XLA's CPU code is slow.
         compilable: Whether XLA can compile it at all.
+        takes_arrays: Whether its `forward` works on NumPy arrays too, so that acting needs no kernel for it.
     """
 
     weights: dict[str, Weight]
@@ -44,6 +45,7 @@ class Layer(abc.ABC):
     constraints: Constraints = types.MappingProxyType({})
     convolves = False
     compilable = True
+    takes_arrays = False
 
     @abc.abstractmethod
     def forward(self, *arguments: Any, **options: Any) -> Any:

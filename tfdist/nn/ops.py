@@ -25,9 +25,31 @@ def reshape(x: Any, shape: Sequence[int]) -> Any:
     return x.reshape(shape) if isinstance(x, np.ndarray) else tf.reshape(x, shape)
 
 
-def clip(x: Any, low: float, high: float) -> Any:
+def cast(x: Any, dtype: type) -> Any:
+    """The same numbers in another NumPy type."""
+    return x.astype(dtype, copy=False) if isinstance(x, np.ndarray) else tf.cast(x, dtype)
+
+
+def one_hot(indices: Any, count: int) -> Any:
+    """From whole numbers [N] of any type to float32 [N, count]."""
+    if isinstance(indices, np.ndarray):
+        return (indices[:, None] == np.arange(count)).astype(np.float32)
+    return tf.one_hot(tf.cast(indices, tf.int32), count)
+
+
+def clip(x: Any, low: Any, high: Any) -> Any:
     """Holds every number within [low, high]. NumPy's own `clip` is slow on small arrays."""
     return np.minimum(np.maximum(x, low), high) if isinstance(x, np.ndarray) else tf.clip_by_value(x, low, high)
+
+
+def relu(x: Any) -> Any:
+    """max(x, 0)."""
+    return np.maximum(x, 0) if isinstance(x, np.ndarray) else tf.nn.relu(x)
+
+
+def rsqrt(x: Any) -> Any:
+    """1 / sqrt(x)."""
+    return x**-0.5 if isinstance(x, np.ndarray) else tf.math.rsqrt(x)
 
 
 def centre(x: Any) -> Any:
@@ -75,4 +97,4 @@ def require_rank(rank: int, **named: Any) -> None:
 
 def zeros_like(x: Any) -> Any:
     """Zeros of x's shape. LiteRT's converter would fold `0 * x` into an empty constant if the batch size varies."""
-    return tf.zeros_like(x) if tf.is_tensor(x) else np.zeros_like(x)
+    return np.zeros(x.shape, x.dtype) if isinstance(x, np.ndarray) else tf.zeros_like(x)

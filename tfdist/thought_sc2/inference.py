@@ -27,7 +27,6 @@ from tfdist.thought_sc2.rollouts import Played, Series, play_batch
 from tfdist.thought_sc2.source_game import arenas
 from tfdist.thought_sc2.source_game.config import SourceGameConfig, ThoughtModelConfig
 
-_NEVER = 1e-30  # Added to the probabilities, so that their logarithms are finite.
 _DEFAULT_GAMES = 1000
 _GAMES_AT_ONCE = 2000
 # These two hold for a network with images, and for an environment that plays one game at a time.
@@ -110,12 +109,14 @@ class ThoughtModel(Model[ThoughtModelConfig]):
             Part((name,) if len(specs) > 1 else (), tuple(spec.shape[1:]), "float32") for name, spec in specs.items()
         ]
 
-        def policy(params: Params, raw: list[tf.Tensor], inputs: Params, choose: Any) -> Params:
-            probs, _ = self._network(params, dict(zip(specs, raw, strict=True)))
-            return choose(tf.math.log(probs + _NEVER))
+        def logits(params: Params, *inputs: Any) -> Any:
+            return self._network.logits(params, dict(zip(specs, inputs, strict=True)))
+
+        def policy(step: Any, raw: list[Any], _: Params, choose: Any) -> tuple[Any, list[Any]]:
+            return choose(step(*raw)), []
 
         distribution = one_choice(self.config.base_actions + self.config.act_space_add)
-        return self.as_trained(ActSignature(policy, distribution, parts))
+        return self.as_trained(ActSignature(self._network, logits, policy, distribution, parts))
 
     def _step_limit(self, command: str, default: int) -> int:
         """A stored `max_agent_steps` holds in its own trainer's game, and a given one in both."""

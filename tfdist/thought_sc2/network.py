@@ -3,13 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from tfdist.envs.starcraft.spaces import IMAGE_SHAPE
-from tfdist.nn import init
+from tfdist.nn import init, ops
 from tfdist.nn.layers import BatchNorm, Conv2D, Dense
 from tfdist.nn.layout import Params
 from tfdist.nn.network import Network, Weight
@@ -100,22 +100,26 @@ class ThoughtNetwork(Network):
 
         With `updates`, batch norm uses the batch's own statistics, and puts its new moving averages there.
         """
+        trunk = self._features(params, inputs, updates)
+        probs = tf.nn.softmax(restrict(self._head(params, trunk), inputs.get(MASKS)))
+        features = _through(self._value_trunk, params, inputs["obs"], updates) if self._value_trunk else trunk
+        return probs, self._value(params, features)[:, 0]
 
-        def through(layers: list[_Hidden], x: tf.Tensor) -> tf.Tensor:
-            for dense, norm in layers:
-                x = dense(params, x)
-                x = tf.nn.relu(norm(params, x, updates=updates) if norm else x)
-            return x
+    def logits(self, params: Params, inputs: Params) -> Any:
+        """The policy alone, before its softmax and any mask, for arrays or tensors."""
+        return self._head(params, self._features(params, inputs, None))
 
-        trunk = through(self._trunk, inputs["obs"])
-        if self._added:
-            added = through(self._added, inputs["obs_add"])
-            # Without a minimap, the original uses the added inputs' features in its place.
-            image = self.tower(params, inputs["obs_map"], updates) if self.tower else added
-            trunk = self._join(params, trunk, added, image)
-        logits = tf.concat([layer(params, trunk) for layer in self._actions], axis=1)
-        features = through(self._value_trunk, inputs["obs"]) if self._value_trunk else trunk
-        return tf.nn.softmax(restrict(logits, inputs.get(MASKS))), self._value(params, features)[:, 0]
+    def _head(self, params: Params, trunk: Any) -> Any:
+        return ops.concat([layer(params, trunk) for layer in self._actions], axis=1)
+
+    def _features(self, params: Params, inputs: Params, updates: dict[str, tf.Tensor] | None) -> Any:
+        trunk = _through(self._trunk, params, inputs["obs"], updates)
+        if not self._added:
+            return trunk
+        added = _through(self._added, params, inputs["obs_add"], updates)
+        # Without a minimap, the original uses the added inputs' features in its place.
+        image = self.tower(params, inputs["obs_map"], updates) if self.tower else added
+        return self._join(params, trunk, added, image)
 
     def _join(self, params: Params, trunk: tf.Tensor, added: tf.Tensor, image: tf.Tensor) -> tf.Tensor:
         if self._sum == "Add":
@@ -125,6 +129,13 @@ class ThoughtNetwork(Network):
         if self._sum == "AttentionWeight":
             return trunk * tf.sigmoid(self._gate(params, added))
         return 0.95 * trunk + 0.025 * (added + image)
+
+
+def _through(layers: list[_Hidden], params: Params, x: Any, updates: dict[str, tf.Tensor] | None) -> Any:
+    for dense, norm in layers:
+        x = dense(params, x)
+        x = ops.relu(norm(params, x, updates=updates) if norm else x)
+    return x
 
 
 class _ResidualBlock(NamedTuple):
