@@ -23,6 +23,7 @@ from tfdist.nn.compiler import Compiler, on_gpu
 from tfdist.nn.layers import BatchNorm, Conv2D
 from tfdist.nn.layout import Arrays, Layout, Params
 from tfdist.nn.network import Network
+from tfdist.process import stopwatch
 from tfdist.training.session import Session
 
 # From a minibatch to a nest of float32 tensors, each a mean over its rows: the gradients, and what is worth reporting.
@@ -42,6 +43,12 @@ def choose(session: Session, learners: str, pools: bool = False) -> str:
     `pools` says that the loss calls `ops.batch_moments`. Each worker then blocks one of TensorFlow's threads while it
     waits for the others, so workers in one process would deadlock if there were fewer threads than workers.
     """
+    chosen = _resolved(session, learners, pools)
+    session.note_choice("learners", chosen)
+    return chosen
+
+
+def _resolved(session: Session, learners: str, pools: bool) -> str:
     if session.workers == 1:
         return "one"
     if pools and not session.tasks and session.workers > (inter_op_threads() or usable_cores()):
@@ -162,7 +169,8 @@ class AllReduceStep:
         batch = {name: tf.constant(shard[name], array.dtype) for name, array in self._example.items()}
         self._early = None
         rest = self._means(batch, tf.constant(weight, tf.float32))
-        early = self._early and self._early.result()
+        with stopwatch.phase(stopwatch.WAITING):
+            early = self._early and self._early.result()
         return self._apply(early, self._peers.sum(np.asarray(rest)), np.float32(rate))
 
     def close(self) -> None:

@@ -8,7 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
+from tfdist.console import muted
 from tfdist.envs.wrappers import normalisation
+from tfdist.errors import UserError
+from tfdist.nn import seeding
 from tfdist.nn.layout import Arrays
 from tfdist.nn.network import Layer, with_substitutes
 from tfdist.rl import episodes, evaluation
@@ -49,7 +52,19 @@ class ModelSystem(System[C]):
         cls, checkpoint: Checkpoint, episodes: int, record: Callable[[np.ndarray], None] | None = None
     ) -> dict[str, float]:
         seed = (checkpoint.settings["seed"] + evaluation.SEED_OFFSET) % 2**32
-        return evaluation.as_scalars(cls._model(checkpoint).evaluate(Trial(episodes, seed, record=record)))
+        model = cls._model(checkpoint).for_evaluation()
+        return evaluation.as_scalars(model.evaluate(Trial(episodes, seed, record=record)))
+
+    def check_start(self, start: Checkpoint) -> None:
+        """Plays one step under `--eval_env_kwargs`, so that a misfit shows now and not at the first evaluation."""
+        if not (text := getattr(self.config, "eval_env_kwargs", "")):
+            return
+        model = self._model(start.replace(command=self.name, settings=self.config.as_dict())).for_evaluation()
+        try:
+            with muted(), seeding.preserved():
+                model.evaluate(Trial(episodes=1, max_steps=1))
+        except UserError as error:
+            raise UserError(f"--eval_env_kwargs={text} does not suit this run: {error}") from None
 
     @classmethod
     def graph(cls, checkpoint: Checkpoint) -> tf.Graph:

@@ -5,9 +5,11 @@ import re
 from typing import NamedTuple
 
 from tfdist.cluster.config import ClusterConfig
+from tfdist.errors import UserError
 from tfdist.settings import ReadingSettings, flag
 
 STAMP = "{stamp}"
+_OWN_TAGS = ("return", "return_std", "length", "success_rate", "cut_off", "clip")  # Under episode/ or eval/.
 
 
 class Places(NamedTuple):
@@ -67,9 +69,22 @@ class TrainingConfig(ClusterConfig, ReadingSettings):
     eval_clip: bool = flag(
         True, "Show a clip of each evaluation in TensorBoard, if the environment can draw.", per_task=True, kept=True
     )
+    log_info: tuple[str, ...] = flag(
+        (),
+        "Keys of an episode's last info, whose means become the tags episode/KEY and eval/KEY.",
+        per_task=True,
+        kept=True,
+    )
     profile_step: int | None = flag(
         None, "From this step, record a second of every task for TensorBoard's profiler.", minimum=0, per_task=True
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.log_info, str):
+            raise UserError(f"log_info is a tuple of keys: write ({self.log_info!r},)")
+        if taken := [key for key in self.log_info if key in _OWN_TAGS]:
+            raise UserError(f"--log_info={taken[0]}: tfdist has a tag of that name. Give the info's key another one.")
 
     @property
     def names_its_folder(self) -> bool:

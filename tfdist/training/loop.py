@@ -8,7 +8,7 @@ import os
 import shlex
 import traceback
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,8 @@ from tfdist.console import log, show, surviving_closed_output
 from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
 from tfdist.process import children, signals
 from tfdist.settings import Sources
-from tfdist.training import saving, startup
+from tfdist.settings.fields import shell_flags
+from tfdist.training import saving, session_envs, startup
 from tfdist.training.config import TrainingConfig
 from tfdist.training.hooks import Hook, standard, tf1
 from tfdist.training.hooks.evaluation import EvaluationHook
@@ -34,6 +35,7 @@ from tfdist.training.run_directory import RunDirectory
 from tfdist.training.session import NotFiniteError, Session
 from tfdist.training.stop import StopState
 from tfdist.training.system import System
+from tfdist.training.time_shares import TimeShares
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Launch:
         identity: What `os.stat` said of the run's folder then.
         workers: How many there are when none is missing.
         memory: Keeps the hooks' attributes when a cluster's coordinator is replaced.
+        times: Where the workers' time has gone.
         token: Identifies the launch, so that a worker which is greeted again keeps its state.
         first_seconds: The run's training time when this launch began to train, in shared memory. Negative until then.
         evaluator: Plays this coordinator's evaluations, on a cluster.
@@ -61,6 +64,7 @@ class Launch:
     hooks: Sequence[Hook]
     workers: int
     memory: HookMemory
+    times: TimeShares
     token: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     first_seconds: Any = dataclasses.field(default_factory=lambda: multiprocessing.RawValue("d", -1.0))
     evaluator: EvaluatorProcess | None = None
@@ -171,7 +175,7 @@ def _step_until_stopped(launch: Launch, session: Session, hooks: Sequence[Hook])
     while not session.should_stop or session.in_flight:
         for hook in hooks:
             hook.before_run(session)
-        report = session.system.step(session)
+        report = session._with_infos(session.system.step(session))
         session.step += int(report.steps)
         session.env_steps += int(report.env_steps)
         if not launch.has_its_folder():
@@ -209,6 +213,11 @@ def _call_all(hooks: Iterable[Hook], method: str, *arguments: object) -> list[Ba
     return failures
 
 
+def _announce(hooks: Sequence[Hook], session: Session, result: Mapping[str, float]) -> None:
+    if failures := _call_all(hooks, "after_evaluation", session, result):
+        raise failures[0]
+
+
 def _create_session(launch: Launch, connect: Connect, stop: StopState) -> tuple[Session, list[Hook], Saver, Carrier]:
     directory = launch.named if Path.cwd() == launch.home else launch.directory  # Messages then use the user's name.
     try:
@@ -220,7 +229,9 @@ def _create_session(launch: Launch, connect: Connect, stop: StopState) -> tuple[
     system, groups, start, resumed, _ = restored
     if launch.has_trained and not (resumed and launch.has_its_folder()):
         raise TfdistError(f"the checkpoints in {launch.named.path} were deleted during the run, so it cannot go on")
-    signals.reclaim()  # `configure` may have built an environment.
+    if not launch.has_trained:
+        system.check_start(start)
+    signals.reclaim()  # `configure` and `check_start` may have built an environment.
     if (seconds := launch.config.max_seconds) is not None:
         stop.time_limit = seconds + (launch.first_seconds.value if launch.has_trained else start.seconds)
     own = system.hooks()
@@ -239,6 +250,7 @@ def _create_session(launch: Launch, connect: Connect, stop: StopState) -> tuple[
         "entropy": [system.config.seed, start.step],
         "run": launch.token,
         "size": size,
+        "attributes": start.state.get(session_envs.KEY, {}),
     }
     greetings = executor.greet({"command": system.name, "launched": launch.config.as_dict(), "worker": worker})
     executor.create(groups, start.arrays)
@@ -253,7 +265,7 @@ def _create_session(launch: Launch, connect: Connect, stop: StopState) -> tuple[
         log.warning(f"{'. '.join(conflicts)}. Going on without it.")
         stop.interrupt(restart=True)
         raise Abandoned
-    session = Session(system, executor, launch.directory, start, resumed, stop, carrier.remember)
+    session = Session(system, executor, launch.directory, start, resumed, stop, carrier.remember, launch.times)
     if session.state.pop(_STOPPED, None) == launch.token:
         session.request_stop()
     for hook in [*hooks, saver]:
@@ -278,19 +290,24 @@ def _all_hooks(
     if config.profile_step is not None and not launch.has_trained:
         hooks.append(standard.ProfilerHook(config.profile_step))
     if config.eval_every:
-        hooks.append(EvaluationHook(system, start, launch.evaluator))
+        hooks.append(EvaluationHook(system, start, launch.evaluator, functools.partial(_announce, own)))
     hooks += [HistoryHook(start, launch.workers), FlagsHook(restored.sources)]
-    hooks += [DescriptionHook(), standard.SummarySaverHook(), ProgressHook()]
+    hooks += [DescriptionHook(), standard.TimeSharesHook(), standard.SummarySaverHook(), ProgressHook()]
     return hooks, savers[-1]
 
 
 def _print_summary(named: RunDirectory, session: Session) -> None:
     run_dir = shlex.quote(str(named.path))
+    if session.step > session._first_step:
+        session._info_reader.tell_of_missing()
     played = f"{session.env_steps:,} environment steps in " if session.env_steps or not session.step else ""
     show(
         f"{'Finished' if session.finished else 'Stopped'} at step {session.step:,}, after {played}"
         f"{session.seconds:,.1f} s. Saved in {run_dir}."
     )
+    if shares := session._times.describe():
+        chosen = f", with {shell_flags(session._choices)}" if session._choices else ""
+        show(f"  Workers' time:   {shares}{chosen}")
     show(f"  See the curves:  tensorboard --logdir {shlex.quote(str(named.events))}")
     if command := session.system.evaluation_command(run_dir):
         show(f"  Try the result:  {command}")

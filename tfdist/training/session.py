@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -11,13 +12,16 @@ import numpy as np
 import numpy.typing as npt
 
 from tfdist import checkpoint
-from tfdist.cluster import tables
+from tfdist.cluster import rpc, tables
 from tfdist.cluster.executor import Executor
+from tfdist.envs import last_infos
 from tfdist.errors import TfdistError
 from tfdist.nn.layout import Arrays
+from tfdist.training import session_envs
 from tfdist.training.run_directory import OwnFiles, RunDirectory
 from tfdist.training.stop import AwakeClock, StopState
 from tfdist.training.summaries import Summaries
+from tfdist.training.time_shares import TimeShares
 
 # A group's name, or that of a sparse group with the ids of the rows that a unit uses.
 Use = str | tuple[str, npt.ArrayLike]
@@ -62,6 +66,7 @@ class Session:
         step: The global step, counted from the reports of finished steps.
         env_steps: Agent decisions so far.
         state: Small JSON values that are saved with every checkpoint and restored from it.
+        envs: The environments of all workers, with `set_attr`, `get_attr` and `call`.
         files: Knows which files are the run's own.
         summaries: Writes to TensorBoard, at the current step.
         workers: How many workers are taking units now.
@@ -76,6 +81,7 @@ class Session:
         resumed: bool,
         stop: StopState,
         remember_hooks: Callable[[int], None],
+        times: TimeShares,
     ) -> None:
         self.system = system
         self.config = system.config
@@ -90,10 +96,20 @@ class Session:
         self.summaries = Summaries(
             directory, self.files, self.state, lambda: self.step - int(system.iterations), resumed
         )
+        self.envs = session_envs.SessionEnvs(
+            self.state, self.workers, lambda **request: self.wait(self.submit_each("_answer_hook", **request))
+        )
         self._executor = executor
         self._stop = stop
         self._remember_hooks = remember_hooks  # Given the step, before each numbered checkpoint. See `hooks.memory`.
         self._in_flight: list[Future[Any]] = []
+        # What came back beside each unit's result. It is counted when `wait` or `stream` returns that result.
+        self._counts: weakref.WeakKeyDictionary[Future[Any], dict[str, Any]] = weakref.WeakKeyDictionary()
+        self._infos: list[dict[str, Any]] = []
+        self._info_reader = last_infos.InfoReader(last_infos.TRAINING, self.config.log_info)
+        self._times = times
+        self._choices: dict[str, str] = {}
+        self._first_step = start.step
         self._earlier_seconds = start.seconds
         self._clock = AwakeClock()
 
@@ -137,7 +153,7 @@ class Session:
             trains: Groups that it pulls first and pushes its changes to afterwards.
             **arguments: Dictionaries, lists, numbers, text and NumPy arrays.
         """
-        return self._executor.submit(method, arguments, *self._checked(reads, trains))
+        return self._result_only(self._executor.submit(method, arguments, *self._prepare(reads, trains)))
 
     def submit_each(
         self,
@@ -154,12 +170,18 @@ class Session:
         If one of them is lost, the step is taken again by those that remain. `with_peers` gives the method one more
         argument, `peers`, through which the workers send arrays straight to each other.
         """
-        return self._executor.submit_each(method, arguments, *self._checked(reads, trains), with_peers)
+        units = self._executor.submit_each(method, arguments, *self._prepare(reads, trains), with_peers)
+        return list(map(self._result_only, units))
 
-    def _checked(
+    def _prepare(
         self, reads: Sequence[Use], trains: Sequence[Use]
     ) -> tuple[tuple[str, ...], tuple[str, ...], dict[str, np.ndarray]]:
-        """The names of the groups that are read and trained, and the ids of the rows of the sparse ones."""
+        """Readies the executor for a unit. Returns the groups that it reads and trains, and the sparse ones' rows."""
+        self._executor.notice = {
+            "attributes": self.envs._unsent(),
+            "log_info": self.config.log_info,
+            "is_first_step": self.step == self._first_step,
+        }
         groups, ids = self._executor.groups, {}
         read, trained = (dict((use, None) if isinstance(use, str) else use for use in uses) for uses in (reads, trains))
         for name, rows in (read | trained).items():
@@ -170,11 +192,44 @@ class Session:
         self._stop.check()
         return tuple(read), tuple(trained), ids
 
+    def _result_only(self, unit: Future[Any]) -> Future[Any]:
+        """The future of the method's own result, without what the worker's host sends beside it."""
+        outer: Future[Any] = Future()
+
+        def result() -> Any:
+            value, self._counts[outer] = unit.result()
+            return value
+
+        unit.add_done_callback(lambda _: rpc.fulfil(outer, result))
+        return outer
+
+    def _take(self, unit: Future[Any]) -> Any:
+        """The result of a finished unit, whose times and infos now count."""
+        if counts := self._counts.pop(unit, None):
+            self.envs._confirm(counts["worker"], counts["version"])
+            self._times.add(**counts["times"])
+            self._infos.append(counts["infos"])
+        return unit.result()
+
+    def _with_infos(self, report: Report) -> Report:
+        """A step's report, with the tags of `--log_info` for the episodes that ended in it."""
+        infos, self._infos = self._infos, []
+        if not self.config.log_info:
+            return report
+        taken = [key for key in self.config.log_info if f"episode/{key}" in report.scalars]
+        tagged = {f"episode/{key}": mean for key, mean in self._info_reader.means(infos, taken).items()}
+        return dataclasses.replace(report, scalars={**report.scalars, **tagged})
+
+    def note_choice(self, flag: str, value: str) -> None:
+        """Shows what a flag has come to mean for this run, in TensorBoard's Text tab and in the closing summary."""
+        self._choices[flag] = value
+        self.summaries.text(flag, f"`--{flag}={value}`, with {self.workers} worker(s)")
+
     def wait(self, units: Iterable[Future[Any]]) -> list[Any]:
         """The barrier of a synchronous round: the results of all units, in their order."""
         units = list(units)
         self._stop.wait(units, every=True)
-        return [unit.result() for unit in units]
+        return list(map(self._take, units))
 
     def stream(self, submit: Callable[[], Future[Any] | None]) -> Any:
         """For asynchronous training: keeps every worker busy with units from `submit`, and returns the next result.
@@ -191,7 +246,7 @@ class Session:
         done = self._stop.wait(self._in_flight, every=False)
         oldest = next(unit for unit in self._in_flight if unit in done)
         self._in_flight.remove(oldest)
-        return oldest.result()
+        return self._take(oldest)
 
     @property
     def in_flight(self) -> int:
@@ -241,5 +296,6 @@ class Session:
         snapshot = snapshot or self.snapshot()
         arrays = select(snapshot.arrays) if select else snapshot.arrays
         path = self.files.checkpoint(self.run_dir / name)
+        session_envs.remember_paths(self.state)
         checkpoint.write(snapshot.replace(path=path, arrays=arrays))
         return path

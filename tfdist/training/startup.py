@@ -16,7 +16,7 @@ from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.settings import Sources, registry
 from tfdist.settings.fields import shell_flags
-from tfdist.training import saving
+from tfdist.training import saving, session_envs
 from tfdist.training.config import TrainingConfig
 from tfdist.training.run_directory import RunDirectory, places
 from tfdist.training.system import C, System
@@ -107,6 +107,8 @@ def restore(
         # --rename was for the checkpoint that the run began from. Those that it wrote itself have the new names.
         found = found.read_as(() if own and own.command else config.rename, config.ignore_unused)
         found.require_state(system_class.state_types)
+    if own:
+        session_envs.require_usable(own.state, config.trust_code)
     stored = found.settings if found and found.command == system_class.name else {}
     sources = system_class.with_preset(sources.over(stored, same_run=own is not None), found)
     config = settle(system_class, sources, found, cluster)

@@ -68,6 +68,10 @@ class Summaries:
         self._since_line[tag].append(float(value))
         self._add_value(step, tag=tag, simple_value=float(value))
 
+    def point(self, tag: str, value: float) -> None:
+        """Like `scalar`, for TensorBoard alone."""
+        self._add_value(None, tag=tag, simple_value=value)
+
     def series(self, tag: str, values: npt.ArrayLike) -> None:
         """Adds a whole curve with its own x axis, from 0, such as the course of one episode."""
         for x, value in enumerate(np.asarray(values, np.float64)):

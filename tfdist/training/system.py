@@ -119,6 +119,9 @@ class System(abc.ABC, Generic[C]):
         """
         return checkpoint
 
+    def check_start(self, start: Checkpoint) -> None:
+        """Raises `UserError` for a mistake that only shows with the weights. It runs before a launch's first step."""
+
     def checkpoint_arrays(self, session: Session, arrays: Arrays) -> Arrays:
         """What a checkpoint stores, given every shared variable. Add the counters that an old reader expects."""
         return arrays

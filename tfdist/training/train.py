@@ -36,6 +36,7 @@ from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
 from tfdist.training.stop import StopState
 from tfdist.training.system import System
+from tfdist.training.time_shares import TimeShares
 
 # A coordinator's process keeps these until it exits. Destroying its executor would wait for the workers. And without
 # its signal handlers, a late signal could kill it before it has reported how it ended.
@@ -78,7 +79,8 @@ def train(system: type[System[Any]], config: TrainingConfig | Sources[Any], *, h
         if cluster and cluster.is_private and not private:
             cluster, sources = None, sources.giving(num_workers=0, num_threads=workers)
         memory = stack.enter_context(kept_for(hooks)) if cluster else ()
-        launch = loop.Launch(system, sources, cluster, directory, home, identity, hooks, workers, memory)
+        times = TimeShares(is_marked=system.worker_class.__module__.startswith("tfdist."))
+        launch = loop.Launch(system, sources, cluster, directory, home, identity, hooks, workers, memory, times)
         status = _on_cluster(launch, cluster, private, expected.eval_every > 0) if cluster else _in_one_process(launch)
         if status:
             raise SystemExit(status)

@@ -1,5 +1,7 @@
 """Hooks in the style of `MonitoredTrainingSession`. The modules of this package hold tfdist's own."""
 
+from collections.abc import Mapping
+
 from tfdist.training.session import Report, Session
 
 
@@ -26,6 +28,13 @@ class Hook:
 
     def after_run(self, session: Session, report: Report) -> None:
         """After each step. The session's counters already include it."""
+
+    def after_evaluation(self, session: Session, result: Mapping[str, float]) -> None:
+        """Once for each evaluation of `--eval_every`, between steps or, for the last ones, before `end`.
+
+        `result` is its line of `evaluations.jsonl`: the `step` and `env_steps` of the weights that were played, which
+        the run may have left behind, and the numbers by tag, such as `eval/return`.
+        """
 
     def end(self, session: Session) -> None:
         """After this coordinator's last step, and before the last save. See `session.finished`."""

@@ -33,14 +33,23 @@ def lower_is_better(tag: str) -> bool:
 def comparable(name: str, value: Any) -> str:
     """A setting's value as text that is equal for equal values, also after a trip through a checkpoint."""
     with contextlib.suppress(ValueError, TypeError, RecursionError):
-        value = json.loads(value or "{}") if name == "env_kwargs" else value
+        value = json.loads(value or "{}") if name.endswith("env_kwargs") else value
     return json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value, sort_keys=True)
 
 
 def is_same_task(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     """Whether two sets of settings play the same thing."""
+    one, other = _as_evaluated(one), _as_evaluated(other)
     shared = (name for name in _TASK if name in one and name in other)
     return all(comparable(name, one[name]) == comparable(name, other[name]) for name in shared)
+
+
+def _as_evaluated(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The settings with `--eval_env_kwargs` laid over `--env_kwargs`, since only that variant is scored."""
+    with contextlib.suppress(KeyError, ValueError, TypeError, RecursionError):
+        merged = json.loads(settings["env_kwargs"] or "{}") | json.loads(settings["eval_env_kwargs"])
+        return {**settings, "env_kwargs": json.dumps(merged)}
+    return settings
 
 
 class KeepBestHook(Hook):

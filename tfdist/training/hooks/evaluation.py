@@ -6,6 +6,7 @@ import functools
 import io
 import math
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.cluster import rpc
 from tfdist.cluster.membership import RestartBudget
 from tfdist.console import log
+from tfdist.envs import last_infos
 from tfdist.errors import TfdistError, UserError
 from tfdist.nn import seeding
 from tfdist.training.hooks import Hook, best, evaluators, passed
@@ -30,10 +32,11 @@ _OWED = "tfdist/owes_evaluation"  # A key of the state: whether snapshots were w
 
 
 class EvaluationResult(NamedTuple):
-    """An evaluation's scalars, and its clip as a GIF."""
+    """An evaluation's scalars, and its clip as a GIF, and what it has recorded for `--log_info`."""
 
     scalars: Attempt
     clip: Attempt = Attempt()
+    infos: Any = None
 
     @property
     def measure(self) -> str:
@@ -51,14 +54,15 @@ class EvaluationResult(NamedTuple):
 
 def _evaluate(do: Callable[[Work], Attempt], snapshot: Checkpoint, episodes: int, wants_clip: bool) -> EvaluationResult:
     """Plays the episodes, and then the start of one more for the clip: drawing is slow, and may fail by itself."""
-    scalars = do(functools.partial(_scalars, snapshot, episodes))
-    return EvaluationResult(
-        scalars, do(functools.partial(_clip, snapshot)) if wants_clip and scalars.value else Attempt()
-    )
+    played = do(functools.partial(_scalars, snapshot, episodes))
+    scalars, infos = played.value or (None, None)
+    clip = do(functools.partial(_clip, snapshot)) if wants_clip and scalars else Attempt()
+    return EvaluationResult(played._replace(value=scalars), clip, infos)
 
 
-def _scalars(snapshot: Checkpoint, episodes: int, system: SystemClass) -> Mapping[str, float]:
-    return {name: float(value) for name, value in system.evaluate(snapshot, episodes).items()}
+def _scalars(snapshot: Checkpoint, episodes: int, system: SystemClass) -> tuple[Mapping[str, float], Any]:
+    with last_infos.recording(last_infos.EVALUATION, snapshot.settings.get("log_info", ())) as infos:
+        return {name: float(value) for name, value in system.evaluate(snapshot, episodes).items()}, infos
 
 
 class _ClipIsFull(BaseException):
@@ -90,11 +94,19 @@ class EvaluationHook(Hook):
     and threads have one more thread. A lone worker has nobody to keep waiting, and takes turns with them.
     """
 
-    def __init__(self, system: System[Any], start: Checkpoint, process: EvaluatorProcess | None) -> None:
+    def __init__(
+        self,
+        system: System[Any],
+        start: Checkpoint,
+        process: EvaluatorProcess | None,
+        announce: Callable[[Session, Mapping[str, float]], None],
+    ) -> None:
+        """`announce` gives each result to the other hooks."""
         self._system, self._config = type(system), system.config
         if not any("evaluate" in vars(base) for base in self._system.__mro__ if base is not System):
             raise UserError(f"--eval_every needs a System that overrides evaluate, and {system.name} does not")
-        self._process = process
+        self._process, self._announce = process, announce
+        self._info_reader = last_infos.InfoReader(last_infos.EVALUATION, self._config.log_info)
         self._best = best.KeepBestHook("best", "eval/best", self._beats)
         self._measure = "return"
         self._failures = RestartBudget(self._config.max_env_restarts)
@@ -103,7 +115,7 @@ class EvaluationHook(Hook):
         self._to_rescore: Checkpoint | None = None
         self._task_has_changed = not best.is_same_task(start.settings, self._config.as_dict())
         self._wants_clip = self._config.eval_clip
-        self._has_skipped = False
+        self._has_skipped = self._has_reported = False
 
     def after_create_session(self, session: Session) -> None:
         self._best.after_create_session(session)
@@ -143,6 +155,8 @@ class EvaluationHook(Hook):
 
     def end(self, session: Session) -> None:
         self._best.end(session)
+        if self._has_reported and not session.restarting:
+            self._info_reader.tell_of_missing()
 
     def _enqueue(self, session: Session) -> None:
         if session.step > self._last_step:
@@ -175,8 +189,10 @@ class EvaluationHook(Hook):
         play = functools.partial(_evaluate, do, self._waiting[0], self._config.eval_episodes, wants_clip)
         future: Future[EvaluationResult] = Future()
         if takes_turns:
+            began = time.perf_counter()
             with seeding.preserved():  # A seed then gives the same run with evaluations and without.
                 rpc.fulfil(future, play)
+            session._times.note_evaluation(time.perf_counter() - began)
         else:
             threading.Thread(target=rpc.fulfil, args=(future, play), daemon=True).start()
         self._playing = future
@@ -207,11 +223,12 @@ class EvaluationHook(Hook):
 
     def _report(self, session: Session, snapshot: Checkpoint, result: EvaluationResult) -> None:
         step, scalars = snapshot.step - int(self._system.iterations), result.scalars.value
-        self._measure = result.measure
-        self._best.offer(
-            session, result.rank, snapshot
-        )  # First, since a resume takes a written line to mean all is done.
-        session.summaries.evaluation(step, snapshot.env_steps, {f"eval/{name}": scalars[name] for name in scalars})
+        scalars = scalars | self._info_reader.means([result.infos], taken=list(scalars))
+        tagged = {f"eval/{name}": scalars[name] for name in scalars}
+        self._measure, self._has_reported = result.measure, True
+        # The best is saved first, since a resume takes a written line to mean that all is done.
+        self._best.offer(session, result.rank, snapshot)
+        session.summaries.evaluation(step, snapshot.env_steps, tagged)
         if result.clip.value:
             session.summaries.image("eval/clip", result.clip.value, step)
         elif result.clip.problem:
@@ -221,6 +238,7 @@ class EvaluationHook(Hook):
         session.state["evaluation"] = {"step": snapshot.step, **scalars}
         shown = [f"{name} {scalars[name]:.5g}" for name in scalars if name == result.measure or name.endswith("_rate")]
         log.info(f"Evaluation after {snapshot.env_steps:,} environment steps: {', '.join(shown)}.")
+        self._announce(session, {"step": step, "env_steps": snapshot.env_steps, **tagged})
 
     def _beats(self, rank: list[float], other: list[float]) -> bool:
         sign = -1 if best.lower_is_better(self._measure) else 1

@@ -104,6 +104,24 @@ class SummarySaverHook(Hook):
         summaries.flush()
 
 
+class TimeSharesHook(Hook):
+    """Writes the share of each phase in the workers' time, about every 10 s and at the end."""
+
+    _SECONDS = 10.0
+
+    def after_create_session(self, session: Session) -> None:
+        self._written = session.seconds
+
+    def after_run(self, session: Session, report: Report) -> None:
+        if session.seconds - self._written >= self._SECONDS:
+            self.end(session)
+
+    def end(self, session: Session) -> None:
+        self._written = session.seconds
+        for phase, share in session._times.take_recent().items():
+            session.summaries.point(f"time/{phase.replace(' ', '_')}", share)
+
+
 class ProfilerHook(Hook):
     """Records one second of every task's ops, from a step on, into the folder of the events."""
 
