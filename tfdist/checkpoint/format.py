@@ -47,6 +47,7 @@ _RUN_STATE: dict[str, Any] = {
         "changes": list[tuple[int, str, Any, Any]] | None,
         "finished": bool | None,
     },
+    "tfdist/env_attributes": dict[str, str],
     "eval/best": list[float],
 }
 

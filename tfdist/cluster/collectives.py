@@ -22,7 +22,7 @@ import tensorflow as tf
 from tfdist.cluster import rpc
 from tfdist.errors import Abandoned
 from tfdist.nn.layout import aligned_empty
-from tfdist.process import watchdog
+from tfdist.process import stopwatch, watchdog
 
 Shards = Sequence[np.ndarray]
 
@@ -56,7 +56,7 @@ class Rendezvous:
         self._put(self._outgoing, number, shards)
         self.is_waiting = True
         try:
-            with watchdog.timed(None):
+            with watchdog.timed(None), stopwatch.phase(stopwatch.WAITING):
                 return self._get(self._incoming, number)
         finally:
             self.is_waiting = False

@@ -34,6 +34,7 @@ class Executor(abc.ABC):
     Attributes:
         workers: How many units can run at once.
         tasks: The ps and worker tasks in use; none on threads.
+        notice: What the session tells the worker's host with each unit. See `WorkerHost.run`.
     """
 
     workers: int
@@ -42,6 +43,7 @@ class Executor(abc.ABC):
 
     def __init__(self) -> None:
         self.groups: dict[str, SharedGroup] = {}
+        self.notice: dict[str, Any] = {}
         self._units: dict[tuple[Names, Names], Any] = {}
         self._closed = threading.Event()
         self._token = uuid.uuid4().hex  # Tells this coordinator's rounds from those of one that it replaces.
@@ -86,7 +88,7 @@ class Executor(abc.ABC):
             self._units[key] = self._compile(*key, dict.fromkeys(ids, ROWS))
         rows = {name: tf.constant(np.unique(named)) for name, named in ids.items()}
         request = {"method": method, "arguments": arguments, "reads": key[0], "trains": trains, "ids": ids}
-        return (self._units[key], rows), request
+        return (self._units[key], rows), {**request, "notice": self.notice}
 
     def _watch(self, index: int, activity: Callable[[], Future[Any]]) -> None:
         """Starts to ask a worker what it is doing, and names it after each `STALL_SECONDS` without progress."""

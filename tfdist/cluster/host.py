@@ -21,8 +21,11 @@ from tfdist.cluster.tables import TableReplica
 from tfdist.cluster.tensorflow_setup import release_free_memory
 from tfdist.cluster.worker import Blueprint, Worker, WorkerContext
 from tfdist.console import log
+from tfdist.envs import last_infos
+from tfdist.envs.attributes import EnvAttributes
 from tfdist.errors import Abandoned, DisconnectedError, TfdistError, UserError
 from tfdist.process import signals, watchdog
+from tfdist.process.stopwatch import Stopwatch
 
 T = TypeVar("T")
 
@@ -51,8 +54,11 @@ class WorkerHost:
         self._shown: set[type] = set()
         self._rendezvous = "", Rendezvous()  # With the token of the coordinator that it serves.
         self._peers = Peers()
+        self._attributes = EnvAttributes()
 
-    def prepare(self, settings: dict[str, Any], count: int, entropy: list[int], run: str, size: int) -> np.ndarray:
+    def prepare(
+        self, settings: dict[str, Any], count: int, entropy: list[int], run: str, size: int, attributes: dict[str, str]
+    ) -> np.ndarray:
         """Builds the worker and returns the reply. A worker of the same launch is kept, with its replay.
 
         Args:
@@ -61,8 +67,11 @@ class WorkerHost:
             entropy: Seeds the worker, together with its index.
             run: Identifies the launch.
             size: How many parameters are trained, from which the device follows.
+            attributes: What hooks had set on the environments when the checkpoint was saved.
         """
         try:
+            if not self._attributes.start_from(attributes):
+                self.close()
             if self._identity != (run, settings, count):
                 self.close()
                 self._config = self._system.config_class.from_dict(settings)
@@ -77,7 +86,11 @@ class WorkerHost:
         return rpc.success(None)
 
     def run(self, request: dict[str, Any], vectors: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Does one unit. Returns the reply, then the vectors to push."""
+        """Does one unit. Returns the reply, then the vectors to push.
+
+        The request's `notice` has the environments' new `attributes`, the keys of `log_info`, and `is_first_step`. The
+        reply is the method's result, and beside it what the session keeps count of.
+        """
         if self._context is None:
             # This process has replaced a worker that died. The error fails the op, so the supervisor starts a new
             # coordinator, whose greeting builds the worker.
@@ -87,6 +100,7 @@ class WorkerHost:
             rank, count, token = place
             peers = request["arguments"]["peers"] = Peers(rank, count, self.rendezvous(token))
         self._peers = peers
+        self._attributes.update(request["notice"]["attributes"])
 
         def attempt(worker: Worker[Any]) -> list[np.ndarray]:
             # Once the peers have this worker's shards, it cannot try again alone. A new coordinator restarts them all.
@@ -157,6 +171,7 @@ class WorkerHost:
         with self._timed("__init__"):
             worker = self._system.new_worker(self._config, self._context)
         release_free_memory()
+        self._stopwatch = Stopwatch()
         return worker
 
     def _unit(
@@ -168,6 +183,7 @@ class WorkerHost:
         reads: list[str],
         trains: list[str],
         ids: dict[str, np.ndarray],
+        notice: dict[str, Any],
     ) -> list[np.ndarray]:
         remaining = iter(vectors)
         pulled = {
@@ -178,17 +194,25 @@ class WorkerHost:
             if isinstance(replica := self._replicas[name], TableReplica):
                 replica.select(ids[name])
             replica.load(group_vectors)
-        with self._timed(method):
-            reply = rpc.success(getattr(worker, method)(**arguments))
+        with (
+            self._timed(method),
+            self._stopwatch.unit(method, notice["is_first_step"]) as times,
+            last_infos.recording(last_infos.TRAINING, notice["log_info"]) as infos,
+        ):
+            result = getattr(worker, method)(**arguments)
+        counts = {"worker": self._index, "version": self._attributes.version, "times": times, "infos": infos}
+        reply = rpc.success([result, counts])
         return [reply, *(vector for name in trains for vector in self._replicas[name].changes(pulled[name][0]))]
 
     def _call_with_retries(self, method: str, work: Callable[[Worker[Any]], T]) -> T:
         """Calls `work` with the worker, which is built anew after an environment's failure while the budget lasts."""
         while True:
             try:
-                with self._at_work(method), self._device():
+                with self._at_work(method), self._device(), self._attributes.in_force():
+                    is_new = self._worker is None
                     if self._worker is None:
                         self._worker = self._build()
+                    self._attributes.apply(self._worker.batched_envs, is_new)
                     return work(self._worker)
             except Abandoned:
                 raise

@@ -10,6 +10,7 @@ import numpy as np
 from tfdist.cluster.config import ClusterConfig
 from tfdist.cluster.groups import Group
 from tfdist.cluster.replica import Replica
+from tfdist.envs import attributes
 
 C = TypeVar("C", bound=ClusterConfig)
 T = TypeVar("T")
@@ -53,6 +54,19 @@ class Worker(Generic[C]):
 
     def close(self) -> None:
         """Releases whatever was not given to `context.closing`."""
+
+    def batched_envs(self) -> list[Any]:
+        """What `session.envs` reaches: by default, the batched environments among its attributes or its collectors'."""
+        held = (thing if _is_batch(thing) else getattr(thing, "envs", None) for thing in vars(self).values())
+        return list({id(envs): envs for envs in held if _is_batch(envs)}.values())
+
+    def _answer_hook(self, request: str, name: str, arguments: str) -> dict[str, str]:
+        """The unit of work that `session.envs` sends."""
+        return attributes.answer(self.batched_envs(), request, name, arguments)
+
+
+def _is_batch(thing: object) -> bool:
+    return hasattr(type(thing), "set_attr")
 
 
 class Blueprint(Protocol):

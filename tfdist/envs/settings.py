@@ -2,14 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from tfdist.envs.user_code import keywords, live
+from tfdist.envs.user_code.imports import require_trust
 from tfdist.errors import UserError
 from tfdist.settings import Settings, flag, sticky
 
 # The fields of an `envs.preprocessing.parts.Part`, against which a checkpoint's are checked.
 StoredPart = tuple[tuple[Any, ...], tuple[int, ...], str, tuple[tuple[int, int], ...], tuple[Any, ...], tuple[int, ...]]
+_KEYWORD_FLAGS = ("env_kwargs", "eval_env_kwargs")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,9 @@ class EnvSettings(Settings):
     for_gymnasium: ClassVar[Mapping[str, Any]] = {}
 
     env_kwargs: str = flag("", 'Arguments for the environment, as JSON: {"max_episode_steps": 200}.', sticky=True)
+    eval_env_kwargs: str = flag(
+        "", "Arguments for the environment of evaluations, as JSON. They are laid over --env_kwargs."
+    )
     env_wrappers: tuple[str, ...] = flag(
         (), "Wrappers for the environment, as module:Name, innermost first. Each is called with it.", sticky=True
     )
@@ -68,21 +73,31 @@ class EnvSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.env_arguments()
+        self.env_arguments("eval_env_kwargs")
 
     @property
     def alters_env(self) -> bool:
         """Whether the environment is other than its id says, so that no shortcut may stand in for it."""
         return bool(self.env_kwargs or self.env_wrappers or self.atari_protocol or self.clip_rewards)
 
-    def env_arguments(self) -> dict[str, Any]:
-        """`--env_kwargs`, parsed."""
+    def env_arguments(self, name: str = "env_kwargs") -> dict[str, Any]:
+        """`--env_kwargs`, or the other flag of that form, parsed."""
         try:
-            return keywords.from_text(self.env_kwargs or "{}")
+            return keywords.from_text(getattr(self, name) or "{}")
         except ValueError:
             raise UserError(
-                f"--env_kwargs={self.env_kwargs[:200]}: must be a JSON object, such as "
-                """--env_kwargs='{"max_episode_steps": 200, "continuous": true}'"""
+                f"--{name}={getattr(self, name)[:200]}: must be a JSON object, such as "
+                f"""--{name}='{{"max_episode_steps": 200, "continuous": true}}'"""
             ) from None
+
+    def for_evaluation(self) -> Self:
+        """These settings, with `--eval_env_kwargs` laid over `--env_kwargs`. Both must be trusted."""
+        if not self.eval_env_kwargs:
+            return self
+        for name in _KEYWORD_FLAGS:
+            require_trust(name, getattr(self, name))
+        merged = self.env_arguments() | self.env_arguments("eval_env_kwargs")
+        return self.replace(env_kwargs=keywords.to_text(merged) if merged else "", eval_env_kwargs="")
 
     @classmethod
     def outdated(cls, stored: Mapping[str, Any], changed: Mapping[str, Any]) -> set[str]:
@@ -91,4 +106,4 @@ class EnvSettings(Settings):
         But an environment that was stored as `__main__:name` can only be given again under a new name.
         """
         is_another = "env_name" in changed and not stored.get("env_name", "").startswith(f"{live.MAIN}:")
-        return super().outdated(stored, changed) | ({"env_kwargs"} if is_another else set())
+        return super().outdated(stored, changed) | set(_KEYWORD_FLAGS if is_another else ())

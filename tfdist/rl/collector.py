@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfdist.envs import last_infos
+from tfdist.process import stopwatch
 from tfdist.rl.environments import BatchedEnv, Episode, stack_masks
 
 
@@ -113,10 +115,11 @@ class Collector:
 
     def __init__(self, envs: BatchedEnv, policy: Policy, state_size: int = 0, fixed_batch: bool = False) -> None:
         """A row's memory has `state_size` numbers. With `fixed_batch` the policy also sees stopped rows."""
-        self.envs, self.policy = envs, policy
+        self.envs, self.policy = envs, stopwatch.as_acting(policy)
         self._state_size, self._fixed_batch = state_size, fixed_batch
         self._state = np.zeros((len(envs), state_size), np.float32)
 
+    @stopwatch.phase(stopwatch.SIMULATING)
     def collect(self, steps: int, rows: Rows = None, until_end: bool = False) -> Trajectory:
         """Takes that many steps in each row, and resets a row whenever its episode ends.
 
@@ -174,6 +177,7 @@ class Collector:
         """What the policy would be given next."""
         return self._observe(self._resolve(rows))
 
+    @stopwatch.phase(stopwatch.SIMULATING)
     def reset(self, rows: Rows = None) -> list[Episode]:
         """Begins a new episode with an empty memory in each row, and returns the games that this ends."""
         return self._reset(self._resolve(rows))
@@ -181,7 +185,10 @@ class Collector:
     def _reset(self, rows: np.ndarray) -> list[Episode]:
         if self._state_size:
             self._state[rows] = 0
-        return self.envs.reset(rows)
+        episodes = self.envs.reset(rows)
+        for episode in episodes:
+            last_infos.record(last_infos.TRAINING, episode.info)
+        return episodes
 
     def _resolve(self, rows: Rows) -> np.ndarray:
         if added := len(self.envs) - len(self._state):

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import gymnasium
 import numpy as np
 
+from tfdist.envs import attributes
 from tfdist.envs.wrappers import normalisation
 from tfdist.envs.wrappers.game_rules import SAME_GAME, SCORE
 from tfdist.envs.wrappers.masks import MASK, Reader
@@ -196,6 +198,7 @@ class EnvList(BatchedEnv):
         self._shape, self._dtype = env.observation_space.shape or (), env.observation_space.dtype
         self._action_space = env.action_space
         self._normalisers.share(env)
+        attributes.restore(functools.partial(env.set_wrapper_attr, force=False))
         self._rows.append(TrackedEnv(env, seed))
         return self._rows[-1]
 

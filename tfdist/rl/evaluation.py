@@ -9,6 +9,7 @@ import numpy.typing as npt
 from tqdm import tqdm
 
 from tfdist.console import log, shows_progress
+from tfdist.envs import last_infos
 from tfdist.envs.preprocessing.wrapper import describe_reading
 from tfdist.envs.wrappers import normalisation
 from tfdist.envs.wrappers.game_rules import SAME_GAME
@@ -66,7 +67,8 @@ def play_episodes(
                         ended = next(iter(player.reset()), None)
                     elif game.is_over:
                         ended = game.episode
-            score, length, success = ended or game.episode
+            score, length, success = last = ended or game.episode
+            last_infos.record(last_infos.EVALUATION, last.info)
             yield score, length, not ended, success
 
 

@@ -5,6 +5,7 @@ arrays, because one call into TensorFlow costs more than a small network does.
 """
 
 import abc
+import copy
 import dataclasses
 import functools
 import math
@@ -17,6 +18,7 @@ import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.envs.preprocessing.parts import Part
+from tfdist.envs.settings import EnvSettings
 from tfdist.envs.wrappers import masks, normalisation
 from tfdist.envs.wrappers.masks import MASK
 from tfdist.envs.wrappers.normalisation import Scaling
@@ -253,7 +255,10 @@ class Model(abc.ABC, Generic[C]):
     def settings_for(cls, checkpoint: Checkpoint, sources: Sources[C]) -> C:
         """The settings that `load` builds it with."""
         sources = sources.over(checkpoint.settings, same_run=True)
-        return cls.derive(sources.resolve(), checkpoint, sources)
+        config = sources.resolve()
+        if isinstance(config, EnvSettings):  # Arguments that are given now win over those that the run evaluated with.
+            config = sources.without_stored().fill(config, when="env_kwargs", eval_env_kwargs="")
+        return cls.derive(config, checkpoint, sources)
 
     @classmethod
     def derive(cls, config: C, checkpoint: Checkpoint, sources: Sources[C]) -> C:
@@ -277,6 +282,13 @@ class Model(abc.ABC, Generic[C]):
     @abc.abstractmethod
     def evaluate(self, trial: Trial) -> dict[str, Any]:
         """Plays without a cluster. The result has at least the keys of `evaluation.summarise`."""
+
+    def for_evaluation(self) -> Self:
+        """This model, set to play in the environment of `--eval_env_kwargs`."""
+        model = copy.copy(self)
+        if isinstance(self.config, EnvSettings):
+            model.config = self.config.for_evaluation()
+        return model
 
     @abc.abstractmethod
     def serving(self) -> PredictSignature:

@@ -7,7 +7,11 @@ Importing a module runs it, so such a name in a checkpoint is as dangerous as a 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-CODE_FLAGS = ("env_name", "env_kwargs", "env_wrappers", "network")
+ATTRIBUTES = "env_attributes"  # What hooks have set on the environments. It is no flag, and is stored in the state.
+KEYWORD_FLAGS = ("env_kwargs", "eval_env_kwargs", ATTRIBUTES)
+# The settings that may be functions of the progress, with the flag that names the function.
+SCHEDULES = {name: f"{name}_schedule" for name in ("learning_rate", "clip_range", "entropy_weight")}
+CODE_FLAGS = ("env_name", "env_wrappers", "network", *KEYWORD_FLAGS, *SCHEDULES.values())
 
 
 class StoredName(str):

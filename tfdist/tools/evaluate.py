@@ -2,13 +2,14 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tfdist.cluster import devices
 from tfdist.console import show
+from tfdist.envs import last_infos
 from tfdist.envs.video import VideoWriter
 from tfdist.rl.model import Model, Trial
 from tfdist.settings.arguments import Parsed
@@ -23,13 +24,24 @@ def evaluate(line: Parsed[Any], system: type[System[Any]] | None) -> None:
         record = video.add if video else None
         if system:
             checkpoint = models.checkpoint_for(system, "evaluate", line)
-            result = system.evaluate(checkpoint, config.episodes or checkpoint.settings["eval_episodes"], record)
+            episodes = config.episodes or checkpoint.settings["eval_episodes"]
+            result = _with_infos(checkpoint.settings["log_info"], lambda: system.evaluate(checkpoint, episodes, record))
         else:
-            model = models.from_command_line("evaluate", line, config.env_name)
+            model = models.from_command_line("evaluate", line, config.env_name).for_evaluation()
             trial = Trial(config.episodes, config.seed, config.max_episode_steps, config.difficulty, record)
             with _choose_device(model)():
-                result = model.evaluate(trial)
+                result = _with_infos(getattr(model.config, "log_info", ()), lambda: model.evaluate(trial))
     print_facts(result, config.json)
+
+
+def _with_infos(keys: Sequence[str], play: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
+    """An evaluation's result, and the mean of each key of `--log_info`."""
+    with last_infos.recording(last_infos.EVALUATION, keys) as infos:
+        result = play()
+    reader = last_infos.InfoReader(last_infos.EVALUATION, keys)
+    means = reader.means([infos], taken=list(result))
+    reader.tell_of_missing()
+    return {**result, **means}
 
 
 def _choose_device(model: Model[Any]) -> devices.Scope:

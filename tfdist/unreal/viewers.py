@@ -179,7 +179,7 @@ def _load(sources: Sources[Any]) -> UnrealModel:
         raise UserError(f"Could not find old checkpoint: {error}") from None
     if not UnrealModel.recognises(checkpoint):
         raise UserError(f"{checkpoint.path} is not an UNREAL checkpoint; tfdist inspect says what it is")
-    model = UnrealModel.load(checkpoint, sources.for_class(UnrealConfig))
+    model = UnrealModel.load(checkpoint, sources.for_class(UnrealConfig)).for_evaluation()
     show(f"checkpoint loaded: {checkpoint.path}")
     return model
 

@@ -131,7 +131,7 @@ def play_mode(sources: Sources[AsyncQConfig]) -> None:
         log.info("Playing needs no parameter server, so this one has nothing to do.")
         return
     checkpoint = load(directories.locate(config), rename=config.rename, ignore_unused=config.ignore_unused)
-    model = AsyncQModel.load(checkpoint, sources)
+    model = AsyncQModel.load(checkpoint, sources).for_evaluation()
     config = model.config
     log.info(f"Loaded {checkpoint.path}.")
     best_score, best_episode = -math.inf, 0

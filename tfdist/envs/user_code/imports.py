@@ -69,11 +69,13 @@ def require_trust(flag: str, value: str) -> None:
     """Raises `UntrustedError` if the flag's value is a checkpoint's, and names code that this user has not run."""
     for name, places in _code_in(flag, value) if isinstance(value, stored_code.StoredName) else ():
         # Any text among the arguments may be the path of a script, but it can only do harm if that path exists.
-        is_real = flag != "env_kwargs" or os.path.lexists(places[0])
+        is_real = flag not in stored_code.KEYWORD_FLAGS or os.path.lexists(places[0])
         if is_real and not os.path.lexists(_record_of(name, places)):
+            is_flag = flag != stored_code.ATTRIBUTES
+            what, again = (f"--{flag}", ", or give that flag again") if is_flag else ("session.envs.set_attr", "")
             raise UntrustedError(
-                f"the checkpoint's --{flag} names {name!r}, which you have not trained with here, and using it could "
-                "run its code. If you trust it, add --trust_code (in Python, trust_code=True), or give that flag again"
+                f"the checkpoint's {what} names {name!r}, which you have not trained with here, and using it could "
+                f"run its code. If you trust it, add --trust_code (in Python, trust_code=True){again}"
             )
 
 
@@ -95,7 +97,7 @@ def remember_trust(settings: Mapping[str, Any]) -> None:
 
 def _code_in(flag: str, value: str) -> Iterator[tuple[str, list[str]]]:
     """Each name in a flag's value that may be code, with the files or folders that it would be loaded from."""
-    if flag == "env_kwargs":
+    if flag in stored_code.KEYWORD_FLAGS:
         with contextlib.suppress(ValueError):  # A script of the user's own may mean something else by this flag.
             for text in _texts_in(json_values.parse(value)):
                 if text.isprintable():

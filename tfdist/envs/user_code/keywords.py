@@ -21,10 +21,22 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "$path": pathlib.Path,
     "$array": lambda content: _array(**content),
 }
+DATA = "numbers, text, paths, NumPy arrays, and lists, tuples, sets and dicts of those"
+
+
+class NotDataError(UserError):
+    """A value cannot be written. `kind` is the name of its type."""
+
+    def __init__(self, keyword: str, kind: str) -> None:
+        super().__init__(
+            f"env_kwargs are stored with the run, and {keyword} holds a {kind}, which cannot be. Bind it to the "
+            "environment by functools.partial."
+        )
+        self.kind = kind
 
 
 def to_text(keywords: Mapping[str, Any]) -> str:
-    """Raises `UserError` for a value that would not come back as it is. NumPy's scalars become Python's."""
+    """Raises `NotDataError` for a value that would not come back as it is. NumPy's scalars become Python's."""
     return json.dumps({name: _written(value, name) for name, value in keywords.items()})
 
 
@@ -62,10 +74,7 @@ def _written(value: Any, keyword: str) -> Any:
         return {"$path": str(value)}
     if kind is np.ndarray and value.dtype.kind in "biuf":
         return {"$array": {"values": value.ravel().tolist(), "dtype": value.dtype.name, "shape": list(value.shape)}}
-    raise UserError(
-        f"env_kwargs are stored with the run, and {keyword} holds a {kind.__name__}, which cannot be. Bind it to the "
-        "environment by functools.partial."
-    )
+    raise NotDataError(keyword, kind.__name__)
 
 
 def _read(value: Any) -> Any:

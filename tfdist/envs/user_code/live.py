@@ -56,7 +56,7 @@ def named(settings: Mapping[str, Any]) -> dict[str, Any]:
                 "needs several of its own, so write a function, such as lambda: gymnasium.make(...)."
             )
         # An imported function is called without arguments: see `factory.find_spec`.
-        by_import = isinstance(env, type) or not settings.get("env_kwargs")
+        by_import = isinstance(env, type) or not (settings.get("env_kwargs") or settings.get("eval_env_kwargs"))
         settings["env_name"] = Name.of(env, "env", by_import=by_import)
     if not isinstance(network := settings.get("network"), str | None):
         if not callable(network) or (hasattr(network, "trainable_variables") and not isinstance(network, type)):
@@ -70,8 +70,9 @@ def named(settings: Mapping[str, Any]) -> dict[str, Any]:
             Name.of(wrapper, f"wrapper{index}") if callable(wrapper) else wrapper
             for index, wrapper in enumerate(wrappers if isinstance(wrappers, list | tuple) else [wrappers])
         )
-    if isinstance(settings.get("env_kwargs"), Mapping):
-        settings["env_kwargs"] = keywords.to_text(settings["env_kwargs"])
+    for flag in ("env_kwargs", "eval_env_kwargs"):
+        if isinstance(settings.get(flag), Mapping):
+            settings[flag] = keywords.to_text(settings[flag])
     return settings
 
 
