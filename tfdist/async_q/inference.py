@@ -22,6 +22,7 @@ from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation, torsos
 from tfdist.rl.collector import Decision, PolicyInput
 from tfdist.rl.distributions import epsilon_greedy
+from tfdist.rl.env_threads import play_on_threads
 from tfdist.rl.model import STATE, ActSignature, Model, PredictSignature, Trial, not_included, one_choice
 from tfdist.rl.preprocessing import preprocess, state_size
 from tfdist.settings import Sources, stored_code
@@ -90,7 +91,8 @@ class AsyncQModel(Model[AsyncQConfig]):
         return _facts(checkpoint, config, torsos.stored_size(checkpoint.arrays, (f"{SCOPE}/",)))
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
-        return evaluation.summarise(list(self.play(trial)), self.config.env_name)
+        threads = 0 if self.config.display else self.config.env_threads
+        return evaluation.summarise(play_on_threads(self.play, trial, threads), self.config.env_name)
 
     def serving(self) -> PredictSignature:
         return PredictSignature(

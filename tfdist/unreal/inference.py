@@ -1,5 +1,6 @@
 """An UNREAL checkpoint outside training."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from tfdist.nn import ops
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
 from tfdist.rl import evaluation
+from tfdist.rl.env_threads import play_on_threads
 from tfdist.rl.model import REWARD, STATE, ActSignature, Model, PredictSignature, Trial, not_included, one_choice
 from tfdist.rl.preprocessing import preprocess
 from tfdist.settings import Sources
@@ -93,10 +95,12 @@ class UnrealModel(Model[UnrealConfig]):
         return facts
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
+        return evaluation.summarise(play_on_threads(self._play, trial, self.config.env_threads), env_id(self.config))
+
+    def _play(self, trial: Trial) -> Iterator[tuple[float, int, bool, float]]:
         config = self.config
         env, policy = make_environment(config), self.policy(trial.seed, clip_rewards=config.corrected)
-        outcomes = evaluation.play_episodes(env, policy, trial, _MAX_EPISODE_STEPS, self.statistics, STATE_SIZE)
-        return evaluation.summarise(list(outcomes), env_id(config))
+        return evaluation.play_episodes(env, policy, trial, _MAX_EPISODE_STEPS, self.statistics, STATE_SIZE)
 
     def policy(self, seed: int, *, clip_rewards: bool) -> UnrealPolicy:
         """The network as the policy of a collector with one row."""

@@ -1,7 +1,7 @@
 """A checkpoint of `tfdist ppo` or `tfdist a3c`."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from tfdist.rl.actor_critic.environment import IMAGES, NUMBERS
 from tfdist.rl.actor_critic.network import STATES, ActorCritic
 from tfdist.rl.collector import Decision, PolicyInput
 from tfdist.rl.distributions import restrict
+from tfdist.rl.env_threads import play_on_threads
 from tfdist.rl.model import STATE, ActSignature, Model, PredictSignature, Trial, not_included
 from tfdist.rl.preprocessing import preprocess, state_size
 
@@ -76,6 +77,9 @@ class ActorCriticModel(Model[Any]):
         )
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
+        return evaluation.summarise(play_on_threads(self._play, trial, self.config.env_threads), self.config.env_name)
+
+    def _play(self, trial: Trial) -> Iterator[tuple[float, int, bool, float]]:
         config = self.config
         with closing_on_error(environment.make_environment(config, "rgb_array" if trial.record else None)) as env:
             config = environment.with_spaces(config, env)
@@ -92,8 +96,7 @@ class ActorCriticModel(Model[Any]):
             return Decision(network.distribution.for_env(actions), {}, *state)
 
         limit, env = evaluation.step_limit(env), environment.for_network(env, config)
-        outcomes = evaluation.play_episodes(env, policy, trial, limit, self.statistics, 2 * config.lstm_size)
-        return evaluation.summarise(list(outcomes), config.env_name)
+        return evaluation.play_episodes(env, policy, trial, limit, self.statistics, 2 * config.lstm_size)
 
     def serving(self) -> PredictSignature:
         types = {ours: self._network.inputs[name] for ours, name in self._names.items()}
