@@ -5,6 +5,7 @@ import psutil
 from tfdist.errors import UserError
 
 MAX_ENVIRONMENTS = 65_536  # Environments, actors or games that exist at once.
+MAX_ENV_THREADS = 1024
 IMAGE_ENVIRONMENT_BYTES = 2_000_000  # About the least that an emulator or a renderer takes.
 MAX_IMAGE_SIDE = 2048
 MAX_WEIGHTS = 500_000_000  # As float32 they fill one message between tasks.

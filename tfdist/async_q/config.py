@@ -267,6 +267,11 @@ class AsyncQConfig(EnvSettings, TrainingConfig):
         return math.ceil(self.epochs * self.rollout_size / self.update_size)
 
     @property
+    def reuses_acting(self) -> bool:
+        """Whether the update can reuse the forward pass of acting. With threads, the states reach that out of order."""
+        return self.updates_per_rollout == 1 and not self.env_threads
+
+    @property
     def reward_bounds(self) -> tuple[float, float]:
         """The lowest and the highest reward for learning."""
         low, high = self.min_reward, self.max_reward

@@ -94,7 +94,7 @@ class AsyncQWorker(Worker[AsyncQConfig]):
     def __init__(self, config: AsyncQConfig, context: WorkerContext) -> None:
         config = config.shared_among(context.count)
         super().__init__(config, context)
-        network, reuse = make_network(config), config.updates_per_rollout == 1
+        network, reuse = make_network(config), config.reuses_acting
         compiler = Compiler(network, config.kernels, context.rng)
         self._learner = QLearner(network, compiler, context.replicas, config.clip_norm, reuse)
         floors = config.ep_end_choices if config.ep_end is None else [config.ep_end]
@@ -159,7 +159,7 @@ class AsyncQWorker(Worker[AsyncQConfig]):
 
     def _batches(self, rollout: Trajectory, targets: np.ndarray) -> Iterator[Arrays]:
         samples = {"actions": rollout.actions.astype(np.int32).ravel(), "targets": targets.astype(np.float32).ravel()}
-        if self.config.updates_per_rollout == 1:  # The learner has the observations, from acting.
+        if self.config.reuses_acting:  # The learner has the observations, from acting.
             yield samples
             return
         samples["observations"] = rollout.observations[:-1].reshape(-1, *rollout.observations.shape[2:])
@@ -175,7 +175,7 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         states, zeros = np.resize(states, (config.update_size, *states.shape[1:])), np.zeros(config.update_size)
         learner.target_q(states)
         batch = {"actions": zeros.astype(np.int32), "targets": zeros.astype(np.float32)}
-        learner.update(batch if config.updates_per_rollout == 1 else batch | {"observations": states}, learning_rate=0)
+        learner.update(batch if config.reuses_acting else batch | {"observations": states}, learning_rate=0)
 
 
 def _q_at_every_step(rollout: Trajectory, q_values: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 from tfdist.envs.user_code import keywords, live
 from tfdist.envs.user_code.imports import require_trust
 from tfdist.errors import UserError
+from tfdist.limits import MAX_ENV_THREADS
 from tfdist.settings import Settings, flag, sticky
 
 # The fields of an `envs.preprocessing.parts.Part`, against which a checkpoint's are checked.
@@ -37,6 +38,13 @@ class EnvSettings(Settings):
     )
     env_wrappers: tuple[str, ...] = flag(
         (), "Wrappers for the environment, as module:Name, innermost first. Each is called with it.", sticky=True
+    )
+    env_threads: int = flag(
+        0,
+        "For simulators that wait: each worker keeps this many steps in flight, on threads, and the policy serves "
+        "whichever environments are ready. 0 steps them one after another.",
+        minimum=0,
+        maximum=MAX_ENV_THREADS,
     )
     atari_protocol: bool = flag(
         False,

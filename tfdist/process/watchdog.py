@@ -26,7 +26,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,6 +49,7 @@ _Entry = tuple[str, float, float]  # A call's name, when it began, and its defau
 _calls: dict[int, _Entry] = {}
 _progress: dict[int, float] = {}
 _owners: dict[int, int] = {}
+_on_hang: dict[int, Callable[["HungError"], None]] = {}
 _abandoned: set[int] = set()
 _longest: dict[str, float] = {}
 _limits: dict[str, float] = {}
@@ -191,13 +192,25 @@ class Watch:
 
 
 @contextlib.contextmanager
-def working_for(owner: int) -> Iterator[None]:
-    """Inside the block, a `Watch` reports this thread's calls as those of `owner`, which waits for it."""
-    _owners[threading.get_ident()] = owner
+def working_for(owner: int, on_hang: Callable[[HungError], None] | None = None) -> Iterator[None]:
+    """Inside the block, a `Watch` reports this thread's calls as those of `owner`, which waits for it.
+
+    If such a call is abandoned, `on_hang` is given the error with which it should wake the owner.
+    """
+    thread = threading.get_ident()
+    _owners[thread] = owner
+    if on_hang:
+        _on_hang[thread] = on_hang
     try:
         yield
     finally:
-        del _owners[threading.get_ident()]
+        del _owners[thread]
+        _on_hang.pop(thread, None)
+
+
+def wakes_its_owner(call: Call) -> bool:
+    """Whether `abandon` is the whole remedy for this call, because the thread that waits for it will be told."""
+    return call.thread in _on_hang
 
 
 def last_progress(thread: int) -> float | None:
@@ -210,6 +223,8 @@ def abandon(call: Call) -> bool:
     _abandoned.add(call.thread)
     if (entry := _calls.get(call.thread)) and entry[1] == call.began:
         _begin(call.thread, None, time.monotonic())
+        if on_hang := _on_hang.get(call.thread):
+            on_hang(HungError(call))
     elif call.thread in _abandoned:
         _abandoned.discard(call.thread)
         return False
@@ -256,7 +271,7 @@ def share(memory: mmap.mmap) -> Iterator[None]:
 def _forget_the_parent() -> None:
     global _shared
     _shared = _private
-    for by_thread in (_calls, _owners, _abandoned):
+    for by_thread in (_calls, _owners, _on_hang, _abandoned):
         by_thread.clear()
 
 

@@ -23,7 +23,7 @@ from tfdist.rl.model import Trial
 # `tfdist evaluate` then plays.
 SEED_OFFSET = 1_000_000
 _MAX_STEPS = 27_000  # Half an hour of an Atari game, in which a greedy policy can get stuck for good.
-_DEFAULT_EPISODES = 10
+DEFAULT_EPISODES = 10
 _TAGS = {"mean_return": "return", "std_return": "return_std", "mean_length": "length"}
 _LEFT_OUT = ("env_name", "episodes", "min_return", "max_return")
 _STEPS_AT_ONCE = 100  # A long game is collected in pieces, which bounds the memory and moves the progress bar.
@@ -55,7 +55,7 @@ def play_episodes(
         envs = EnvList([_Recorded(env, trial.record) if trial.record else env], [trial.seed])
         player, game, limit = Collector(envs, policy, state_size), envs[0], trial.max_steps or max_steps
         hidden = None if shows_progress() else True  # With None, tqdm shows its bar only on a terminal.
-        for episode in range(trial.episodes or _DEFAULT_EPISODES):
+        for episode in range(trial.episodes or DEFAULT_EPISODES):
             if game.length:
                 player.reset()
             ended = None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import gymnasium
 
 from tfdist.envs.settings import EnvSettings
+from tfdist.rl.env_threads import ThreadedEnvs
 from tfdist.rl.environments import OwnedEnvList, WorkerEnvs
 
 
@@ -19,7 +20,7 @@ def make_worker_envs(
         count: The rows that the worker wants.
         seed: Gives the seed of the row with that number. It is called when the row is built.
     """
-    envs = OwnedEnvList(make, seed)
+    envs = ThreadedEnvs(make, seed, settings.env_threads) if settings.env_threads else OwnedEnvList(make, seed)
     try:
         envs.resize(count)
     except BaseException:

@@ -153,7 +153,9 @@ def _in_one_process(launch: loop.Launch) -> int:
         return executor
 
     def on_hang(thread: int, call: watchdog.Call) -> None:
-        if not executor.has(thread):
+        if watchdog.wakes_its_owner(call):
+            watchdog.abandon(call)
+        elif not executor.has(thread):
             interrupt(thread, call)
         elif call.thread == thread:
             executor.replace(call)
