@@ -16,9 +16,10 @@ from tfdist.envs.settings import EnvSettings
 from tfdist.envs.user_code import live
 from tfdist.errors import UserError
 from tfdist.settings import Sources, arguments, suggest
+from tfdist.settings.stored_code import SCHEDULES
 from tfdist.systems import TRAINERS, CustomTrainer, Trainer
 from tfdist.tools import models
-from tfdist.training import interpreter, run_directory
+from tfdist.training import interpreter, run_directory, startup
 from tfdist.training.config import STAMP, TrainingConfig
 from tfdist.training.hooks import Hook
 from tfdist.training.session import Session
@@ -39,7 +40,8 @@ def learn(
         env: A Gymnasium id, a class, or a function that makes an environment.
         hooks: They run on the chief.
         **settings: Any of the command's flags. They win over `preset` and `flagfile`. `network` and `env_wrappers` may
-            be the functions themselves, and `env_kwargs` a dict. Without `run_dir`, each call starts a new run.
+            be the functions themselves, and `env_kwargs` a dict. `learning_rate`, `clip_range` and `entropy_weight` may
+            be functions of the progress remaining, from 1 to 0. Without `run_dir`, each call starts a new run.
 
     Returns:
         What `load_model` gives for the run's folder, or the checkpoint of a system that has no `model_class`. A task of
@@ -55,11 +57,14 @@ def learn(
         hooks = [hooks]
     if classes := [hook.__name__ for hook in hooks if isinstance(hook, type)]:
         raise UserError(f"hooks takes objects, not classes: write {classes[0]}()")
-    settings = live.named(settings | _env_settings(command, env, settings))
+    settings = _with_schedules(command, live.named(settings | _env_settings(command, env, settings)))
     sources: Sources[Any] = arguments.from_keywords(command.settings(), command.name, settings)
     config, witness = sources.resolve(), _RunDirHook()
     if not getattr(config, "is_train", True):
         raise UserError("is_train=False trains nothing. tfdist.load_model loads a run.")
+    # A number replaces the function of the run that is resumed, even if it equals the number that the run stores.
+    stored = startup.stored_settings(command.name, config) if config.names_its_folder else {}
+    sources = sources.giving(**{flag: "" for name, flag in SCHEDULES.items() if name in settings and stored.get(flag)})
     handed_over = {flag: value for flag, value in settings.items() if _names_in(value)}
     with _new_folder(command.name, config) as place:
         if cluster := spec.resolve(config):
@@ -133,6 +138,18 @@ def _env_settings(command: Trainer, env: object, settings: dict[str, Any]) -> di
     return {**beside, **settings, "env_name": env}
 
 
+def _with_schedules(command: Trainer, settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings, with each function of the progress named by the flag of its schedule."""
+    flags, settings = command.settings().flags(), dict(settings)
+    possible = {name: flag for name, flag in SCHEDULES.items() if flag in flags}
+    for name in [name for name, value in settings.items() if callable(value)]:
+        if (flag := possible.get(name, name)) not in possible.values():
+            others = f"Only these can: {', '.join(possible)}" if possible else "None of its settings can"
+            raise UserError(f"{name} cannot be a function of the progress in {command.name}. {others}.")
+        settings[flag] = live.Name.of(settings.pop(name), flag)
+    return settings
+
+
 def _names_in(value: object) -> list[live.Name]:
     return [item for item in (value if isinstance(value, tuple) else [value]) if isinstance(item, live.Name)]
 
@@ -158,4 +175,5 @@ def _from_this_process(config: TrainingConfig) -> dict[str, Any]:
             if name == env_name:
                 raise
     names = [env_name, getattr(config, "network", ""), *getattr(config, "env_wrappers", ())]
+    names += [getattr(config, flag, "") for flag in SCHEDULES.values()]
     return {live.REGISTRY: registered} | {name: thing for name in names if (thing := in_main(name))}

@@ -32,11 +32,17 @@ class A3CWorker(ActorCriticWorker[A3CConfig]):
         self.learner.update(self.example(config.rollout_size), rate=0.0)  # This compiles it.
 
     def learn(
-        self, step: int, updates: int, learning_rate: float, statistics: normalisation.Statistics | None = None
+        self,
+        step: int,
+        updates: int,
+        learning_rate: float,
+        statistics: normalisation.Statistics | None = None,
+        scheduled: dict[str, float] | None = None,
     ) -> dict[str, Any]:
         """Takes that many updates, from the global `step` on. Returns the ended episodes and the last scalars."""
         config, ended = self.config, []
         self.envs.begin_unit(statistics)
+        self.follow_schedules(scheduled)
         for update in range(updates):
             samples, games = self.collect(config.envs_per_worker, config.rollout_steps)
             ended += games
@@ -91,6 +97,7 @@ class A3C(ActorCriticSystem[A3CConfig]):
                 updates=updates,
                 learning_rate=rate,
                 statistics=self.statistics,
+                scheduled=self.scheduled(first),
             )
 
         result = self._budget.stream(session, submit, config.exchange_period * config.rollout_size, config.total_steps)

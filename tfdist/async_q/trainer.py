@@ -145,7 +145,8 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
         return self.config.max_step
 
     def scheduled_rate(self, step: int, state: Mapping[str, Any]) -> float:
-        return learning_rate_at(step, self.config.learning_rate, self.config.max_step)
+        rate = learning_rate_at(step, self.config.learning_rate, self.config.max_step)
+        return self.scheduled(step).get("learning_rate", rate)
 
     def hooks(self) -> Sequence[Hook]:
         saver = CheckpointSaverHook(save_secs=self.config.save_secs, max_to_keep=self.config.max_to_keep)
@@ -157,7 +158,13 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
 
         def submit(first: int, steps: int) -> Future[Any]:
             return session.submit(
-                "learn", reads=reads, trains=self.trained, step=first, steps=steps, statistics=self.statistics
+                "learn",
+                reads=reads,
+                trains=self.trained,
+                step=first,
+                steps=steps,
+                statistics=self.statistics,
+                scheduled=self.scheduled(first),
             )
 
         result = self._budget.stream(session, submit, config.exchange_period * config.rollout_size, config.max_step)

@@ -4,6 +4,7 @@ import dataclasses
 
 from tfdist.limits import IMAGE_ENVIRONMENT_BYTES, MAX_ENVIRONMENTS
 from tfdist.rl.actor_critic.config import ActorCriticConfig
+from tfdist.rl.schedules import schedule_flag
 from tfdist.settings import flag
 
 
@@ -16,6 +17,10 @@ class PPOConfig(ActorCriticConfig):
 
     adam_epsilon: float = flag(1e-5, "Adam's epsilon.", above=0)
     clip_range: float = flag(0.2, "How far the probability ratio may leave 1.", above=0)
+    clip_range_schedule: str = schedule_flag("the clip range")
+    target_kl: float | None = flag(
+        None, "End an iteration's epochs at the first minibatch whose approximate KL is over 1.5 times this.", above=0
+    )
     entropy_weight: float = flag(0.0, "Weight of the entropy bonus.", minimum=0)
     batch_size: int = flag(64, "Samples in a minibatch; at most a whole rollout's.", minimum=1)
     sequence_length: int = flag(

@@ -31,6 +31,8 @@ from tfdist.training.session import Session
 from tfdist.training.system import Report
 
 _MOST_STEPS_PER_CALL = 64
+_APPROX_KL = "policy/approx_kl"
+_KL_MARGIN = 1.5  # Spinning Up and Stable-Baselines3 stop at this multiple of the target, so their values carry over.
 
 
 class PPOWorker(ActorCriticWorker[PPOConfig]):
@@ -46,7 +48,10 @@ class PPOWorker(ActorCriticWorker[PPOConfig]):
         self._old = tf.Variable(context.replicas[WEIGHTS].weights) if torso and not torso.is_repeatable else None
         self._waiting: Callable[..., Any] | None = None  # With overlap, the update from the last rollout.
         steps = min(_MOST_STEPS_PER_CALL, math.ceil(config.epochs * samples / self._batch_size))
-        learner = self.new_learner(example=self.example(length), batch_size=self._batch_size, steps_per_call=steps)
+        limit = None if config.target_kl is None else (_APPROX_KL, _KL_MARGIN * config.target_kl)
+        learner = self.new_learner(
+            example=self.example(length), batch_size=self._batch_size, steps_per_call=steps, limit=limit
+        )
         self.learner = context.closing(learner)
         learners = possible_learners(config.learners, self.network)
         if data_parallel.learns_alone(context, learners, self.sharing_pays(context.count)):
@@ -64,12 +69,12 @@ class PPOWorker(ActorCriticWorker[PPOConfig]):
         batch, new = self.predict(params, batch, effects)
         loss, report = self.system.loss(batch, new)
         log_ratio = new.log_probs - batch["old_log_probs"]
-        change = tf.exp(log_ratio) - 1
+        change, clip_range = tf.exp(log_ratio) - 1, self.system.config.clip_range
         return loss, {
             **report,
             "policy/entropy": tf.reduce_mean(new.entropies),
-            "policy/approx_kl": tf.reduce_mean(change - log_ratio),
-            "policy/clip_fraction": tf.reduce_mean(tf.cast(tf.abs(change) > self.config.clip_range, tf.float32)),
+            _APPROX_KL: tf.reduce_mean(change - log_ratio),
+            "policy/clip_fraction": tf.reduce_mean(tf.cast(tf.abs(change) > clip_range, tf.float32)),
         }
 
     def sharing_pays(self, workers: int) -> bool:
@@ -84,9 +89,11 @@ class PPOWorker(ActorCriticWorker[PPOConfig]):
         steps_before: int,
         learning_rate: float,
         statistics: normalisation.Statistics | None = None,
+        scheduled: dict[str, float] | None = None,
     ) -> Any:
         """Collects this worker's share of the rollout, and learns if it is among the `learners`."""
         self.envs.begin_unit(statistics)
+        self.follow_schedules(scheduled)
         idle = 1 if learners == "overlap" else 0
         envs = [0] * idle + [len(share) for share in np.array_split(range(self.config.num_envs), peers.count - idle)]
         samples, ended = self.collect(envs[peers.rank], steps) if envs[peers.rank] else (self.example(0), [])
@@ -116,7 +123,7 @@ class PPOWorker(ActorCriticWorker[PPOConfig]):
         samples: Arrays,
         learning_rate: float,
     ) -> dict[str, Any]:
-        """Runs every epoch. Returns scalars by tag, most of them from the last minibatch."""
+        """Runs the epochs, as far as `--target_kl` allows. Returns scalars by tag, mostly of the last minibatch."""
         if self._old is not None:
             self._old.assign(old_weights)
         config, scalars = self.config, {"train/learning_rate": learning_rate}
@@ -185,6 +192,7 @@ class PPO(ActorCriticSystem[PPOConfig]):
             steps_before=session.step,
             learning_rate=self.scheduled_rate(session.step, session.state),
             statistics=self.statistics,
+            scheduled=self.scheduled(session.step),
         )
         results = session.wait(units)
         for result in results:

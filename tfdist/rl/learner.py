@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from tfdist.rl.data_parallel import AllReduceStep
 Loss = Callable[[Params, Any, SideEffects], tuple[tf.Tensor, Params]]
 Scalars = dict[str, np.ndarray]
 
-GRADIENT_NORM = "train/gradient_norm"
+GRADIENT_NORM, MINIBATCHES = "train/gradient_norm", "train/minibatches"
 _CHUNK_BYTES = 1 << 24  # The most that one call into a compiled loop of minibatches is given.
 
 
@@ -57,6 +57,7 @@ class Learner:
         batch_size: int = 0,
         steps_per_call: int = 64,
         report_gradient: bool = False,
+        limit: tuple[str, float] | None = None,
     ) -> None:
         """Builds no graph yet.
 
@@ -71,10 +72,13 @@ class Learner:
             batch_size: For `run`, the usual size of a minibatch, for which XLA compiles a loop.
             steps_per_call: The most minibatches that one call into that loop takes.
             report_gradient: Also report the packed gradient, as "gradient".
+            limit: A scalar of the loss's report, and a bound. A batch on which it is higher takes no step, and ends
+                `run`. The report's `MINIBATCHES` then says how many steps were taken.
         """
         self._loss, self._compiler, self._trained, self._untrained = loss, compiler, trained, untrained
         self._max_norm, self._clip_each, self._report_gradient = max_norm, clip_each, report_gradient
         self._example, self._batch_size, self._steps_per_call = example or {}, batch_size, steps_per_call
+        self._limit = limit
         self._compiled_update = compiler.on_arrays(self._update_reusing)
         self._compiled_gradients = compiler.on_arrays(self._packed_gradients)
         self._compiled_apply = compiler.on_arrays(self._apply)
@@ -130,12 +134,33 @@ class Learner:
         With several `peers`, all of them make this call. Each has its own `samples`, and `indices` count through those
         of all workers, who have `sizes` of them.
         """
-        if peers is not None and peers.count > 1:
-            for rows, rate in zip(indices - sum(sizes[: peers.rank]), rates, strict=True):
-                own = rows[(rows >= 0) & (rows < sizes[peers.rank])]
-                shard = {name: samples[name][own] for name in self._example}
-                report = self.update_together(peers, shard, len(own) / len(rows), rate)
-            return report
+        calls = (
+            self._shared_steps(samples, indices, rates, peers, sizes)
+            if peers is not None and peers.count > 1
+            else self._own_steps(samples, indices, rates)
+        )
+        taken = 0
+        for count, report in calls:
+            # Peers all stop at the same minibatch, since the all-reduce gives each the same report to the last bit.
+            taken += (steps := int(report[MINIBATCHES]) if self._limit else count)
+            if steps < count:
+                break
+        scalars = {name: np.asarray(value) for name, value in report.items()}
+        return scalars | {MINIBATCHES: np.asarray(taken)} if self._limit else scalars
+
+    def _shared_steps(
+        self, samples: Arrays, indices: np.ndarray, rates: np.ndarray, peers: Peers, sizes: Sequence[int]
+    ) -> Iterator[tuple[int, Mapping[str, Any]]]:
+        """Like `_own_steps`, with an all-reduce in each step."""
+        for rows, rate in zip(indices - sum(sizes[: peers.rank]), rates, strict=True):
+            own = rows[(rows >= 0) & (rows < sizes[peers.rank])]
+            shard = {name: samples[name][own] for name in self._example}
+            yield 1, self.update_together(peers, shard, len(own) / len(rows), rate)
+
+    def _own_steps(
+        self, samples: Arrays, indices: np.ndarray, rates: np.ndarray
+    ) -> Iterator[tuple[int, Mapping[str, Any]]]:
+        """Calls into TensorFlow, and after each call yields how many minibatches it was given, and its report."""
 
         def inputs(steps: np.ndarray | int) -> tuple[Params, tf.Tensor]:
             rows = indices[steps]
@@ -147,11 +172,11 @@ class Learner:
             # last chunk is padded, because XLA would compile again for another shape.
             for first in range(0, len(indices), self._chunk):
                 padded = np.minimum(np.arange(first, first + self._chunk), len(indices) - 1)
-                tensors = self._loop(*inputs(padded), tf.constant(min(self._chunk, len(indices) - first), tf.int64))
+                count = min(self._chunk, len(indices) - first)
+                yield count, self._loop(*inputs(padded), tf.constant(count, tf.int64))
         else:
             for k in range(len(indices)):
-                tensors = self._graph_update(*inputs(k))
-        return {name: tensor.numpy() for name, tensor in tensors.items()}
+                yield 1, self._graph_update(*inputs(k))
 
     def update_together(self, peers: Peers, shard: Arrays, weight: float, rate: float) -> Scalars:
         """One step of all the peers, in which this worker's `shard` is the fraction `weight` of the minibatch."""
@@ -178,26 +203,36 @@ class Learner:
 
     def _apply(self, step: Gradients, rate: tf.Tensor) -> Params:
         layout, gradient, report = self._trained.layout, step.gradients, dict(step.report)
+        is_over = None
+        if self._limit:
+            is_over = report[self._limit[0]] > self._limit[1]
+            report[MINIBATCHES] = 1 - tf.cast(is_over, tf.float32)
         if self._clip_each:
-            self._clip_each_and_step(layout.unpack(gradient) if tf.is_tensor(gradient) else gradient, rate)
+            self._clip_each_and_step(layout.unpack(gradient) if tf.is_tensor(gradient) else gradient, rate, is_over)
         else:
-            report |= self._clip_and_step(gradient if tf.is_tensor(gradient) else layout.pack(gradient), rate)
+            report |= self._clip_and_step(gradient if tf.is_tensor(gradient) else layout.pack(gradient), rate, is_over)
         if self._untrained and step.updates:
             self._untrained.assign({**self._untrained.params(), **step.updates})
         return report
 
     # These two call no layer, so XLA can fuse their passes over the weights even where it is not used for the network.
     @fused
-    def _clip_and_step(self, gradient: tf.Tensor, rate: tf.Tensor) -> Params:
+    def _clip_and_step(self, gradient: tf.Tensor, rate: tf.Tensor, is_over: tf.Tensor | None) -> Params:
         report = {"gradient": gradient} if self._report_gradient else {}
         if self._max_norm is not None:
             gradient, report[GRADIENT_NORM] = clip_by_norm(gradient, self._max_norm)
-        self._trained.apply(gradient, rate)
+        self._step(gradient, rate, is_over)
         return report
 
     @fused
-    def _clip_each_and_step(self, gradients: Params, rate: tf.Tensor) -> None:
-        self._trained.apply({name: tf.clip_by_norm(x, self._max_norm) for name, x in gradients.items()}, rate)
+    def _clip_each_and_step(self, gradients: Params, rate: tf.Tensor, is_over: tf.Tensor | None) -> None:
+        self._step({name: tf.clip_by_norm(x, self._max_norm) for name, x in gradients.items()}, rate, is_over)
+
+    def _step(self, gradient: Params | tf.Tensor, rate: tf.Tensor, is_over: tf.Tensor | None) -> None:
+        if is_over is None:
+            self._trained.apply(gradient, rate)
+        else:  # A rate of 0 would not do, since the optimiser's state would still move.
+            tf.cond(is_over, lambda: None, lambda: self._trained.apply(gradient, rate))
 
     @functools.cached_property
     def _chunk(self) -> int:
@@ -206,17 +241,23 @@ class Learner:
 
     @functools.cached_property
     def _loop(self) -> Callable[..., Params]:
-        """One XLA program that steps on the first `count` minibatches of a chunk."""
+        """One XLA program that steps on the first `count` minibatches of a chunk, or until one is over the limit."""
         function = tf.function(self._update, autograph=False)
         update = function.get_concrete_function(self._specs(self._batch_size), tf.TensorSpec([]))
 
         def loop(batches: Params, rates: tf.Tensor, count: tf.Tensor) -> Params:
-            def body(k: tf.Tensor, _: Params) -> tuple[tf.Tensor, Params]:
-                return k + 1, update({name: batch[k] for name, batch in batches.items()}, rates[k])
+            def body(k: tf.Tensor, before: Params) -> tuple[tf.Tensor, Params]:
+                report = dict(update({name: batch[k] for name, batch in batches.items()}, rates[k]))
+                if self._limit:
+                    report[MINIBATCHES] += before[MINIBATCHES]
+                return k + 1, report
+
+            def goes_on(k: tf.Tensor, report: Params) -> tf.Tensor:
+                return (k < count) & (report[MINIBATCHES] == tf.cast(k, tf.float32)) if self._limit else k < count
 
             report = {name: tf.zeros(value.shape, value.dtype) for name, value in update.structured_outputs.items()}
             start = (tf.constant(0, tf.int64), report)
-            return tf.while_loop(lambda k, _: k < count, body, start, parallel_iterations=1)[1]
+            return tf.while_loop(goes_on, body, start, parallel_iterations=1)[1]
 
         specs = self._specs(self._chunk, self._batch_size), tf.TensorSpec([self._chunk]), tf.TensorSpec([], tf.int64)
         return fused(loop).get_concrete_function(*specs)

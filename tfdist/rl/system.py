@@ -1,5 +1,6 @@
 """The base classes of the trainers, which connect a system to its workers, its model and a user's environment."""
 
+import functools
 import posixpath
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -8,13 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.checkpoint import Checkpoint
-from tfdist.console import muted
+from tfdist.console import log, muted
 from tfdist.envs.wrappers import normalisation
 from tfdist.errors import UserError
 from tfdist.nn import seeding
 from tfdist.nn.layout import Arrays
 from tfdist.nn.network import Layer, with_substitutes
-from tfdist.rl import episodes, evaluation
+from tfdist.rl import episodes, evaluation, schedules
 from tfdist.rl.model import MASK_SIZES, Model, Trial
 from tfdist.settings import Sources
 from tfdist.training.session import Session
@@ -102,6 +103,20 @@ class GymnasiumSystem(ModelSystem[C]):
     def __init__(self, config: C) -> None:
         super().__init__(config)
         self.statistics: normalisation.Statistics = {}
+
+    def scheduled(self, step: int) -> dict[str, float]:
+        """Only the chief calls the functions. Send their values with each unit of work."""
+        remaining = max(0.0, 1 - step / max(self.last_step or 0, 1))
+        return {name: function(remaining) for name, function in self._schedules.items()}
+
+    @functools.cached_property
+    def _schedules(self) -> dict[str, Callable[[float], float]]:
+        return {name: schedules.find(name, function) for name, function in schedules.named_in(self.config).items()}
+
+    def check_start(self, start: Checkpoint) -> None:
+        super().check_start(start)
+        for name, value in self.scheduled(start.step).items():
+            log.info(f"{name} follows the function {schedules.named_in(self.config)[name]}, from {value:.3g}.")
 
     def take_in(self, session: Session, findings: Mapping[str, Any]) -> None:
         """Adds one worker's findings to the run's."""

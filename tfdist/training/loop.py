@@ -175,7 +175,7 @@ def _step_until_stopped(launch: Launch, session: Session, hooks: Sequence[Hook])
     while not session.should_stop or session.in_flight:
         for hook in hooks:
             hook.before_run(session)
-        report = session._with_infos(session.system.step(session))
+        report = session._completed(session.system.step(session))
         session.step += int(report.steps)
         session.env_steps += int(report.env_steps)
         if not launch.has_its_folder():

@@ -211,14 +211,15 @@ class Session:
             self._infos.append(counts["infos"])
         return unit.result()
 
-    def _with_infos(self, report: Report) -> Report:
-        """A step's report, with the tags of `--log_info` for the episodes that ended in it."""
+    def _completed(self, report: Report) -> Report:
+        """A step's report, with the values of the user's schedules, and `--log_info` of the episodes that ended."""
         infos, self._infos = self._infos, []
-        if not self.config.log_info:
+        scheduled = {f"train/{name}": value for name, value in self.system.scheduled(self.step).items()}
+        if not (scheduled or self.config.log_info):
             return report
         taken = [key for key in self.config.log_info if f"episode/{key}" in report.scalars]
         tagged = {f"episode/{key}": mean for key, mean in self._info_reader.means(infos, taken).items()}
-        return dataclasses.replace(report, scalars={**report.scalars, **tagged})
+        return dataclasses.replace(report, scalars={**scheduled, **report.scalars, **tagged})
 
     def note_choice(self, flag: str, value: str) -> None:
         """Shows what a flag has come to mean for this run, in TensorBoard's Text tab and in the closing summary."""

@@ -135,6 +135,10 @@ class System(abc.ABC, Generic[C]):
         """The learning rate at a global step, if it has a schedule. A resume with changed settings reports it."""
         return None
 
+    def scheduled(self, step: int) -> dict[str, float]:
+        """The values at a global step of the settings that the user gave as functions. They become tags `train/...`."""
+        return {}
+
     def hooks(self) -> Sequence[Hook]:
         """Hooks that run before the caller's. A `CheckpointSaverHook` among them replaces the default one."""
         return ()

@@ -87,7 +87,7 @@ class Unreal(GymnasiumSystem[UnrealConfig]):
         return self.config.max_time_step
 
     def scheduled_rate(self, step: int, state: Mapping[str, Any]) -> float:
-        return self.config.learning_rate(step)
+        return self.scheduled(step).get("learning_rate", self.config.learning_rate(step))
 
     def hooks(self) -> Sequence[Hook]:
         saver = CheckpointSaverHook(
@@ -99,7 +99,10 @@ class Unreal(GymnasiumSystem[UnrealConfig]):
 
     def step(self, session: Session) -> Report:
         def submit(*_: int) -> Future[Any]:
-            return session.submit("train", trains=[GROUP], step=session.step, statistics=self.statistics)
+            step = session.step
+            return session.submit(
+                "train", trains=[GROUP], step=step, statistics=self.statistics, scheduled=self.scheduled(step)
+            )
 
         longest = self.config.exchange_period * self.config.local_t_max
         result = self._budget.stream(session, submit, longest, self.last_step)

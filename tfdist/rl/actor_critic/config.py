@@ -8,6 +8,7 @@ from typing import Any, Self
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.limits import MAX_IMAGE_SIDE
+from tfdist.rl.schedules import ScheduleSettings, schedule_flag
 from tfdist.settings import flag, sticky
 from tfdist.training.config import Places, TrainingConfig, default_folder
 
@@ -18,7 +19,7 @@ _FIXED_BY_WEIGHTS = (
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ActorCriticConfig(EnvSettings, TrainingConfig):
+class ActorCriticConfig(EnvSettings, ScheduleSettings, TrainingConfig):
     """The environment, the network and the update. The plain fields are read from the environment.
 
     Attributes:
@@ -75,6 +76,7 @@ class ActorCriticConfig(EnvSettings, TrainingConfig):
     anneal: bool = flag(True, "Lower the learning rate linearly, to 0 at --total_steps.")
     max_grad_norm: float = flag(0.5, "Longer gradients are scaled down to this length.", above=0)
     value_weight: float = flag(0.5, "Weight of the value loss.", minimum=0)
+    entropy_weight_schedule: str = schedule_flag("the weight of the entropy bonus")
     gamma: float = flag(0.99, "Discount.", minimum=0, maximum=1)
     gae_lambda: float = flag(0.95, "Lambda of generalised advantage estimation.", minimum=0, maximum=1)
 
