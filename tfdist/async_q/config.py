@@ -10,6 +10,7 @@ from tfdist.cluster.config import LocalShape
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.limits import IMAGE_ENVIRONMENT_BYTES, MAX_ENVIRONMENTS, MAX_IMAGE_SIDE
+from tfdist.rl.schedules import ScheduleSettings
 from tfdist.settings import Sources, flag
 from tfdist.training.config import Places, TrainingConfig
 
@@ -21,7 +22,7 @@ _ONLY_ON_ATARI = "Outside Atari, and with --noclip_rewards, the default is no bo
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AsyncQConfig(EnvSettings, TrainingConfig):
+class AsyncQConfig(EnvSettings, ScheduleSettings, TrainingConfig):
     """Trains asynchronous Q-learning or Sarsa, or plays what it has learnt.
 
     Attributes:

@@ -25,7 +25,8 @@ _EXPLORING_SHARE = 5  # Exploration falls over at most the first fifth of a budg
 _TARGET_COPIES = 200
 _MOST_ACTORS = 64
 _LARGEST_RATE = 0.004
-_OF_RMSPROP = {"learning_rate", "decay", "epsilon", "momentum"}  # Whoever set one of these meant it for RMSProp.
+# Whoever set one of these meant it for RMSProp.
+_OF_RMSPROP = {"learning_rate", "learning_rate_schedule", "decay", "epsilon", "momentum"}
 
 
 def for_environment(

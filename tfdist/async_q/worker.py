@@ -106,7 +106,13 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         self._reporter = Reporter(config.actors, config.corrected)
         self._warm_up()
 
-    def learn(self, step: int, steps: int, statistics: normalisation.Statistics | None = None) -> dict[str, Any]:
+    def learn(
+        self,
+        step: int,
+        steps: int,
+        statistics: normalisation.Statistics | None = None,
+        scheduled: dict[str, float] | None = None,
+    ) -> dict[str, Any]:
         """Learns from rollouts until it has taken `steps`, with the schedules starting at the global `step`."""
         self._learner.refresh()
         self._envs.begin_unit(statistics)
@@ -115,6 +121,7 @@ class AsyncQWorker(Worker[AsyncQConfig]):
             now = step + tally.steps
             exploration = exploration_at(now, config.ep_start, self._floors, config.learn_start, config.ep_end_t)
             learning_rate = learning_rate_at(now, config.learning_rate, config.max_step)
+            learning_rate = (scheduled or {}).get("learning_rate", learning_rate)
             rollout = self._collect(exploration)
             batches = self._batches(rollout, self._targets(rollout))
             loss, mean_q = np.mean([self._learner.update(batch, learning_rate) for batch in batches], axis=0).tolist()

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.limits import MAX_ENVIRONMENTS
+from tfdist.rl.schedules import ScheduleSettings, schedule_flag
 from tfdist.settings import ReadingSettings, Sources, arguments, flag
 from tfdist.training.config import Places, TrainingConfig, default_folder
 
@@ -86,7 +87,7 @@ class AgentSettings(EnvSettings):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class UnrealConfig(AgentSettings, TrainingConfig):
+class UnrealConfig(AgentSettings, ScheduleSettings, TrainingConfig):
     """The trainer's settings. Steps are agent steps, counted over all actors."""
 
     parallel_size: int = flag(
@@ -117,6 +118,7 @@ class UnrealConfig(AgentSettings, TrainingConfig):
     )
     gamma_pc: float = flag(0.9, "The discount of pixel control.", minimum=0, maximum=1)
     entropy_beta: float = flag(0.001, "The weight of the policy's entropy.", minimum=0)
+    entropy_weight_schedule: str = schedule_flag("that weight, in place of --entropy_beta and --final_entropy_beta")
     final_entropy_beta: float | None = flag(
         None, "Move that weight to this one, geometrically, by --max_time_step. By default it stays.", above=0
     )

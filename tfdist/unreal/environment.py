@@ -75,7 +75,8 @@ def make_hosted_environment(settings: AgentSettings) -> gymnasium.Env:
     name = env_id(settings)
     if settings.env_type == "lab" or not is_atari(name) or settings.env_wrappers or find_spec(name).additional_wrappers:
         return make_environment(settings)
-    return HostedEnv(name, f"{__name__}:_make_in_child", settings, find_spec(name))
+    agents = AgentSettings.from_dict(settings.as_dict())  # A trainer's may hold a schedule, which cannot be pickled.
+    return HostedEnv(name, f"{__name__}:_make_in_child", agents, find_spec(name))
 
 
 def _make_in_child(settings: AgentSettings, spec: EnvSpec) -> gymnasium.Env:

@@ -38,6 +38,7 @@ class UnrealWorker(Worker[UnrealConfig]):
         self._round_size = min(share, config.exchange_period)
         self._rngs = context.rng.spawn(share)
         self._first_rows_steps = 0
+        self._scheduled: dict[str, float] = {}  # The values of the user's schedules, which replace the built-in ones.
 
         make = make_hosted_environment if config.num_workers == 0 and context.count > 1 else make_environment
         seeds = [int(rng.integers(2**31)) for rng in self._rngs]
@@ -57,7 +58,9 @@ class UnrealWorker(Worker[UnrealConfig]):
         empty = Rollout(np.zeros(1, OBSERVATION))
         self._learner.apply(self._gradients(0, empty, np.zeros(STATE_SIZE, np.float32), step=0), rate=0.0)
 
-    def train(self, step: int, statistics: normalisation.Statistics | None = None) -> dict[str, Any]:
+    def train(
+        self, step: int, statistics: normalisation.Statistics | None = None, scheduled: dict[str, float] | None = None
+    ) -> dict[str, Any]:
         """Makes `exchange_period` updates from the global step `step`, or goes on filling the replays.
 
         Returns:
@@ -67,6 +70,7 @@ class UnrealWorker(Worker[UnrealConfig]):
         """
         self._envs.begin_unit(statistics)
         self._predictor.refresh()
+        self._scheduled = scheduled or {}
         result: dict[str, Any] = {"steps": 0, "updates": [], "episodes": [], "probes": [], "filled": 0}
         dropped = sum(replay.dropped for replay in self._replays)
         if any(replay.room for replay in self._replays):
@@ -111,7 +115,7 @@ class UnrealWorker(Worker[UnrealConfig]):
             # The schedules assume that every other worker has come as far in its unit as this one.
             now = step + result["steps"] * self.context.count
             gradients = self._gradients(row, rollout, trajectory.states[0, n], now)
-            updates.append((gradients, self.config.learning_rate(now)))
+            updates.append((gradients, self._scheduled.get("learning_rate", self.config.learning_rate(now))))
             result["steps"] += rollout.length
             if rollout.ended:
                 result["episodes"] += [(result["steps"], *episode) for episode in self._collector.reset([row])]
@@ -132,7 +136,8 @@ class UnrealWorker(Worker[UnrealConfig]):
             replay.segment(rng, steps, pixel_changes=False, corrected=corrected) if config.use_value_replay else None,
             replay.reward_sample(rng, corrected=corrected) if config.use_reward_prediction else None,
         )
-        return self._learner.gradients(UnrealLoss.inputs(batch, config.discount(step), config.entropy_weight(step)))
+        entropy_weight = self._scheduled.get("entropy_weight", config.entropy_weight(step))
+        return self._learner.gradients(UnrealLoss.inputs(batch, config.discount(step), entropy_weight))
 
     def _probes(self, trajectory: Trajectory, n: int, length: int) -> list[tuple[int, np.ndarray, float]]:
         before, outputs = self._first_rows_steps, trajectory.outputs

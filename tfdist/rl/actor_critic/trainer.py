@@ -20,6 +20,7 @@ from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.torso import SideEffects
+from tfdist.rl import schedules
 from tfdist.rl.actor_critic import environment, moments
 from tfdist.rl.actor_critic.config import ActorCriticConfig
 from tfdist.rl.actor_critic.environment import MASKS
@@ -78,7 +79,9 @@ class ActorCriticSystem(GymnasiumSystem[C]):
 
     @classmethod
     def new_worker(cls, config: C, context: WorkerContext) -> "ActorCriticWorker[C]":
-        return cls.worker_class(config, context, cls(config))
+        # The loss is traced once, so it must find a variable for each setting that follows a schedule.
+        variables = {name: tf.Variable(float(getattr(config, name))) for name in schedules.named_in(config)}
+        return cls.worker_class(config, context, cls(config.replace(**variables)))
 
     @classmethod
     @abc.abstractmethod
@@ -130,7 +133,8 @@ class ActorCriticSystem(GymnasiumSystem[C]):
     def scheduled_rate(self, step: int, state: Mapping[str, Any]) -> float:
         config = self.config
         left = max(config.total_steps - step, 0)
-        return config.learning_rate * (left / max(config.total_steps, 1) if config.anneal else 1)
+        rate = config.learning_rate * (left / max(config.total_steps, 1) if config.anneal else 1)
+        return self.scheduled(step).get("learning_rate", rate)
 
 
 class ActorCriticWorker(Worker[C]):
@@ -200,6 +204,11 @@ class ActorCriticWorker(Worker[C]):
         if self.config.lstm_size:
             types[STARTS] = np.dtype((np.float32, (1,)))
         return {name: np.zeros(rows, dtype) for name, dtype in types.items()}
+
+    def follow_schedules(self, scheduled: Mapping[str, float] | None) -> None:
+        """Gives the loss the values of `System.scheduled`, which come with a unit of work."""
+        for name, value in (scheduled or {}).items():
+            getattr(self.system.config, name).assign(value, read_value=False)
 
     def follow_moments(self, rollout: Mapping[str, SampleMoments], seen: int) -> None:
         """Moves the running moments, which have `seen` that many of this run's steps, towards a rollout's."""
