@@ -15,6 +15,8 @@ EXTRAS = {
     "display": ["matplotlib>=3.8", "pygame-ce>=2.4"],
     "minigrid": ["minigrid>=3"],
     "vizdoom": ["vizdoom>=1.3"],
+    "pettingzoo": ["pettingzoo>=1.25"],
+    "envpool": ["envpool>=1.2"],  # With its assets it takes 700 MB, so the tests that need it skip without it.
     "sc2": ["pysc2>=4.0"],
 }
 TEST = [
@@ -22,6 +24,7 @@ TEST = [
     "build",
     "hypothesis>=6.100",
     "ipykernel>=6.29",
+    "mpe2>=1.2",
     "nbclient>=0.10",
     "onnxruntime",
     "pytest>=8",
@@ -31,6 +34,7 @@ TEST = [
     "tf2onnx>=1.17",
     *EXTRAS["video"],
     *EXTRAS["plot"],
+    *EXTRAS["pettingzoo"],
 ]
 
 setup(

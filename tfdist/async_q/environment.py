@@ -10,11 +10,7 @@ from tfdist.envs.preprocessing import parts, steps
 from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.envs.preprocessing.wrapper import preprocess, with_preprocessing
 from tfdist.envs.wrappers.game_rules import GameRules, numbered_actions
-from tfdist.rl.collector import Collector, Decision, PolicyInput
-from tfdist.rl.distributions import sample
-from tfdist.rl.environments import EnvList
-
-_BACKGROUND_STEPS = 300
+from tfdist.errors import UserError
 
 
 def make_environment(config: AsyncQConfig, *, training: bool, render_mode: str | None = None) -> gymnasium.Env:
@@ -53,6 +49,8 @@ class ActorMaker:
     """Builds a worker's environments for training, one at each call. With `--display`, the first has a window."""
 
     def __init__(self, config: AsyncQConfig) -> None:
+        if config.display and config.vectorization_mode == "async":
+            raise UserError("--display shows an environment of the worker's own process: use --vectorization_mode=sync")
         self._config, self._render_mode = config, "human" if config.display else None
 
     def __call__(self) -> gymnasium.Env:
@@ -71,25 +69,12 @@ def fit_to_environment(config: AsyncQConfig, env: gymnasium.Env) -> AsyncQConfig
     )
 
 
-def measure_background(config: AsyncQConfig) -> np.ndarray:
-    """The median state under random play, which shows what seldom changes (Bellemare et al. 2013, arXiv 1207.4708)."""
-    rng = np.random.default_rng(config.seed)
-    with make_environment(config, training=False) as env:
-        actions = env.get_wrapper_attr("action_space").n
-
-        def at_random(seen: PolicyInput) -> Decision:
-            return Decision(rng.integers(actions, size=1) if seen.masks is None else sample(seen.masks, rng.random(1)))
-
-        trajectory = Collector(EnvList([env], [config.seed]), at_random).collect(_BACKGROUND_STEPS)
-    return np.median(trajectory.observations[::5, 0], axis=0).round().astype(np.float32)
-
-
 def _shows_the_screen(config: AsyncQConfig) -> bool:
     """Whether this is an Atari game that observes its colour screen, with no wrapper that could change that."""
     spec = find_spec(config.env_name)
     wrapped = config.atari_protocol or config.env_wrappers or spec.additional_wrappers
     in_colour = "obs_type" not in config.env_arguments() and spec.kwargs.get("obs_type", "rgb") == "rgb"
-    return is_atari(config.env_name) and in_colour and not wrapped
+    return is_atari(config.env_name) and in_colour and not (wrapped or config.uses_vector_entry_point)
 
 
 def _grey_frames(part: parts.Part, config: AsyncQConfig) -> Preprocessing:

@@ -1,5 +1,8 @@
 """A worker of the Q family: it collects a rollout, computes its targets, and updates its copy of the weights."""
 
+import contextlib
+import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -8,7 +11,7 @@ import tensorflow as tf
 
 from tfdist.async_q import losses
 from tfdist.async_q.config import AsyncQConfig
-from tfdist.async_q.environment import ActorMaker
+from tfdist.async_q.environment import ActorMaker, make_environment
 from tfdist.async_q.legacy.console import Reporter, Tally
 from tfdist.async_q.network import QNetwork, from_target, make_network
 from tfdist.cluster.replica import Replica
@@ -17,12 +20,14 @@ from tfdist.envs.wrappers import normalisation
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.torso import SideEffects
+from tfdist.rl import gaps
 from tfdist.rl.collector import Collector, Decision, PolicyInput, Trajectory
-from tfdist.rl.distributions import epsilon_greedy, greedy
+from tfdist.rl.distributions import epsilon_greedy, greedy, sample
 from tfdist.rl.learner import Learner, shuffled_batches
 from tfdist.rl.worker_envs import make_worker_envs
 
 ONLINE, TARGET, UNTRAINED = "online", "target", "untrained"
+_BACKGROUND_STEPS = 300
 
 
 def exploration_at(step: int, start: float, floors: np.ndarray, delay: int, duration: int) -> np.ndarray:
@@ -37,6 +42,22 @@ def exploration_at(step: int, start: float, floors: np.ndarray, delay: int, dura
 def learning_rate_at(step: int, start: float, last_step: int) -> float:
     """The learning rate falls linearly from `start`, and reaches 0 just after `last_step`."""
     return start * max(0, last_step - step + 1) / max(1, last_step)
+
+
+def measure_background(config: AsyncQConfig) -> np.ndarray:
+    """The median state under random play, which shows what seldom changes (Bellemare et al. 2013, arXiv 1207.4708)."""
+    rng, actions = np.random.default_rng(config.seed), config.num_actions or 1
+
+    def at_random(seen: PolicyInput) -> Decision:
+        rows = len(seen.rows)
+        return Decision(
+            rng.integers(actions, size=rows) if seen.masks is None else sample(seen.masks, rng.random(rows))
+        )
+
+    make = functools.partial(make_environment, config, training=False)
+    with contextlib.closing(make_worker_envs(config, make, 1, lambda _: config.seed)) as envs:
+        trajectory = Collector(envs, at_random).collect(_BACKGROUND_STEPS)
+    return np.median(trajectory.observations[::5, 0], axis=0).round().astype(np.float32)
 
 
 class QLearner:
@@ -61,7 +82,7 @@ class QLearner:
             return online.snapshot() | (untrained.snapshot() if untrained else {})
 
         def loss(params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
-            q_tm1 = network(params, batch["observations"], effects)
+            batch, q_tm1 = gaps.closed(batch, network(params, batch["observations"], effects))
             error = losses.q_loss(q_tm1, batch["actions"], batch["targets"])
             return error, {"loss": error + effects.penalty, "q": tf.reduce_mean(q_tm1)}
 
@@ -101,6 +122,11 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         self._floors = self._exploration = context.rng.choice(floors, config.actors)
         envs = make_worker_envs(config, ActorMaker(config), config.actors, lambda _: int(context.rng.integers(2**31)))
         self._envs = context.closing(envs)
+        if len(envs) != config.actors:  # The simulator fixes its rows. Each of them takes the steps of one actor.
+            self._floors = self._exploration = context.rng.choice(floors, len(envs))
+            steps = config.rollout_size // config.actors
+            size = config.minibatch_size if config.updates_per_rollout > 1 else None
+            self.config = config = config.replace(num_actors=len(envs), rollout_steps=steps, minibatch_size=size)
         self._collector = Collector(self._envs, self._policy)
         self._sarsa_actions: np.ndarray | None = None  # Sarsa's targets choose the next rollout's first actions.
         self._reporter = Reporter(config.actors, config.corrected)
@@ -113,11 +139,11 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         statistics: normalisation.Statistics | None = None,
         scheduled: dict[str, float] | None = None,
     ) -> dict[str, Any]:
-        """Learns from rollouts until it has taken `steps`, with the schedules starting at the global `step`."""
+        """Learns from rollouts that hold `steps` steps in all, with the schedules starting at the global `step`."""
         self._learner.refresh()
         self._envs.begin_unit(statistics)
         config, tally, episodes = self.config, Tally(), []
-        while tally.steps < steps:
+        for _ in range(math.ceil(steps / config.rollout_size)):
             now = step + tally.steps
             exploration = exploration_at(now, config.ep_start, self._floors, config.learn_start, config.ep_end_t)
             learning_rate = learning_rate_at(now, config.learning_rate, config.max_step)
@@ -166,6 +192,8 @@ class AsyncQWorker(Worker[AsyncQConfig]):
 
     def _batches(self, rollout: Trajectory, targets: np.ndarray) -> Iterator[Arrays]:
         samples = {"actions": rollout.actions.astype(np.int32).ravel(), "targets": targets.astype(np.float32).ravel()}
+        if self._envs.has_gaps:
+            samples[gaps.VALID] = rollout.valid.ravel()
         if self.config.reuses_acting:  # The learner has the observations, from acting.
             yield samples
             return
@@ -182,6 +210,8 @@ class AsyncQWorker(Worker[AsyncQConfig]):
         states, zeros = np.resize(states, (config.update_size, *states.shape[1:])), np.zeros(config.update_size)
         learner.target_q(states)
         batch = {"actions": zeros.astype(np.int32), "targets": zeros.astype(np.float32)}
+        if self._envs.has_gaps:
+            batch[gaps.VALID] = zeros == 0
         learner.update(batch if config.reuses_acting else batch | {"observations": states}, learning_rate=0)
 
 

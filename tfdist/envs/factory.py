@@ -16,6 +16,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 import tfdist.envs.registration  # noqa: F401  A task that the command spawns has not registered them yet.
+from tfdist.envs.batches.makers import is_environment_class, make_env_or_row
+from tfdist.envs.batches.rows import RowRequest, current_request, simulator_of
 from tfdist.envs.games import atari
 from tfdist.envs.games.doom import DoomEndings
 from tfdist.envs.settings import EnvSettings
@@ -33,6 +35,7 @@ from tfdist.settings import suggest
 _OLD_BREAKOUT_ACTIONS = (0, 1, 3, 4, 11, 12)
 _JOYSTICK_ACTIONS = 18
 _PLAIN = EnvSettings()
+_ENVPOOL = "envpool"
 
 
 def make_env(
@@ -46,6 +49,8 @@ def make_env(
     pool_frames: bool = True,
 ) -> gymnasium.Env:
     """The environment with its user's arguments and wrappers, and with tfdist's checks around them.
+
+    Of a `VectorEnv` or a PettingZoo game it gives one row: see `batches.rows`.
 
     Args:
         env_id: A Gymnasium id, one of gym's Atari ids as they were in 2017, `module:Id` to import the module that
@@ -63,14 +68,16 @@ def make_env(
     """
     spec, name = (find_spec(env_id), env_id) if isinstance(env_id, str) else (env_id, env_id.id)
     require_trust("env_kwargs", settings.env_kwargs)
+    if spec.entry_point is None or settings.uses_vector_entry_point:
+        spec = _as_batch(spec, name, settings)
     wrappers = [find_callable("env_wrappers", wrapper) for wrapper in settings.env_wrappers]
     arguments = {**(defaults or {}), **settings.env_arguments()}
     if frame_size := frame_size or (atari.FRAME_SIZE if settings.atari_protocol else None):
         skip, arguments = atari.frame_by_frame(spec, arguments) if pool_frames else (1, {"obs_type": "ram"} | arguments)
     joystick = None if wrappers else num_actions  # A wrapper may change the number of actions.
     with _blaming(f"{name} refuses --env_kwargs={settings.env_kwargs}", bool(settings.env_kwargs)):
-        if render_mode:
-            with _build(spec, joystick, arguments) as env:
+        if render_mode and current_request().simulator is None:
+            with RowRequest().in_force(), _build(spec, joystick, arguments) as env:
                 modes = env.metadata.get("render_modes", ())
             if render_mode in modes or "rgb_array" in modes:  # Gymnasium can show those arrays in a window.
                 arguments["render_mode"] = render_mode
@@ -78,6 +85,7 @@ def make_env(
                 raise UserError(f"{name} draws no images, so there is nothing to show")
         env = _build(spec, joystick, arguments)
     with closing_on_error(env):
+        _require_mode(env, name, settings)
         env = atari.StandardFrames(env, skip, frame_size, settings.noop_max) if frame_size else env
         for wrapper_name, wrapper in zip(settings.env_wrappers, wrappers, strict=True):
             with _blaming(f"--env_wrappers: {wrapper_name} cannot wrap {name}"), watchdog.timed("constructor"):
@@ -125,14 +133,17 @@ def find_spec(env_id: str) -> EnvSpec:
     if maker := live.find(env_id):
         return _spec_of(env_id, maker, takes_arguments=True)
     module, _, name = env_id.rpartition(":")
+    if module == _ENVPOOL:
+        return _envpool_spec(name)
     if module:
         require_trust("env_name", env_id)
         look_in_current_folder(module)
         _import(module, f"It should register {name}. Every machine needs it in the current folder or on PYTHONPATH.")
         if name not in gymnasium.registry and callable(maker := getattr(sys.modules[module], name, None)):
-            # Only an environment's class is given arguments. A checkpoint stores both the name and the arguments, and
-            # could otherwise call any function, such as `os.system`, with any values.
-            return _spec_of(env_id, maker, isinstance(maker, type) and issubclass(maker, gymnasium.Env))
+            # Only an environment's class is given arguments, and what PettingZoo's games call their constructor. A
+            # checkpoint stores both the name and the arguments, and could otherwise call any function, such as
+            # `os.system`, with any values.
+            return _spec_of(env_id, maker, is_environment_class(maker) or name == "parallel_env")
         if name not in gymnasium.registry and module == live.MAIN:
             raise live.missing("env_name", env_id)
     elif name.startswith("Vizdoom"):
@@ -154,17 +165,69 @@ def find_spec(env_id: str) -> EnvSpec:
 def _spec_of(env_id: str, maker: Callable[..., Any], takes_arguments: bool) -> EnvSpec:
     """A spec for a class or a function that makes an environment, and has not been registered."""
 
-    def make(**arguments: Any) -> gymnasium.Env:
+    def make(**arguments: Any) -> Any:
         parameters = inspect.signature(maker).parameters
         if "render_mode" not in parameters and not any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
             arguments.pop("render_mode", None)
         if arguments.keys() - {"render_mode"} and not takes_arguments:
-            raise UserError(f"--env_kwargs is for an id or a gymnasium.Env class, and {env_id} is a function")
-        if not isinstance(env := maker(**arguments), gymnasium.Env):
-            raise UserError(f"{env_id} must give a gymnasium.Env, and gave {env!r}")
-        return env
+            raise UserError(f"--env_kwargs is for an id or an environment's class, and {env_id} is a function")
+        return make_env_or_row(maker, arguments, env_id)
 
-    return EnvSpec(re.sub(r"\W", "_", env_id.rpartition(":")[2]), make)
+    return EnvSpec(re.sub(r"\W", "_", env_id.rpartition(":")[2]), make, vector_entry_point=make)
+
+
+class _BatchSpec(EnvSpec):
+    """Its entry point gives a row of a batch, and is called with all the arguments, `max_episode_steps` included."""
+
+
+def _batch_spec(name: str, maker: Callable[..., Any]) -> EnvSpec:
+    return _BatchSpec(re.sub(r"\W", "_", name), lambda **arguments: make_env_or_row(maker, arguments, name))
+
+
+def _as_batch(spec: EnvSpec, name: str, settings: EnvSettings) -> EnvSpec:
+    """The spec of the id's own `VectorEnv`."""
+    if isinstance(spec, _BatchSpec) or spec.vector_entry_point is spec.entry_point:
+        return spec
+    if spec.vector_entry_point is None or spec.additional_wrappers:
+        raise UserError(f"{name} has registered no vector_entry_point: use --vectorization_mode=sync or async")
+    if settings.atari_protocol:
+        raise UserError(
+            "--atari_protocol makes its own frames, and so would the game's VectorEnv. Use --vectorization_mode=sync "
+            "or async, or give --noatari_protocol --clip_rewards --episodic_life."
+        )
+    # ale-py's batch would otherwise clip the rewards, and with them the scores.
+    defaults: dict[str, Any] = {"reward_clipping": False} if spec.entry_point == atari.ENTRY_POINT else {}
+
+    def make(num_envs: int, **arguments: Any) -> Any:
+        return gymnasium.make_vec(spec, num_envs, "vector_entry_point", **defaults | arguments)
+
+    return _batch_spec(name, make)
+
+
+def _envpool_spec(task: str) -> EnvSpec:
+    _import(_ENVPOOL, 'Install it: pip install ".[envpool]" in the tfdist folder.')
+    envpool = sys.modules[_ENVPOOL]
+    if task not in (tasks := envpool.list_all_envs()):
+        raise UserError(f"EnvPool has no environment {task!r}.{suggest(task, tasks)}")
+
+    def make(num_envs: int, seed: int, **arguments: Any) -> Any:
+        return envpool.make_gymnasium(task, num_envs=num_envs, seed=seed, **arguments)
+
+    return _batch_spec(f"{_ENVPOOL}:{task}", make)
+
+
+def _require_mode(env: gymnasium.Env, name: str, settings: EnvSettings) -> None:
+    """Whether a function gives a batch is only known once it has been called."""
+    is_batch, mode = simulator_of(env) is not None, settings.vectorization_mode
+    if settings.env_threads and (is_batch or mode == "async"):
+        raise UserError(
+            f"the rows of {name} step together, and --env_threads is for single environments. Give --env_threads=0, "
+            "and more --num_workers if its steps wait."
+        )
+    if mode == "async" and is_batch:
+        raise UserError(f"{name} is a batch already, and --vectorization_mode=async is for single environments")
+    if mode == "vector_entry_point" and not is_batch:
+        raise UserError(f"{name} gives a single environment: use --vectorization_mode=sync or async")
 
 
 def _import(module: str, advice: str) -> None:
@@ -217,6 +280,8 @@ def _make(spec: EnvSpec, arguments: dict[str, Any]) -> gymnasium.Env:
     # left out, since `Checked` and `TrackedEnv` do their work.
     try:
         with watchdog.timed("constructor"):
+            if isinstance(spec, _BatchSpec) and callable(spec.entry_point):
+                return spec.entry_point(**arguments)
             return gymnasium.make(dataclasses.replace(spec, disable_env_checker=True, order_enforce=False), **arguments)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
         raise UserError(f"{spec.id} cannot be built: {error}") from error

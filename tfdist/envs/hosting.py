@@ -33,7 +33,7 @@ class HostedEnv(gymnasium.Env):
             builder: The `module:function` that gives it, as a context manager. Only the child imports that.
             *arguments: For the function.
         """
-        self._name = name
+        self._name, self._is_calling = name, False
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts until `close`)
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -67,11 +67,19 @@ class HostedEnv(gymnasium.Env):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._child.wait(_CLOSING_SECONDS)
 
+    def start_call(self, name: str, *arguments: object, **keywords: object) -> None:
+        """Lets the child begin a call, whose result the same method of this object then waits for."""
+        self._is_calling = True
+        with contextlib.suppress(OSError):  # Waiting for the result finds that the child has ended.
+            self._connection.send((name, arguments, keywords))
+
     def _call(self, name: str, *arguments: object, **keywords: object) -> Any:
         """Calls a method in the child. If that fails or the child dies, the error quotes the child's last output."""
         with watchdog.timed(name if name in ("reset", "step") else "constructor"):
+            if not self._is_calling:
+                self.start_call(name, *arguments, **keywords)
+            self._is_calling = False
             try:
-                self._connection.send((name, arguments, keywords))
                 error, value = self._connection.recv()
             except (EOFError, OSError):
                 error = RuntimeError("its process has ended")

@@ -46,6 +46,13 @@ class EnvSettings(Settings):
         minimum=0,
         maximum=MAX_ENV_THREADS,
     )
+    vectorization_mode: str = flag(
+        "sync",
+        "How a worker steps its environments. sync: one after another. async: at once, each in a process of its own. "
+        "vector_entry_point: as one batch, by the VectorEnv that the id has registered.",
+        choices=("sync", "async", "vector_entry_point"),
+        sticky=True,
+    )
     atari_protocol: bool = flag(
         False,
         "Play an Atari game as published results do: no-op starts, each action held for 4 frames, the last two "
@@ -87,6 +94,11 @@ class EnvSettings(Settings):
     def alters_env(self) -> bool:
         """Whether the environment is other than its id says, so that no shortcut may stand in for it."""
         return bool(self.env_kwargs or self.env_wrappers or self.atari_protocol or self.clip_rewards)
+
+    @property
+    def uses_vector_entry_point(self) -> bool:
+        """Whether the id's `VectorEnv` is played, which for an Atari game has its own frames and no emulator to ask."""
+        return self.vectorization_mode == "vector_entry_point"
 
     def env_arguments(self, name: str = "env_kwargs") -> dict[str, Any]:
         """`--env_kwargs`, or the other flag of that form, parsed."""

@@ -50,12 +50,15 @@ class StepResult(NamedTuple):
         scores: The game's own rewards, where a wrapper has clipped or shaped `rewards`.
         terminated: The episode is over, and nothing follows.
         truncated: The episode was cut off, and the task would have gone on.
+        valid: False for a row that was empty, as one is while a batched simulator resets it. Such a row is `terminated`
+            with a reward of 0, and nothing is learnt from it. None if no row is ever empty.
     """
 
     rewards: np.ndarray
     scores: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
+    valid: np.ndarray | None = None
 
 
 class BatchedEnv(abc.ABC):
@@ -105,7 +108,14 @@ class IndependentEnvs(BatchedEnv):
 
 
 class WorkerEnvs(BatchedEnv):
-    """A worker's batched environment. It builds and closes its own simulators, and reports what playing reveals."""
+    """A worker's batched environment. It builds and closes its own simulators, and reports what playing reveals.
+
+    Attributes:
+        in_lockstep: Whether every step must be for all rows, and no row can be reset before its episode's end.
+        has_gaps: Whether a step may be not `valid`.
+    """
+
+    in_lockstep = has_gaps = False
 
     def rows_for(self, count: int) -> int:
         """How many rows have to be stepped by a worker that wants `count`. Some simulators fix their number of rows."""
@@ -142,12 +152,17 @@ class TrackedEnv:
         length: The actions taken in that game.
     """
 
-    def __init__(self, env: gymnasium.Env, seed: int) -> None:
-        self.env = env
+    def __init__(self, env: gymnasium.Env, seed: int | None) -> None:
+        """Without a seed, the caller must `start` it."""
+        self.env, self.masks = env, Reader(env)
+        if seed is not None:
+            self.start(seed)
+
+    def start(self, seed: int | None) -> None:
+        """Begins a new game, whatever came before."""
         self.score, self.length = 0.0, 0
         self.terminated = self.is_over = False
-        self.masks = Reader(env)
-        self.observation, self.info = env.reset(seed=seed)
+        self.observation, self.info = self.env.reset(seed=seed)
         self.allowed = self.masks.read(self.info)
 
     def step(self, action: Any) -> tuple[Any, bool, bool]:
@@ -201,8 +216,8 @@ class EnvList(BatchedEnv):
         for env, seed in zip(envs, seeds, strict=True):
             self.add(env, int(seed))
 
-    def add(self, env: gymnasium.Env, seed: int) -> TrackedEnv:
-        """Appends a row, and resets it with the seed."""
+    def add(self, env: gymnasium.Env, seed: int | None) -> TrackedEnv:
+        """Appends a row, and resets it with the seed if there is one."""
         # These are kept here because every wrapper adds to the time that it takes to look them up.
         self._shape, self._dtype = env.observation_space.shape or (), env.observation_space.dtype
         self._action_space = env.action_space
@@ -228,10 +243,13 @@ class EnvList(BatchedEnv):
             raise UserError(f"{self[0].env.get_wrapper_attr('env_name')} gave an observation that is NaN or infinite")
         return observations, stack_masks(masks)
 
+    def commands(self, actions: np.ndarray) -> Any:
+        """The actions as the environments take them: a single choice as a plain int, any other in its space's type."""
+        space = self._action_space
+        return actions.tolist() if isinstance(space, gymnasium.spaces.Discrete) else actions.astype(space.dtype)
+
     def step(self, actions: np.ndarray, rows: np.ndarray) -> StepResult:
-        # A single choice goes as a plain int, and any other action in its space's own type.
-        space, count = self._action_space, len(rows)
-        commands = actions.tolist() if isinstance(space, gymnasium.spaces.Discrete) else actions.astype(space.dtype)
+        commands, count = self.commands(actions), len(rows)
         rewards, scores = np.zeros(count), np.zeros(count)
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
         for n, index in enumerate(rows.tolist()):

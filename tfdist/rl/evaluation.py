@@ -1,6 +1,7 @@
 """Plays a trained policy, and sums up the episodes in the same way for every system."""
 
-from collections.abc import Callable, Iterator, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -10,13 +11,15 @@ from tqdm import tqdm
 
 from tfdist.console import log, shows_progress
 from tfdist.envs import last_infos
+from tfdist.envs.batches.rows import simulator_of
 from tfdist.envs.preprocessing.wrapper import describe_reading
 from tfdist.envs.wrappers import normalisation
 from tfdist.envs.wrappers.game_rules import SAME_GAME
 from tfdist.errors import UserError
 from tfdist.rl import episodes
 from tfdist.rl.collector import Collector, Policy
-from tfdist.rl.environments import EnvList
+from tfdist.rl.environments import EnvList, Episode, StepResult
+from tfdist.rl.lockstep import Make, WrappedRows, other_rows
 from tfdist.rl.model import Trial
 
 # Evaluations in training have seeds of their own, so that the best checkpoint is not chosen on the very episodes that
@@ -36,6 +39,7 @@ def play_episodes(
     max_steps: int,
     statistics: normalisation.Statistics | None = None,
     state_size: int = 0,
+    make: Make | None = None,
 ) -> Iterator[tuple[float, int, bool, float]]:
     """Yields each game's score, its length, whether it was cut off, and its success or NaN. Then closes `env`.
 
@@ -46,12 +50,20 @@ def play_episodes(
         max_steps: Where a game is cut off, unless the trial says otherwise.
         statistics: The run's, for its normalising wrappers.
         state_size: The size of the policy's memory.
+        make: What has made `env`. If that is the first row of a batch, this makes the others.
     """
     with env:
         if trial.difficulty is not None:
             raise UserError("""--difficulty is for Thought-SC2's runs; here write --env_kwargs='{"difficulty": 2}'""")
         log.info(describe_reading(env))
         normalisation.freeze(env, statistics or {})
+        if make and (simulator := simulator_of(env)) is not None and len(simulator) > 1:
+            with contextlib.ExitStack() as opened:
+                others = other_rows(simulator, make, opened)
+                for other in others:
+                    normalisation.freeze(other, statistics or {})
+                yield from _play_rounds(_Round([env, *others], trial.record), policy, trial, max_steps, state_size)
+            return
         envs = EnvList([_Recorded(env, trial.record) if trial.record else env], [trial.seed])
         player, game, limit = Collector(envs, policy, state_size), envs[0], trial.max_steps or max_steps
         hidden = None if shows_progress() else True  # With None, tqdm shows its bar only on a terminal.
@@ -70,6 +82,51 @@ def play_episodes(
             score, length, success = last = ended or game.episode
             last_infos.record(last_infos.EVALUATION, last.info)
             yield score, length, not ended, success
+
+
+def _play_rounds(
+    rows: "_Round", policy: Policy, trial: Trial, max_steps: int, state_size: int
+) -> Iterator[tuple[float, int, bool, float]]:
+    """`play_episodes` for a batch. Each round resets it whole, and counts the first episode of as many rows as needed.
+
+    Counting whichever episodes end first would favour the short ones. In a game with several agents a round is one
+    game, and counts the episodes of all its agents.
+    """
+    wanted, limit = trial.episodes or DEFAULT_EPISODES, trial.max_steps or max_steps
+    at_once = 1 if rows.simulator.is_game else len(rows)
+    for done in tqdm(range(0, wanted, at_once), "rounds", leave=False, disable=None if shows_progress() else True):
+        rows.restart(None if done else trial.seed)
+        rows.counted = np.arange(len(rows)) < (len(rows) if rows.simulator.is_game else wanted - done)
+        player, ended = Collector(rows, policy, state_size), []
+        for _ in range(limit):
+            ended += [(episode, False) for episode in player.collect(1).episodes]
+            if not rows.counted.any():
+                break
+        ended += [(rows[row].episode, True) for row in np.flatnonzero(rows.counted & rows.simulator.playing).tolist()]
+        for episode, is_cut_off in ended:
+            last_infos.record(last_infos.EVALUATION, episode.info)
+            yield episode.score, episode.length, is_cut_off, episode.success
+
+
+class _Round(WrappedRows):
+    """Reports only the episodes of the `counted` rows, each until its environment ends. The others play on unseen."""
+
+    counted: np.ndarray
+
+    def __init__(self, envs: Sequence[gymnasium.Env], record: Callable[[np.ndarray], None] | None) -> None:
+        super().__init__(envs)
+        self._record = record
+
+    def step(self, actions: np.ndarray, rows: np.ndarray) -> StepResult:
+        result = super().step(actions, rows)
+        if self._record and self.counted[0]:
+            self._record(np.asarray(self[0].env.render()))
+        return result
+
+    def reset(self, rows: np.ndarray) -> list[Episode]:
+        self._ended &= self.counted
+        self.counted &= ~self.simulator.finished
+        return super().reset(rows)
 
 
 class _Recorded(gymnasium.Wrapper):

@@ -73,7 +73,8 @@ def make_hosted_environment(settings: AgentSettings) -> gymnasium.Env:
     A program's own wrappers may not exist in another process, so a game that has any stays in this one.
     """
     name = env_id(settings)
-    if settings.env_type == "lab" or not is_atari(name) or settings.env_wrappers or find_spec(name).additional_wrappers:
+    is_plain_game = settings.env_type != "lab" and is_atari(name) and settings.vectorization_mode == "sync"
+    if not is_plain_game or settings.env_wrappers or find_spec(name).additional_wrappers:
         return make_environment(settings)
     agents = AgentSettings.from_dict(settings.as_dict())  # A trainer's may hold a schedule, which cannot be pickled.
     return HostedEnv(name, f"{__name__}:_make_in_child", agents, find_spec(name))

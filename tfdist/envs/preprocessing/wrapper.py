@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from tfdist.envs.preprocessing.steps import Preprocessing
+from tfdist.envs.preprocessing.steps import Flatten, Preprocessing
 from tfdist.envs.settings import EnvSettings
 from tfdist.envs.structure import key_order, leaves, part_of
 
@@ -96,6 +96,10 @@ class _Frames(gymnasium.ObservationWrapper):
         self._last_images = [layout.read(part_of(observation, keys)) for keys, layout in self._images.items()]
         return (self._joined_images(), self._joined_numbers(observation)) if self._numbers else self._joined_images()
 
+    def only_reshapes(self, info: dict[str, Any]) -> bool:
+        """Whether it just gives the same numbers as float32, perhaps in another shape."""
+        return self._is_one_box and not self._images and all(isinstance(step, Flatten) for step in self._steps)
+
     def render(self) -> Any:
         if self.render_mode is not None or not self._images:
             return self.env.render()
@@ -141,6 +145,10 @@ class FrameStack(gymnasium.ObservationWrapper):
         if self._stack is None or not self._keep_stack:
             self._stack = np.tile(frame, self._length)
         return self._stack, info
+
+    def only_reshapes(self, info: dict[str, Any]) -> bool:
+        """Whether the stack is always the newest frame alone."""
+        return self._length == 1 and not self._keep_stack
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         moved, depth = np.empty(self._stack.shape, self._stack.dtype), self._depth

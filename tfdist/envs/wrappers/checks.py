@@ -78,6 +78,10 @@ class Checked(gymnasium.Wrapper):
             raise UserError(f"{self.env_name} gave a reward that is NaN or infinite")
         return observation, reward, bool(terminated), bool(truncated), info
 
+    def only_reshapes(self, info: dict[str, Any]) -> bool:
+        """A batch that is stepped in whole arrays makes the same checks on those."""
+        return True
+
     def render(self) -> Any:
         if self.render_mode is None:
             raise UserError(f"{self.env_name} has no rgb_array render mode and observes no image: nothing to record")

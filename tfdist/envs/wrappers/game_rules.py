@@ -102,6 +102,11 @@ class GameRules(gymnasium.Wrapper):
             total = float(np.sign(total))
         return self._observation, total - self._life_cost * life_lost, terminated or life_lost, truncated, info
 
+    def only_reshapes(self, info: dict[str, Any]) -> bool:
+        """Whether none of the rules applies to a game that begins with this info."""
+        has_lives = self._episodic_lives and "lives" in info
+        return self._action_repeat == 1 and not (self._random_start or self._clip_rewards or has_lives)
+
     def _allows(self, action: int) -> bool:
         allowed = self._masks.read(self._info)
         return allowed is None or bool(allowed[action])

@@ -7,7 +7,7 @@ workers and saves them, and whatever plays the weights uses them as they were sa
 import collections
 import contextlib
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -85,9 +85,23 @@ def pooled(statistics: Statistics, report: Mapping[str, Any]) -> Statistics:
     """The run's statistics after a worker's report. Those of a wrapper that the run no longer has are dropped."""
     result = {name: dict(news["all"]) for name, news in report.items()}
     for name in report.keys() & statistics.keys():
-        both = [fields[moment] for fields in (statistics[name], report[name]["new"]) for moment in _MOMENTS]
-        result[name].update(zip(_MOMENTS, update_mean_var_count_from_moments(*both), strict=True))
+        result[name] |= _together(statistics[name], report[name]["new"])
     return result
+
+
+def joined(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """One report from those of several `Normalisers`, which have all begun from the same statistics."""
+    whole = {name: dict(news) for name, news in reports[0].items()}
+    for report in reports[1:]:
+        for name, news in whole.items():
+            if (new := report[name]["new"])["count"]:
+                news.update({part: {**fields, **_together(fields, new)} for part, fields in news.items()})
+    return whole
+
+
+def _together(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    both = [fields[moment] for fields in (first, second) for moment in _MOMENTS]
+    return dict(zip(_MOMENTS, update_mean_var_count_from_moments(*both), strict=True))
 
 
 def freeze(env: gymnasium.Env, statistics: Statistics) -> None:

@@ -14,7 +14,6 @@ from tfdist.envs.preprocessing.wrapper import preprocess, with_preprocessing
 from tfdist.envs.structure import leaves
 from tfdist.envs.wrappers import masks
 from tfdist.errors import UserError
-from tfdist.nn.layout import Arrays
 from tfdist.rl.actor_critic.config import ActorCriticConfig
 
 C = TypeVar("C", bound=ActorCriticConfig)
@@ -29,7 +28,8 @@ def make_environment(config: ActorCriticConfig, render_mode: str | None = None) 
     """Observes square uint8 images [height, width, channels], an array of float32, or a pair of both."""
     name = config.env_name
     arguments = find_spec(name).kwargs | config.env_arguments()
-    is_screen = is_atari(name) and arguments.get("obs_type") != "ram" and not arguments.get("sound_obs")
+    is_game = is_atari(name) and not config.uses_vector_entry_point
+    is_screen = is_game and arguments.get("obs_type") != "ram" and not arguments.get("sound_obs")
     if is_screen:
         env = _make_atari(config, arguments, render_mode)
     else:
@@ -83,7 +83,7 @@ def make_for_network(config: ActorCriticConfig) -> gymnasium.Env:
     return for_network(make_environment(config), config)
 
 
-def as_inputs(observations: Any, config: ActorCriticConfig) -> Arrays:
+def as_inputs(observations: Any, config: ActorCriticConfig) -> dict[str, np.ndarray]:
     """A batch of observations as the network's inputs, by name."""
     observations = np.asarray(observations)
     if names := observations.dtype.names:

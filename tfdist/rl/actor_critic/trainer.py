@@ -20,7 +20,7 @@ from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.torso import SideEffects
-from tfdist.rl import schedules
+from tfdist.rl import gaps, schedules
 from tfdist.rl.actor_critic import environment, moments
 from tfdist.rl.actor_critic.config import ActorCriticConfig
 from tfdist.rl.actor_critic.environment import MASKS
@@ -142,6 +142,7 @@ class ActorCriticWorker(Worker[C]):
 
     Samples are arrays by name, with a row for each step: the network's inputs, `old_heads`, `actions`, `advantages` and
     `returns`, and for discrete actions `masks`. With an LSTM, each environment's steps lie together and in order.
+    If rows can be empty, there is also `gaps.VALID`.
 
     Attributes:
         envs: A unit of work begins by giving them the run's statistics, and returns their findings.
@@ -165,6 +166,9 @@ class ActorCriticWorker(Worker[C]):
 
     def collect(self, envs: int, steps: int) -> tuple[dict[str, np.ndarray], list[Episode]]:
         """Steps that many environments with the current weights. Returns the samples, and the games that ended."""
+        if self.envs.in_lockstep and envs != len(self.envs):  # All episodes start afresh, and so must the memory.
+            self.envs.resize(envs)
+            self._collector = Collector(self.envs, self._policy, 2 * self.config.lstm_size)
         self.envs.resize(envs)
         trajectory = self._collector.collect(steps, np.arange(envs))
         samples = self._samples(trajectory)
@@ -187,6 +191,7 @@ class ActorCriticWorker(Worker[C]):
     def predict(self, params: Params, batch: Params, effects: SideEffects) -> tuple[Params, Prediction]:
         """The arguments of the system's loss. Returns and values are divided by the returns' running deviation."""
         heads, values, _ = self.network(params, batch, self.sequence_length, effects)
+        batch, (heads, values) = gaps.closed(batch, (heads, values))
         _, std = moments.mean_and_std(params, moments.RETURNS)
         log_probs, entropies = self.distribution.log_prob(heads, batch["actions"]), self.distribution.entropy(heads)
         return {**batch, "returns": batch["returns"] / std}, Prediction(log_probs, entropies, values / std, heads)
@@ -203,6 +208,8 @@ class ActorCriticWorker(Worker[C]):
             types[MASKS] = np.dtype((bool, (self.distribution.width,)))
         if self.config.lstm_size:
             types[STARTS] = np.dtype((np.float32, (1,)))
+        if self.envs.has_gaps:
+            types[gaps.VALID] = np.dtype(bool)
         return {name: np.zeros(rows, dtype) for name, dtype in types.items()}
 
     def follow_schedules(self, scheduled: Mapping[str, float] | None) -> None:
@@ -248,6 +255,8 @@ class ActorCriticWorker(Worker[C]):
         if config.discrete:  # An environment may give its first mask at any time, and the update is compiled once.
             everything = np.ones(samples["old_heads"].shape, bool)
             samples[MASKS] = everything if trajectory.masks is None else trajectory.masks[:-1]
+        if self.envs.has_gaps:
+            samples[gaps.VALID] = trajectory.valid
         if states is not None:  # The first step needs no mark, because the collector has already cleared its state.
             starts = np.pad(ends[:-1], [(1, 0), (0, 0)])[..., None].astype(np.float32)
             samples = {name: x.swapaxes(0, 1) for name, x in {**samples, STATES: states[:-1], STARTS: starts}.items()}
