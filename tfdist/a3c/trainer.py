@@ -12,7 +12,7 @@ from tfdist.cluster.worker import WorkerContext
 from tfdist.envs.wrappers import normalisation
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.optimizers import RMSProp
-from tfdist.rl import episodes, losses
+from tfdist.rl import episodes, gaps, losses
 from tfdist.rl.actor_critic import moments
 from tfdist.rl.actor_critic.inference import ActorCriticModel
 from tfdist.rl.actor_critic.trainer import WEIGHTS, ActorCriticSystem, ActorCriticWorker, Prediction
@@ -29,7 +29,7 @@ class A3CWorker(ActorCriticWorker[A3CConfig]):
         self.add_envs(config.envs_per_worker)
         self.sequence_length = config.rollout_steps
         self.learner = self.new_learner()
-        self.learner.update(self.example(config.rollout_size), rate=0.0)  # This compiles it.
+        self.learner.update(self.example(len(self.envs) * config.rollout_steps), rate=0.0)  # This compiles it.
 
     def learn(
         self,
@@ -40,17 +40,18 @@ class A3CWorker(ActorCriticWorker[A3CConfig]):
         scheduled: dict[str, float] | None = None,
     ) -> dict[str, Any]:
         """Takes that many updates, from the global `step` on. Returns the ended episodes and the last scalars."""
-        config, ended = self.config, []
+        config, ended, steps = self.config, [], 0
         self.envs.begin_unit(statistics)
         self.follow_schedules(scheduled)
-        for update in range(updates):
-            samples, games = self.collect(config.envs_per_worker, config.rollout_steps)
+        for _ in range(updates):
+            samples, games = self.collect(len(self.envs), config.rollout_steps)
             ended += games
-            rollout = {name: SampleMoments.of(array) for name, array in moments.measured(samples).items()}
+            measured = gaps.real_rows(moments.measured(samples), samples)
+            rollout = {name: SampleMoments.of(array) for name, array in measured.items()}
             # The last push of the moments replaces the others, so they have seen one worker's share of the steps.
-            self.follow_moments(rollout, seen=step // self.context.count + update * config.rollout_size)
+            self.follow_moments(rollout, seen=step // self.context.count + steps)
             scalars = self.learner.update(samples, learning_rate)
-        steps = updates * config.rollout_size
+            steps += gaps.count(samples)
         return {"steps": steps, "episodes": ended, "scalars": scalars, "findings": self.envs.findings()}
 
 

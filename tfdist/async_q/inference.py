@@ -1,6 +1,7 @@
 """A trained Q network, for `tfdist.load_model` and the commands built on it."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -134,8 +135,9 @@ class AsyncQModel(Model[AsyncQConfig]):
                 f"the network sees {config.planes} frame(s) of shape {list(config.frame_shape)} a step, but "
                 f"{config.env_name} gives {seen.planes} of {list(seen.frame_shape)}"
             )
+        make = functools.partial(environment.make_environment, config, training=False)
         trial = dataclasses.replace(trial, seed=int(rng.integers(2**31)))
-        return evaluation.play_episodes(env, policy, trial, config.n_step, self.statistics)
+        return evaluation.play_episodes(env, policy, trial, config.n_step, self.statistics, make=make)
 
 
 def _facts(checkpoint: Checkpoint, config: AsyncQConfig, parameters: int) -> dict[str, Any]:

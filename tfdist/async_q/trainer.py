@@ -12,7 +12,15 @@ from tfdist.async_q.inference import STEP, AsyncQModel, global_step
 from tfdist.async_q.legacy import directories
 from tfdist.async_q.legacy.console import ReportHook, StepRateHook, Tally, play_mode
 from tfdist.async_q.network import BACKGROUND, as_target, make_network
-from tfdist.async_q.worker import ONLINE, TARGET, UNTRAINED, AsyncQWorker, exploration_at, learning_rate_at
+from tfdist.async_q.worker import (
+    ONLINE,
+    TARGET,
+    UNTRAINED,
+    AsyncQWorker,
+    exploration_at,
+    learning_rate_at,
+    measure_background,
+)
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.console import log
@@ -110,7 +118,7 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
         network = make_network(config)
         online = network.initial_weights(config.seed)
         if BACKGROUND in online:
-            online[BACKGROUND] = environment.measure_background(config)
+            online[BACKGROUND] = measure_background(config)
         optimizer: Optimizer = RMSProp(config.decay, config.momentum, config.epsilon)
         if config.optimizer == "adam":
             optimizer = Adam(config.momentum, config.decay, config.epsilon)

@@ -20,7 +20,7 @@ from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.optimizers import Adam
 from tfdist.nn.torso import SideEffects
 from tfdist.ppo.config import PPOConfig, PPOModelConfig
-from tfdist.rl import data_parallel, episodes
+from tfdist.rl import data_parallel, episodes, gaps
 from tfdist.rl.actor_critic import moments
 from tfdist.rl.actor_critic.inference import ActorCriticModel
 from tfdist.rl.actor_critic.network import ActorCritic
@@ -95,8 +95,10 @@ class PPOWorker(ActorCriticWorker[PPOConfig]):
         self.envs.begin_unit(statistics)
         self.follow_schedules(scheduled)
         idle = 1 if learners == "overlap" else 0
-        envs = [0] * idle + [len(share) for share in np.array_split(range(self.config.num_envs), peers.count - idle)]
+        shares = np.array_split(range(self.config.num_envs), peers.count - idle)
+        envs = [0] * idle + [self.envs.rows_for(len(share)) for share in shares]
         samples, ended = self.collect(envs[peers.rank], steps) if envs[peers.rank] else (self.example(0), [])
+        taken = gaps.count(samples)
         old_weights = None if self._old is None else self.context.replicas[WEIGHTS].weights.read_value()
         update = functools.partial(self._update, old_weights, envs, steps, steps_before)
         waiting, self._waiting = self._waiting, None
@@ -111,7 +113,7 @@ class PPOWorker(ActorCriticWorker[PPOConfig]):
             else:
                 scalars = update(Peers(), samples, learning_rate)
         data_parallel.push_once(peers, self.context)
-        return {"episodes": ended, "scalars": scalars, "findings": self.envs.findings()}
+        return {"steps": taken, "episodes": ended, "scalars": scalars, "findings": self.envs.findings()}
 
     def _update(
         self,
@@ -128,7 +130,7 @@ class PPOWorker(ActorCriticWorker[PPOConfig]):
             self._old.assign(old_weights)
         config, scalars = self.config, {"train/learning_rate": learning_rate}
         measured = {"advantages": samples["advantages"], **moments.measured(samples)}
-        rollout = data_parallel.pooled_moments(learners, measured)
+        rollout = data_parallel.pooled_moments(learners, gaps.real_rows(measured, samples))
         _, mean, variance = rollout["advantages"]
         if rollout["returns"].variance > 0:
             scalars["train/explained_variance"] = 1 - variance / rollout["returns"].variance
@@ -199,7 +201,8 @@ class PPO(ActorCriticSystem[PPOConfig]):
             self.take_in(session, result["findings"])
         ended = [episode for result in results for episode in result["episodes"]]
         scalars = results[0]["scalars"] | episodes.record(session.state, ended)
-        return Report(steps * config.num_envs, steps * config.num_envs, scalars, episodes.progress(session.state))
+        taken = sum(result["steps"] for result in results)
+        return Report(taken, taken, scalars, episodes.progress(session.state))
 
 
 def sequence_batches(

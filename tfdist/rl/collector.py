@@ -63,7 +63,7 @@ class Trajectory:
         states: [T + 1, N, size], the policy's memory beside `observations`. None if it has none.
         actions: As the environment took them.
         rewards, scores, terminated, truncated: As in `StepResult`, but a terminated step is never also truncated.
-        valid: False after a row has stopped. Its rewards and scores are then 0.
+        valid: False after a row has stopped, and where it was empty. Its rewards and scores are then 0.
         outputs: The policy's other outputs, by name.
         finals: What each truncated step led to, in the order of `array[truncated]`. None if there is no such step.
         episodes: The games that ended in rows that went on.
@@ -146,8 +146,8 @@ class Collector:
             if self._state_size:
                 self._state[rows] = decision.state
             decisions.append(decision)
-            results.append(result)
-            valid.append(going)
+            results.append(result[:4])
+            valid.append(going if result.valid is None else going & result.valid)
             # `count_nonzero` is several times quicker than `any` on a few rows, and this runs at every step.
             if is_any_cut_off := np.count_nonzero(result.truncated):
                 cut_off = rows[result.truncated & ~result.terminated & going]

@@ -1,5 +1,6 @@
 """An UNREAL checkpoint outside training."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from tfdist.envs.preprocessing.parts import ImageLayout, Part
 from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.envs.preprocessing.wrapper import is_up_to_date, with_preprocessing
 from tfdist.errors import UserError
+from tfdist.limits import MAX_ENVIRONMENTS
 from tfdist.nn import ops
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
@@ -99,13 +101,15 @@ class UnrealModel(Model[UnrealConfig]):
 
     def _play(self, trial: Trial) -> Iterator[tuple[float, int, bool, float]]:
         config = self.config
-        env, policy = make_environment(config), self.policy(trial.seed, clip_rewards=config.corrected)
-        return evaluation.play_episodes(env, policy, trial, _MAX_EPISODE_STEPS, self.statistics, STATE_SIZE)
+        make = functools.partial(make_environment, config)
+        env, policy = make(), self.policy(trial.seed, clip_rewards=config.corrected)
+        return evaluation.play_episodes(env, policy, trial, _MAX_EPISODE_STEPS, self.statistics, STATE_SIZE, make)
 
     def policy(self, seed: int, *, clip_rewards: bool) -> UnrealPolicy:
-        """The network as the policy of a collector with one row."""
+        """The network as the policy of a collector, whose rows all draw from one generator."""
         step = Compiler(self.network, self.config.kernels).predictor(self.network.step, lambda: self.weights)
-        return UnrealPolicy(step, self.network.num_actions, [np.random.default_rng(seed)], clip_rewards=clip_rewards)
+        rngs = [np.random.default_rng(seed)] * MAX_ENVIRONMENTS
+        return UnrealPolicy(step, self.network.num_actions, rngs, clip_rewards=clip_rewards)
 
     def serving(self) -> PredictSignature:
         inputs = {

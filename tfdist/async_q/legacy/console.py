@@ -59,13 +59,13 @@ class Reporter:
     def count(self, rollout: Trajectory, loss: float, mean_q: float) -> Tally:
         actions, scores, returns = rollout.actions, rollout.scores, [episode.score for episode in rollout.episodes]
         if not self._corrected:
-            ends = rollout.ends
+            ends = rollout.ends & rollout.valid
             actions, scores, returns = np.where(ends, 0, actions), np.where(ends, 0, scores), []
             for scores_t, ends_t in zip(scores, ends, strict=True):
                 self._lives += scores_t
                 returns += self._lives[ends_t].tolist()
                 self._lives[ends_t] = 0
-        return Tally(float(scores.sum()), 1, loss, mean_q, actions.ravel().tolist(), returns)
+        return Tally(float(scores.sum()), 1, loss, mean_q, actions[rollout.valid].tolist(), returns)
 
 
 class ReportHook(Hook):

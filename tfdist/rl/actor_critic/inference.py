@@ -96,7 +96,8 @@ class ActorCriticModel(Model[Any]):
             return Decision(network.distribution.for_env(actions), {}, *state)
 
         limit, env = evaluation.step_limit(env), environment.for_network(env, config)
-        return evaluation.play_episodes(env, policy, trial, limit, self.statistics, 2 * config.lstm_size)
+        make = functools.partial(environment.make_for_network, config)
+        return evaluation.play_episodes(env, policy, trial, limit, self.statistics, 2 * config.lstm_size, make)
 
     def serving(self) -> PredictSignature:
         types = {ours: self._network.inputs[name] for ours, name in self._names.items()}
