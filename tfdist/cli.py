@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -12,7 +12,7 @@ from tfdist.console import log, show
 from tfdist.errors import ReportedError, TfdistError, UserError
 from tfdist.settings import ReadingSettings, Settings, arguments, suggest
 from tfdist.settings.arguments import Parsed
-from tfdist.systems import SYSTEM_COMMANDS, Command, CustomTrainer
+from tfdist.systems import TRAINERS, CustomTrainer, Trainer
 from tfdist.tools.config import CompareFlags, EvaluateFlags, InspectFlags, ScriptEvaluateFlags
 from tfdist.version import __version__
 
@@ -23,61 +23,107 @@ if TYPE_CHECKING:
 _HELP_FLAGS = {"-h", "-help", "--help", "--helpshort", "--helpfull"}
 
 
-class Tool(Command):
-    """A command that works on any system's runs. Its function gives its name and its summary, and imports late."""
+@dataclasses.dataclass
+class Command:
+    """What `tfdist NAME` does. Its code is imported only when it runs, so that `--help` is quick.
 
-    def __init__(self, function: Callable[..., None], flags: type[Settings], *positional: str, **extra: Any) -> None:
-        self.name, self.__doc__, self.positional = function.__name__.lstrip("_"), function.__doc__, positional
-        self.takes_model_flags = issubclass(flags, ReadingSettings)
-        self._flags, self._function = flags, functools.partial(function, **extra)
+    Attributes:
+        summary: What `--help` says of it.
+        positional: The names of its positional arguments. A last one that ends in "..." may be repeated.
+        trainer: What it trains with, if it trains.
+        system: The system of the user's script that it is a command of.
+        hooks: That script's hooks.
+    """
+
+    name: str
+    summary: str
+    positional: tuple[str, ...] = ()
+    trainer: Trainer | None = None
+    system: type[System[Any]] | None = None
+    hooks: Sequence[Hook] = ()
+
+    @property
+    def takes_model_flags(self) -> bool:
+        """Whether it also accepts the flags of whichever command trained its checkpoint."""
+        return "PATH" in self.positional
 
     def settings(self) -> type[Settings]:
-        return self._flags
+        """The class whose fields are its flags."""
+        found: type[Settings]
+        match self.name:
+            case _ if self.trainer:
+                found = self.trainer.settings()
+            case "dl2_compare":
+                from tfdist.dl2_commands import DL2CompareFlags as found
+            case "display":
+                from tfdist.unreal.config import DisplayConfig as found
+            case "visualize":
+                from tfdist.unreal.config import VisualizeConfig as found
+            case "evaluate":
+                found = ScriptEvaluateFlags if self.system else EvaluateFlags
+            case _:
+                found = {"inspect": InspectFlags, "export": ReadingSettings, "compare": CompareFlags}[self.name]
+        return found
 
     def run(self, line: Parsed[Any]) -> None:
-        self._function(line)
+        """Does the work."""
+        match self.name:
+            case _ if self.trainer:
+                self.trainer.train(line.sources, self.hooks)
+            case "dl2_compare":
+                from tfdist import dl2_commands
+
+                dl2_commands.compare(line.sources)
+            case "display":
+                from tfdist.unreal.viewers import display
+
+                display(line.sources)
+            case "visualize":
+                from tfdist.unreal.viewers import visualize
+
+                visualize(line.sources)
+            case "evaluate":
+                from tfdist.tools.evaluate import evaluate
+
+                evaluate(line, self.system)
+            case "inspect":
+                from tfdist.tools.inspect import inspect
+
+                inspect(line)
+            case "export":
+                from tfdist.tools.export import export
+
+                export(line, self.system)
+            case "compare":
+                from tfdist.tools.compare import compare
+
+                compare(line.settings, line.positional)
 
 
-def _evaluate(line: Parsed[Any], system: type[System[Any]] | None = None) -> None:
-    """Play a checkpoint or a run. Flags of the command that trained it override its stored settings."""
-    from tfdist.tools.evaluate import evaluate
-
-    evaluate(line, system)
-
-
-def _inspect(line: Parsed[Any]) -> None:
-    """Say what a checkpoint is."""
-    from tfdist.tools.inspect import inspect
-
-    inspect(line)
-
-
-def _export(line: Parsed[Any], system: type[System[Any]] | None = None) -> None:
-    """Write a checkpoint's policy as a SavedModel."""
-    from tfdist.tools.export import export
-
-    export(line, system)
-
-
-def _compare(line: Parsed[Any]) -> None:
-    """Compare the runs at or below some folders. Those that differ only in their seed form a group."""
-    from tfdist.tools.compare import compare
-
-    compare(line.settings, line.positional)
-
-
-_TOOLS = (
-    Tool(_evaluate, EvaluateFlags, "PATH"),
-    Tool(_inspect, InspectFlags, "PATH"),
-    Tool(_export, ReadingSettings, "PATH", "DIR"),
-    Tool(_compare, CompareFlags, "RUN_DIR..."),
+_COMMANDS = (
+    *(Command(name, trainer.summary, trainer=trainer) for name, trainer in TRAINERS.items()),
+    Command("dl2_compare", "Run a workload through every scheduler."),
+    Command("display", "Watch an UNREAL agent and its auxiliary heads."),
+    Command("visualize", "Draw an UNREAL agent's filters."),
+    Command(
+        "evaluate",
+        "Play a checkpoint or a run. Flags of the command that trained it override its stored settings.",
+        ("PATH",),
+    ),
+    Command("inspect", "Say what a checkpoint is.", ("PATH",)),
+    Command("export", "Write a checkpoint's policy as a SavedModel.", ("PATH", "DIR")),
+    Command(
+        "compare",
+        "Compare the runs at or below some folders. Those that differ only in their seed form a group.",
+        ("RUN_DIR...",),
+    ),
 )
-COMMANDS = {command.name: command for command in (*SYSTEM_COMMANDS, *_TOOLS)}
+COMMANDS = {command.name: command for command in _COMMANDS}
 
 
 def run(argv: Sequence[str] | None = None) -> int:
     """Runs one `tfdist` command line and returns its exit status."""
-    return _exit_status(lambda: _dispatch(list(sys.argv[1:] if argv is None else argv)))
+    return _exit_status(_dispatch, list(sys.argv[1:] if argv is None else argv))
 
 
 def main(system: type[System[Any]], *, hooks: Sequence[Hook] = ()) -> NoReturn:
@@ -85,25 +131,19 @@ def main(system: type[System[Any]], *, hooks: Sequence[Hook] = ()) -> NoReturn:
 
     The script also takes `evaluate PATH` and `export PATH DIR`, if the system defines `evaluate` and `serving`.
     """
-    trainer, (program, *argv) = CustomTrainer(system), sys.argv
-    tools = {
-        "evaluate": Tool(_evaluate, ScriptEvaluateFlags, "PATH", system=system),
-        "export": Tool(_export, ReadingSettings, "PATH", "DIR", system=system),
-    }
-
-    def work() -> None:
-        if argv and argv[0] in tools:
-            _run(tools[argv[0]], argv[1:], f"{program} {argv[0]}")
-        elif line := _parse(trainer, argv, program):
-            with as_command():
-                trainer.train(line.sources, hooks)
-
-    sys.exit(_exit_status(work))
+    program, *argv = sys.argv
+    if argv and argv[0] in ("evaluate", "export"):
+        command = dataclasses.replace(COMMANDS[argv.pop(0)], system=system)
+        program += f" {command.name}"
+    else:
+        trainer = CustomTrainer(system)
+        command = Command(trainer.name, trainer.summary, trainer=trainer, hooks=hooks)
+    sys.exit(_exit_status(_run, command, argv, program))
 
 
-def _exit_status(work: Callable[[], None]) -> int:
+def _exit_status(work: Callable[..., None], *inputs: Any) -> int:
     try:
-        work()
+        work(*inputs)
     except TfdistError as error:
         if not isinstance(error, ReportedError):
             log.error(f"tfdist: {error}")
@@ -134,27 +174,21 @@ def _dispatch(argv: list[str]) -> None:
 
 
 def _run(command: Command, argv: list[str], program: str) -> None:
-    if line := _parse(command, argv, program):
-        with as_command():
-            import tfdist.envs.registration  # noqa: F401  (Not earlier, since Gymnasium would slow --help down.)
-
-            command.run(line)
-
-
-def _parse(command: Command, argv: list[str], program: str) -> Parsed[Any] | None:
-    """Parses a command line, or shows the help that it asks for and returns None."""
+    """Parses a command line and runs it, or shows the help that it asks for."""
     wanted, synopsis = command.positional, " ".join([program, *command.positional, "[flags]"])
     if _HELP_FLAGS.intersection(argv):
-        show(
-            arguments.help_text(command.settings(), command.name, synopsis, command.summary, full="--helpfull" in argv)
-        )
-        return None
+        full = "--helpfull" in argv
+        show(arguments.help_text(command.settings(), command.name, synopsis, command.summary, full=full))
+        return
     line = arguments.parse(command.settings(), argv, command.name, keep_unknown=command.takes_model_flags)
     if (extra := line.positional[len(wanted) :]) and not "".join(wanted).endswith("..."):
         raise UserError(f"unexpected argument {extra[0]!r}; a flag is written --name=value. Usage: {synopsis}")
     if missing := wanted[len(line.positional) :]:
         raise UserError(f"{missing[0]} is missing. Usage: {synopsis}")
-    return line
+    with as_command():
+        import tfdist.envs.registration  # noqa: F401  (Not earlier, since Gymnasium would slow --help down.)
+
+        command.run(line)
 
 
 def _overview() -> str:

@@ -35,6 +35,7 @@ _LARGEST_COUNT = 2**62  # TensorBoard's steps have 64 bits.
 _CHECKPOINT_ENTRY: Any = {"name": str, "keep": bool, "sidecars": list[str]}
 _RUN_STATE: dict[str, Any] = {
     "tfdist/run": str,
+    "tfdist/began_unmarked": bool,
     "tfdist/texts": list[str],
     "tfdist/events": tuple[str, int],
     "tfdist/launch": tuple[Any, int],

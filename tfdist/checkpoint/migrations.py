@@ -56,6 +56,9 @@ def _from_format_1(header: Header) -> Header:
             settings |= _actor_critic_inputs(settings)
     if command == "dl2" and settings.get("general_cluster"):  # It stored a list of returns for each step.
         state["recent_returns"] = np.ravel(state.get("recent_returns", [])).tolist()
+    # The earliest runs marked no file with an id. One that version 0.1.0 resumed got an id that begins with "early".
+    if "tfdist/saved" in state and state.get("tfdist/run", "early").startswith("early"):
+        state["tfdist/began_unmarked"] = True
     # Format 1 has no history. What a header can tell of it is whether the run has reached its budget.
     budget = settings.get(_BUDGETS.get(command, ""), 0)
     unknown = dict.fromkeys(["workers", "last_step", "changes"])

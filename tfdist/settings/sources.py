@@ -1,7 +1,7 @@
 """Where a run's settings come from, and their one order of precedence: defaults, stored values, then given ones.
 
-This is the only place that knows which flags were given. Other code states its rules, through `fill`, `require` and
-`refuse`, and gets plain settings back.
+This is the only place that knows which flags were given. Other code states its rules, through `fill`, `require`,
+`refuse` and `warn`, and gets plain settings back.
 """
 
 import contextlib
@@ -10,6 +10,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Generic, Self, TypeVar
 
+from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.settings import stored_code
 from tfdist.settings.base import Settings
@@ -121,6 +122,11 @@ class Sources(Generic[S]):
         """Raises `UserError`, as "--name `reason`", if any of these flags is given."""
         if refused := sorted(self.given.keys() & set(names)):
             raise UserError(f"--{refused[0]} {reason}")
+
+    def warn(self, message: str, *, unless: Collection[str]) -> None:
+        """Warns of a default that may surprise. It says nothing if any flag of `unless` is given or stored."""
+        if self._settled().isdisjoint(unless):
+            log.warning(message)
 
     def changes(self, stored: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         """What the command line asks to change in a stored run, as name -> (new, old)."""

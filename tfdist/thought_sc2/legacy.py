@@ -55,12 +55,12 @@ def family(checkpoint: Checkpoint) -> str:
     return checkpoint.settings.get("network", "main" if "global_step" in checkpoint.arrays else "add_bn")
 
 
-def architecture(checkpoint: Checkpoint, *, additions: bool = True) -> dict[str, Any]:
-    """The settings that a checkpoint's names and shapes show, after `modernise`.
+def match(config: C, checkpoint: Checkpoint, sources: Sources[C], *, additions: bool = True) -> C:
+    """The settings with the architecture that the checkpoint's names and shapes show. Given flags must agree.
 
-    Without `additions`, it leaves out the real game's added layers, as a transfer does.
+    Without `additions`, the real game's added layers are left to the flags, as they are in a transfer.
     """
-    arrays = checkpoint.arrays
+    arrays = modernise(checkpoint).arrays
     found: dict[str, Any] = {
         "use_bn": f"{CONTROLLER}/DenseLayer1/batch_norm/beta" in arrays,
         "use_sep_net": f"{VALUE_NET}/DenseLayer1/weights" in arrays,
@@ -77,14 +77,8 @@ def architecture(checkpoint: Checkpoint, *, additions: bool = True) -> dict[str,
         sums = [kind for kind in TRAINED_SUMS if any(name.startswith(f"{CONTROLLER}/{kind}") for name in arrays)]
         if sums:
             found["weighted_sum_type"] = sums[0]
-    return found
-
-
-def match(config: C, checkpoint: Checkpoint, sources: Sources[C]) -> C:
-    """The settings with the checkpoint's architecture. Given flags must agree."""
-    found = architecture(modernise(checkpoint))
-    if found["ob_space_add"] and config.weighted_sum_type in TRAINED_SUMS:
-        found.setdefault("weighted_sum_type", "AddWeight")
+        elif found["ob_space_add"] and config.weighted_sum_type in TRAINED_SUMS:
+            found["weighted_sum_type"] = "AddWeight"
     return sources.require(config, found, f"the checkpoint {checkpoint.path} was built with")
 
 

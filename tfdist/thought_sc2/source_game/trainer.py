@@ -43,9 +43,9 @@ _ADDED_LAYERS = (
     f"{RESNET}/",
     *(f"{CONTROLLER}/{kind}" for kind in TRAINED_SUMS),
 )
-_OUTPUT_LAYER = f"{CONTROLLER}/output/"
 # A transfer keeps this, since weights that were learnt on scaled inputs are too small for Adam's steps on raw ones.
 _CARRIED_OVER = ("scale_inputs",)
+_TRANSFER = "transfer_from"  # Among the settings of a checkpoint that is being transferred, its `legacy.family`.
 
 
 class SourceGameWorker(AgentWorker[SourceGameConfig]):
@@ -134,8 +134,10 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
     def warm_start(cls, config: SourceGameConfig) -> Checkpoint | None:
         if (checkpoint := legacy.load_restored(config, config.load_latest)) is None:
             return None
-        if _is_transfer(config):
-            return _transfer(checkpoint, _without_idle_image(config))
+        # A transfer puts a thought-game policy into a network with additions. Any other restore loads every variable.
+        is_extended = config.ob_space_add or config.act_space_add or config.add_image
+        if is_extended and (config.restore_from, config.restore_to) == ("mini", "source"):
+            return _base_policy(checkpoint)
         settings = {name: value for name, value in checkpoint.settings.items() if name not in _OF_THE_RUN}
         return checkpoint.replace(settings=settings)
 
@@ -147,14 +149,17 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
             limit = SourceGameConfig.max_agent_steps
             config = config.replace(parallel=1, thread_num=1, num_for_update=1, max_iters=1, max_agent_steps=limit)
         _warn_of_doubtful_flags(config)
-        config = _without_idle_image(config)
+        if not config.ob_space_add:  # The original only builds the ResNet beside added inputs.
+            config = config.replace(add_image=False)
         if checkpoint is None:
             if config.restore_model:
                 sources.refuse(["restore_model"], "needs --restore_model_path, since it has no default here")
             return config
         if checkpoint.command != cls.name:  # The runtime only inherits from this command's own checkpoints.
             config = config.replace(**sources.over(checkpoint.settings).stored)
-        return legacy.match(config, checkpoint, sources)
+        if family := checkpoint.settings.get(_TRANSFER):
+            _announce_transfer(config, sources, family)
+        return legacy.match(config, checkpoint, sources, additions=not family)
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         training = self.config.training
@@ -163,8 +168,7 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
                 f"{checkpoint.path.parent} is a run with --training={not training}, and the two kinds of curve do not "
                 f"mix. Choose another --run_dir, with --restore_from=source --restore_model_path={checkpoint.path}"
             )
-        if not (resuming or self.config.init_from) and _is_transfer(self.config):
-            # Only now is it known whether the inputs are scaled, which the fresh layers must allow for.
+        if _TRANSFER in checkpoint.settings:
             checkpoint = checkpoint.replace(arrays={**checkpoint.arrays, **_fresh_layers(self.config)})
         return super().restore(checkpoint, resuming)
 
@@ -218,11 +222,6 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
         return dataclasses.replace(report, extras={**report.extras, "learning_rate": rate})
 
 
-def _without_idle_image(config: SourceGameConfig) -> SourceGameConfig:
-    """Turns `--add_image` off without added inputs, since the original only builds the ResNet beside those."""
-    return config if config.ob_space_add else config.replace(add_image=False)
-
-
 def _warn_of_doubtful_flags(config: SourceGameConfig) -> None:
     if config.add_image and not config.ob_space_add:
         log.warning("--add_image has no effect with --ob_space_add=0.")
@@ -233,43 +232,31 @@ def _warn_of_doubtful_flags(config: SourceGameConfig) -> None:
         log.warning(f"the macros build Protoss units, so --agent_race={config.agent_race} will hardly play.")
 
 
-def _is_transfer(config: SourceGameConfig) -> bool:
-    """Whether a thought-game policy goes into a network with additions. Any other restore loads every variable."""
-    extended = config.ob_space_add or config.act_space_add or config.add_image
-    return bool(extended) and (config.restore_from, config.restore_to) == ("mini", "source")
-
-
-def _transfer(checkpoint: Checkpoint, config: SourceGameConfig) -> Checkpoint:
-    """The checkpoint's policy with fresh additions, and without its optimiser and counters."""
-    _announce(checkpoint, config)
-    checkpoint = legacy.modernise(checkpoint)
+def _base_policy(checkpoint: Checkpoint) -> Checkpoint:
+    """What a transfer takes from a checkpoint: the policy, without added layers, optimiser and counters."""
     settings = {name: value for name, value in checkpoint.settings.items() if name in _CARRIED_OVER}
-    config = config.replace(**legacy.architecture(checkpoint, additions=False))
-    if any(name.startswith(_ADDED_LAYERS) for name in checkpoint.arrays):
+    settings[_TRANSFER] = legacy.family(checkpoint)
+    checkpoint = legacy.modernise(checkpoint)
+    policy = {name: array for name, array in checkpoint.arrays.items() if name.startswith(POLICY)}
+    base = {name: array for name, array in policy.items() if not name.startswith(_ADDED_LAYERS)}
+    if len(base) < len(policy):
         log.warning(f"a transfer leaves out the added layers of {checkpoint.path}. --restore_from=source loads them.")
-    checkpoint.require_all_used([name for name in checkpoint.arrays if name.startswith(POLICY)])
-    arrays = dict(_fresh_layers(config))
-    for name, array in checkpoint.arrays.items():
-        if name.startswith(POLICY) and not name.startswith(_new_layers(config)):
-            arrays[name] = array
-    return Checkpoint(checkpoint.path, arrays, settings=settings)
+    checkpoint.require_all_used(policy)
+    return Checkpoint(checkpoint.path, base, settings=settings)
 
 
 def _fresh_layers(config: SourceGameConfig) -> Arrays:
     """The weights that a transfer does not take from the checkpoint."""
+    layers = _ADDED_LAYERS if config.partial_restore else (*_ADDED_LAYERS, f"{CONTROLLER}/output/")
     fresh = input_scale.to_raw(network.initial_weights(config), config.scale_inputs)
-    return {name: array for name, array in fresh.items() if name.startswith(_new_layers(config))}
+    return {name: array for name, array in fresh.items() if name.startswith(layers)}
 
 
-def _new_layers(config: SourceGameConfig) -> tuple[str, ...]:
-    return _ADDED_LAYERS if config.partial_restore else (*_ADDED_LAYERS, _OUTPUT_LAYER)
-
-
-def _announce(checkpoint: Checkpoint, config: SourceGameConfig) -> None:
+def _announce_transfer(config: SourceGameConfig, sources: Sources[SourceGameConfig], family: str) -> None:
     image = ", and the minimap" if config.add_image else ""
     log.info(
         f"The transfer adds fresh layers for {config.ob_space_add} inputs and {config.act_space_add} actions{image}."
     )
-    has_usual_additions = not config.non_default() & {"ob_space_add", "act_space_add", "network"}
-    if has_usual_additions and legacy.family(checkpoint) == "2019":
-        log.warning("that is not the network of the 2019 eval_mini_srcgame.py, which adds none. --preset=2019 is.")
+    if family == "2019":
+        doubt = "that is not the network of the 2019 eval_mini_srcgame.py, which adds none. --preset=2019 is."
+        sources.warn(doubt, unless=("ob_space_add", "act_space_add", "network"))
