@@ -62,7 +62,7 @@ def learn(
         raise UserError("is_train=False trains nothing. tfdist.load_model loads a run.")
     handed_over = {flag: value for flag, value in settings.items() if _names_in(value)}
     with _new_folder(command.name, config) as place:
-        if cluster := spec.resolve(config):
+        if cluster := spec.resolve(config, sources):
             objects = _from_this_process(config) | _objects(settings)
             interpreter.run(functools.partial(command.train, sources.giving(**place)), [*hooks, witness], objects)
             if cluster.me and not cluster.leads:

@@ -176,4 +176,4 @@ def test_a_host_that_sends_from_an_unlisted_address_names_the_remedy(hosts, monk
 @pytest.mark.parametrize("text", ["10.0.0.0/33", "10.0.0", "node:2222"])
 def test_a_guest_that_is_no_host_is_refused(text):
     with pytest.raises(tfdist.UserError, match="--allow_hosts"):
-        spec.local(Config.of(open_ports=True, allow_hosts=("node", text)))
+        spec.resolve(Config.of(open_ports=True, allow_hosts=("node", text)))

@@ -15,6 +15,7 @@ from tfdist.cluster.network import Task
 from tfdist.console import log
 from tfdist.errors import UserError
 from tfdist.process import private_network
+from tfdist.settings import Sources
 
 Tasks = tuple[Task, ...]
 
@@ -88,7 +89,7 @@ def addresses(tasks: Iterable[Task]) -> dict[str, list[str]]:
     return jobs
 
 
-def assigned(config: ClusterConfig) -> Cluster | None:
+def assigned(config: ClusterConfig, sources: Sources[Any]) -> Cluster | None:
     """The cluster of which the flags, or else `TF_CONFIG`, or else `srun` make this process one task, if they do.
 
     Raises:
@@ -100,24 +101,25 @@ def assigned(config: ClusterConfig) -> Cluster | None:
         if job:
             raise UserError(f"--num_workers=0 trains in one process, so it cannot go with --job_name={job}")
         return None
-    if not _lists_hosts(config) and (described := _read_tf_config()):
-        return _from_tf_config(described, job, config)
+    is_listed = _lists_hosts(config, sources)
+    if not is_listed and (described := _read_tf_config()):
+        return _from_tf_config(described, job, config, sources)
     if job:
-        is_numbered = not _lists_hosts(config) and config.local_shape().first_port is not None
+        is_numbered = not is_listed and config.local_shape().first_port is not None
         ps, workers = _on_loopback(config) if is_numbered else _listed(config)
         return _cluster(config, ps, workers, me=(job, config.task_index), where="--task_index")
     # With a number of workers that is not Slurm's, each task is a run of its own, as in a sweep over seeds.
     tasks = schedulers.slurm_tasks()
-    if tasks > 1 and not _lists_hosts(config) and config.num_workers in (None, tasks - config.num_ps):
+    if tasks > 1 and not is_listed and config.num_workers in (None, tasks - config.num_ps):
         return _from_slurm(config)
     return None
 
 
-def local(config: ClusterConfig) -> Cluster | None:
+def local(config: ClusterConfig, sources: Sources[Any]) -> Cluster | None:
     """The cluster that a process starts on this machine if it is `assigned` none. None means one process."""
     if config.num_workers == 0:
         return None
-    ps, workers = _listed(config) if _lists_hosts(config) else _on_loopback(config)
+    ps, workers = _listed(config) if _lists_hosts(config, sources) else _on_loopback(config)
     if remote := [task for task in ps + workers if not network.is_this_machine(task.host)]:
         raise UserError(f"{remote[0]} is not on this machine, so say which task this is: --job_name and --task_index")
     if not config.open_ports:  # A private network has no other address.
@@ -125,15 +127,17 @@ def local(config: ClusterConfig) -> Cluster | None:
     return dataclasses.replace(_cluster(config, ps, workers), is_private=not config.open_ports)
 
 
-def resolve(config: ClusterConfig) -> Cluster | None:
+def resolve(config: ClusterConfig, sources: Sources[Any] | None = None) -> Cluster | None:
     """The cluster that training would have, for a caller that must know beforehand. None means one process."""
-    cluster = assigned(config) or local(config)
+    sources = sources or Sources.of(config)
+    cluster = assigned(config, sources) or local(config, sources)
     return None if cluster and cluster.is_private and not private_network.is_available() else cluster
 
 
-def _lists_hosts(config: ClusterConfig) -> bool:
+def _lists_hosts(config: ClusterConfig, sources: Sources[Any]) -> bool:
     """Whether the user has listed hosts. Async Q's flags have its original's hosts as their defaults."""
-    return any(getattr(config, name) for name in {"ps_hosts", "worker_hosts"} & config.non_default())
+    listed = sources.fill(config, ps_hosts="", worker_hosts="")
+    return bool(listed.ps_hosts or listed.worker_hosts)
 
 
 def _listed(config: ClusterConfig) -> tuple[Tasks, Tasks]:
@@ -234,7 +238,9 @@ def _object(value: object, where: str) -> dict[str, Any]:
     return value
 
 
-def _from_tf_config(described: dict[str, Any], flag_job: str | None, config: ClusterConfig) -> Cluster:
+def _from_tf_config(
+    described: dict[str, Any], flag_job: str | None, config: ClusterConfig, sources: Sources[Any]
+) -> Cluster:
     task = _object(described.get("task", {}), 'TF_CONFIG\'s "task"')
     _leave_if_evaluator(task.get("type"))
     jobs: dict[str, Tasks] = {}
@@ -254,7 +260,7 @@ def _from_tf_config(described: dict[str, Any], flag_job: str | None, config: Clu
     index = str(task.get("index", config.task_index)).strip()
     if not re.fullmatch(r"-?\d{1,9}", index):
         raise UserError(f"TF_CONFIG's task.index is {index!r}: it must be a whole number")
-    if config.task_index and config.task_index != int(index):
-        raise UserError(f"--task_index is {config.task_index}, but TF_CONFIG's task.index is {index}")
+    if not index.startswith("-"):  # `_cluster` reports an index that is out of range.
+        sources.require(config, {"task_index": int(index)}, "TF_CONFIG's task.index means")
     chief = jobs["chief"][0] if "chief" in jobs else None
     return _cluster(config, jobs["ps"], jobs["worker"], chief, (job, int(index)), "TF_CONFIG's task.index")

@@ -23,7 +23,6 @@ METRICS, EVALUATIONS = "metrics.jsonl", "evaluations.jsonl"
 LEDGER = "tfdist/saved"
 _RUN = "tfdist/run"
 _TEXTS = "tfdist/texts"
-_EARLY = "early"
 _LOCK = ".lock"
 _UNFINISHED = ".unfinished"
 _EVENTS_LINK = "events"
@@ -119,6 +118,7 @@ class OwnFiles:
 
     Attributes:
         run_id: Stored in the state of every checkpoint.
+        began_unmarked: Whether a tfdist that stored no id began the run, whose files of that time are its own too.
     """
 
     def __init__(self, run_dir: Path, command: str, state: dict[str, Any], resumed: bool) -> None:
@@ -127,14 +127,9 @@ class OwnFiles:
         self._state = state
         self._announced: set[Path] = set()
         # Until a resumed run has stored its id, each launch must arrive at the same one.
-        folder = f"{zlib.crc32(bytes(run_dir.resolve())):08x}"
-        adopted = f"{_EARLY if LEDGER in state else 'adopted'}-{folder}"
+        adopted = f"adopted-{zlib.crc32(bytes(run_dir.resolve())):08x}"
         self.run_id: str = state.setdefault(_RUN, adopted if resumed else uuid.uuid4().hex[:12])
-
-    @property
-    def began_unmarked(self) -> bool:
-        """Whether a tfdist that stored no id began the run."""
-        return self.run_id.startswith(_EARLY)
+        self.began_unmarked: bool = state.get("tfdist/began_unmarked", False)
 
     def wrote(self, prefix: Path) -> bool:
         """Whether the run wrote that checkpoint."""

@@ -57,7 +57,7 @@ def train(system: type[System[Any]], config: TrainingConfig | Sources[Any], *, h
     tf1.require_usable(hooks)
     sources, is_plain = Sources.of(config), isinstance(config, TrainingConfig)
     config = sources.resolve()
-    cluster = spec.assigned(config)
+    cluster = spec.assigned(config, sources)
     if cluster and cluster.me and not cluster.leads:
         tensorflow_setup.quiet_tensorflow()
         children.run_and_exit(functools.partial(serve, system, sources, cluster, cluster.me))
@@ -66,7 +66,7 @@ def train(system: type[System[Any]], config: TrainingConfig | Sources[Any], *, h
         stack.callback(os.chdir, Path.cwd())
         with contextlib.chdir(home):
             expected = startup.preview(system, sources, cluster.machines if cluster else 1)
-        cluster = cluster or spec.local(expected)  # Its number of workers may follow from the stored settings.
+        cluster = cluster or spec.local(expected, sources)  # Its number of workers may follow from stored settings.
         if is_plain and (kept := {name: old for name, (old, _) in expected.differences(config.as_dict()).items()}):
             log.info(f"Keeping the run's {shell_flags(kept)}, since a default in the config does not override it.")
         system.check(expected)
