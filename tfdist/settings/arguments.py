@@ -75,9 +75,7 @@ def parse_values(settings_class: type[Settings], argv: Sequence[str], command: s
 
 def from_keywords(settings_class: type[S], command: str, keywords: Mapping[str, Any]) -> Sources[S]:
     """A function's arguments, checked as flags are. They win over `preset` and `flagfile`."""
-    optional = {
-        name for name in settings_class.flags() if name in keywords and ValueParser(settings_class, name).optional
-    }
+    optional = {name for name in settings_class.flags() if ValueParser(settings_class, name).optional}
     argv = [
         f"--{name}={flag_text(value)}"
         for name, value in sorted(keywords.items(), key=lambda item: item[0] not in ("preset", "flagfile"))

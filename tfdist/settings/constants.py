@@ -45,14 +45,6 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 
 
-class _NotPlainError(Exception):
-    """An expression's value cannot be known without running the file."""
-
-
-class _TooLargeError(Exception):
-    """A number, text or list is larger than any setting could be."""
-
-
 class _Quotient(float):
     """The result of `/`, which Python 2 rounded down between whole numbers."""
 
@@ -109,7 +101,7 @@ def _table(text: str) -> dict[str, Any]:
         try:
             is_literal = value.startswith(("[", "(")) or value == "None"
             values[name] = _bounded(ast.literal_eval(value)) if is_literal else value
-        except (_TooLargeError, ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        except (OverflowError, ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             values[name] = value
     return values
 
@@ -148,10 +140,10 @@ def _follow(statements: Sequence[ast.stmt], values: dict[str, Any], skipped: lis
                 case ast.Assert() | ast.Pass() | ast.Expr(ast.Constant()):
                     pass
                 case _:
-                    raise _NotPlainError
-        except (_TooLargeError, OverflowError):
+                    raise ValueError("only running the file would tell")
+        except OverflowError:
             raise SyntaxError("a value is too large to be a setting", ("", statement.lineno, 0, "")) from None
-        except (_NotPlainError, ArithmeticError, LookupError, TypeError, ValueError):
+        except (ArithmeticError, LookupError, TypeError, ValueError):
             # Whatever the statement might have set is now unknown, even if an earlier line gave it a value.
             changed = _names_set_by(statement, values)
             skipped += changed or [f"line {statement.lineno}"]
@@ -200,17 +192,17 @@ def _value(node: ast.expr, values: dict[str, Any]) -> Any:
             return _value(body if _value(test, values) else orelse, values)
         case ast.Call(ast.Name("int" | "float" as kind), [operand], []):
             return {"int": int, "float": float}[kind](_value(operand, values))
-    raise _NotPlainError
+    raise ValueError("only running the file would tell")
 
 
 def _arithmetic(operation: ast.operator, left: Any, right: Any) -> Any:
     apply = _OPERATORS[type(operation)]
     if not isinstance(left, int | float) or not isinstance(right, int | float):
         if not isinstance(operation, ast.Add):
-            raise _NotPlainError
+            raise ValueError("only running the file would tell")
         return _bounded(left + right)
     if not abs(apply(float(left), float(right))) <= _LARGEST:  # In floats first, where 9**9**9 fails at once.
-        raise _TooLargeError
+        raise OverflowError
     result = apply(left, right)
     return _Quotient(result) if isinstance(operation, ast.Div) else result
 
@@ -220,5 +212,5 @@ def _bounded(value: Any) -> Any:
     length = 0
     for item in value if isinstance(value, list) else [value]:
         if (length := length + len(str(item)) + 2) > _LONGEST:
-            raise _TooLargeError
+            raise OverflowError
     return value

@@ -17,6 +17,7 @@ from tfdist.errors import UserError
 
 _URL = re.compile(r"\s*[A-Za-z][A-Za-z0-9+.-]*://")
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
+_annotations = functools.cache(typing.get_type_hints)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,8 +92,8 @@ def outlives(field: dataclasses.Field[Any], *, same_run: bool) -> bool:
     return info.is_kept if same_run else info.sticky
 
 
-class ValueParser(flags.ArgumentParser[Any]):
-    """Parses the text of a flag as its field's annotation says."""
+class ValueParser(flags.ArgumentParser[Any], flags.ArgumentSerializer[Any]):
+    """Parses the text of a flag as its field's annotation says, and turns a value back into text."""
 
     def __init__(self, settings_class: Any, name: str) -> None:
         annotation = _annotations(settings_class)[name]
@@ -116,6 +117,9 @@ class ValueParser(flags.ArgumentParser[Any]):
         except ValueError:
             raise ValueError(f"must be {self.flag_type()}") from None
 
+    def serialize(self, value: Any) -> str:
+        return flag_text(value)
+
     def _one(self, text: str) -> Any:
         if self.kind is bool:
             return flags.BooleanParser().parse(text)
@@ -128,11 +132,6 @@ class ValueParser(flags.ArgumentParser[Any]):
     def flag_type(self) -> str:
         word = _KINDS.get(self.kind, "text")
         return f"a comma-separated list, each item {word}" if self.many else word
-
-
-@functools.cache
-def _annotations(settings_class: type) -> dict[str, Any]:
-    return typing.get_type_hints(settings_class)
 
 
 def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:

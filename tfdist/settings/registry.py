@@ -18,11 +18,6 @@ FLAGS = flags.FLAGS
 _parsed_here = False  # Whether it was tfdist that parsed `FLAGS`, for an earlier command, and not a script's `app.run`.
 
 
-class _Serializer(flags.ArgumentSerializer[Any]):
-    def serialize(self, value: Any) -> str:
-        return flag_text(value)
-
-
 class SettingFlag(flags.Flag[Any]):
     """The flag of one field. A script that later defines the same name takes it over.
 
@@ -34,7 +29,7 @@ class SettingFlag(flags.Flag[Any]):
         parser = ValueParser(settings_class, name)
         super().__init__(
             parser,
-            _Serializer(),
+            parser,
             name,
             None,
             settings_class.flags()[name].help,

@@ -32,7 +32,7 @@ class AgentConfig(TrainingConfig):
     )
     thread_num: int = flag(
         5,
-        "Games that a worker plays at once. The thought game always batches them all.",
+        "StarCraft II games that a worker plays at once. The thought game and the stand-in batch them all.",
         minimum=1,
         maximum=MAX_ENVIRONMENTS,
     )

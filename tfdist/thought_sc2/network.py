@@ -1,9 +1,9 @@
 """Thought-SC2's network, under the original's checkpoint names."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -91,7 +91,7 @@ class ThoughtNetwork(Network):
             self._actions.append(dense(f"{CONTROLLER}/output/add_output_layer", HIDDEN, added_actions))
         self._value_trunk = base(VALUE_NET) if separate_value else []
         self._value = dense(f"{VALUE_NET if separate_value else CONTROLLER}/DenseLayer4", HIDDEN, 1)
-        self.tower = _ResNet(self, RESNET, HIDDEN) if "obs_map" in shapes else None
+        self.tower = _resnet(self, RESNET, HIDDEN) if "obs_map" in shapes else None
 
     def __call__(
         self, params: Params, inputs: Params, updates: dict[str, tf.Tensor] | None = None
@@ -127,46 +127,37 @@ class ThoughtNetwork(Network):
         return 0.95 * trunk + 0.025 * (added + image)
 
 
-class _ResidualBlock(NamedTuple):
-    convs: tuple[Conv2D, Conv2D]
-    norms: tuple[BatchNorm, BatchNorm]
-    shortcut: Conv2D | None
+def _resnet(network: Network, scope: str, features: int) -> Callable[..., tf.Tensor]:
+    """Adds its layers to `network`. It turns [N, 32, 32, 10] minimaps of any float type into [N, features]."""
 
+    def conv(name: str, shape: tuple[int, ...], filters: int, size: int = 3, stride: int = 1) -> Conv2D:
+        names = (f"{name}/conv2d/kernel", f"{name}/conv2d/bias")
+        return network.add(Conv2D(names, shape, filters, size, stride, padding="SAME", kernel=_RESNET_INIT))
 
-class _ResNet:
-    """Turns [N, 32, 32, 10] minimaps of any float type into [N, features]. It adds its layers to `network`."""
+    stem = conv(f"{scope}/conv", IMAGE_SHAPE, filters=16)
+    blocks, shape = [], stem.output_shape
+    for (stage, filters), i in itertools.product(_RESNET_STAGES.items(), (0, 1)):
+        name, stride = f"{scope}/{stage}_{i}", filters // shape[2]
+        first = conv(f"{name}/conv_0", shape, filters, stride=stride)
+        second = conv(f"{name}/conv_1", first.output_shape, filters)
+        shortcut = conv(f"{name}/conv_init", shape, filters, size=1, stride=stride) if stride > 1 else None
+        norms = [network.add(BatchNorm(f"{name}/batch_norm_{k}", filters)) for k in (0, 1)]
+        blocks.append((first, second, shortcut, norms))
+        shape = second.output_shape
+    last_norm = network.add(BatchNorm(f"{scope}/batch_norm", shape[2]))
+    names = (f"{scope}/resnet_out/dense/kernel", f"{scope}/resnet_out/dense/bias")
+    dense = network.add(Dense(names, shape[2], features, "relu", kernel=_RESNET_INIT))
 
-    def __init__(self, network: Network, scope: str, features: int) -> None:
-        def conv(name: str, shape: tuple[int, ...], filters: int, size: int = 3, stride: int = 1) -> Conv2D:
-            names = (f"{name}/conv2d/kernel", f"{name}/conv2d/bias")
-            return network.add(Conv2D(names, shape, filters, size, stride, padding="SAME", kernel=_RESNET_INIT))
-
-        def block(name: str, shape: tuple[int, ...], filters: int) -> _ResidualBlock:
-            stride = filters // shape[2]
-            first = conv(f"{name}/conv_0", shape, filters, stride=stride)
-            second = conv(f"{name}/conv_1", first.output_shape, filters)
-            shortcut = conv(f"{name}/conv_init", shape, filters, size=1, stride=stride) if stride > 1 else None
-            norm_0, norm_1 = (network.add(BatchNorm(f"{name}/batch_norm_{i}", filters)) for i in (0, 1))
-            return _ResidualBlock((first, second), (norm_0, norm_1), shortcut)
-
-        self._stem = conv(f"{scope}/conv", IMAGE_SHAPE, filters=16)
-        self._blocks, shape = [], self._stem.output_shape
-        for stage, filters in _RESNET_STAGES.items():
-            for i in (0, 1):
-                self._blocks.append(block(f"{scope}/{stage}_{i}", shape, filters))
-                shape = self._blocks[-1].convs[1].output_shape
-        self._norm = network.add(BatchNorm(f"{scope}/batch_norm", shape[2]))
-        names = (f"{scope}/resnet_out/dense/kernel", f"{scope}/resnet_out/dense/bias")
-        self._dense = network.add(Dense(names, shape[2], features, "relu", kernel=_RESNET_INIT))
-
-    def __call__(self, params: Params, images: tf.Tensor, updates: dict[str, tf.Tensor] | None) -> tf.Tensor:
-        x = self._stem(params, tf.cast(images, tf.float32))
-        for convs, norms, shortcut in self._blocks:
-            hidden = tf.nn.relu(norms[0](params, convs[0](params, x), updates=updates))
-            residual = norms[1](params, convs[1](params, hidden), updates=updates)
+    def forward(params: Params, images: tf.Tensor, updates: dict[str, tf.Tensor] | None) -> tf.Tensor:
+        x = stem(params, tf.cast(images, tf.float32))
+        for first, second, shortcut, norms in blocks:
+            hidden = tf.nn.relu(norms[0](params, first(params, x), updates=updates))
+            residual = norms[1](params, second(params, hidden), updates=updates)
             x = tf.nn.relu(residual + (shortcut(params, x) if shortcut else x))
-        x = tf.nn.relu(self._norm(params, x, updates=updates))
-        return self._dense(params, tf.reduce_mean(x, axis=[1, 2]))
+        x = tf.nn.relu(last_norm(params, x, updates=updates))
+        return dense(params, tf.reduce_mean(x, axis=[1, 2]))
+
+    return forward
 
 
 def make_network(config: AgentConfig) -> ThoughtNetwork:

@@ -77,7 +77,7 @@ def _describe(label: str, runs: Sequence[Run], tag: str) -> dict[str, Any]:
     scores, ends = np.array([run.score(tag) for run in runs]), [run.end(tag) for run in runs]
     if len({run.seed for run in runs}) < len(runs):
         log.warning(f"runs of {_printable(label)} share a seed, so its intervals may be too narrow.")
-    if experiments.may_hide_differences(runs):
+    if len(runs) > 1 and experiments.SPACES in runs[0].traits:
         log.warning(f"the runs of {_printable(label)} store only the name of a lambda, so theirs may differ.")
     return {
         "label": label,

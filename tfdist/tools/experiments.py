@@ -26,6 +26,7 @@ from tfdist.training.hooks import history
 from tfdist.training.hooks.best import comparable
 from tfdist.training.run_directory import EVALUATIONS, METRICS
 
+SPACES = "its spaces"  # A trait of only those runs that name a lambda or a closure, and so may differ unseen.
 _FINAL_SHARE = 0.1
 _LARGEST_VALUE = 1e300  # Sums of them must stay finite.
 _VALIDATIONS = re.compile(r"eval/|validation/|(best_)?val_|Central Val ")
@@ -80,7 +81,7 @@ def find_runs(folders: Sequence[str]) -> list[Run]:
     for folder in map(os.path.expanduser, folders):
         if not os.path.isdir(folder):  # noqa: PTH112 (`Path.is_dir` raises for a name that is too long)
             raise UserError(f"{folder} is not a folder")
-        for path in sorted(_run_folders(Path(folder), set())):
+        for path in sorted(_run_folders(Path(folder))):
             found.setdefault(path.resolve(), path)
     runs = []
     for path in found.values():
@@ -112,11 +113,6 @@ def grouped(runs: Sequence[Run], tag: str) -> dict[str, list[Run]]:
     return labelled
 
 
-def may_hide_differences(runs: Sequence[Run]) -> bool:
-    """Whether the runs may differ in a lambda or a closure, of which they store only the name."""
-    return len(runs) > 1 and _has_ambiguous_names(runs[0].settings)
-
-
 def _all_traits(run: Run, tag: str) -> dict[str, Trait]:
     flags = {name: Trait(comparable(name, x), shell_flags({name: x})) for name, x in sorted(run.settings.items())}
     state = "" if run.has_final(tag) else "unfinished"
@@ -135,8 +131,9 @@ def _by_length(runs: Sequence[Run], tag: str) -> list[list[Run]]:
     return [sorted(part, key=lambda run: run.path) for part in parts]
 
 
-def _run_folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def _run_folders(folder: Path) -> Iterator[Path]:
     """Follows links, as TensorBoard does, but not in circles."""
+    seen = set()
     for parent, children, files in os.walk(folder, followlinks=True):
         if (real := Path(parent).resolve()) in seen:
             children.clear()
@@ -173,9 +170,9 @@ def _read_run(path: Path) -> Run:
         "its origin": Trait(past.origin_id, past.origin and f"from {past.origin}"),
         "its changes": Trait(", ".join(changes), ", ".join(changes)),
     }
-    if _has_ambiguous_names(settings):
+    if any(_AMBIGUOUS_NAME.search(flag_text(value)) for value in settings.values()):
         spaces = {name: value for name, value in values.items() if name not in flags and _HOLDS_SPACES.search(name)}
-        traits["its spaces"] = Trait(json.dumps(spaces, sort_keys=True), "")
+        traits[SPACES] = Trait(json.dumps(spaces, sort_keys=True), "")
     finished = bool(past.finished)
     curves = _read_curves(path / METRICS) | _read_curves(path / EVALUATIONS)
     return Run(path, header["command"], int(values["seed"]), header["env_steps"], finished, settings, traits, curves)
@@ -185,10 +182,6 @@ def _workers(recorded: int | None, settings: Mapping[str, Any]) -> str:
     hosts = len(settings["worker_hosts"].split(",")) if settings["worker_hosts"] else None
     count = recorded or hosts or settings["num_workers"] or settings["num_threads"]
     return f"{count} worker{'s' * (count != 1)}" if count else "default workers"
-
-
-def _has_ambiguous_names(settings: Mapping[str, Any]) -> bool:
-    return any(_AMBIGUOUS_NAME.search(flag_text(value)) for value in settings.values())
 
 
 def _read_curves(path: Path) -> dict[str, np.ndarray]:

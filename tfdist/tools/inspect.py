@@ -39,12 +39,8 @@ def _facts(path: str, config: InspectFlags, model_flags: Sequence[str]) -> dict[
         if isinstance(error, reader.HeaderError) or (outline := reader.read_outline(prefixes[0])) is None:
             raise
         checkpoint, damage = outline, str(error)
-    return _checkpoint_facts(checkpoint.read_as(config.rename, config.ignore_unused), damage, config, model_flags)
+    checkpoint = checkpoint.read_as(config.rename, config.ignore_unused)
 
-
-def _checkpoint_facts(
-    checkpoint: Checkpoint, damage: str | None, config: InspectFlags, model_flags: Sequence[str]
-) -> dict[str, Any]:
     author = "tfdist" if damage and HEADER_KEY in checkpoint.arrays else "TensorFlow 1"
     found: dict[str, Any] = {
         "checkpoint": str(checkpoint.path),

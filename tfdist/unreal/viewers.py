@@ -39,10 +39,6 @@ _HEADLESS_STEPS = 30 * _FPS
 _INCHES = (12, 6)
 
 
-class _WindowClosedError(Exception):
-    pass
-
-
 def display(sources: Sources[DisplayConfig]) -> None:
     """Shows an agent at play beside what its heads predict, until the window closes or the steps are done."""
     config = sources.resolve()
@@ -60,13 +56,13 @@ def display(sources: Sources[DisplayConfig]) -> None:
         sinks = [_png_files(Path(config.frame_save_dir).expanduser())] if config.frame_saving else []
         if video:
             sinks.append(stack.enter_context(VideoWriter(video, _FPS)).add)
-        if windowed:
-            sinks.append(stack.enter_context(_window()))
-        with contextlib.suppress(_WindowClosedError):
-            for view in itertools.islice(play(model, env, config.seed), steps):
-                image = panels.draw(view)
-                for sink in sinks:
-                    sink(image)
+        present = stack.enter_context(_window()) if windowed else None
+        for view in itertools.islice(play(model, env, config.seed), steps):
+            image = panels.draw(view)
+            for sink in sinks:
+                sink(image)
+            if present and not present(image):
+                break
     for written in filter(None, (video, config.frame_saving and config.frame_save_dir)):
         show(f"Wrote {written}.")
 
@@ -116,7 +112,8 @@ def _png_files(directory: Path) -> Sink:
 
 
 @contextlib.contextmanager
-def _window() -> Iterator[Sink]:
+def _window() -> Iterator[Callable[[np.ndarray], bool]]:
+    """A function that shows an image, and returns whether the window is still open."""
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     pygame = _import_extra("pygame")
     try:
@@ -127,12 +124,11 @@ def _window() -> Iterator[Sink]:
     pygame.display.set_caption("UNREAL")
     clock = pygame.time.Clock()
 
-    def present(image: np.ndarray) -> None:
+    def present(image: np.ndarray) -> bool:
         pygame.surfarray.blit_array(screen, image.swapaxes(0, 1))
         pygame.display.flip()
         clock.tick(_FPS)
-        if any(event.type == pygame.QUIT for event in pygame.event.get()):
-            raise _WindowClosedError
+        return all(event.type != pygame.QUIT for event in pygame.event.get())
 
     try:
         yield present

@@ -1,34 +1,18 @@
 """One observation of StarCraft II, read as the network and the macros need it."""
 
-import enum
 import math
 from typing import Any
 
 import cv2
 import numpy as np
 from pysc2.lib import features
+from pysc2.lib.units import Neutral, Protoss
 from s2clientprotocol import raw_pb2
 
 from tfdist.envs.starcraft import spaces
 from tfdist.envs.starcraft.settings import CAMERA_WIDTH, RESOLUTION, Pixel
 
 Message = Any  # Of s2clientprotocol, whose classes are made at import.
-CARRYING_MINERALS, CARRYING_GAS = 271, 274
-
-
-class Kind(enum.IntEnum):
-    """Unit types."""
-
-    NEXUS = 59
-    PYLON = 60
-    ASSIMILATOR = 61
-    GATEWAY = 62
-    CORE = 72
-    ZEALOT = 73
-    STALKER = 74
-    PROBE = 84
-    GEYSER = 342
-    MINERAL_FIELD = 483
 
 
 class GameView:
@@ -41,14 +25,14 @@ class GameView:
     def inputs(self, difficulty: int) -> spaces.Observation:
         """What the network sees."""
         player, score = self.observation.player_common, self.observation.score.score_details
-        nexuses = [unit for unit in self.units(Kind.NEXUS) if unit.build_progress == 1]
-        counted = (Kind.GATEWAY, Kind.PYLON, Kind.ASSIMILATOR, Kind.CORE, Kind.ZEALOT, Kind.STALKER, Kind.PROBE)
+        nexuses = [unit for unit in self.units(Protoss.Nexus) if unit.build_progress == 1]
+        counted = ("Gateway", "Pylon", "Assimilator", "CyberneticsCore", "Zealot", "Stalker", "Probe")
         base = [
             0,
             nexuses[0].assigned_harvesters if nexuses else 0,
             sum(gas.assigned_harvesters for gas in self.gases()),
             *(player.minerals, player.vespene, player.food_cap, player.food_used, player.army_count),
-            *(len(self.units(kind)) for kind in counted),
+            *(len(self.units(Protoss[name])) for name in counted),
             *(score.spent_minerals + player.minerals, score.spent_minerals),
             *(score.spent_vespene + player.vespene, score.spent_vespene),
             1,
@@ -62,15 +46,15 @@ class GameView:
             "obs_map": spaces.minimap_image(*(layer.unpack(self.observation) for layer in layers)),
         }
 
-    def units(self, kind: Kind) -> list[Message]:
+    def units(self, kind: int) -> list[Message]:
         """Every unit of the type, whoever owns it and finished or not."""
         return [unit for unit in self.observation.raw_data.units if unit.unit_type == kind]
 
-    def own(self, kind: Kind) -> list[Message]:
+    def own(self, kind: int) -> list[Message]:
         """The agent's units of the type."""
         return [unit for unit in self.units(kind) if unit.alliance == raw_pb2.Self]
 
-    def first_on_screen(self, kind: Kind) -> Message | None:
+    def first_on_screen(self, kind: int) -> Message | None:
         """The first finished unit of the type that is on the screen."""
         return next((unit for unit in self.units(kind) if unit.is_on_screen and unit.build_progress == 1), None)
 
@@ -79,12 +63,13 @@ class GameView:
 
         A single one is listed twice, because the original's trained weights expect its workers to be counted twice.
         """
-        found = sorted(self.own(Kind.ASSIMILATOR), key=lambda unit: unit.pos.x)
+        found = sorted(self.own(Protoss.Assimilator), key=lambda unit: unit.pos.x)
         return [found[0], found[-1]] if len(found) in (1, 2) else []
 
     def geysers(self) -> list[Message]:
         """The visible geysers on the screen from left to right, if there are exactly two."""
-        found = [unit for unit in self.units(Kind.GEYSER) if unit.is_on_screen and unit.display_type == raw_pb2.Visible]
+        geysers = self.units(Neutral.VespeneGeyser)
+        found = [unit for unit in geysers if unit.is_on_screen and unit.display_type == raw_pb2.Visible]
         return sorted(found, key=lambda unit: unit.pos.x) if len(found) == 2 else []
 
     def camera(self) -> Pixel:
@@ -102,11 +87,11 @@ class GameView:
 
     def any_probe(self, rng: np.random.Generator) -> Pixel | None:
         """A random pixel that shows a Probe."""
-        return _choose(features.SCREEN_FEATURES.unit_type.unpack(self.observation) == Kind.PROBE, rng)
+        return _choose(features.SCREEN_FEATURES.unit_type.unpack(self.observation) == Protoss.Probe, rng)
 
     def carrier(self, load: int, rng: np.random.Generator) -> Pixel | None:
         """The first Probe on the screen that carries this load, or failing that any Probe."""
-        for probe in self.own(Kind.PROBE):
+        for probe in self.own(Protoss.Probe):
             if probe.is_on_screen and probe.buff_ids[:1] == [load]:
                 return self.pixel(probe)
         return self.any_probe(rng)

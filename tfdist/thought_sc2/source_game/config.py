@@ -5,7 +5,6 @@ import dataclasses
 from tfdist.envs.settings import EnvSettings
 from tfdist.envs.starcraft.settings import STAND_IN, STARCRAFT, StarCraftSettings
 from tfdist.errors import UserError
-from tfdist.limits import MAX_ENVIRONMENTS
 from tfdist.settings import flag
 from tfdist.thought_sc2.config import TRAINED_SUMS, AgentConfig, ThoughtGameConfig
 from tfdist.training.config import STAMP, Places
@@ -24,12 +23,6 @@ class SourceGameConfig(EnvSettings, AgentConfig, StarCraftSettings):
     )
     max_iters: int = flag(100, "Iterations in all, counting those before a resume.", minimum=0)
     num_for_update: int = flag(100, "Games in an iteration, over the whole cluster.", minimum=1)
-    thread_num: int = flag(
-        5,
-        "Games that a worker plays at once, each in its own StarCraft II. The stand-in batches them all.",
-        minimum=1,
-        maximum=MAX_ENVIRONMENTS,
-    )
     training: bool = flag(True, "False only plays, and reports the win rate.", sticky=True)
     learners: str = flag(
         "auto",

@@ -101,14 +101,11 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
 
     def _update_together(self, peers: Peers, jobs: list[dict[str, Any]]) -> dict[str, np.ndarray]:
         """Each minibatch comes from one share, so the worker that keeps the share sends every worker a shard of it."""
-        steps = [
-            (job["samples"], rows, rate)
-            for job in jobs
-            for rows, rate in zip(drawn_rows(job, self.config), job["rates"], strict=True)
-        ]
+        steps = [(job["samples"], rows) for job in jobs for rows in drawn_rows(job, self.config)]
+        rates = np.concatenate([job["rates"] for job in jobs])
         if can_rotate(jobs, self.config):
             steps = [steps[i] for i in rotation(jobs)]
-        for (keeper, place), rows, rate in steps:
+        for ((keeper, place), rows), rate in zip(steps, rates, strict=True):
             shards = np.array_split(rows, peers.count)
             samples = self._kept[place] if peers.rank == keeper else {}
             part = peers.exchange([{name: array[own] for name, array in samples.items()} for own in shards])[keeper]
@@ -125,10 +122,7 @@ class SourceGame(GymnasiumSystem[SourceGameConfig], AgentTrainer[SourceGameConfi
     name = "source_game"
     config_class = SourceGameConfig
     worker_class = SourceGameWorker
-
-    def __init__(self, config: SourceGameConfig) -> None:
-        super().__init__(config)
-        self._learners: str | None = None
+    _learners: str | None = None  # `--learners`, once the first update has resolved it.
 
     @classmethod
     def warm_start(cls, config: SourceGameConfig) -> Checkpoint | None:
