@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tfdist.envs.starcraft.child import import_pysc2
+from tfdist.envs.starcraft.env import import_pysc2
 
 import_pysc2()
 
