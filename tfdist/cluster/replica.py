@@ -38,7 +38,7 @@ class Replica:
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The current weights in NumPy."""
-        return self.layout.unpack_arrays(self.weights.numpy())
+        return self.layout.unpack_arrays(_view(self.weights).copy())
 
     def snapshot(self) -> dict[str, np.ndarray]:
         """The current weights in NumPy, read-only and without a copy. Later updates leave it as it is."""
@@ -75,8 +75,12 @@ class Replica:
         """Replaces the weights of a group that has no optimiser."""
         if self._group.optimizer is not None:
             raise ValueError(f"the group {self._group.name!r} has an optimizer: change it with apply")
-        self.weights.assign(self.layout.pack(params), read_value=False)
-        self._updates.assign_add(1.0, read_value=False)
+        if tf.executing_eagerly():  # Packing op by op would take a fifth of an update of a small network.
+            _fill(self.weights, self.layout.pack_arrays(params))
+            _fill(self._updates, 1.0)
+        else:
+            self.weights.assign(self.layout.pack(params), read_value=False)
+            self._updates.assign_add(1.0, read_value=False)
 
     def push_nothing(self) -> None:
         """Keeps this unit's changes so far from the ps, as when another worker pushes the same ones."""
@@ -94,7 +98,7 @@ class Replica:
         if not updates:
             return no_changes(self._group)
         if self._group.optimizer is None:
-            return [self.weights.numpy()]
+            return [_view(self.weights)]
         state = [_view(variable) for variable in self._state]
         if self._group.merges:
             # The ps works out the powers from the number of updates, so their vector carries that and the reach.
