@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import sys
-import time
 
 import pytest
 
@@ -47,11 +46,6 @@ def test_ctrl_c_saves_and_a_cluster_of_another_size_resumes(tmp_path):
 
 
 @pytest.mark.slow
-def wait_for_the_reaper(processes):
-    """It lists a worker's children twice a second, and knows nothing of one that is younger than that."""
-    time.sleep(max(0, max(process.create_time() for process in processes) + 3 - time.time()))
-
-
 def test_restarts_are_bounded_and_a_second_trainer_is_refused(tmp_path):
     with start_toy(tmp_path, "--num_workers=1", "--max_restarts=1", "--pause=0.05", "--simulator") as process:
         line = next_line(tmp_path, process)
@@ -59,11 +53,10 @@ def test_restarts_are_bounded_and_a_second_trainer_is_refused(tmp_path):
         assert "another trainer is running" in refusal.err
         worker = child_named(process, "worker0")
         simulators = worker.children()
-        wait_for_the_reaper(simulators)
         worker.kill()
         assert_gone(simulators)
         next_line(tmp_path, process, lambda now: now["pids"][0] != line["pids"][0])
-        wait_for_the_reaper(children := process.children())
+        children = process.children()
         child_named(process, "worker0").kill()
         assert process.wait() == 1
     assert_gone(children)

@@ -11,6 +11,7 @@ import os
 import signal
 import tempfile
 import threading
+import uuid
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
@@ -46,9 +47,13 @@ def watching(
         file = stack.enter_context(tempfile.TemporaryFile())
         file.truncate(watchdog.SHARED_BYTES)
         stack.enter_context(watchdog.share(mmap.mmap(file.fileno(), 0)))
-        orders = reaper.Orders(last_words, reaps, who, step_timeout, file.fileno())
+        mark = f"TFDIST_PARENT_{uuid.uuid4().hex}" if reaps else None
+        orders = reaper.Orders(last_words, mark, who, step_timeout, file.fileno())
         process = children.start_python(reaper.__file__, os.getpid(), json.dumps(orders), pass_fds=[file.fileno()])
         stack.callback(stack.enter_context(process).kill)
+        if mark:
+            os.environ[mark] = "1"
+            stack.callback(os.environ.pop, mark, None)
         stack.enter_context(children.polling(_LOOK_SECONDS, look))
         yield
 

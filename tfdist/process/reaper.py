@@ -22,10 +22,13 @@ _POLL_SECONDS = 0.5
 
 
 class Orders(NamedTuple):
-    """The arguments of `hangs.watching`, and the descriptor of the file in which the parent's `watchdog` shares."""
+    """The arguments of `hangs.watching`, and the descriptor of the file in which the parent's `watchdog` shares.
+
+    `mark` is the name of an environment variable that only the parent's descendants have.
+    """
 
     last_words: str
-    reaps: bool
+    mark: str | None
     who: str
     step_timeout: float | None
     memory: int
@@ -82,6 +85,14 @@ class _LockWatch:
             self._parent.send_signal(INTERRUPT)
 
 
+def _kill_marked(mark: str) -> None:
+    """Finds the descendants that were too young to be listed. It misses any that were given an empty environment."""
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if mark in process.environ():
+                process.kill()
+
+
 def _parent_of(pid: int) -> int | None:
     try:
         return psutil.Process(pid).ppid()
@@ -98,7 +109,7 @@ def _serve(parent: psutil.Process, orders: Orders) -> None:
     family, lock_watch = _Family(parent), _LockWatch(parent, orders)
     while os.getppid() == parent.pid:
         with contextlib.suppress(psutil.Error):
-            if orders.reaps:
+            if orders.mark:
                 family.update()
             lock_watch.update()
         time.sleep(_POLL_SECONDS)
@@ -109,5 +120,7 @@ if __name__ == "__main__":
     given = Orders(*json.loads(sys.argv[2]))
     with contextlib.suppress(psutil.NoSuchProcess):
         _serve(psutil.Process(int(sys.argv[1])), given)
+    if given.mark:
+        _kill_marked(given.mark)
     if given.last_words:
         _say(given.last_words)
