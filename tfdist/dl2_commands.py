@@ -1,4 +1,7 @@
-"""The commands `dl2` and `dl2_compare`. Each takes the flags of two systems, `dl2` and `scheduler`, and runs one."""
+"""The commands `dl2` and `dl2_compare`. Each takes the flags of two systems, `dl2` and `scheduler`, and runs one.
+
+A flag that only the other system has is refused, since it would silently do nothing.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from tfdist.console import show
 from tfdist.dl2.config import DL2Config, TraceComparisonConfig
 from tfdist.errors import UserError
 from tfdist.scheduler.config import PolicySearchSettings, SchedulerConfig, WorkloadComparisonConfig
-from tfdist.settings import Settings, Sources, flag
+from tfdist.settings import Sources, flag
 
 if TYPE_CHECKING:
     from tfdist.training.hooks import Hook
@@ -42,33 +45,33 @@ def train(sources: Sources[DL2Flags], hooks: Sequence[Hook] = ()) -> None:
     if flags.eval_every:
         raise UserError("dl2 evaluates on its validation traces and keeps `best` by itself: use --val_interval")
     stored = startup.stored_settings(DL2.name, flags)
+    original, general = DL2Config.flags().keys(), SchedulerConfig.flags().keys()
     if flags.general_cluster or flags.workload is not None or stored.get("general_cluster"):
-        _refuse(flags, SchedulerConfig, "is for the original's simulator, and has no effect on the general cluster.")
+        sources.refuse(original - general, "is for the original's simulator, and has no effect on the general cluster.")
         train_system(SchedulerTrainer, sources.for_class(SchedulerConfig), hooks=hooks)
     else:
-        _refuse(flags, DL2Config, "is for the general cluster. Add --preset=workload.")
+        sources.refuse(general - original, "is for the general cluster. Add --preset=workload.")
         train_system(DL2, sources.for_class(DL2Config), hooks=hooks)
 
 
 def compare(sources: Sources[DL2CompareFlags]) -> None:
     """Prints every scheduler's figures. One that fails is left out, and reported as an error at the end."""
     from tfdist.dl2.comparison import compare as compare_on_traces
-    from tfdist.jobs.comparison import ComparisonPlot, JobsFile
+    from tfdist.jobs.comparison import JobsFile, draw
+    from tfdist.plotting import PlotFile
     from tfdist.scheduler.comparison import compare as compare_on_workloads
 
     flags = sources.resolve()
-    plot = ComparisonPlot(flags.plot) if flags.plot else None
+    plot = PlotFile(flags.plot, inches=(15, 8)) if flags.plot else None
     inputs = [flags.workload, flags.throughputs, flags.trace, flags.speed_file]
     jobs_file = JobsFile(flags.jobs_out, inputs) if flags.jobs_out else None
+    original, general = TraceComparisonConfig.flags().keys(), WorkloadComparisonConfig.flags().keys()
     if flags.workload is None:
-        _refuse(
-            flags, TraceComparisonConfig, "is for the general cluster. Add --workload=FILE, or --workload=generated."
-        )
+        sources.refuse(general - original, "is for the general cluster. Add --workload=FILE, or --workload=generated.")
         comparison = compare_on_traces(sources.for_class(TraceComparisonConfig))
     else:
-        _refuse(
-            flags,
-            WorkloadComparisonConfig,
+        sources.refuse(
+            original - general,
             "is for the original's simulator, and has no effect with --workload. The general cluster has --nodes, "
             "--gpus_per_node, --throughputs, --round_seconds and --restart_seconds.",
         )
@@ -78,12 +81,6 @@ def compare(sources: Sources[DL2CompareFlags]) -> None:
         if jobs_file:
             jobs_file.save(comparison)
         if plot:
-            plot.save(comparison)
+            draw(plot, comparison)
     if comparison.failures:
         raise UserError("\n".join(comparison.failures))
-
-
-def _refuse(flags: Settings, chosen: type[Settings], reason: str) -> None:
-    """Refuses a flag that only the other simulator has, since it would silently do nothing."""
-    if strays := sorted(flags.non_default() - chosen.defaults().keys() - {"json", "plot", "jobs_out"}):
-        raise UserError(f"--{strays[0]} {reason}")

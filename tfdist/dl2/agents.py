@@ -140,6 +140,7 @@ class DL2Agent(abc.ABC):
     Attributes:
         decisions: How many it has made, or watched its teacher make.
         finished: The number and outcome of each episode that has ended. The caller empties it.
+        rows: Where in its memory the latest batch came from.
         policy: What it acts with. The caller renews it.
         output: The policy's latest probabilities, if it has acted.
     """
@@ -156,7 +157,7 @@ class DL2Agent(abc.ABC):
         self.finished: list[tuple[int, TraceOutcome]] = []
         self.memory = Memory(settings.replay_memory_size, rng)
         self._seed = seed
-        self._rows = np.zeros(0, int)
+        self.rows = np.zeros(0, int)
         self._episode: Any = None
 
     def next_batch(self, step: int) -> dict[str, np.ndarray]:
@@ -180,12 +181,8 @@ class DL2Agent(abc.ABC):
                     self.finished.append((self.episodes, self._episode.simulation.outcome()))
                 self.episodes += 1
                 self._episode = None
-        self._rows, batch = self.memory.sample(self.settings.batch_size)
+        self.rows, batch = self.memory.sample(self.settings.batch_size)
         return batch
-
-    def reprioritise(self, errors: np.ndarray) -> None:
-        """Takes the critic's errors on the latest batch."""
-        self.memory.reprioritise(self._rows, errors)
 
     def _next_trace(self, step: int) -> Trace:
         epoch, index = divmod(self.episodes, self.settings.train_epoch_size)
@@ -240,12 +237,10 @@ class Explorer(DL2Agent):
 
     def _begin(self, trace: Trace) -> TraceActor:
         self._kept.clear()
-        actor = self._new_actor(trace)
+        # A bidding network learns from the allocations that a slot ends with, and needs no record of its decisions.
+        actor = TraceActor(self.settings, trace, self.rng, self.settings, record=not self.settings.bidding)
         self.output = actor.output
         return actor
-
-    def _new_actor(self, trace: Trace) -> TraceActor:
-        return TraceActor(self.settings, trace, self.rng, self.settings, record=True)
 
     def _play_slot(self, step: int) -> bool:
         settings, actor = self.settings, self._episode

@@ -10,8 +10,7 @@ import numpy as np
 from tfdist.checkpoint import Checkpoint
 from tfdist.console import log
 from tfdist.dl2.config import POLICY, VALUE, DL2Config, PolicySettings, TraceComparisonConfig
-from tfdist.dl2.methods import network_of
-from tfdist.dl2.network import trained_shapes
+from tfdist.dl2.network import MOVING_STATISTICS, network_of
 from tfdist.dl2.simulator.settings import MAX_WINDOW
 from tfdist.dl2.simulator.traces import Trace
 from tfdist.errors import UserError
@@ -20,12 +19,13 @@ from tfdist.nn.layout import Arrays
 from tfdist.nn.optimizers import Adam
 from tfdist.settings import ReadingSettings, Sources
 
+COMMAND = "dl2"
 AnySettings = TypeVar("AnySettings", bound=PolicySettings)
 
 
 def fitted(settings: AnySettings, arrays: Arrays, scope: str, sources: Sources[AnySettings]) -> AnySettings:
     """`settings`, with whatever the user left open chosen to fit a checkpoint of the original. Defaults come first."""
-    found = trained_shapes(arrays, scope)
+    found = {name: np.shape(array) for name, array in arrays.items() if name.startswith(f"{scope}/")}
     if len(found.get(f"{scope}/dense_net_1/W", ())) != 2:
         return settings
     inputs, units = found[f"{scope}/dense_net_1/W"]
@@ -68,9 +68,6 @@ def variables_of(checkpoint: Checkpoint, scope: str) -> dict[str, np.ndarray]:
     return arrays | {f"{scope}/{name}": np.array(beta**step, np.float32) for name, beta in Adam().powers.items()}
 
 
-COMMAND = "dl2"
-
-
 def holds(checkpoint: Checkpoint, scope: str) -> bool:
     """Whether the checkpoint has DL2's policy or critic."""
     return f"{scope}/dense_net_1/W" in checkpoint.arrays
@@ -78,6 +75,10 @@ def holds(checkpoint: Checkpoint, scope: str) -> bool:
 
 def using(checkpoint: Checkpoint, scopes: Sequence[str]) -> Checkpoint:
     """Marks as spare the network that is not among `scopes`, and the batch statistics, which DL2 never trains."""
+    for name, array in checkpoint.arrays.items():
+        constant = MOVING_STATISTICS.get(name.rpartition("/")[2])
+        if name.startswith(tuple(scopes)) and constant is not None and np.any(array != constant):
+            raise UserError(f"{checkpoint.path} has trained batch statistics, which DL2 never has and tfdist ignores.")
     others = [f"{scope}/" for scope in (POLICY, VALUE) if scope not in scopes]
     return checkpoint.replace(spare="|".join([*others, ".*/moving_(mean|variance)$"]))
 
@@ -127,8 +128,7 @@ def load_policy(
     settings = adopt(settings, checkpoint, sources)
     if settings.bidding:
         settings = sources.fill(settings, sched_window_size=widest_window(traces))
-    weights = network_of(settings).take(checkpoint)
-    checkpoint.require_all_used(weights)
+    weights = checkpoint.take(network_of(settings).blank_weights())
     log.info(f"Loaded {checkpoint.path}.")
     if checkpoint.command == COMMAND:
         trained = DL2Config.from_dict(checkpoint.settings)

@@ -1,7 +1,5 @@
 """`dl2_compare` on the original's simulator."""
 
-from collections.abc import Mapping, Sequence
-
 import numpy as np
 
 from tfdist.dl2.config import TraceComparisonConfig
@@ -12,13 +10,15 @@ from tfdist.dl2.simulator.settings import HEURISTICS, MAX_JOBS, MAX_SLOTS, Simul
 from tfdist.dl2.simulator.simulation import TraceOutcome, mean_figures, run_baseline, shortest_jcts
 from tfdist.dl2.simulator.traces import Trace, generate_traces
 from tfdist.errors import UserError
-from tfdist.jobs.comparison import JobColumns, SchedulerComparison, SchedulerResult, format_table, run_schedulers
-from tfdist.jobs.simulation import mean_contention
+from tfdist.jobs.comparison import SchedulerComparison, format_table, run_schedulers
+from tfdist.jobs.simulation import SchedulerResult, mean_contention, tail_and_fairness
 from tfdist.settings import Sources
 
 _MAX_GENERATED_JOBS = 10 * MAX_JOBS
-# The heading and format of each figure after the JCT.
+# The heading and format of each figure.
 _COLUMNS = {
+    "jct": ("JCT", ".3f"),
+    "vs_drf": ("vs DRF", "+.1%"),
     "makespan": ("Makespan", ".2f"),
     "reward": ("Reward", ".4f"),
     "p99_jct": ("p99 JCT", ".2f"),
@@ -32,7 +32,7 @@ def compare(sources: Sources[TraceComparisonConfig]) -> SchedulerComparison:
     config = sources.resolve()
     settings = sources.fill(config, max_ts_len=MAX_SLOTS).resolved(sources)
     if config.trace is not None:
-        from tfdist.dl2.simulator.trace_file import read_trace  # Only a file needs pandas.
+        from tfdist.dl2.simulator.files import read_trace  # Only a file needs pandas.
 
         traces = {config.trace: read_trace(config.trace)}
     elif config.val_dataset * settings.tot_num_jobs > _MAX_GENERATED_JOBS:
@@ -44,7 +44,7 @@ def compare(sources: Sources[TraceComparisonConfig]) -> SchedulerComparison:
     if settings.checkpoint is not None:
         # Only a checkpoint needs TensorFlow.
         from tfdist.dl2.checkpoints import load_policy
-        from tfdist.dl2.methods import run_policy
+        from tfdist.dl2.decisions.actor import run_policy
 
         settings, weights = load_policy(settings.checkpoint, settings, played, sources)
         names.append("DL2")
@@ -59,14 +59,17 @@ def compare(sources: Sources[TraceComparisonConfig]) -> SchedulerComparison:
         name: [_result(settings, *trace, run) for trace, run in zip(traces.items(), runs, strict=True)]
         for name, runs in outcomes.items()
     }
-    figures = {name: mean_figures(runs) | _tail_and_fairness(results[name]) for name, runs in outcomes.items()}
+    figures = {name: mean_figures(runs) | tail_and_fairness(results[name]) for name, runs in outcomes.items()}
     bound = float(np.mean([shortest_jcts(settings, trace).mean() for trace in traces.values()]))
-    return SchedulerComparison(results, figures, _table(figures, bound), failures, "slots")
+    rows = figures | {"Lower bound": {"jct": bound}}
+    if "DRF" in figures:
+        rows = {name: row | {"vs_drf": row["jct"] / figures["DRF"]["jct"] - 1} for name, row in rows.items()}
+    return SchedulerComparison(results, figures, format_table(rows, _COLUMNS, min_width=10), failures, "slots")
 
 
 def _result(settings: TraceComparisonConfig, name: str, trace: Trace, outcome: TraceOutcome) -> SchedulerResult:
     arrivals, slots = np.array([job.arrv_time for job in trace]), outcome.slots
-    jobs: JobColumns = {
+    jobs = {
         "id": [job.id for job in trace],
         "model": [MODEL_NAMES[job.model] for job in trace],
         "submit_time": arrivals,
@@ -78,25 +81,6 @@ def _result(settings: TraceComparisonConfig, name: str, trace: Trace, outcome: T
     capacity = settings.cluster_num_nodes * settings.num_resr_slots
     utilisation = {"GPUs": slots["gpus"] / capacity, "CPUs": slots["cpus"] / capacity}
     return SchedulerResult(name, jobs, np.arange(len(slots) + 1), slots["present"] - slots["running"], utilisation)
-
-
-def _tail_and_fairness(results: Sequence[SchedulerResult]) -> dict[str, float]:
-    jcts, rhos = ([np.asarray(result.jobs[name]) for result in results] for name in ("jct", "rho"))
-    return {
-        "p99_jct": float(np.percentile(np.concatenate(jcts), 99)),
-        "mean_rho": float(np.mean([rho.mean() for rho in rhos])),
-        "max_rho": float(np.concatenate(rhos).max()),
-    }
-
-
-def _table(figures: Mapping[str, Mapping[str, float]], bound: float) -> str:
-    def jct_cells(jct: float) -> list[str]:
-        return [f"{jct:.3f}", f"{jct / figures['DRF']['jct'] - 1:+.1%}" if "DRF" in figures else ""]
-
-    rows = [["Scheduler", "JCT", "vs DRF", *(heading for heading, _ in _COLUMNS.values())]]
-    for name, row in figures.items():
-        rows.append([name, *jct_cells(row["jct"]), *(format(row[key], form) for key, (_, form) in _COLUMNS.items())])
-    return format_table([*rows, ["Lower bound", *jct_cells(bound)]], min_width=10)
 
 
 def finish_time_fairness(settings: SimulatorSettings, trace: Trace, jcts: np.ndarray) -> np.ndarray:

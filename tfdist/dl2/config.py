@@ -230,10 +230,12 @@ class LearningSettings(PolicySettings):
             raise UserError(
                 f"--replay_memory_size={self.replay_memory_size} is less than a minibatch of {self.batch_size}."
             )
-        # Imitation's own default applies to each setting that is not given now, and still has RL's default.
-        imitation, chosen = sources.without_stored().fill(self, **_SL_DEFAULTS), self.non_default()
-        unchosen = [name for name in self.sl_defaults if getattr(imitation, name) != getattr(self, name)]
-        settings = settings.replace(sl_defaults=tuple(name for name in unchosen if name not in chosen))
+        # Imitation's own default applies to each setting that is not given now, unless the run stores another value
+        # than RL's default for it. The first format of checkpoints tells the user's choice in no other way.
+        imitation = sources.without_stored().fill(self, **_SL_DEFAULTS)
+        unchosen = [name for name in self.sl_defaults if getattr(self, name) == getattr(LearningSettings, name)]
+        differing = tuple(name for name in unchosen if getattr(imitation, name) != getattr(self, name))
+        settings = settings.replace(sl_defaults=differing)
         if self.corrected:
             settings = sources.fill(settings, inject_samples=False, priority_replay=False)
         if self.training_mode == "SL+RL":
@@ -361,7 +363,7 @@ class DL2Config(LearningSettings, TrainingConfig):
 
     def comparison_flags(self) -> str:
         """What makes `dl2_compare` use this run's simulator, on traces that played no part in the run."""
-        size = {name: getattr(self, name) for name in ("large_scale", "testbed") if name in self.non_default()}
+        size = {"testbed": True} if self.testbed else {} if self.large_scale else {"large_scale": False}
         usual = SimulatorSettings.complete(**size)
         values = size | {name: ours for name, (_, ours) in usual.differences(self.as_dict()).items()}
         return shell_flags(values | {"seed": (self.validation_seed + 1) % MAX_SEED})

@@ -10,7 +10,8 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.dl2 import checkpoints
 from tfdist.dl2.checkpoints import step_in_name
 from tfdist.dl2.config import POLICY, VALUE, DL2ModelConfig
-from tfdist.dl2.methods import network_of, run_policy
+from tfdist.dl2.decisions.actor import run_policy
+from tfdist.dl2.network import network_of
 from tfdist.dl2.simulator.settings import SIZE_FLAGS
 from tfdist.dl2.simulator.simulation import mean_figures
 from tfdist.dl2.simulator.traces import generate_traces
@@ -31,10 +32,8 @@ class DL2Model(Model[DL2ModelConfig]):
         super().__init__(checkpoint, config)
         scopes = [scope for scope in (POLICY, VALUE) if checkpoints.holds(checkpoint, scope)]
         self._networks = {scope: network_of(self.config, scope) for scope in scopes}
-        self._weights: dict[str, np.ndarray] = {}
-        for network in self._networks.values():
-            self._weights |= network.take(checkpoint)
-        checkpoints.using(checkpoint, scopes).require_all_used(self._weights)
+        blank = {name: zeros for network in self._networks.values() for name, zeros in network.blank_weights().items()}
+        self._weights = checkpoints.using(checkpoint, scopes).take(blank)
 
     @classmethod
     def derive(cls, config: DL2ModelConfig, checkpoint: Checkpoint, sources: Sources[DL2ModelConfig]) -> DL2ModelConfig:

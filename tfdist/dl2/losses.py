@@ -1,21 +1,17 @@
 """DL2's losses, and the objective that each phase of training builds from them.
 
-Probabilities and logits are [batch, actions], and everything else is [batch].
+Probabilities and logits are [batch, actions], and everything else is [batch]. An objective, once it has its settings
+and its policy, is the loss of a `Learner`.
 """
-
-import abc
 
 import tensorflow as tf
 
-from tfdist.cluster.replica import Replica
 from tfdist.dl2.config import LearningSettings
-from tfdist.dl2.network import PolicyNetwork, ValueNetwork
+from tfdist.dl2.network import NEVER, PolicyNetwork, ValueNetwork
 from tfdist.nn.layout import Params
 from tfdist.nn.torso import SideEffects
 from tfdist.rl.losses import clipped_surrogate, squared_error
 
-# A logit that gives no probability, and is finite so that gradients stay so.
-NEVER = -1e9
 _CLIP_RANGE = 0.2
 
 
@@ -64,47 +60,36 @@ def policy_loss(
     return tf.reduce_mean(losses) + entropy_weight * entropy, entropy
 
 
-class Objective(abc.ABC):
-    """What one phase of training minimises."""
-
-    def __init__(self, settings: LearningSettings, policy: PolicyNetwork) -> None:
-        self.settings, self.policy = settings, policy
-
-    def before_step(self, policy: Replica, run_steps: int) -> None:  # noqa: B027
-        """Called outside the compiled update. The run advances by `run_steps` while this agent takes one."""
-
-    @abc.abstractmethod
-    def loss(self, params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
-        """A `Learner`'s loss. It reports `policy_loss`, and may add `entropy`, `value_loss` and per-sample `errors`."""
-
-
-class Imitation(Objective):
+def imitation_objective(
+    settings: LearningSettings, policy: PolicyNetwork, params: Params, batch: Params, effects: SideEffects
+) -> tuple[tf.Tensor, Params]:
     """Supervised learning (SL) of the teacher's actions."""
+    probs = tf.nn.softmax(policy.logits(params, batch["states"]))
+    loss = imitation_loss(probs, batch["actions"], settings.sl_loss_function)
+    # Bids are divided by the temperature, which magnifies the gradients. Unless the loss is scaled back, Adam remembers
+    # their size far into RL, and takes steps there that are too small.
+    scale = settings.bid_temperature if settings.bidding else 1.0
+    return scale * loss, {"policy_loss": loss, "entropy": negative_entropy(probs, settings.entropy_eps)}
 
-    def loss(self, params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
-        probs = tf.nn.softmax(self.policy.logits(params, batch["states"]))
-        loss = imitation_loss(probs, batch["actions"], self.settings.sl_loss_function)
-        return loss, {"policy_loss": loss, "entropy": negative_entropy(probs, self.settings.entropy_eps)}
 
-
-class ActorCriticObjective(Objective):
+def actor_critic_objective(
+    settings: LearningSettings, policy: PolicyNetwork, params: Params, batch: Params, effects: SideEffects
+) -> tuple[tf.Tensor, Params]:
     """The original's RL. The critic predicts a decision's own reward, with no bootstrapping."""
-
-    def loss(self, params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
-        settings, figures = self.settings, {}
-        if settings.has_critic:
-            baselines = ValueNetwork(settings).values(params, batch["states"])
-            figures["value_loss"] = tf.reduce_mean(squared_error(baselines, batch["rewards"]))
-        else:
-            baselines = batch["baselines"]
-        figures["errors"] = batch["rewards"] - baselines
-        figures["policy_loss"], figures["entropy"] = policy_loss(
-            self.policy.logits(params, batch["states"]),
-            batch["probs"],
-            batch["actions"],
-            figures["errors"] * batch["weights"],
-            batch["entropy_weight"],
-            settings.entropy_eps,
-            settings.corrected,
-        )
-        return figures["policy_loss"] + figures.get("value_loss", 0.0), figures
+    figures = {}
+    if settings.has_critic:
+        baselines = ValueNetwork(settings).values(params, batch["states"])
+        figures["value_loss"] = tf.reduce_mean(squared_error(baselines, batch["rewards"]))
+    else:
+        baselines = batch["baselines"]
+    figures["errors"] = batch["rewards"] - baselines
+    figures["policy_loss"], figures["entropy"] = policy_loss(
+        policy.logits(params, batch["states"]),
+        batch["probs"],
+        batch["actions"],
+        figures["errors"] * batch["weights"],
+        batch["entropy_weight"],
+        settings.entropy_eps,
+        settings.corrected,
+    )
+    return figures["policy_loss"] + figures.get("value_loss", 0.0), figures

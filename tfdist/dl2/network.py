@@ -1,25 +1,23 @@
 """DL2's policy and critic, under the original's names. `decisions.folded_policy` is the policy's compiled copy."""
 
 import math
-import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from tfdist.checkpoint import Checkpoint
 from tfdist.dl2.config import POLICY, VALUE, PolicySettings
-from tfdist.errors import UserError
 from tfdist.nn import init
 from tfdist.nn.layers import Dense
-from tfdist.nn.layout import Arrays, Params
+from tfdist.nn.layout import Params
 from tfdist.nn.network import Layer, Network, Weight, chain
 
 # The original never ran batch normalisation in training mode, so it always divided by sqrt(variance of 1 + epsilon).
 NORM_SCALE = 1 / math.sqrt(1 + 1e-5)
-
-Shapes = Mapping[str, tuple[int, ...]]
+# A logit that gives no probability. It is finite so that gradients are finite too.
+NEVER = -1e9
+# The original's Saver expects these beside each scale and shift, although they never move.
+MOVING_STATISTICS = {"moving_mean": 0, "moving_variance": 1}
 
 
 class Norm(Layer):
@@ -100,27 +98,13 @@ class _StateNetwork(Network):
         )
 
     def constants(self) -> dict[str, np.ndarray]:
-        """The moving statistics, which never move, but which the original's Saver expects."""
+        """The `MOVING_STATISTICS` of every layer."""
         return {
             name.removesuffix("gamma") + statistic: np.full(shape, value, np.float32)
             for name, shape in self.shapes.items()
             if name.endswith("/gamma")
-            for statistic, value in (("moving_mean", 0), ("moving_variance", 1))
+            for statistic, value in MOVING_STATISTICS.items()
         }
-
-    def take(self, checkpoint: Checkpoint) -> dict[str, np.ndarray]:
-        """This network's weights out of a checkpoint, which must have them all."""
-        arrays, source = checkpoint.arrays, checkpoint.path
-        wanted, found = self.shapes, trained_shapes(arrays, self.scope)
-        if not wanted.items() <= found.items():
-            raise UserError(
-                f"{source} does not fit these settings' {self.scope}. Missing: {_surplus(wanted, found)}. Unused: "
-                f"{_surplus(found, wanted)}. Give the window, input and network flags that it was trained with."
-                f"{checkpoint.rename_hint(wanted)}"
-            )
-        if any(np.any(arrays.get(name, value) != value) for name, value in self.constants().items()):
-            raise UserError(f"{source} has trained batch statistics, which DL2 never has and tfdist would ignore.")
-        return {name: np.asarray(arrays[name], np.float32) for name in wanted}
 
     def _state_inputs(self) -> int:
         return math.prod(self.settings.state_shape)
@@ -159,6 +143,35 @@ class PolicyNetwork(_StateNetwork):
         return None if self.shortcuts else self._dense("policy_output", self.width, self.settings.num_actions)
 
 
+class BiddingNetwork(PolicyNetwork):
+    """The policy of `--bidding`. It reads each job's column by itself, so its weights fit any window."""
+
+    head: Dense
+
+    def job_values(self, params: Params, jobs: tf.Tensor) -> tf.Tensor:
+        """For each column, the best log speed within reach after each kind of request; last, its log speed as it is."""
+        return self.head(params, self.features(params, jobs))
+
+    def to_logits(self, outputs: Any) -> Any:
+        return (outputs[..., :-1] - outputs[..., -1:]) / self.settings.bid_temperature
+
+    def logits(self, params: Params, states: tf.Tensor) -> tf.Tensor:
+        """Each job's bids for its actions, and then 0 for skip."""
+        jobs = tf.reshape(tf.transpose(states, [0, 2, 1]), [-1, self._state_inputs()])
+        bids = self.to_logits(self.job_values(params, jobs))
+        bids = tf.where(tf.reduce_any(jobs != 0, axis=1, keepdims=True), bids, NEVER)
+        return tf.pad(tf.reshape(bids, [-1, self.settings.num_actions - 1]), [[0, 0], [0, 1]])
+
+    def _state_inputs(self) -> int:
+        return self.settings.state_shape[0]
+
+    def _initial_std(self, inputs: int, activation: str | None) -> float:
+        return math.sqrt(2 / inputs) if activation else super()._initial_std(inputs, activation)
+
+    def _head(self) -> Dense:
+        return self._dense("bid_output", self.width, self.settings.actions_per_job + 1)
+
+
 class ValueNetwork(_StateNetwork):
     """The critic."""
 
@@ -178,12 +191,8 @@ class ValueNetwork(_StateNetwork):
         return self.head(params, features)[:, 0]
 
 
-def trained_shapes(arrays: Arrays, scope: str) -> Shapes:
-    """The shapes of one network's weights among a checkpoint's arrays."""
-    pattern = re.compile(rf"{scope}/[^/]+/(W|b|beta|gamma)")
-    return {name: np.shape(array) for name, array in arrays.items() if pattern.fullmatch(name)}
-
-
-def _surplus(first: Shapes, second: Shapes) -> str:
-    names = [f"{name} {list(shape)}" for name, shape in first.items() if second.get(name) != shape]
-    return ", ".join([*names[:6], "..."] if len(names) > 6 else names) or "nothing"
+def network_of(settings: PolicySettings, scope: str = POLICY) -> Any:
+    """The policy network that the flags choose, or the critic."""
+    if scope == VALUE:
+        return ValueNetwork(settings)
+    return BiddingNetwork(settings) if settings.bidding else PolicyNetwork(settings)

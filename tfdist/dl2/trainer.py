@@ -16,7 +16,7 @@ from tfdist.dl2.checkpoints import variables_of
 from tfdist.dl2.config import POLICY, VALUE, DL2Config, LearningSettings
 from tfdist.dl2.inference import DL2Model
 from tfdist.dl2.legacy import OriginalFilesHook, TagsHook, central_scalars
-from tfdist.dl2.methods import network_of
+from tfdist.dl2.network import network_of
 from tfdist.dl2.simulator.settings import SimulatorSettings
 from tfdist.dl2.validation import CollapseHook, ValidationHook
 from tfdist.dl2.worker import DL2Worker
@@ -31,6 +31,15 @@ from tfdist.training.hooks import Hook, passed
 from tfdist.training.saving import CheckpointSaverHook
 from tfdist.training.session import Session
 from tfdist.training.system import Report
+
+# A run that gives none of `_LEARNER_FLAGS` takes the tuned preset.
+# These say how long to train, on which traces and with how many agents, and suit either learner.
+_BUDGET_FLAGS = {"tot_num_steps", "val_interval", "checkpoint_interval", "num_agents"}
+_BUDGET_FLAGS |= {"train_epoch_size", "tot_train_epochs", "changing_job_types"}
+# The actor-critic would ignore these.
+_BIDDING_FLAGS = {"bid_temperature", "probe_rate", "target_period", "task_cost"}
+_LEARNER_FLAGS = LearningSettings.flags().keys() - SimulatorSettings.flags().keys() - _BUDGET_FLAGS - _BIDDING_FLAGS
+_LEARNER_FLAGS |= {"num_uncompleted_job_reward"}
 
 
 class DL2(ModelSystem[DL2Config]):
@@ -66,6 +75,7 @@ class DL2(ModelSystem[DL2Config]):
 
     @classmethod
     def with_preset(cls, sources: Sources[DL2Config], checkpoint: Checkpoint | None) -> Sources[DL2Config]:
+        """Puts the tuned preset below the user's flags, unless those or a checkpoint choose a learner."""
         config = sources.resolve()
         if checkpoint:
             checkpoints.refuse_general(checkpoint)
@@ -74,7 +84,23 @@ class DL2(ModelSystem[DL2Config]):
                 f"{checkpoint.path} was trained with --bidding={not config.bidding}, and the other learner cannot go "
                 "on from it. Start afresh, in another --run_dir."
             )
-        return with_default_learner(config, checkpoint, sources)
+        preset = arguments.parse_values(DL2Config, ["--preset=tuned"], "dl2")
+        budget = sources.fill(config, tot_num_steps=preset["tot_num_steps"]).tot_num_steps
+        preset["sl_steps"] = max(min(preset["sl_steps"], budget // 2), 1)
+        if checkpoint and config.bidding:
+            # A run that starts from another's weights inherits their sticky flags, which do not say how to train them.
+            unless = [name for name in _LEARNER_FLAGS if not config.flags()[name].sticky]
+            tuned = sources.preferring(preset | {"training_mode": "RL"}, unless=unless)
+            note = "The checkpoint is a bidding policy, so this run trains it by the RL of --preset=tuned."
+        else:
+            tuned = sources if checkpoint or not config.corrected else sources.preferring(preset, unless=_LEARNER_FLAGS)
+            note = (
+                "No learner was chosen, so this run uses --preset=tuned. "
+                "--preset=original is the original's actor-critic."
+            )
+        if tuned is not sources:
+            log.info(note)
+        return tuned
 
     @classmethod
     def derive(cls, config: DL2Config, checkpoint: Checkpoint | None, sources: Sources[DL2Config]) -> DL2Config:
@@ -98,9 +124,7 @@ class DL2(ModelSystem[DL2Config]):
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         arrays = dict(checkpoint.arrays)
         for group in self.groups(self.config):
-            if checkpoints.holds(checkpoint, group.name):
-                network_of(self.config, group.name).take(checkpoint)
-            else:
+            if not checkpoints.holds(checkpoint, group.name):
                 log.info(f"{checkpoint.path} has no {group.name}, which therefore starts from fresh weights.")
                 arrays |= group.weights
         return checkpoints.using(checkpoint.replace(arrays=arrays), self.config.trained_scopes("RL"))
@@ -193,35 +217,3 @@ class DL2(ModelSystem[DL2Config]):
         )
         marks = [(step // period + 1) * period for period in periods] + [config.phase_start("RL"), self.last_step]
         return min(mark for mark in marks if mark > step)
-
-
-# A run that gives none of `_LEARNER_FLAGS` takes the tuned preset.
-# These say how long to train, on which traces and with how many agents, and suit either learner.
-_BUDGET_FLAGS = {"tot_num_steps", "val_interval", "checkpoint_interval", "num_agents"}
-_BUDGET_FLAGS |= {"train_epoch_size", "tot_train_epochs", "changing_job_types"}
-# The actor-critic would ignore these.
-_BIDDING_FLAGS = {"bid_temperature", "probe_rate", "target_period", "task_cost"}
-_LEARNER_FLAGS = LearningSettings.flags().keys() - SimulatorSettings.flags().keys() - _BUDGET_FLAGS - _BIDDING_FLAGS
-_LEARNER_FLAGS |= {"num_uncompleted_job_reward"}
-
-
-def with_default_learner(
-    config: DL2Config, checkpoint: Checkpoint | None, sources: Sources[DL2Config]
-) -> Sources[DL2Config]:
-    """Puts the tuned preset below the user's flags, unless those or a checkpoint choose a learner."""
-    preset = arguments.parse_values(DL2Config, ["--preset=tuned"], "dl2")
-    budget = sources.fill(config, tot_num_steps=preset["tot_num_steps"]).tot_num_steps
-    preset["sl_steps"] = max(min(preset["sl_steps"], budget // 2), 1)
-    if checkpoint and config.bidding:
-        # A run that starts from another's weights inherits their sticky flags, which do not say how to train them.
-        unless = [name for name in _LEARNER_FLAGS if not config.flags()[name].sticky]
-        tuned = sources.preferring(preset | {"training_mode": "RL"}, unless=unless)
-        note = "The checkpoint is a bidding policy, so this run trains it by the RL of --preset=tuned."
-    else:
-        tuned = sources if checkpoint or not config.corrected else sources.preferring(preset, unless=_LEARNER_FLAGS)
-        note = (
-            "No learner was chosen, so this run uses --preset=tuned. --preset=original is the original's actor-critic."
-        )
-    if tuned is not sources:
-        log.info(note)
-    return tuned

@@ -1,9 +1,9 @@
 """Watching the policy in training: measuring it against the baselines, keeping the best, and stopping a collapse."""
 
 import collections
+import functools
 import math
 import statistics
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,10 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.console import log, show
 from tfdist.dl2 import losses
 from tfdist.dl2.config import POLICY, DL2Config, PolicySettings
-from tfdist.dl2.decisions.actor import Decisions, Teacher, TraceActor
+from tfdist.dl2.decisions.actor import Teacher, TraceActor, on_all_cores
+from tfdist.dl2.decisions.folded_policy import fold
 from tfdist.dl2.legacy import LogFiles
-from tfdist.dl2.methods import network_of, on_all_cores, play
+from tfdist.dl2.network import network_of
 from tfdist.dl2.simulator.settings import SimulatorSettings
 from tfdist.dl2.simulator.simulation import mean_figures, run_baseline
 from tfdist.dl2.simulator.traces import Trace, generate_traces
@@ -35,11 +36,6 @@ _DECISIONS_PER_EXAMPLE = 50
 _MAX_LOSS_SAMPLES = 2048
 
 
-def validation_traces(config: DL2Config) -> list[Trace]:
-    """The same traces that `dl2_compare` draws from this seed."""
-    return generate_traces(config, config.validation_seed, config.val_dataset)
-
-
 def validate_trace(config: DL2Config, weights: Arrays, trace: Trace, number: int) -> dict[str, Any]:
     """One trace's figures and `job_jcts`, or its `error`.
 
@@ -47,44 +43,28 @@ def validate_trace(config: DL2Config, weights: Arrays, trace: Trace, number: int
     """
     allocations: list[list] = []
     examples: list[tuple[int, int, str]] = []
-    counted = 0
+    policy = fold(network_of(config), weights)
+    actor = TraceActor(config, trace, np.random.default_rng([config.validation_seed, number]), record=number == 0)
 
-    def watch(actor: TraceActor, decisions: Decisions) -> None:
-        nonlocal counted
+    def schedule(*_: object) -> None:
+        counted, decisions = actor.decisions, actor.schedule(policy)
+        if number > 0:
+            return
         allocations.append(actor.simulation.allocation())
         if config.log_mode == "DEBUG":
             for row in range(-(counted + 1) % _DECISIONS_PER_EXAMPLE, len(decisions.actions), _DECISIONS_PER_EXAMPLE):
-                state, probs, action, _ = (array[row] for array in decisions)
+                state, probs, action, _job = (array[row] for array in decisions)
                 output = tf.nn.softmax(network_of(config).logits(weights, state[None]))[0]
                 parts = {"input": state, "output": output.numpy(), "masked_output": probs, "action": action}
                 text = "\n\n".join(f"{name}: {np.round(part.tolist(), 4).tolist()}" for name, part in parts.items())
                 examples.append((len(allocations) - 1, counted + row + 1, text))
-        counted = actor.decisions
 
     try:
-        outcome = play(config, weights, trace, config.validation_seed, number, watch if number == 0 else None)
+        outcome = actor.simulation.run(schedule, "DL2")
     except SchedulerError as error:
         return {"error": str(error)}
     details = {"job_jcts": outcome.job_jcts.tolist(), "allocations": allocations, "examples": examples}
     return mean_figures([outcome]) | details
-
-
-class ImitationLoss:
-    """The loss of SL on a fixed sample of the teacher's decisions, one from each slot of the validation traces."""
-
-    def __init__(self, config: DL2Config, traces: Sequence[Trace]) -> None:
-        self._config = config
-        rng = np.random.default_rng(config.validation_seed)
-        samples: list[tuple[np.ndarray, np.ndarray]] = []
-        for trace in traces:
-            teacher = Teacher(config, trace, rng)
-            while not teacher.simulation.over and len(samples) < _MAX_LOSS_SAMPLES:
-                samples.append(teacher.teach_slot(at_most=1))
-        self._states, self._actions = map(np.concatenate, zip(*samples, strict=True))
-
-    def __call__(self, weights: Arrays) -> float:
-        probs = tf.nn.softmax(network_of(self._config).logits(weights, self._states))
-        return float(losses.imitation_loss(probs, self._actions, self._config.sl_loss_function))
 
 
 class ValidationHook(BestJCTHook):
@@ -93,8 +73,7 @@ class ValidationHook(BestJCTHook):
     def __init__(self, config: DL2Config) -> None:
         super().__init__(config.tot_num_steps, {name: getattr(config, name) for name in _TASK})
         self._config = config
-        self._traces = validation_traces(config)
-        self._imitation_loss: ImitationLoss | None = None
+        self._traces = generate_traces(config, config.validation_seed, config.val_dataset)
 
     def after_create_session(self, session: Session) -> None:
         self._logs = LogFiles(session)
@@ -130,8 +109,9 @@ class ValidationHook(BestJCTHook):
         mode = self._config.mode_after(max(step - 1, 0))
         config, weights = self._config.phase(mode), session.read(POLICY)
         if mode == "SL":
-            self._imitation_loss = self._imitation_loss or ImitationLoss(config, self._traces)
-            summaries.scalar("Central Val Loss", self._imitation_loss(weights))
+            states, actions = self._teachers_decisions
+            probs = tf.nn.softmax(network_of(config).logits(weights, states))
+            summaries.scalar("Central Val Loss", float(losses.imitation_loss(probs, actions, config.sl_loss_function)))
         if config.val_on_master:
             results = self._play(config, weights)
         else:
@@ -151,6 +131,17 @@ class ValidationHook(BestJCTHook):
         self._record(session, figures["jct"])
         self._tell(f"{mode} step {step}: validation JCT {figures['jct']:.3f}, best {self.best:.3f}")
         return figures
+
+    @functools.cached_property
+    def _teachers_decisions(self) -> list[np.ndarray]:
+        """The states and actions on which the loss of SL is measured, one from each slot of the validation traces."""
+        config, rng = self._config.phase("SL"), np.random.default_rng(self._config.validation_seed)
+        samples: list[tuple[np.ndarray, np.ndarray]] = []
+        for trace in self._traces:
+            teacher = Teacher(config, trace, rng)
+            while not teacher.simulation.over and len(samples) < _MAX_LOSS_SAMPLES:
+                samples.append(teacher.teach_slot(at_most=1))
+        return [np.concatenate(column) for column in zip(*samples, strict=True)]
 
     def _play(self, config: DL2Config, weights: Arrays) -> list[dict[str, Any]]:
         return on_all_cores(lambda n: validate_trace(config, weights, self._traces[n], n), len(self._traces))

@@ -1,6 +1,7 @@
 """A worker: one agent, and the compiled update that learns from its minibatches."""
 
 import collections
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +10,15 @@ import tensorflow as tf
 
 from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.dl2 import schedules
-from tfdist.dl2.agents import DL2Agent, OutOfTracesError
+from tfdist.dl2.agents import DL2Agent, Explorer, Imitator, OutOfTracesError
+from tfdist.dl2.bidding import Bidder, BidQLearning
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
 from tfdist.dl2.decisions.folded_policy import fold
 from tfdist.dl2.legacy import describe_episode
-from tfdist.dl2.methods import method_of, network_of
-from tfdist.dl2.validation import validate_trace, validation_traces
+from tfdist.dl2.losses import actor_critic_objective, imitation_objective
+from tfdist.dl2.network import network_of
+from tfdist.dl2.simulator.traces import generate_traces
+from tfdist.dl2.validation import validate_trace
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.rl.learner import Learner
@@ -48,7 +52,8 @@ class DL2Worker(Worker[DL2Config]):
     def validate(self, mode: str, number: int) -> dict[str, Any]:
         """Plays one validation trace."""
         weights = self.context.replicas[POLICY].arrays()
-        return validate_trace(self.config.phase(mode), weights, validation_traces(self.config)[number], number)
+        traces = generate_traces(self.config, self.config.validation_seed, number + 1)
+        return validate_trace(self.config.phase(mode), weights, traces[number], number)
 
 
 class _Phase:
@@ -57,13 +62,15 @@ class _Phase:
     def __init__(self, config: DL2Config, mode: str, context: WorkerContext) -> None:
         self._config, self._mode, self._context = config, mode, context
         self._network = network_of(config)
-        self._agent_class, objective_class = method_of(config).phases[mode]
-        self._objective = objective_class(config, self._network)
+        self._agent_class = Imitator if mode == "SL" else Bidder if config.bidding else Explorer
+        self._q_learning = BidQLearning(config, self._network) if self._agent_class is Bidder else None
         self._policy = context.replicas[POLICY]
         self._replicas = [context.replicas[scope] for scope in config.trained_scopes(mode)]
         self.agent: DL2Agent | None = None
 
-        compiler, loss = Compiler(self._network, config.kernels), self._objective.loss
+        objective = imitation_objective if mode == "SL" else actor_critic_objective
+        loss = self._q_learning.loss if self._q_learning else functools.partial(objective, config, self._network)
+        compiler = Compiler(self._network, config.kernels)
         policy, critic = self._policy, context.replicas[VALUE] if len(self._replicas) > 1 else None
         self._learners = [Learner(loss, compiler, trained=policy, untrained=critic)]
         if critic:
@@ -86,14 +93,15 @@ class _Phase:
                 batch = agent.next_batch(step)
             except OutOfTracesError:
                 break
-            self._objective.before_step(self._policy, 1 if config.synchronous else self._context.count)
+            if self._q_learning:
+                self._q_learning.before_step(self._policy, 1 if config.synchronous else self._context.count)
             rates = np.multiply(schedules.learning_rates(config, self._mode, step), share)
             coefficients = np.array([*rates, schedules.entropy_weight(config, step)], np.float32)
             weights, gradients, figures = self._update(batch, coefficients)
             if self._mode == "RL":
                 # As in the original, the agent acts with the weights that its latest gradient came from.
                 agent.policy = fold(self._network, self._policy.layout.unpack_arrays(weights))
-                agent.reprioritise(figures["errors"])
+                agent.memory.reprioritise(agent.rows, figures["errors"])
                 figures["rewards"] = batch["rewards"]
             for name, values in figures.items():
                 sums[name] += float(values.mean())

@@ -12,30 +12,10 @@ import numpy as np
 
 from tfdist.console import log
 from tfdist.errors import UserError
-from tfdist.jobs.simulation import SchedulerError
+from tfdist.jobs.simulation import SchedulerError, SchedulerResult, pooled
 from tfdist.plotting import PlotFile
 
 T = TypeVar("T")
-JobColumns = Mapping[str, Sequence[object] | np.ndarray]
-
-
-@dataclasses.dataclass(frozen=True)
-class SchedulerResult:
-    """One scheduler on one workload.
-
-    Attributes:
-        workload: Its name.
-        jobs: The columns of `--jobs_out`, with id, model, jct and rho among them.
-        bin_edges: The times that bound the bins of the next two.
-        waiting: Jobs that hold nothing.
-        utilisation: The share in use, by kind of resource.
-    """
-
-    workload: str
-    jobs: JobColumns
-    bin_edges: np.ndarray
-    waiting: np.ndarray
-    utilisation: Mapping[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,13 +50,18 @@ def run_schedulers(names: Iterable[str], run: Callable[[str], T], announce: bool
     return outcomes, failures
 
 
-def format_table(rows: Sequence[Sequence[str]], min_width: int = 0) -> str:
-    """Names on the left, and figures aligned on the right. A row may stop short."""
-    widths = [max(len(row[column]) for row in rows if column < len(row)) for column in range(len(rows[0]))]
+def format_table(
+    figures: Mapping[str, Mapping[str, float]], columns: Mapping[str, tuple[str, str]], min_width: int = 0
+) -> str:
+    """A row for each scheduler, which may lack some figures. `columns` gives each figure's heading and format."""
+    rows = [["Scheduler", *(heading for heading, _ in columns.values())]]
+    for name, row in figures.items():
+        rows.append([name, *(format(row[key], form) if key in row else "" for key, (_, form) in columns.items())])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for name, *cells in rows:
-        figures = [cell.rjust(max(width + 1, min_width)) for cell, width in zip(cells, widths[1:], strict=False)]
-        lines.append(" ".join([name.ljust(max(widths[0], 12)), *figures]).rstrip())
+        aligned = [cell.rjust(max(width + 1, min_width)) for cell, width in zip(cells, widths[1:], strict=True)]
+        lines.append(" ".join([name.ljust(max(widths[0], 12)), *aligned]).rstrip())
     return "\n".join(lines)
 
 
@@ -131,39 +116,28 @@ _MAX_MODELS = 10
 _MAX_POINTS = 2000
 
 
-class ComparisonPlot(PlotFile):
-    """The figure of a comparison."""
-
-    def __init__(self, path: str) -> None:
-        super().__init__(path, inches=(15, 8))
-
-    def save(self, comparison: SchedulerComparison) -> None:
-        """Draws all workloads' jobs above, and the first workload's queue and use of the cluster below."""
-        styles = {
-            name: {"color": "black", "linewidth": 2.2} if name in _LEARNED else {"color": f"C{place}", "linewidth": 1.3}
-            for place, name in enumerate(comparison.results)
-        }
-        upper, lower = self.figure.subfigures(2, 1, squeeze=False)[:, 0]
-        _draw_jobs(upper, comparison, styles)
-        _draw_timelines(lower, comparison, styles)
-        self.write(dpi=80)
-
-
-def _pooled(results: Sequence[SchedulerResult], column: str) -> np.ndarray:
-    return np.concatenate([np.asarray(result.jobs[column], float) for result in results])
+def draw(plot: PlotFile, comparison: SchedulerComparison) -> None:
+    """Draws all workloads' jobs above, and the first workload's queue and use of the cluster below."""
+    styles = {
+        name: {"color": "black", "linewidth": 2.2} if name in _LEARNED else {"color": f"C{place}", "linewidth": 1.3}
+        for place, name in enumerate(comparison.results)
+    }
+    upper, lower = plot.figure.subfigures(2, 1, squeeze=False)[:, 0]
+    _draw_jobs(upper, comparison, styles)
+    _draw_timelines(lower, comparison, styles)
+    plot.write(dpi=80)
 
 
 def _draw_jobs(figure: Any, comparison: SchedulerComparison, styles: dict[str, dict[str, Any]]) -> None:
-    models = np.array(
-        [model for each in next(iter(comparison.results.values())) for model in each.jobs["model"]], object
-    )
+    some = next(iter(comparison.results.values()))
+    models = np.array([model for result in some for model in result.jobs["model"]], object)
     shown = sorted(model for model, _ in collections.Counter(models).most_common(_MAX_MODELS) if model)
     completion, fairness, *others = figure.subplots(1, 3 if len(shown) > 1 else 2)
     unit = comparison.time_unit.capitalize()
     for place, (name, results) in enumerate(comparison.results.items()):
-        jcts = _pooled(results, "jct")
+        jcts = pooled(results, "jct")
         _draw_distribution(completion, jcts, label=f"{name}: mean {jcts.mean():,.1f}", **styles[name])
-        _draw_distribution(fairness, _pooled(results, "rho"), **styles[name])
+        _draw_distribution(fairness, pooled(results, "rho"), **styles[name])
         for by_model in others:
             offset = 0.7 * ((place + 0.5) / len(styles) - 0.5)
             means = [jcts[models == model].mean() for model in shown]

@@ -1,6 +1,9 @@
-"""What both simulators need: an allocator of GPUs, a measure of contention, and the error of a failed scheduler."""
+"""What both simulators need: an allocator of GPUs, and the result of a scheduler with the figures that judge it."""
 
+import dataclasses
 import heapq
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -61,6 +64,39 @@ def _best_move(values: np.ndarray, count: int, free: int) -> tuple[float, int]:
 
 class SchedulerError(UserError):
     """A scheduler does not finish its jobs, or a user's has raised an exception or broken the rules."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SchedulerResult:
+    """One scheduler on one workload.
+
+    Attributes:
+        workload: Its name.
+        jobs: The columns of `--jobs_out`, with id, model, jct and rho among them.
+        bin_edges: The times that bound the bins of the next two.
+        waiting: The mean number of jobs that hold nothing.
+        utilisation: The mean share in use, by kind of resource.
+    """
+
+    workload: str
+    jobs: Mapping[str, Any]
+    bin_edges: np.ndarray
+    waiting: np.ndarray
+    utilisation: Mapping[str, np.ndarray]
+
+
+def pooled(results: Sequence[SchedulerResult], column: str) -> np.ndarray:
+    """One column of numbers for the jobs of all workloads."""
+    return np.concatenate([result.jobs[column] for result in results])
+
+
+def tail_and_fairness(results: Sequence[SchedulerResult]) -> dict[str, float]:
+    """The p99 JCT and the largest rho over all workloads' jobs, and the mean of the workloads' mean rho."""
+    return {
+        "p99_jct": float(np.percentile(pooled(results, "jct"), 99)),
+        "mean_rho": float(np.mean([result.jobs["rho"].mean() for result in results])),
+        "max_rho": float(pooled(results, "rho").max()),
+    }
 
 
 def mean_contention(submit_times: np.ndarray, end_times: np.ndarray) -> np.ndarray:

@@ -1,16 +1,17 @@
 """`dl2_compare` on the general cluster."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from tfdist.console import log
 from tfdist.envs.user_code.imports import find_callable
-from tfdist.jobs.comparison import JobColumns, SchedulerComparison, SchedulerResult, format_table, run_schedulers
+from tfdist.jobs.comparison import SchedulerComparison, format_table, run_schedulers
+from tfdist.jobs.simulation import SchedulerResult
 from tfdist.scheduler.config import ELASTIC, LEARNED, RIGID, WorkloadComparisonConfig
 from tfdist.scheduler.simulator.cluster import new_cluster
 from tfdist.scheduler.simulator.custom import CustomScheduler
-from tfdist.scheduler.simulator.simulation import WorkloadOutcome, jcts_alone, simulate, summarise, too_slow_by_rounds
+from tfdist.scheduler.simulator.simulation import jcts_alone, simulate, summarise, too_slow_by_rounds
 from tfdist.scheduler.workloads.sources import load_workloads
 from tfdist.scheduler.workloads.workload import Workload
 
@@ -42,18 +43,17 @@ def compare(config: WorkloadComparisonConfig) -> SchedulerComparison:
         refusals.append(f"{', '.join(others)} did not run: {reason}")
         names = [name for name in names if name in RIGID]
 
-    def run(name: str) -> list[WorkloadOutcome]:
+    def run(name: str) -> list[SchedulerResult]:
         return [
             simulate(config, each, name, CustomScheduler(name, own[name], each) if name in own else learned.get(name))
             for each in workloads
         ]
 
-    outcomes, failures = run_schedulers(names, run, announce=sum(map(len, workloads)) >= _MANY_JOBS)
-    figures = {name: summarise(runs) for name, runs in outcomes.items()}
+    results, failures = run_schedulers(names, run, announce=sum(map(len, workloads)) >= _MANY_JOBS)
+    figures = {name: summarise(runs) for name, runs in results.items()}
     bounds = [jcts_alone(new_cluster(config, workload)).mean() for workload in workloads]
     figures["bound_alone"] = {"mean_jct": float(np.mean(bounds))}
-    results = {name: list(map(_result, workloads, runs)) for name, runs in outcomes.items()}
-    return SchedulerComparison(results, figures, _table(figures), refusals + failures, "seconds")
+    return SchedulerComparison(results, figures, format_table(figures, _COLUMNS), refusals + failures, "seconds")
 
 
 def _baselines(config: WorkloadComparisonConfig, workloads: Sequence[Workload]) -> Sequence[str]:
@@ -63,15 +63,3 @@ def _baselines(config: WorkloadComparisonConfig, workloads: Sequence[Workload]) 
         return (*RIGID, *ELASTIC)
     log.info(f"No job has a table in --throughputs, so {', '.join(ELASTIC)} run only if --baselines names them.")
     return RIGID
-
-
-def _result(workload: Workload, outcome: WorkloadOutcome) -> SchedulerResult:
-    jobs: JobColumns = {"id": workload.ids, "model": workload.models, "gpus": workload.gpus, **outcome.jobs}
-    return SchedulerResult(workload.name, jobs, outcome.bin_edges, outcome.waiting, {"GPUs": outcome.utilisation})
-
-
-def _table(figures: Mapping[str, Mapping[str, float]]) -> str:
-    rows = [["Scheduler", *(heading for heading, _ in _COLUMNS.values())]]
-    for name, row in figures.items():
-        rows.append([name, *(format(value, _COLUMNS[metric][1]) for metric, value in row.items())])
-    return format_table(rows)

@@ -11,13 +11,14 @@ import tensorflow as tf
 from tfdist.checkpoint import Checkpoint
 from tfdist.console import log
 from tfdist.errors import UserError
+from tfdist.jobs.simulation import SchedulerResult
 from tfdist.jobs.validation import read_best
 from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation
 from tfdist.rl.model import Model, PredictSignature, Trial
 from tfdist.scheduler.config import LEARNED, SchedulerConfig, WorkloadComparisonConfig
 from tfdist.scheduler.policy import JobNetwork
-from tfdist.scheduler.simulator.simulation import Scheduler, WorkloadOutcome, simulate, summarise, too_slow_by_rounds
+from tfdist.scheduler.simulator.simulation import Scheduler, simulate, summarise, too_slow_by_rounds
 from tfdist.scheduler.workloads.sources import load_workloads
 from tfdist.scheduler.workloads.workload import Workload
 from tfdist.settings.fields import shell_flags
@@ -25,7 +26,7 @@ from tfdist.settings.fields import shell_flags
 _CLUSTER = ("nodes", "gpus_per_node", "round_seconds", "restart_seconds")
 
 
-def run_policy(config: SchedulerConfig, weights: Arrays, workloads: Sequence[Workload]) -> list[WorkloadOutcome]:
+def run_policy(config: SchedulerConfig, weights: Arrays, workloads: Sequence[Workload]) -> list[SchedulerResult]:
     """The policy on each workload."""
     scheduler = JobNetwork(config.blind, config.num_neurons_per_fcn).scheduler(weights)
     return [simulate(config, workload, LEARNED, scheduler) for workload in workloads]

@@ -78,14 +78,9 @@ class SchedulerTrainer(ModelSystem[SchedulerConfig]):
 
     @classmethod
     def groups(cls, config: SchedulerConfig) -> Sequence[Group]:
+        weights = JobNetwork(config.blind, config.num_neurons_per_fcn).initial_weights(config.seed)
         # With the usual beta2, Adam would remember the size of imitation's gradients all through RL.
-        return [
-            Group(
-                POLICY,
-                JobNetwork(config.blind, config.num_neurons_per_fcn).initial_weights(config.seed),
-                Adam(beta2=0.99),
-            )
-        ]
+        return [Group(POLICY, weights, Adam(beta2=0.99))]
 
     @property
     def last_step(self) -> int:
@@ -105,8 +100,7 @@ class SchedulerTrainer(ModelSystem[SchedulerConfig]):
         return [self._validation, saver] if self.config.val_share else [saver]
 
     def evaluation_command(self, run_dir: str) -> str:
-        config = self.config
-        chosen = {name: getattr(config, name) for name in WorkloadSettings.flags() if name in config.non_default()}
+        chosen = {name: ours for name, (_, ours) in WorkloadSettings().differences(self.config.as_dict()).items()}
         flags = shell_flags({"workload": GENERATED} | chosen)
         return f"tfdist dl2_compare --checkpoint={run_dir} {flags}"
 

@@ -63,12 +63,11 @@ class Table:
         self._skipped = collections.defaultdict(list, {"with too few or too many cells": list(records.unsplit)})
 
         rows = self._rows_with_data(records, has_ids=columns.get("id") == 0)
-        if rows.empty:
-            raise ValueError(f"no {noun}" + (f". Skipped {self.skipped()}." if self.skipped() else ""))
         if len(rows) > max_rows:
             raise ValueError(f"more than {max_rows} {noun}, which is the limit")
-        self._cells = {field: _stripped(rows.iloc[:, place], field) for field, place in columns.items()}
+        self._cells = {field: rows.iloc[:, place].str.strip().rename(field) for field, place in columns.items()}
         self.values = pd.DataFrame(index=rows.index)
+        self._require_rows()
         numeric = (cells.unique() for field, cells in self._cells.items() if field not in ("id", "model"))
         self._decimal_mark = _decimal_mark((cell for cells in numeric for cell in cells), records.decimal_mark)
 
@@ -168,10 +167,15 @@ class Table:
         return re.sub(rf"[^\deE{mark}+-]", "", text).replace(",", ".")
 
     def skip(self, which: pd.Series, reason: str) -> None:
-        """Leaves rows out, and notes why."""
+        """Leaves rows out, and notes why. It raises if none is left."""
         if which.any():
             self._skipped[reason] += which.index[which].tolist()
             self.values = self.values[~which]
+            self._require_rows()
+
+    def _require_rows(self) -> None:
+        if not len(self.values):
+            raise ValueError(f"no {self._noun}" + (f". Skipped {self.skipped()}." if self.skipped() else ""))
 
     def drop(self, *fields: str) -> None:
         """Notes that columns turned out to be of no use."""
@@ -215,10 +219,6 @@ def find_table(
     except NoHeaderError as error:
         raise ValueError(f"{error} {advice}") from None
     return Table(records, find_columns(records.header, names), max_rows, noun)
-
-
-def _stripped(cells: pd.Series, name: str) -> pd.Series:
-    return pd.Series([cell.strip() for cell in cells.tolist()], cells.index, dtype=object, name=name)
 
 
 def _is_row_with_id(cells: Sequence[str]) -> bool:

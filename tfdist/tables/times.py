@@ -1,7 +1,7 @@
 """Columns of durations and of points in time, as seconds.
 
-pandas reads GMT+1 as POSIX does, one hour behind UTC, where browsers, spreadsheets and people mean one hour ahead. It
-also knows no names of zones. So a date's zone is taken out of its text before pandas sees it.
+GMT+1 is read as one hour ahead of UTC, which is what browsers, spreadsheets and people mean. pandas would read it as
+one hour behind, as POSIX does, and knows no names of zones. So `split_zone` reads a date's zone, and pandas the rest.
 """
 
 import datetime
@@ -51,7 +51,7 @@ def read_durations(table: Table, cells: pd.Series, form: str | None) -> pd.Serie
 
 
 def _seconds(text: str, table: Table, unit: float | None) -> float:
-    """pandas.Timedelta lacks Slurm's forms, and misreads 1,5h and PT1.5H without an error."""
+    """Reads the text without pandas.Timedelta, which lacks Slurm's forms and would misread 1,5h and PT1.5H."""
     if clock := _CLOCK.fullmatch(text):
         days, first, second, third, fraction = clock.groups()
         fraction = float(fraction.replace(",", ".")) if fraction else 0.0
@@ -60,10 +60,13 @@ def _seconds(text: str, table: Table, unit: float | None) -> float:
         if unit in (1, 60) or fraction:
             return int(first) * 60 + int(second) + fraction
         raise ValueError(f"{text} could be hours or minutes. Write {text}:00 or 0:{int(first):02}:{second}.")
-    words = re.sub(r"^pt|^p(\d+d)t?", r"\1", text.lower())  # ISO 8601 writes P1DT2H.
+    # ISO 8601 writes P1DT2H. An M before its T means months, which have no fixed length, and so is refused.
+    words, is_iso = re.subn(r"^p(\d[\d.,]*d)?(t|$)", r"\1", text.lower())
     quantities = _QUANTITY.findall(words)
     if not quantities or _QUANTITY.sub("", words) or any(word not in UNITS for _, word in quantities):
         raise ValueError(f"{text!r} is not a number, a date or a time such as 1-02:30:00")
+    if is_iso:  # It has no thousands separator, so PT1.500S is a second and a half, whatever the file's decimal mark.
+        return sum(float(number.replace(",", ".")) * UNITS[word] for number, word in quantities)
     return sum(float(table.with_point(number)) * UNITS[word] for number, word in quantities)
 
 

@@ -1,15 +1,19 @@
 """Scheduling the slots of one trace: by a policy, or by a heuristic whose decisions are samples for imitation."""
 
-from typing import NamedTuple
+import concurrent.futures
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from tfdist.cluster.config import usable_cores
 from tfdist.dl2.config import LearningSettings, PolicySettings
-from tfdist.dl2.decisions.exploration import NO_ACTION, Chooser, begin_slot, choose, new_chooser
-from tfdist.dl2.decisions.folded_policy import FoldedPolicy, forget, predict
+from tfdist.dl2.decisions.exploration import NO_ACTION, Chooser, begin_slot, choose, new_chooser, probe
+from tfdist.dl2.decisions.folded_policy import FoldedPolicy, fold, forget, predict
+from tfdist.dl2.network import network_of
 from tfdist.dl2.simulator.baselines import BASELINES
 from tfdist.dl2.simulator.cluster import BUNDLE, PS, WORKER, NodeCluster, dominant_share
-from tfdist.dl2.simulator.simulation import Simulation
+from tfdist.dl2.simulator.simulation import Simulation, TraceOutcome
 from tfdist.dl2.simulator.traces import Trace
 from tfdist.dl2.simulator.window import (
     CONTINUED,
@@ -24,6 +28,9 @@ from tfdist.dl2.simulator.window import (
     open_window,
 )
 from tfdist.jit import compiled, inner
+from tfdist.nn.layout import Arrays
+
+T = TypeVar("T")
 
 
 class Decisions(NamedTuple):
@@ -58,7 +65,7 @@ class TraceActor:
         training: LearningSettings | None = None,
         record: bool = False,
     ) -> None:
-        self.training = training
+        self._probe_rate = training.probe_rate if training and training.bidding else 0.0
         self.simulation = Simulation(settings, trace, rng, settings.max_ts_len)
         self.window = new_window(settings, len(trace))
         self.chooser = new_chooser(settings, training)
@@ -74,13 +81,29 @@ class TraceActor:
 
     def schedule(self, policy: FoldedPolicy) -> Decisions:
         """Hands out the tasks of the open slot. The next call overwrites the decisions that this one returns."""
-        made, valid = self._decide(self.simulation.cluster, policy, self.simulation.rng)
+        cluster, rng = self.simulation.cluster, self.simulation.rng
+        made, valid = _schedule(
+            cluster, self.window, self.chooser, policy, self._probe_rate, self.output, self._record, rng
+        )
         self.decisions += made
         return Decisions(*(array[:valid] for array in self._record))
 
-    def _decide(self, cluster: NodeCluster, policy: FoldedPolicy, rng: np.random.Generator) -> tuple[int, int]:
-        """Returns how many decisions were made, and how many of them were valid."""
-        return _schedule(cluster, self.window, self.chooser, policy, self.output, self._record, rng)
+
+def run_policy(settings: PolicySettings, weights: Arrays, traces: Sequence[Trace], seed: int) -> list[TraceOutcome]:
+    """Lets a policy schedule each trace to its end."""
+
+    def play(number: int) -> TraceOutcome:
+        policy = fold(network_of(settings), weights)
+        actor = TraceActor(settings, traces[number], np.random.default_rng([seed, number]))
+        return actor.simulation.run(lambda *_: actor.schedule(policy), "DL2")
+
+    return on_all_cores(play, len(traces))
+
+
+def on_all_cores(function: Callable[[int], T], count: int) -> list[T]:
+    """`function` of 0 to `count` - 1. The compiled loops run without the GIL, so threads suffice."""
+    with concurrent.futures.ThreadPoolExecutor(usable_cores()) as pool:
+        return list(pool.map(function, range(count)))
 
 
 @compiled
@@ -89,43 +112,31 @@ def _schedule(
     window: Window,
     chooser: Chooser,
     policy: FoldedPolicy,
+    probe_rate: float,
     output: np.ndarray,
     record: Decisions,
     rng: np.random.Generator,
 ) -> tuple[int, int]:
+    """Plays the open slot, and returns how many decisions were made and how many of them were valid."""
     open_window(cluster, window)
     begin_slot(chooser, cluster.rules.max_tasks, rng)
+    if probe_rate:
+        probe(cluster, window, probe_rate, rng)
     forget(policy)
     made, result = 0, CONTINUED
     while result == CONTINUED:
         observe(cluster, window, rng)
         predict(policy, window, output)
-        result = take_action(cluster, window, chooser, output, record, made, rng)
+        action = choose(cluster, window, chooser, output, rng)
+        if action != NO_ACTION and made < len(record.actions):
+            _copy_state(window, record.states[made])
+            for i in range(len(output)):
+                record.probs[made, i] = chooser.probs[i]
+            record.actions[made] = action
+            record.jobs[made] = job_of(window, action)
+        result = INVALID if action == NO_ACTION else act(cluster, window, action)
         made += 1
     return made, made - (result == INVALID)
-
-
-@inner
-def take_action(
-    cluster: NodeCluster,
-    window: Window,
-    chooser: Chooser,
-    output: np.ndarray,
-    record: Decisions,
-    row: int,
-    rng: np.random.Generator,
-) -> int:
-    """Picks an action from the network's `output`, takes it, and records it if there is room. Returns as `act` does."""
-    action = choose(cluster, window, chooser, output, rng)
-    if action == NO_ACTION:
-        return INVALID
-    if row < len(record.actions):
-        _copy_state(window, record.states[row])
-        for i in range(len(output)):
-            record.probs[row, i] = chooser.probs[i]
-        record.actions[row] = action
-        record.jobs[row] = job_of(window, action)
-    return act(cluster, window, action)
 
 
 @inner

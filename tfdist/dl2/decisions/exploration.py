@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from tfdist.dl2.config import LearningSettings, PolicySettings
-from tfdist.dl2.simulator.cluster import BUNDLE, PS, WORKER, NodeCluster
-from tfdist.dl2.simulator.window import EMPTY, Window, has_choice
+from tfdist.dl2.simulator.cluster import BUNDLE, PS, WORKER, NodeCluster, request
+from tfdist.dl2.simulator.window import EMPTY, Window, dequeue, has_choice
 from tfdist.jit import Record, inner, inner_allocating
 
 NO_ACTION = -1
@@ -68,7 +68,7 @@ def _injection(settings: LearningSettings) -> int:
 
 
 @inner_allocating
-def randint(rng: np.random.Generator, low: int, high: int) -> int:
+def _randint(rng: np.random.Generator, low: int, high: int) -> int:
     """A number from `low` up to but excluding `high`, by the rejection rule of NumPy's legacy generator."""
     span, mask = high - low - 1, 0
     if span <= 0:
@@ -85,8 +85,28 @@ def randint(rng: np.random.Generator, low: int, high: int) -> int:
 def begin_slot(chooser: Chooser, max_tasks: int, rng: np.random.Generator) -> None:
     """Draws the slot's thresholds for injection."""
     rules = chooser.rules
-    rules.enough_workers = randint(rng, 1, max_tasks) if rules.varying_skip_num_workers else 8
-    rules.ratio = randint(rng, 3, 8) if rules.varying_ps_worker_ratio else 5
+    rules.enough_workers = _randint(rng, 1, max_tasks) if rules.varying_skip_num_workers else 8
+    rules.ratio = _randint(rng, 3, 8) if rules.varying_ps_worker_ratio else 5
+
+
+@inner
+def probe(cluster: NodeCluster, window: Window, rate: float, rng: np.random.Generator) -> None:
+    """Gives some jobs a random allocation and no more, so that a bidding network learns what it is worth.
+
+    Single random actions would hardly ever add up to an allocation far from the policy's own.
+    """
+    most = cluster.rules.max_tasks
+    for place in range(window.cursor.waiting - 1, -1, -1):
+        if rng.random() >= rate:
+            continue
+        index = window.queue[place]
+        job = cluster.jobs[index]
+        workers, ps = _randint(rng, 1, most + 1), _randint(rng, 1, most + 1)
+        while job.workers < workers and request(cluster, index, WORKER):
+            pass
+        while cluster.rules.ps_worker and job.ps < ps and request(cluster, index, PS):
+            pass
+        dequeue(window, index)
 
 
 @inner
@@ -106,7 +126,7 @@ def choose(cluster: NodeCluster, window: Window, chooser: Chooser, raw: np.ndarr
     if rules.training and rng.random() > rules.mask_prob:
         for i in range(len(probs)):
             probs[i] = raw[i]
-    action = _first_beyond(probs, randint(rng, 1, rules.rand_range) / rules.rand_range)
+    action = _first_beyond(probs, _randint(rng, 1, rules.rand_range) / rules.rand_range)
     if rules.epsilon_greedy and rng.random() < rules.epsilon:
         action = _any_plausible(chooser, action, rng)
     if rules.injection == _INJECT_SKIP:
@@ -138,7 +158,7 @@ def _any_plausible(chooser: Chooser, action: int, rng: np.random.Generator) -> i
     count = 0
     for prob in chooser.probs:
         count += prob > chooser.rules.min_action_prob_for_skip
-    left = randint(rng, 0, count)
+    left = _randint(rng, 0, count)
     for i in range(len(chooser.probs)):
         left -= chooser.probs[i] > chooser.rules.min_action_prob_for_skip
         if left < 0:
@@ -162,7 +182,7 @@ def _help_the_poorest(
             most = max(most, job.workers + job.ps)
             if job.workers + job.ps < fewest:
                 first, fewest = 3 * column, job.workers + job.ps
-    unequal = fewest > 0 and most // fewest > randint(rng, 3, 6)
+    unequal = fewest > 0 and most // fewest > _randint(rng, 3, 6)
     if unequal and _may_force(window, chooser, first + BUNDLE) and _may_force(window, chooser, first + WORKER):
         return first + (BUNDLE if rng.random() < 0.5 else WORKER)
     return action

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tfdist.dl2.network import NORM_SCALE, Norm, PolicyNetwork
-from tfdist.dl2.simulator.window import Window
+from tfdist.dl2.simulator.window import EMPTY, Window
 from tfdist.jit import inner_vectorised
 from tfdist.nn.layers import Dense
 from tfdist.nn.layout import Arrays, aligned_empty
@@ -29,20 +29,24 @@ class FoldedPolicy(NamedTuple):
     """A folded network and its working memory. Each thread needs its own.
 
     Attributes:
+        bidding: The network reads one job's column at a time.
         first_tanh: The first layer's activation is tanh.
         layers: A `_LAYER` for each layer.
         weights: Each layer's bias, then its matrix.
         units: The input, then each layer's activations.
         outputs: The part of `units` that holds the logits.
+        bids: With `bidding`, the latest logits of all the window's jobs.
         first_sums: The first layer before its activation.
         active: Room for the positions of the inputs that are not 0.
     """
 
+    bidding: bool
     first_tanh: bool
     layers: np.ndarray
     weights: np.ndarray
     units: np.ndarray
     outputs: np.ndarray
+    bids: np.ndarray
     first_sums: np.ndarray
     active: np.ndarray
 
@@ -65,11 +69,13 @@ def fold(network: PolicyNetwork, weights: Arrays) -> FoldedPolicy:
     units = aligned_empty(end)
     units[:] = 0
     return FoldedPolicy(
+        bidding=network.settings.bidding,
         first_tanh=bool(network.branches) and network.settings.first_layer_tanh,
         layers=layers,
         weights=flat,
         units=units,
         outputs=units[-widths[-1] :][:logits],
+        bids=np.zeros(network.settings.num_actions, np.float32),
         first_sums=np.zeros(widths[0], np.float32),
         active=np.zeros(end + 4, np.uint32),
     )
@@ -119,7 +125,7 @@ def _stack(network: PolicyNetwork, weights: Arrays) -> list[_Affine]:
 
 @inner_vectorised
 def forget(policy: FoldedPolicy) -> None:
-    """Resets the input to zeros when a slot opens, so that the rounding errors of `set_input` cannot pile up."""
+    """Resets the input to zeros when a slot opens, so that the rounding errors of `_set_input` cannot pile up."""
     for i in range(policy.layers[0].inputs):
         policy.units[i] = 0
     for i in range(len(policy.first_sums)):
@@ -129,16 +135,34 @@ def forget(policy: FoldedPolicy) -> None:
 @inner_vectorised
 def predict(policy: FoldedPolicy, window: Window, probs: np.ndarray) -> None:
     """Writes the probability of every action. It must be called after every `observe`."""
-    rows, columns = window.state.shape
-    for column in window.redrawn[: window.cursor.redrawn]:
-        for row in range(rows):
-            set_input(policy, row * columns + column, window.state[row, column])
-    propagate(policy)
-    softmax(policy.outputs, probs)
+    if policy.bidding:
+        _renew_bids(policy, window)
+    else:
+        rows, columns = window.state.shape
+        for column in window.redrawn[: window.cursor.redrawn]:
+            for row in range(rows):
+                _set_input(policy, row * columns + column, window.state[row, column])
+        _propagate(policy)
+    _softmax(policy.bids if policy.bidding else policy.outputs, probs)
 
 
 @inner_vectorised
-def set_input(policy: FoldedPolicy, position: int, value: float) -> None:
+def _renew_bids(policy: FoldedPolicy, window: Window) -> None:
+    """Runs the network on each column that has changed."""
+    kinds = window.options.actions_per_job
+    for column in window.redrawn[: window.cursor.redrawn]:
+        if window.columns[column] != EMPTY:
+            for row in range(len(window.state)):
+                _set_input(policy, row, window.state[row, column])
+            _propagate(policy)
+        for kind in range(kinds):
+            # A bid that cannot be granted might be so high that it leaves the others no probability.
+            action = kinds * column + kind
+            policy.bids[action] = policy.outputs[kind] if window.mask[action] else -np.inf
+
+
+@inner_vectorised
+def _set_input(policy: FoldedPolicy, position: int, value: float) -> None:
     """Changes one input, and the first layer's sums with it."""
     change, sums = value - policy.units[position], policy.first_sums
     if change != 0:
@@ -149,7 +173,7 @@ def set_input(policy: FoldedPolicy, position: int, value: float) -> None:
 
 
 @inner_vectorised
-def propagate(policy: FoldedPolicy) -> None:
+def _propagate(policy: FoldedPolicy) -> None:
     """Computes every layer from the first one's sums."""
     sums, first = policy.first_sums, policy.units[policy.layers[0].inputs :]
     if policy.first_tanh:
@@ -191,7 +215,7 @@ def _multiply(inputs: np.ndarray, weights: np.ndarray, outputs: np.ndarray, acti
 
 
 @inner_vectorised
-def softmax(logits: np.ndarray, probs: np.ndarray) -> None:
+def _softmax(logits: np.ndarray, probs: np.ndarray) -> None:
     """Writes the softmax of `logits` into `probs`."""
     top, total = logits[0], np.float32(0)
     for i in range(len(logits)):

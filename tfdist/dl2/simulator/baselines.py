@@ -1,5 +1,6 @@
 """The five hand-written schedulers. Each hands out the tasks of one open slot."""
 
+import functools
 import heapq
 from collections.abc import Callable
 
@@ -23,18 +24,11 @@ from tfdist.dl2.simulator.cluster import (
 )
 from tfdist.dl2.simulator.models import MODELS
 from tfdist.jit import compiled, inner, inner_allocating
+from tfdist.jobs.simulation import Entry, empty_heap
 
 _NUM_MODELS = len(MODELS)
 # What Optimus bids for a job's first worker and first ps task, without which it cannot run at all.
 _ESSENTIAL = 2.0**31 - 1
-
-# A heap entry holds what to minimise, a tie-break and a payload. All heaps share this type, so numba compiles it once.
-Entry = tuple[float, int, int]
-
-
-@inner_allocating
-def _empty_heap() -> list[Entry]:
-    return [(0.0, 0, 0) for _ in range(0)]
 
 
 @inner
@@ -46,40 +40,30 @@ def _unit(cluster: NodeCluster) -> int:
 @compiled
 def drf(cluster: NodeCluster, rng: np.random.Generator) -> None:
     """Dominant resource fairness: always serves the job with the smallest share."""
-    heap = _empty_heap()
+    heap = empty_heap()
     for index in cluster.present[: cluster.now.present]:
-        heapq.heappush(heap, (0.0, cluster.jobs[index].seniority, index))
+        heapq.heappush(heap, (0.0, cluster.jobs[index].seniority))
     while heap:
-        _, seniority, index = heapq.heappop(heap)
+        _, seniority = heapq.heappop(heap)
+        index = cluster.by_arrival[seniority]
         if not request(cluster, index, _unit(cluster)):
             return
         job = cluster.jobs[index]
         if job.workers < cluster.rules.max_tasks:
-            heapq.heappush(heap, (dominant_share(cluster, job), seniority, index))
+            heapq.heappush(heap, (dominant_share(cluster, job), seniority))
 
 
 @compiled
-def fifo(cluster: NodeCluster, rng: np.random.Generator) -> None:
-    """Fills each job to the cap, oldest first."""
-    _fill_in_order(cluster, 0.0)
-
-
-@compiled
-def srtf(cluster: NodeCluster, rng: np.random.Generator) -> None:
-    """Fills each job to the cap, starting with the smallest fraction left (not the shortest time)."""
-    _fill_in_order(cluster, 1.0)
-
-
-@inner_allocating
-def _fill_in_order(cluster: NodeCluster, weight_of_remaining: float) -> None:
-    heap = _empty_heap()
+def fill_in_order(cluster: NodeCluster, rng: np.random.Generator, by_progress: bool) -> None:
+    """Fills each job to the cap. FIFO starts with the oldest, and SRTF with the least fraction (not time) left."""
+    heap = empty_heap()
     for index in cluster.present[: cluster.now.present]:
         job = cluster.jobs[index]
-        heapq.heappush(heap, (weight_of_remaining * remaining(job), job.seniority, index))
+        heapq.heappush(heap, (remaining(job) if by_progress else 0.0, job.seniority))
     while heap:
-        _, _, index = heapq.heappop(heap)
+        _, seniority = heapq.heappop(heap)
         for _ in range(cluster.rules.max_tasks):
-            if not request(cluster, index, _unit(cluster)):
+            if not request(cluster, cluster.by_arrival[seniority], _unit(cluster)):
                 return
 
 
@@ -97,12 +81,12 @@ def tetris(cluster: NodeCluster, rng: np.random.Generator) -> None:
         all_cpus += cpus
         all_gpus += gpus
         all_work += (cpus + gpus) * remaining(jobs[index])
-    heaps = [_empty_heap() for _ in range(_NUM_MODELS)]
+    heaps = [empty_heap() for _ in range(_NUM_MODELS)]
     for index in cluster.present[:count]:
         # Rounding makes a tie of two jobs that had the same allocations in a different order.
         work = np.rint(remaining(jobs[index]) * 1e11)
         # When overrunning jobs make the total negative, so is the weight of work in the score.
-        heapq.heappush(heaps[jobs[index].model], (-np.sign(all_work) * work, index, index))
+        heapq.heappush(heaps[jobs[index].model], (-np.sign(all_work) * work, index))
 
     for node in range(len(cluster.used)):
         while True:
@@ -123,10 +107,10 @@ def _best_job(
 ) -> int:
     best, best_score, unit = -1, -np.inf, _unit(cluster)
     for heap in heaps:
-        while heap and cluster.jobs[heap[0][2]].workers == cluster.rules.max_tasks:
+        while heap and cluster.jobs[heap[0][1]].workers == cluster.rules.max_tasks:
             heapq.heappop(heap)
         if heap:
-            index = heap[0][2]
+            index = heap[0][1]
             cpus, gpus = demand(cluster.jobs[index], unit)
             score = free_cpus * cpus + free_gpus * gpus + work_weight * ((cpus + gpus) * remaining(cluster.jobs[index]))
             if (score, -index) > (best_score, -best):
@@ -137,28 +121,30 @@ def _best_job(
 @compiled
 def optimus(cluster: NodeCluster, rng: np.random.Generator) -> None:
     """Always grants the single task that shortens a job the most, until none would."""
-    heap = _empty_heap()
+    heap, kinds = empty_heap(), np.zeros(len(cluster.jobs), np.int64)
     for index in cluster.present[: cluster.now.present]:
-        heapq.heappush(heap, _bid(cluster, index, rng))
+        gain, kinds[index] = _best_task(cluster, index, rng)
+        heapq.heappush(heap, (-gain, index))
     while heap:
-        loss, index, kind = heapq.heappop(heap)
+        loss, index = heapq.heappop(heap)
         if loss >= 0:
             return
-        if below_cap(cluster.rules, cluster.jobs[index], kind):
-            if not request(cluster, index, kind):
+        if below_cap(cluster.rules, cluster.jobs[index], kinds[index]):
+            if not request(cluster, index, kinds[index]):
                 return
-            heapq.heappush(heap, _bid(cluster, index, rng))
+            gain, kinds[index] = _best_task(cluster, index, rng)
+            heapq.heappush(heap, (-gain, index))
 
 
 @inner
-def _bid(cluster: NodeCluster, index: int, rng: np.random.Generator) -> Entry:
-    """Minus the slots that the job's best next task would save, the job, and the kind of that task."""
+def _best_task(cluster: NodeCluster, index: int, rng: np.random.Generator) -> tuple[float, int]:
+    """The slots that the job's best next task would save, and the kind of that task."""
     job = cluster.jobs[index]
     workers, ps = job.workers, job.ps
     if workers == 0:
-        return -_ESSENTIAL, index, WORKER
+        return _ESSENTIAL, WORKER
     if cluster.rules.ps_worker and ps == 0:
-        return -_ESSENTIAL, index, PS
+        return _ESSENTIAL, PS
     left = job.epochs - job.progress
     if cluster.rules.corrected:
         # With a negative number of epochs left, an overrunning job would bid for whatever slows it down.
@@ -169,14 +155,14 @@ def _bid(cluster: NodeCluster, index: int, rng: np.random.Generator) -> Entry:
     if cluster.rules.ps_worker:
         ps_gain = slots - left / epochs_per_slot(cluster, index, workers, ps + 1, rng)
         if ps_gain >= worker_gain:
-            return -ps_gain, index, PS
-    return -worker_gain, index, WORKER
+            return ps_gain, PS
+    return worker_gain, WORKER
 
 
 BASELINES: dict[str, Callable[[NodeCluster, np.random.Generator], None]] = {
     "DRF": drf,
-    "FIFO": fifo,
-    "SRTF": srtf,
+    "FIFO": functools.partial(fill_in_order, by_progress=False),
+    "SRTF": functools.partial(fill_in_order, by_progress=True),
     "Tetris": tetris,
     "Optimus": optimus,
 }

@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-from tfdist.tables.text import letters
-
 # Every task needs two CPUs. Only workers need GPUs, and only for some models.
 TASK_CPUS = 2
 
@@ -47,21 +45,3 @@ MODELS = (
     JobModel("wlm", 4, 0.23, 165, 0.154, 19.2, 10.375, 22.875),
 )
 MODEL_NAMES = tuple(model.name for model in MODELS)
-
-
-def find_model(name: str) -> int:
-    """The position in `MODELS` of a name from a user's file, in any letter case and with any punctuation.
-
-    Raises:
-        ValueError: No model has that name.
-    """
-    try:
-        return _POSITIONS[letters(name)]
-    except KeyError:
-        raise ValueError(
-            f"unknown model {name!r}; the original's simulator has {', '.join(MODEL_NAMES)}. For models of your own, "
-            "use --workload with --throughputs."
-        ) from None
-
-
-_POSITIONS = {letters(name): position for position, name in enumerate(MODEL_NAMES)}

@@ -3,8 +3,6 @@
 Each plans all jobs' task counts for the pooled nodes, and `_place_plan` then finds the nodes.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from tfdist.dl2.simulator.cluster import PS, WORKER, NodeCluster, epochs_per_slot, least_used_node, place
@@ -82,13 +80,6 @@ class TrueSRTF(_Planner):
         return plan
 
 
-class _Menu(NamedTuple):
-    """[model, cost] the fastest shape of that cost, and its speed."""
-
-    shapes: np.ndarray
-    speeds: np.ndarray
-
-
 class SpeedAware(_Planner):
     """Gives tasks to the jobs where they add most to speed / work^0.15, as the general cluster's `elastic_known` does.
 
@@ -100,7 +91,8 @@ class SpeedAware(_Planner):
         # At the highest price, every plan that fits the CPUs also fits the GPUs.
         self._menus = [self._menu(price) for price in np.linspace(1, self.max_tasks / max(self.max_gpu_workers, 1), 5)]
 
-    def _menu(self, gpu_price: float) -> _Menu:
+    def _menu(self, gpu_price: float) -> tuple[np.ndarray, np.ndarray]:
+        """[model, cost] the fastest shape of that cost, and its speed."""
         gpu_costs = np.ceil(np.outer(_USES_GPUS, self.shapes[:, WORKER]) * gpu_price).astype(np.int64)
         costs = np.maximum(self.shapes.sum(axis=1), gpu_costs)
         shapes = np.zeros((len(MODELS), costs.max() + 1), np.int64)
@@ -108,7 +100,7 @@ class SpeedAware(_Planner):
             for shape, cost in enumerate(costs[model]):
                 if speeds[shape] > speeds[shapes[model, cost]]:
                     shapes[model, cost] = shape
-        return _Menu(shapes, np.take_along_axis(self.speeds, shapes, axis=1))
+        return shapes, np.take_along_axis(self.speeds, shapes, axis=1)
 
     def plan(self, models: np.ndarray, steps: np.ndarray) -> np.ndarray:
         plan = np.zeros(len(models), np.int64)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tfdist.scheduler.config import WorkloadSettings
 from tfdist.scheduler.simulator.cluster import active_jobs, done, new_cluster, over, rate_table, step
-from tfdist.scheduler.simulator.simulation import outcome_of, summarise
+from tfdist.scheduler.simulator.simulation import result_of, summarise
 from tfdist.scheduler.workloads.sources import load_workloads
 from tfdist.scheduler.workloads.workload import generate_workload
 
@@ -44,10 +44,10 @@ class GpuClusterEnv(gymnasium.Env):
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict[str, Any]]:
         super().reset(seed=seed)
         if self._workloads:
-            workload = self._workloads[self.np_random.integers(len(self._workloads))]
+            self._workload = self._workloads[self.np_random.integers(len(self._workloads))]
         else:
-            workload = generate_workload(self.np_random, self._settings.capacity)
-        self._cluster = new_cluster(self._settings, workload)
+            self._workload = generate_workload(self.np_random, self._settings.capacity)
+        self._cluster = new_cluster(self._settings, self._workload)
         return self._observe()
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
@@ -62,7 +62,7 @@ class GpuClusterEnv(gymnasium.Env):
         observation, info = self._observe()
         terminated = bool(done(cluster))
         if terminated:
-            info.update(summarise([outcome_of(cluster)]))
+            info.update(summarise([result_of(cluster, self._workload)]))
         return observation, -seconds / 3600, terminated, bool(over(cluster)) and not terminated, info
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:

@@ -1,12 +1,11 @@
 """Running a workload from its first round to its last, and the figures that come out. Times are in seconds."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tfdist.errors import UserError
-from tfdist.jobs.simulation import SchedulerError, mean_contention
+from tfdist.jobs.simulation import SchedulerError, SchedulerResult, mean_contention, tail_and_fairness
 from tfdist.scheduler.config import LEARNED, MAX_ROUNDS, RIGID, WorkloadSettings
 from tfdist.scheduler.simulator.cluster import (
     MAX_STALLED_ROUNDS,
@@ -23,31 +22,16 @@ from tfdist.scheduler.simulator.heuristics import SCHEDULERS, run_rigid
 from tfdist.scheduler.workloads.workload import Workload
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class WorkloadOutcome:
-    """A finished workload.
-
-    Attributes:
-        jobs: An array in job order for each of submit_time, start_time, end_time, jct, queueing_delay, restarts,
-            gpu_hours, slowdown and rho.
-        bin_edges: The times that bound the bins of the next two.
-        waiting: The mean number of active jobs without GPUs.
-        utilisation: The mean share of the GPUs that jobs hold.
-    """
-
-    jobs: dict[str, np.ndarray]
-    bin_edges: np.ndarray
-    waiting: np.ndarray
-    utilisation: np.ndarray
-
-
-def outcome_of(cluster: GpuCluster) -> WorkloadOutcome:
+def result_of(cluster: GpuCluster, workload: Workload) -> SchedulerResult:
     """The figures of a cluster that is done."""
     rules, now, jobs = cluster.rules, cluster.now, cluster.jobs
     submit_times, end_times = jobs["submit_time"].copy(), jobs["end_time"].copy()
     jcts = end_times - submit_times
     shares = rules.capacity / mean_contention(submit_times, end_times)
     per_job = {
+        "id": workload.ids,
+        "model": workload.models,
+        "gpus": workload.gpus,
         "submit_time": submit_times,
         "start_time": jobs["start_time"].copy(),
         "end_time": end_times,
@@ -60,26 +44,26 @@ def outcome_of(cluster: GpuCluster) -> WorkloadOutcome:
     }
     edges = np.append(np.arange(now["first_round"], now["round"], now["bin_rounds"]), now["round"])
     waiting, gpus = cluster.timeline[: len(edges) - 1].T / np.diff(edges)
-    return WorkloadOutcome(per_job, edges * rules.round_seconds, waiting, gpus / rules.capacity)
+    return SchedulerResult(
+        workload.name, per_job, edges * rules.round_seconds, waiting, {"GPUs": gpus / rules.capacity}
+    )
 
 
-def summarise(outcomes: Sequence[WorkloadOutcome]) -> dict[str, float]:
-    """The p99 and the largest rho over all workloads' jobs, and the mean of the workloads' other figures."""
+def summarise(results: Sequence[SchedulerResult]) -> dict[str, float]:
+    """The metrics of `dl2_compare`. All but the tail and the largest rho are means of the workloads' figures."""
 
     def mean(name: str) -> float:
-        return float(np.mean([outcome.jobs[name].mean() for outcome in outcomes]))
+        return float(np.mean([result.jobs[name].mean() for result in results]))
 
-    spans = [outcome.jobs["end_time"].max() - outcome.jobs["submit_time"].min() for outcome in outcomes]
+    spans = [result.jobs["end_time"].max() - result.jobs["submit_time"].min() for result in results]
     return {
         "mean_jct": mean("jct"),
-        "p99_jct": float(np.percentile(np.concatenate([outcome.jobs["jct"] for outcome in outcomes]), 99)),
         "mean_queueing_delay": mean("queueing_delay"),
         "makespan": float(np.mean(spans)),
         "restarts_per_job": mean("restarts"),
-        "gpu_hours": float(np.mean([outcome.jobs["gpu_hours"].sum() for outcome in outcomes])),
+        "gpu_hours": float(np.mean([result.jobs["gpu_hours"].sum() for result in results])),
         "mean_slowdown": mean("slowdown"),
-        "mean_rho": mean("rho"),
-        "max_rho": float(max(outcome.jobs["rho"].max() for outcome in outcomes)),
+        **tail_and_fairness(results),
     }
 
 
@@ -121,7 +105,7 @@ Scheduler = Callable[[GpuCluster], np.ndarray]
 
 def simulate(
     settings: WorkloadSettings, workload: Workload, name: str, scheduler: Scheduler | None = None
-) -> WorkloadOutcome:
+) -> SchedulerResult:
     """Plays a workload under `scheduler`, or else under the hand-written scheduler called `name`.
 
     The one called `LEARNED` is asked only when a job has arrived or ended.
@@ -145,7 +129,7 @@ def simulate(
                 f"{name} never finishes {job}: for {MAX_STALLED_ROUNDS:,} rounds, every job has waited or restarted."
             )
         raise SchedulerError(f"{name} has not finished {job} after {MAX_ROUNDS:,} rounds, which is the limit.")
-    return outcome_of(cluster)
+    return result_of(cluster, workload)
 
 
 def too_slow_by_rounds(settings: WorkloadSettings, workloads: Sequence[Workload]) -> str | None:

@@ -35,7 +35,7 @@ def workload_records(text: str, columns: Columns) -> Records:
             entries = json_entries(text)
             if entries and "attempts" in entries[0]:
                 entries = [_philly_job(number, entry) for number, entry in enumerate(entries, start=1)]
-            elif entries and _is_sacct_job(entries[0]):
+            elif entries and all(isinstance(entries[0].get(key), dict) for key in ("time", "tres")):
                 entries = list(map(_sacct_job, entries))
             return json_records(entries, columns.missing)
         if columns.width:
@@ -43,7 +43,8 @@ def workload_records(text: str, columns: Columns) -> Records:
         elif _is_swf(text):
             records = records_of(["id", "submit_time", "duration", "gpus"], "line 1", _swf_rows(text), "line")
         else:
-            records = _sacct_records(text, columns) or find_records(text, columns.missing)
+            from_sacct = _parsable_records(text, columns) or _fixed_width_records(text, columns)
+            records = from_sacct or find_records(text, columns.missing)
         if absent := columns.missing(records.header):
             raise NoHeaderError(records.header_place, records.header, absent)
         return records
@@ -116,11 +117,6 @@ _SHAPES = {
 }
 
 
-def _sacct_records(text: str, columns: Columns) -> Records | None:
-    """The records, if the text has a header in one of sacct's two styles, with the needed columns."""
-    return _parsable_records(text, columns) or _fixed_width_records(text, columns)
-
-
 def _fixed_width_records(text: str, columns: Columns) -> Records | None:
     """By default, a run of dashes under each name marks its column. Cells may be empty, or hold spaces."""
     if not (found := _DASHED_HEADER.search(text, 0, _MAX_TITLE)):
@@ -143,6 +139,7 @@ def _fixed_width_records(text: str, columns: Columns) -> Records | None:
 
 
 def _parsable_records(text: str, columns: Columns) -> Records | None:
+    """With --parsable2, sacct puts a | between cells. None means that the text has no such header."""
     if not (found := _HEADER.search(text, 0, _MAX_TITLE)) or columns.missing(header := found[0].split("|")):
         return None
     require_size(text.count("\n"), len(header))
@@ -185,11 +182,6 @@ def _aligned(text: str, header: Sequence[str], used: Collection[int]) -> list[st
         if all(re.fullmatch(_SHAPES[name], cell) for name, cell in zip(header, row, strict=True) if name in _SHAPES):
             readings[tuple(row[column] for column in used)] = row
     return readings.popitem()[1] if len(readings) == 1 else None
-
-
-def _is_sacct_job(entry: dict[str, Any]) -> bool:
-    """Whether an entry is one of the jobs of `sacct --json`."""
-    return isinstance(entry.get("time"), dict) and isinstance(entry.get("tres"), dict)
 
 
 def _sacct_job(entry: dict[str, Any]) -> dict[str, Any]:

@@ -23,10 +23,8 @@ def load_workloads(settings: WorkloadSettings, seed: int | Sequence[int] = 0, co
         rng = np.random.default_rng(seed)
         return [generate_workload(rng, settings.capacity, f"{GENERATED}-{i + 1}") for i in range(count)]
 
-    # Only a file needs pandas.
-    from tfdist.scheduler.workloads.columns import Columns
-    from tfdist.scheduler.workloads.throughput_file import read_throughputs
-    from tfdist.scheduler.workloads.workload_file import read_workload
+    from tfdist.scheduler.workloads.columns import Columns  # Only a file needs pandas.
+    from tfdist.scheduler.workloads.files import read_throughputs, read_workload
 
     columns, paths = Columns(settings.columns), _files(settings)
     throughputs = read_throughputs(settings.throughputs) if settings.throughputs else {}

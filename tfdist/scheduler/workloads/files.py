@@ -1,18 +1,19 @@
-"""A user's workload: from a table's cells to the jobs that can be simulated."""
+"""A user's files for the general cluster: the jobs of a workload, and their throughputs. This loads pandas."""
 
 import contextlib
 import re
+import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from tfdist.console import log
 from tfdist.scheduler.config import MAX_JOBS
 from tfdist.scheduler.workloads.columns import RESOURCE_LISTS, Columns
 from tfdist.scheduler.workloads.formats import workload_records
-from tfdist.scheduler.workloads.throughput_file import model_key
 from tfdist.scheduler.workloads.workload import Throughputs, Workload
-from tfdist.tables.table import Table, is_blank
+from tfdist.tables.table import Table, find_table, is_blank
 from tfdist.tables.text import letters, reading
 from tfdist.tables.times import may_be_repeated_hour, read_durations, read_times
 
@@ -65,11 +66,6 @@ class _JobReader:
     def _form(self, field: str) -> str | None:
         return self._columns.form(field, self._table.names[field])
 
-    def _skip(self, which: pd.Series, reason: str) -> None:
-        self._table.skip(which, reason)
-        if which.all():
-            raise ValueError(f"no job can be simulated. Skipped {self._table.skipped()}.")
-
     def skip_steps_and_unfinished(self) -> None:
         table = self._table
         from_sacct = not {"submit", "elapsed", *RESOURCE_LISTS}.isdisjoint(map(letters, table.names.values()))
@@ -77,9 +73,9 @@ class _JobReader:
         if from_sacct and has_ids:
             steps = table["id"].str.extract(_STEP)
             # Without a job 501, the id 501.0 is no step, but a number that a spreadsheet has saved with a point.
-            self._skip(steps["name"].notna() | steps["job"].isin(table["id"]), "as job steps")
+            table.skip(steps["name"].notna() | steps["job"].isin(table["id"]), "as job steps")
         is_unfinished = table["state"].str.lower().isin(_UNFINISHED) | (table["end_time"] == "Unknown")
-        self._skip(is_unfinished, "as pending or running")
+        table.skip(is_unfinished, "as pending or running")
         for field in ("id", "gpus") if from_sacct and has_ids else ("gpus",):
             table.refuse(table[field].str.endswith("+"), field, _CUT_SHORT)
 
@@ -92,9 +88,9 @@ class _JobReader:
             gpus *= table.counts("workers", required=False)
         table.refuse(gpus < 0, "gpus", "is not a number of GPUs")
         table.values["gpus"] = gpus
-        self._skip(~(gpus > 0), "with no GPUs")
+        table.skip(~(gpus > 0), "with no GPUs")
         reason = f"with more than the {capacity:,} GPUs of --nodes and --gpus_per_node, up to {gpus.max():,.0f}"
-        self._skip(table.values["gpus"] > capacity, reason)
+        table.skip(table.values["gpus"] > capacity, reason)
         gpus = table.values["gpus"].round(6)
         if parts := np.count_nonzero(gpus % 1):
             self.notes.append(f"Requests for part of a GPU were rounded up: {parts:,}.")
@@ -122,8 +118,8 @@ class _JobReader:
         if not elastic.any():
             table.drop("iterations")
         table.values = table.values.assign(duration=durations, length=lengths, model=models, elastic=elastic)
-        self._skip(lengths < 0, "with an end before the start")
-        self._skip(~(table.values["length"] > 0), "with no run time")
+        table.skip(lengths < 0, "with an end before the start")
+        table.skip(~(table.values["length"] > 0), "with no run time")
 
     def _models(self) -> pd.Series:
         """Each job's model, in the spelling of `--throughputs` if that has it."""
@@ -153,7 +149,7 @@ class _JobReader:
         table, form = self._table, self._form("submit_time")
         (times,), self._are_dates = read_times(table, [table["submit_time"]], form)
         table.values["time"] = times
-        self._skip(times.isna() | _stands_for_no_time(times), "with no submit time")
+        table.skip(times.isna() | _stands_for_no_time(times), "with no submit time")
         times = table.values["time"]
         if not self._are_dates:
             option = f"--columns=submit_time={table.names['submit_time']}"
@@ -175,7 +171,7 @@ class _JobReader:
                 if (by_start := self._lack_a_start(starts) | self._start_too_early(starts)).any():
                     self._used.add("start_time")
                     never |= by_start
-        self._skip(never, "as never started")
+        table.skip(never, "as never started")
         table.drop(*{"start_time", "end_time"} - self._used)
 
     def _lack_a_start(self, starts: pd.Series) -> pd.Series:
@@ -221,3 +217,53 @@ def _gpus_in(resources: str) -> float | None:
     found = [match for part in resources.lower().split(",") if (match := _GPU_RESOURCE.fullmatch(part.strip()))]
     totals = [match for match in found if not match[1]]
     return sum(float(match[2] or 1) for match in totals or found)
+
+
+# A table of throughputs says how fast each model trains on each number of GPUs.
+MAX_COUNT = 4096
+MAX_MODELS = 2000
+_MAX_ROWS = 200_000
+_RATES = (
+    "iterationspersecond iterationspersec iterationss iterspersecond iterspersec iterss its stepspersecond stepspersec "
+    "stepss throughput throughputits throughputiterss throughputstepss speed rate"
+)
+_STEP_TIMES = "secondsperiteration secondsperstep steptime steptimes iterationtime iterationtimes itertime"
+_USUAL = {
+    "model": "model modelname application jobtype name",
+    "gpus": "gpus numgpus numgpu gpunum gpucount ngpus numberofgpus gpu scalefactor numreplicas workers numworkers",
+    "speed": f"{_RATES} {_STEP_TIMES}",
+}
+_NAMES = {field: names.split() for field, names in _USUAL.items()}
+_ADVICE = "--throughputs needs the iterations_per_second of each model on each number of GPUs."
+
+
+def read_throughputs(path: str | Path) -> Throughputs:
+    """Parses the table, and says what it read. A count whose speed is blank or 0 is one that the model cannot use."""
+    with reading(path, max_megabytes=16) as text:
+        table = find_table(text, _NAMES, list(_NAMES), _MAX_ROWS, "throughputs", _ADVICE)
+        keys = table.convert(table["model"], model_key, required=True)
+        table.values = table.values.assign(
+            model=table["model"].groupby(keys).transform("first"),
+            gpus=table.counts("gpus"),
+            speed=table.numbers(table["speed"]).fillna(0),
+        )
+        table.skip(table.values["speed"] == 0, "with no speed")
+        rows = table.values.drop_duplicates()
+        table.refuse(~rows["gpus"].between(1, MAX_COUNT), "gpus", f"is not from 1 to {MAX_COUNT}")
+        table.refuse(~rows["speed"].between(1e-12, 1e12), "speed", "is not from 1e-12 to 1e12")
+        is_inverse = letters(table.names["speed"]) in _STEP_TIMES.split()
+        throughputs: dict[str, dict[int, float]] = {}
+        for row, model, gpus, speed in rows.itertuples():
+            if gpus in throughputs.setdefault(model, {}):
+                raise table.error("speed", row, f"a second speed for {model} on {gpus} GPUs. Keep one.")
+            throughputs[model][gpus] = 1 / speed if is_inverse else speed
+        if len(throughputs) > MAX_MODELS:
+            raise ValueError(f"{len(throughputs):,} models; the limit is {MAX_MODELS:,}.")
+    log.info(table.report(path, len(rows)))
+    return throughputs
+
+
+def model_key(name: str) -> str:
+    """What tells models apart: ResNet-50 is resnet50, but qwen-1.5 is not qwen-15, nor unet++ unet."""
+    name = re.sub(r"(?<=\d)[\W_]+(?=\d)", "+", unicodedata.normalize("NFKC", name).lower())
+    return re.sub(r"[^\w+]|_", "", name) or name
