@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.dl2 import schedules
 from tfdist.dl2.config import LearningSettings
 from tfdist.dl2.decisions.actor import Decisions, Teacher, TraceActor
 from tfdist.dl2.decisions.folded_policy import FoldedPolicy
@@ -39,7 +38,12 @@ class Memory:
 
     def store(self, samples: Samples) -> None:
         """Adds samples in place of the oldest."""
-        self._write(self._next_rows(len(samples["states"])), samples)
+        rows = self._make_room(samples)
+        for name, array in samples.items():
+            if name not in self._arrays:
+                self._arrays[name] = np.zeros((self.capacity, *array.shape[1:]), array.dtype)
+            self._arrays[name][rows] = array
+        self._stored += len(rows)
 
     def sample(self, count: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Draws rows of a full memory, and returns them with their samples and importance `weights`."""
@@ -56,15 +60,8 @@ class Memory:
     def _draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         return self._rng.choice(self.capacity, count, replace=False), np.ones(count, np.float32)
 
-    def _next_rows(self, count: int) -> np.ndarray:
-        return np.arange(self._stored, self._stored + count) % self.capacity
-
-    def _write(self, rows: np.ndarray, samples: Samples) -> None:
-        for name, array in samples.items():
-            if name not in self._arrays:
-                self._arrays[name] = np.zeros((self.capacity, *array.shape[1:]), array.dtype)
-            self._arrays[name][rows] = array
-        self._stored += len(rows)
+    def _make_room(self, samples: Samples) -> np.ndarray:
+        return np.arange(self._stored, self._stored + len(samples["states"])) % self.capacity
 
 
 class PrioritisedMemory(Memory):
@@ -87,15 +84,15 @@ class PrioritisedMemory(Memory):
         self._recent_rewards = np.zeros(0)
         self.priorities = np.zeros(self.capacity)
 
-    def store(self, samples: Samples) -> None:
+    def _make_room(self, samples: Samples) -> np.ndarray:
         priorities = self._new_priorities(samples["rewards"])
-        rows = self._next_rows(len(priorities))
+        rows = super()._make_room(samples)
         in_turn = max(self.capacity - self._stored, 0) if self._evicts_lowest else len(rows)
         self.priorities[rows[:in_turn]] = priorities[:in_turn]
         for i in range(in_turn, len(rows)):
             rows[i] = self.priorities.argmin()
             self.priorities[rows[i]] = priorities[i]
-        self._write(rows, samples)
+        return rows
 
     def reprioritise(self, rows: np.ndarray, errors: np.ndarray) -> None:
         self.priorities[rows] = np.minimum(np.abs(errors) + 0.01, self._cap) ** 0.9
@@ -189,7 +186,7 @@ class DL2Agent(abc.ABC):
         if epoch >= self.settings.tot_train_epochs:
             raise OutOfTracesError
         rng = np.random.RandomState([_TRAINING_TRACES, self._seed % 2**32, self.number, index])
-        return generate_trace(self.settings, rng, schedules.num_models(self.settings, step))
+        return generate_trace(self.settings, rng, self.settings.num_models_at(step))
 
     @abc.abstractmethod
     def _begin(self, trace: Trace) -> TraceActor | Teacher: ...
@@ -244,7 +241,7 @@ class Explorer(DL2Agent):
 
     def _play_slot(self, step: int) -> bool:
         settings, actor = self.settings, self._episode
-        actor.chooser.rules["epsilon"] = schedules.epsilon(settings, step, self.number)
+        actor.chooser.rules["epsilon"] = settings.epsilon_at(step, self.number)
         actor.simulation.open_slot()
         decisions = actor.schedule(self.policy)
         reward = settings.reward_sign * actor.simulation.close_slot()

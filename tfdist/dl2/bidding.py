@@ -15,27 +15,26 @@ from tfdist.nn.layout import Layout, Params
 from tfdist.nn.torso import SideEffects
 
 
-def prospects(cluster: NodeCluster, window: Window) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def prospects(cluster: NodeCluster, window: Window) -> dict[str, np.ndarray]:
     """What a bidding network learns from the slot that has just closed.
 
     Returns:
-        [jobs, 1 + kinds, rows] each job's column as it ran, then as it would be after each kind of request;
-        [jobs, kinds, kinds + 1] the requests allowed after each request, and whether that one is allowed itself;
-        [jobs] the logarithm of the speed at which it ran.
+        states: [jobs, 1 + kinds, rows] each job's column as it ran, then as it would be after each kind of request;
+        allowed: [jobs, kinds, kinds + 1] the requests allowed after each request, and whether that one is itself;
+        rewards: [jobs] the logarithm of the speed at which it ran.
     """
     present, kinds = cluster.present[: cluster.now["present"]], window.options.actions_per_job
     columns = np.zeros((len(present), 1 + kinds, len(window.state)), np.float32)
     allowed = np.zeros((len(present), kinds, kinds + 1), bool)
     _look_ahead(cluster, window, columns, allowed)
-    return columns, allowed, np.log1p(cluster.jobs["pace"][present], dtype=np.float32)
+    return {"states": columns, "allowed": allowed, "rewards": np.log1p(cluster.jobs["pace"][present], dtype=np.float32)}
 
 
 class Bidder(Explorer):
     """The agent of a bidding policy. It remembers how fast each job ran with what it got."""
 
     def _samples(self, decisions: Decisions, reward: float) -> dict[str, np.ndarray]:
-        states, allowed, rewards = prospects(self._episode.simulation.cluster, self._episode.window)
-        return {"states": states, "allowed": allowed, "rewards": rewards}
+        return prospects(self._episode.simulation.cluster, self._episode.window)
 
     def _credit(self, rewards: np.ndarray, slot_reward: float) -> np.ndarray:
         return rewards

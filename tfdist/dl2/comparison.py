@@ -3,9 +3,9 @@
 import numpy as np
 
 from tfdist.dl2.config import TraceComparisonConfig
+from tfdist.dl2.simulator.baselines import PLANNERS, Choices
 from tfdist.dl2.simulator.cluster import WORKER, new_cluster
 from tfdist.dl2.simulator.models import MODEL_NAMES, MODELS
-from tfdist.dl2.simulator.planners import PLANNERS, Choices
 from tfdist.dl2.simulator.settings import HEURISTICS, MAX_JOBS, MAX_SLOTS, SimulatorSettings
 from tfdist.dl2.simulator.simulation import TraceOutcome, mean_figures, run_baseline, shortest_jcts
 from tfdist.dl2.simulator.traces import Trace, generate_traces

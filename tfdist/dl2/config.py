@@ -87,6 +87,7 @@ class PolicySettings(WindowSettings):
 # The corrected loss is PPO's, which assumes that the policy drew each action and that all samples are replayed equally
 # often. Injection breaks the first assumption, and prioritised replay the second.
 _OFF_WHEN_CORRECTED = ("inject_samples", "priority_replay")
+_LEAST_ANNEALED_ENTROPY_WEIGHT = 0.1
 _SL_STEPS = 100000
 _SL_DEFAULTS: dict[str, Any] = {
     "learning_rate": 0.005,
@@ -274,6 +275,36 @@ class LearningSettings(PolicySettings):
             return self
         settings = self.replace(**{name: _SL_DEFAULTS[name] for name in self.sl_defaults})
         return settings.replace(learning_rate=self.sl_learning_rate) if self.training_mode == "SL+RL" else settings
+
+    # What changes as training goes on. In these methods, `step` counts from the start of the phase.
+    def learning_rates(self, mode: str, step: int) -> tuple[float, float]:
+        """The rates of the policy and of the critic."""
+        halvings = 0 if self.fix_learning_rate else sum(step >= mark for mark in self.adjust_lr_steps)
+        rate = self.learning_rate / 2**halvings
+        return 0.0 if mode == "RL" and step < self.step_train_critic_net else rate, rate
+
+    def rates_at(self, global_step: int) -> tuple[float, float]:
+        """`learning_rates`, from the settings of the whole run."""
+        mode = self.mode_after(global_step)
+        return self.phase(mode).learning_rates(mode, global_step - self.phase_start(mode))
+
+    def entropy_weight_at(self, step: int) -> float:
+        """The weight of the entropy bonus."""
+        if self.fix_entropy_weight:
+            return self.entropy_weight
+        return max(self.max_entropy_weight * self._annealed(step), _LEAST_ANNEALED_ENTROPY_WEIGHT)
+
+    def epsilon_at(self, step: int, agent: int = 0) -> float:
+        """How often an agent takes a random action."""
+        return self._annealed(step) * (1 + agent / self.num_agents if self.varying_epsilon else 1)
+
+    def num_models_at(self, step: int) -> int:
+        """The kinds of job in new training traces."""
+        return 4 + 2 * min(step // 1000, 2) if self.changing_job_types else 8
+
+    def _annealed(self, step: int) -> float:
+        """2 / (1 + exp(step / temperature)), in a form that cannot overflow."""
+        return 1 - math.tanh(step / self.annealing_temperature / 2)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from tfdist.checkpoint import paths, writer
-from tfdist.dl2 import schedules
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
 from tfdist.dl2.simulator.simulation import TraceOutcome, mean_figures
 from tfdist.errors import UserError
@@ -122,28 +121,21 @@ def _made(directory: Path) -> Path:
 
 Result = Mapping[str, Any]
 
-_CENTRAL = {
-    "entropy": "Central Policy Entropy",
-    "policy_loss": "Central Policy Loss",
-    "value_loss": "Central Value Loss",
-    "errors": "Central TD Loss / Advantage",
-    "rewards": "Central Batch Reward",
-    "jct": "Central JCT",
-    "makespan": "Central Makespan",
-    "reward": "Central Reward",
+# Each figure's tag for the mean over all agents, and its tag for one agent in RL.
+_TAGS = {
+    "entropy": ("Central Policy Entropy", "Policy Entropy"),
+    "policy_loss": ("Central Policy Loss", "Policy Loss"),
+    "value_loss": ("Central Value Loss", "Value Loss"),
+    "errors": ("Central TD Loss / Advantage", "TD Loss"),
+    "rewards": ("Central Batch Reward", "Step Reward"),
+    "jct": ("Central JCT", "Avg JCT"),
+    "makespan": ("Central Makespan", "Makespan"),
+    "reward": ("Central Reward", "Reward"),
 }
+_CENTRAL = {name: tag for name, (tag, _) in _TAGS.items()}
 _PER_AGENT = {
     "SL": {"policy_loss": "SL Loss", "entropy": "SL Entropy"},
-    "RL": {
-        "entropy": "Policy Entropy",
-        "policy_loss": "Policy Loss",
-        "value_loss": "Value Loss",
-        "errors": "TD Loss",
-        "rewards": "Step Reward",
-        "jct": "Avg JCT",
-        "makespan": "Makespan",
-        "reward": "Reward",
-    },
+    "RL": {name: tag for name, (_, tag) in _TAGS.items()},
 }
 _HISTOGRAM_STRIDE = 10
 
@@ -176,9 +168,9 @@ def central_scalars(config: DL2Config, steps: range, results: Sequence[Result]) 
     if mode == "RL" and steps:
         of_rl = [step - config.phase_start(mode) for step in steps]
         if not config.bidding:
-            scalars["Entropy Weight"] = statistics.fmean(schedules.entropy_weight(config, step) for step in of_rl)
+            scalars["Entropy Weight"] = statistics.fmean(config.entropy_weight_at(step) for step in of_rl)
         if config.epsilon_greedy:
-            scalars["Epsilon Greedy"] = statistics.fmean(schedules.epsilon(config, step) for step in of_rl)
+            scalars["Epsilon Greedy"] = statistics.fmean(config.epsilon_at(step) for step in of_rl)
     return scalars
 
 
@@ -196,7 +188,7 @@ class TagsHook(Hook):
         config, before = session.config, session.step - report.steps
         mode = config.mode_after(before)
         if passed(before, session.step, config.disp_interval):
-            rate, _ = schedules.rates_at(config, session.step - 1)
+            rate, _ = config.rates_at(session.step - 1)
             session.summaries.scalar("Learning rate", rate)
         if config.experiment_name:
             return

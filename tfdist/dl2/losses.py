@@ -7,7 +7,7 @@ and its policy, is the loss of a `Learner`.
 import tensorflow as tf
 
 from tfdist.dl2.config import LearningSettings
-from tfdist.dl2.network import NEVER, PolicyNetwork, ValueNetwork
+from tfdist.dl2.network import NEVER, BiddingNetwork, PolicyNetwork, ValueNetwork
 from tfdist.nn.layout import Params
 from tfdist.nn.torso import SideEffects
 from tfdist.rl.losses import clipped_surrogate, squared_error
@@ -61,7 +61,7 @@ def policy_loss(
 
 
 def imitation_objective(
-    settings: LearningSettings, policy: PolicyNetwork, params: Params, batch: Params, effects: SideEffects
+    settings: LearningSettings, policy: PolicyNetwork | BiddingNetwork, params: Params, batch: Params, _: SideEffects
 ) -> tuple[tf.Tensor, Params]:
     """Supervised learning (SL) of the teacher's actions."""
     probs = tf.nn.softmax(policy.logits(params, batch["states"]))
@@ -73,7 +73,7 @@ def imitation_objective(
 
 
 def actor_critic_objective(
-    settings: LearningSettings, policy: PolicyNetwork, params: Params, batch: Params, effects: SideEffects
+    settings: LearningSettings, policy: PolicyNetwork, params: Params, batch: Params, _: SideEffects
 ) -> tuple[tf.Tensor, Params]:
     """The original's RL. The critic predicts a decision's own reward, with no bootstrapping."""
     figures = {}

@@ -65,7 +65,7 @@ class _StateNetwork(Network):
         self.branches = [
             Block(self._dense(name, size, size, activation), self._norm(f"{name}_bn", size)) for name in names
         ]
-        inputs = len(names) * size or self._state_inputs()
+        inputs = len(names) * size or (rows if settings.bidding else rows * columns)
         if names:
             self.merge_norm = self._norm("merge_net_1_bn" if len(names) > 1 else "BatchNormalization", inputs)
 
@@ -106,15 +106,10 @@ class _StateNetwork(Network):
             for statistic, value in MOVING_STATISTICS.items()
         }
 
-    def _state_inputs(self) -> int:
-        return math.prod(self.settings.state_shape)
-
-    def _initial_std(self, inputs: int, activation: str | None) -> float:
-        return 0.02
-
     def _dense(self, name: str, inputs: int, outputs: int, activation: str | None = None) -> Dense:
         names = f"{self.scope}/{name}/W", f"{self.scope}/{name}/b"
-        kernel = init.truncated_normal(self._initial_std(inputs, activation))
+        # The original starts every layer at 0.02. A bidding network's hidden layers have He's scale.
+        kernel = init.truncated_normal(math.sqrt(2 / inputs) if self.settings.bidding and activation else 0.02)
         return self.add(Dense(names, inputs, outputs, activation, kernel=kernel))
 
     def _norm(self, name: str, size: int) -> Norm:
@@ -128,48 +123,37 @@ class PolicyNetwork(_StateNetwork):
 
     def __init__(self, settings: PolicySettings) -> None:
         super().__init__(settings)
-        self.head = self._head()
+        self.head = None if self.shortcuts else self._dense("policy_output", self.width, settings.num_actions)
 
     def logits(self, params: Params, states: tf.Tensor) -> tf.Tensor:
         """[batch, actions] for [batch, rows, columns] states."""
         features = self.features(params, states)
         return self.head(params, features) if self.head else features
 
-    def to_logits(self, outputs: np.ndarray) -> np.ndarray:
-        """The logits that the head's outputs stand for. It is linear, and so applies to the head's weights as well."""
-        return outputs
 
-    def _head(self) -> Dense | None:
-        return None if self.shortcuts else self._dense("policy_output", self.width, self.settings.num_actions)
-
-
-class BiddingNetwork(PolicyNetwork):
+class BiddingNetwork(_StateNetwork):
     """The policy of `--bidding`. It reads each job's column by itself, so its weights fit any window."""
 
-    head: Dense
+    scope = POLICY
+
+    def __init__(self, settings: PolicySettings) -> None:
+        super().__init__(settings)
+        self.head = self._dense("bid_output", self.width, settings.actions_per_job + 1)
 
     def job_values(self, params: Params, jobs: tf.Tensor) -> tf.Tensor:
         """For each column, the best log speed within reach after each kind of request; last, its log speed as it is."""
         return self.head(params, self.features(params, jobs))
 
     def to_logits(self, outputs: Any) -> Any:
+        """The bids that `job_values` stand for. It is linear, and so applies to the head's weights as well."""
         return (outputs[..., :-1] - outputs[..., -1:]) / self.settings.bid_temperature
 
     def logits(self, params: Params, states: tf.Tensor) -> tf.Tensor:
         """Each job's bids for its actions, and then 0 for skip."""
-        jobs = tf.reshape(tf.transpose(states, [0, 2, 1]), [-1, self._state_inputs()])
+        jobs = tf.reshape(tf.transpose(states, [0, 2, 1]), [-1, self.settings.state_shape[0]])
         bids = self.to_logits(self.job_values(params, jobs))
         bids = tf.where(tf.reduce_any(jobs != 0, axis=1, keepdims=True), bids, NEVER)
         return tf.pad(tf.reshape(bids, [-1, self.settings.num_actions - 1]), [[0, 0], [0, 1]])
-
-    def _state_inputs(self) -> int:
-        return self.settings.state_shape[0]
-
-    def _initial_std(self, inputs: int, activation: str | None) -> float:
-        return math.sqrt(2 / inputs) if activation else super()._initial_std(inputs, activation)
-
-    def _head(self) -> Dense:
-        return self._dense("bid_output", self.width, self.settings.actions_per_job + 1)
 
 
 class ValueNetwork(_StateNetwork):

@@ -11,7 +11,7 @@ import numpy as np
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
 from tfdist.console import log
-from tfdist.dl2 import checkpoints, schedules
+from tfdist.dl2 import checkpoints
 from tfdist.dl2.checkpoints import variables_of
 from tfdist.dl2.config import POLICY, VALUE, DL2Config, LearningSettings
 from tfdist.dl2.inference import DL2Model
@@ -141,7 +141,7 @@ class DL2(ModelSystem[DL2Config]):
         return self.config.tot_num_steps
 
     def scheduled_rate(self, step: int, state: Mapping[str, Any]) -> float:
-        return schedules.rates_at(self.config, step)[0]
+        return self.config.rates_at(step)[0]
 
     def hooks(self) -> Sequence[Hook]:
         config = self.config
@@ -184,7 +184,7 @@ class DL2(ModelSystem[DL2Config]):
         """The original's synchronous step: one gradient from each agent, averaged and applied once."""
         config, mode = self.config, self.config.mode_after(session.step)
         results = session.wait(self._submit(session, session.step, 1, share=0) for _ in range(config.num_agents))
-        rates = schedules.rates_at(config, session.step)
+        rates = config.rates_at(session.step)
         by_network = zip(*(result["gradients"] for result in results if result["steps"]), strict=True)
         for scope, gradients, rate in zip(config.trained_scopes(mode), by_network, rates, strict=False):
             mean = {name: np.mean([one[name] for one in gradients], axis=0) for name in gradients[0]}

@@ -71,7 +71,7 @@ class ValidationHook(BestJCTHook):
     """Validates at the start, on a schedule, between the phases and at the end, and keeps the best policy."""
 
     def __init__(self, config: DL2Config) -> None:
-        super().__init__(config.tot_num_steps, {name: getattr(config, name) for name in _TASK})
+        super().__init__({name: getattr(config, name) for name in _TASK})
         self._config = config
         self._traces = generate_traces(config, config.validation_seed, config.val_dataset)
 

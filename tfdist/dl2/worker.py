@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster.worker import Worker, WorkerContext
-from tfdist.dl2 import schedules
 from tfdist.dl2.agents import DL2Agent, Explorer, Imitator, OutOfTracesError
 from tfdist.dl2.bidding import Bidder, BidQLearning
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
@@ -95,8 +94,8 @@ class _Phase:
                 break
             if self._q_learning:
                 self._q_learning.before_step(self._policy, 1 if config.synchronous else self._context.count)
-            rates = np.multiply(schedules.learning_rates(config, self._mode, step), share)
-            coefficients = np.array([*rates, schedules.entropy_weight(config, step)], np.float32)
+            rates = np.multiply(config.learning_rates(self._mode, step), share)
+            coefficients = np.array([*rates, config.entropy_weight_at(step)], np.float32)
             weights, gradients, figures = self._update(batch, coefficients)
             if self._mode == "RL":
                 # As in the original, the agent acts with the weights that its latest gradient came from.

@@ -30,16 +30,14 @@ def read_best(path: str, settings: ReadingSettings, avoid: str | tuple[str, ...]
 class BestJCTHook(KeepBestHook, abc.ABC):
     """Validates when that is due and at the end, and keeps the policy with the lowest JCT on the present task.
 
-    Args:
-        last_step: The step at which the run is finished.
-        task: The settings that describe the cluster and its jobs, by name.
+    `task` holds the settings that describe the cluster and its jobs, by name.
     """
 
     _jct_format = "{:.3f}"
 
-    def __init__(self, last_step: int, task: Mapping[str, Any]) -> None:
+    def __init__(self, task: Mapping[str, Any]) -> None:
         super().__init__(BEST, JCT, operator.lt, rank_of_file=self._present_jct)
-        self._last_step, self._task = last_step, task
+        self._task = task
         self._unwritten: dict[str, float] = {}
 
     @abc.abstractmethod
@@ -63,7 +61,7 @@ class BestJCTHook(KeepBestHook, abc.ABC):
         self._write_line(session)
 
     def after_run(self, session: Session, report: Report) -> None:
-        is_last = session.step >= self._last_step
+        is_last = session.step >= session.config.tot_num_steps
         if report.steps and (is_last or self._is_due(session.step - report.steps, session.step)):
             self._validated_step = session.step
             self._validate(session)

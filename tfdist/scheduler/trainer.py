@@ -23,8 +23,7 @@ from tfdist.scheduler.policy import POLICY, JobNetwork
 from tfdist.scheduler.simulator.cluster import new_cluster
 from tfdist.scheduler.simulator.simulation import simulate, summarise, too_slow_by_rounds
 from tfdist.scheduler.worker import Episode, SchedulerWorker, as_episode, noise, search_gradient
-from tfdist.scheduler.workloads.sources import load_workloads
-from tfdist.scheduler.workloads.workload import Workload
+from tfdist.scheduler.workloads.workload import Workload, load_workloads
 from tfdist.settings import Sources
 from tfdist.settings.fields import shell_flags
 from tfdist.training.hooks import Hook, passed
@@ -150,7 +149,7 @@ class _HeldOutHook(BestJCTHook):
     _jct_format = "{:,.1f} s"
 
     def __init__(self, config: SchedulerConfig, workloads: Sequence[Workload]) -> None:
-        super().__init__(config.tot_num_steps, {name: getattr(config, name) for name in WorkloadSettings.flags()})
+        super().__init__({name: getattr(config, name) for name in WorkloadSettings.flags()})
         self._config, self._workloads = config, workloads
 
     def after_create_session(self, session: Session) -> None:

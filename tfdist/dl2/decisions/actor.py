@@ -65,7 +65,6 @@ class TraceActor:
         training: LearningSettings | None = None,
         record: bool = False,
     ) -> None:
-        self._probe_rate = training.probe_rate if training and training.bidding else 0.0
         self.simulation = Simulation(settings, trace, rng, settings.max_ts_len)
         self.window = new_window(settings, len(trace))
         self.chooser = new_chooser(settings, training)
@@ -82,9 +81,7 @@ class TraceActor:
     def schedule(self, policy: FoldedPolicy) -> Decisions:
         """Hands out the tasks of the open slot. The next call overwrites the decisions that this one returns."""
         cluster, rng = self.simulation.cluster, self.simulation.rng
-        made, valid = _schedule(
-            cluster, self.window, self.chooser, policy, self._probe_rate, self.output, self._record, rng
-        )
+        made, valid = _schedule(cluster, self.window, self.chooser, policy, self.output, self._record, rng)
         self.decisions += made
         return Decisions(*(array[:valid] for array in self._record))
 
@@ -112,7 +109,6 @@ def _schedule(
     window: Window,
     chooser: Chooser,
     policy: FoldedPolicy,
-    probe_rate: float,
     output: np.ndarray,
     record: Decisions,
     rng: np.random.Generator,
@@ -120,8 +116,8 @@ def _schedule(
     """Plays the open slot, and returns how many decisions were made and how many of them were valid."""
     open_window(cluster, window)
     begin_slot(chooser, cluster.rules.max_tasks, rng)
-    if probe_rate:
-        probe(cluster, window, probe_rate, rng)
+    if policy.bidding and chooser.rules.training and chooser.rules.probe_rate:
+        probe(cluster, window, chooser.rules.probe_rate, rng)
     forget(policy)
     made, result = 0, CONTINUED
     while result == CONTINUED:

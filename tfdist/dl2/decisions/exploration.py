@@ -26,6 +26,7 @@ _FLAGS = {
     "sample_injection_prob": "f8",
     "min_action_prob_for_skip": "f8",
     "mask_prob": "f8",
+    "probe_rate": "f8",
 }
 # `begin_slot` draws the last two anew for each slot.
 _COUNTS = [(name, "i8") for name in ("rand_range", "injection", "enough_workers", "ratio")]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfdist.dl2.network import NORM_SCALE, Norm, PolicyNetwork
+from tfdist.dl2.network import NORM_SCALE, BiddingNetwork, Norm, PolicyNetwork
 from tfdist.dl2.simulator.window import EMPTY, Window
 from tfdist.jit import inner_vectorised
 from tfdist.nn.layers import Dense
@@ -51,7 +51,7 @@ class FoldedPolicy(NamedTuple):
     active: np.ndarray
 
 
-def fold(network: PolicyNetwork, weights: Arrays) -> FoldedPolicy:
+def fold(network: PolicyNetwork | BiddingNetwork, weights: Arrays) -> FoldedPolicy:
     """Prepares a policy network for `predict`."""
     stack = _stack(network, weights)
     logits = len(stack[-1][1])
@@ -81,7 +81,7 @@ def fold(network: PolicyNetwork, weights: Arrays) -> FoldedPolicy:
     )
 
 
-def _stack(network: PolicyNetwork, weights: Arrays) -> list[_Affine]:
+def _stack(network: PolicyNetwork | BiddingNetwork, weights: Arrays) -> list[_Affine]:
     """The network as matrices with nothing but an activation between them."""
 
     def dense(layer: Dense) -> _Affine:
@@ -110,7 +110,9 @@ def _stack(network: PolicyNetwork, weights: Arrays) -> list[_Affine]:
 
     if network.head:
         matrix, bias = absorb(dense(network.head), [hidden[-1].norm])
-        return [*stack, (network.to_logits(matrix), network.to_logits(bias))]
+        if isinstance(network, BiddingNetwork):
+            matrix, bias = network.to_logits(matrix), network.to_logits(bias)
+        return [*stack, (matrix, bias)]
 
     # Shortcuts make one layer that reads every activation, with zeros for those that it must not see.
     kinds, units = settings.actions_per_job, settings.hidden_units

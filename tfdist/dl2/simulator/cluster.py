@@ -9,7 +9,6 @@ import numpy as np
 
 from tfdist.dl2.simulator.models import MODELS, TASK_CPUS
 from tfdist.dl2.simulator.settings import SimulatorSettings
-from tfdist.dl2.simulator.speeds import speed_table
 from tfdist.dl2.simulator.traces import Trace
 from tfdist.jit import Record, compiled, inner
 
@@ -130,7 +129,7 @@ def new_cluster(settings: SimulatorSettings, trace: Trace) -> NodeCluster:
         tournament=np.zeros(2 * nodes, np.int64),
         hosts=np.zeros((len(trace), 2, settings.max_num_workers + 1), np.int32),
         grants=np.zeros((most_tasks, 2), np.int64),
-        speeds=speed_table(settings),
+        speeds=settings.speed_table(),
     )
 
 

@@ -108,23 +108,19 @@ def read_speed_file(path: str | Path) -> tuple[Measurement, ...]:
 
 def _tuple_rows(text: str) -> Rows:
     for number, line in enumerate(map(str.strip, text.split("\n")), start=1):
-        if line and not line.startswith("#"):
-            try:
-                yield number, _cells(line.removesuffix(","))
-            except ValueError as error:
-                raise ValueError(f"line {number}: {error}") from None
-
-
-def _cells(line: str) -> list[str]:
-    try:
-        fields = ast.literal_eval(line) if len(line) <= _LONGEST_LINE else None
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        fields = None
-    match fields:
-        case (str(name), _, _, int(ps), int(workers), [*speeds], _, _):
-            if not speeds or not all(isinstance(speed, int | float) and 0 <= speed < 1e12 for speed in speeds):
-                raise ValueError("the sixth field must list the workers' speeds, as numbers from 0 up")
-            if len(speeds) > workers:
-                raise ValueError(f"{len(speeds)} speeds for {workers} workers. Write decimals with a point.")
-            return [name, str(ps), str(workers), f"{math.fsum(speeds):.16e}"]
-    raise ValueError(f"expected eight fields, as in {_EXAMPLE}")
+        if not line or line.startswith("#"):
+            continue
+        try:
+            fields = ast.literal_eval(line.removesuffix(",")) if len(line) <= _LONGEST_LINE else None
+        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            fields = None
+        match fields:
+            case (str(name), _, _, int(ps), int(workers), [*speeds], _, _):
+                if not speeds or not all(isinstance(speed, int | float) and 0 <= speed < 1e12 for speed in speeds):
+                    raise ValueError(f"line {number}: the sixth field must list the workers' speeds, from 0 up")
+                if len(speeds) > workers:
+                    problem = f"{len(speeds)} speeds for {workers} workers. Write decimals with a point."
+                    raise ValueError(f"line {number}: {problem}")
+                yield number, [name, str(ps), str(workers), f"{math.fsum(speeds):.16e}"]
+            case _:
+                raise ValueError(f"line {number}: expected eight fields, as in {_EXAMPLE}")

@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
-from tfdist.dl2.simulator.models import MODELS, Measurement
+import numpy as np
+
+from tfdist.dl2.simulator.models import MODELS, Measurement, tabulate_speeds
 from tfdist.errors import UserError
 from tfdist.settings import Settings, Sources, flag
 
@@ -117,6 +119,23 @@ class SimulatorSettings(Settings):
         from tfdist.dl2.simulator.files import read_speed_file  # Only a file needs pandas.
 
         return settings.replace(measurements=read_speed_file(self.speed_file))
+
+    def speed_table(self) -> np.ndarray:
+        """The speeds on this cluster. They go one past the cap on tasks, because Optimus asks what one more brings."""
+        measurements = self.measurements
+        if measurements and self.ps_worker and all(ps == 0 for _, ps, _, _ in measurements):
+            raise UserError(f"{self.speed_file} has speeds without ps tasks only. Add --ps_worker=false.")
+        if self.corrected:
+            # A speed of 0 is a run that failed, not a measurement.
+            measurements = tuple(row for row in measurements if row[3] > 0)
+        # The simulator looks a job without ps tasks up under as many ps tasks as workers.
+        without_ps = set() if self.ps_worker else {model for model, ps, _, _ in measurements if ps == 0}
+        measurements = tuple(
+            (model, ps or workers, workers, speed)
+            for model, ps, workers, speed in measurements
+            if (ps == 0) == (model in without_ps)
+        )
+        return tabulate_speeds(measurements if self.measurements else None, self.max_num_workers + 1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

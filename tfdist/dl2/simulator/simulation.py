@@ -8,12 +8,10 @@ import numpy as np
 from numba.core import event
 
 from tfdist.console import log
-from tfdist.dl2.simulator.baselines import BASELINES
+from tfdist.dl2.simulator.baselines import BASELINES, PLANNERS
 from tfdist.dl2.simulator.cluster import SLOT, NodeCluster, close_slot, new_cluster, open_slot
 from tfdist.dl2.simulator.models import MODELS, TASK_CPUS
-from tfdist.dl2.simulator.planners import PLANNERS
 from tfdist.dl2.simulator.settings import MAX_SLOTS, SimulatorSettings
-from tfdist.dl2.simulator.speeds import speed_table
 from tfdist.dl2.simulator.traces import Trace, TraceJob
 from tfdist.errors import UserError
 from tfdist.jobs.simulation import SchedulerError
@@ -31,23 +29,17 @@ class TraceOutcome:
 
     Attributes:
         job_jcts: Each job's time from arrival to completion, in order of id.
+        jct: Their mean, the job completion time.
         makespan: The time at which the last job ended.
+        reward: The mean reward of a slot, idle ones included.
         slots: One `SLOT` record for each slot.
     """
 
     job_jcts: np.ndarray
+    jct: float
     makespan: float
+    reward: float
     slots: np.ndarray
-
-    @property
-    def jct(self) -> float:
-        """The mean job completion time."""
-        return float(self.job_jcts.mean())
-
-    @property
-    def reward(self) -> float:
-        """The mean reward of a slot, idle ones included."""
-        return float(self.slots["reward"].mean())
 
 
 def mean_figures(outcomes: Sequence[TraceOutcome]) -> dict[str, float]:
@@ -111,10 +103,9 @@ class Simulation:
 
     def outcome(self) -> TraceOutcome:
         """The figures of a simulation that is done."""
-        jobs = self.cluster.jobs
-        return TraceOutcome(
-            jobs["end"] - jobs["arrival"] + 1, float(jobs["end"].max() + 1), np.array(self._slots, SLOT)
-        )
+        jobs, slots = self.cluster.jobs, np.array(self._slots, SLOT)
+        jcts, makespan = jobs["end"] - jobs["arrival"] + 1, float(jobs["end"].max() + 1)
+        return TraceOutcome(jcts, float(jcts.mean()), makespan, float(slots["reward"].mean()), slots)
 
     def allocation(self) -> list[tuple[int | str, int, int, int]]:
         """The (id, type from 1, workers, ps tasks) of each job in the current slot."""
@@ -148,7 +139,7 @@ def shortest_jcts(settings: SimulatorSettings, trace: Trace) -> np.ndarray:
     """Each job's completion time if it had its fastest allocation at all times. No scheduler does better."""
     most = settings.max_num_workers
     if settings.real_speed_trace:
-        speeds = speed_table(settings)[:, 1 : most + 1, 1 : most + 1]
+        speeds = settings.speed_table()[:, 1 : most + 1, 1 : most + 1]
         if settings.ps_worker:
             fastest = speeds.max(axis=(1, 2)) * (1 + settings.train_speed_error)
         else:

@@ -119,10 +119,7 @@ class CustomScheduler:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
             hint = "" if frames else "It is called as function(jobs, cluster).\n"
             details = "".join([*traceback.format_list(frames), *traceback.format_exception_only(error), hint])
-            raise SchedulerError(f"{self._where()} failed:\n{details.rstrip()}") from None
+            raise self._error("failed:\n", end=details.rstrip()) from None
 
-    def _error(self, problem: str) -> SchedulerError:
-        return SchedulerError(f"{self._where()} {problem}.")
-
-    def _where(self) -> str:
-        return f"{self._name}, at {self._time:.10g} s of {self._workload.name},"
+    def _error(self, problem: str, end: str = ".") -> SchedulerError:
+        return SchedulerError(f"{self._name}, at {self._time:.10g} s of {self._workload.name}, {problem}{end}")

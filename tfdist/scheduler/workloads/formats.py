@@ -4,7 +4,6 @@ sacct neither quotes nor escapes, so a job's name or comment may hold the delimi
 """
 
 import datetime
-import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -64,10 +63,8 @@ def _swf_lines(text: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _is_swf(text: str) -> bool:
-    return any(
-        len(fields) >= _SWF_FIELDS and all(re.fullmatch(r"-?[\d.]+", field) for field in fields[:_SWF_FIELDS])
-        for _, fields in itertools.islice(_swf_lines(text), 1)
-    )
+    _, fields = next(_swf_lines(text), (0, []))
+    return len(fields) >= _SWF_FIELDS and all(re.fullmatch(r"-?[\d.]+", field) for field in fields[:_SWF_FIELDS])
 
 
 def _swf_rows(text: str) -> Rows:
