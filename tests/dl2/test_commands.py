@@ -11,7 +11,7 @@ from tests.helpers import events, metrics, restore_with_tf1, save_with_tf1, tfdi
 from tests.legacy import legacy
 from tfdist import load_checkpoint
 from tfdist.dl2.config import POLICY, VALUE
-from tfdist.dl2.methods import network_of
+from tfdist.dl2.network import network_of
 from tfdist.dl2.simulator.models import MODEL_NAMES
 
 SIMULATOR = [f"--{name}={value}" for name, value in TINY.items()]

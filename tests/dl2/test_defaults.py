@@ -10,7 +10,7 @@ from tests.helpers import metrics, save_with_tf1, tfdist, untrained
 from tfdist import load_checkpoint
 from tfdist.checkpoint import Checkpoint
 from tfdist.dl2.config import POLICY, DL2Config
-from tfdist.dl2.methods import network_of
+from tfdist.dl2.network import network_of
 from tfdist.dl2.simulator.models import MODEL_NAMES
 from tfdist.dl2.trainer import DL2
 from tfdist.settings import Sources, arguments

@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 
 from tests.dl2.support import job, rng, tiny
-from tfdist.dl2 import schedules
 from tfdist.dl2.agents import Explorer, Memory, PrioritisedMemory
-from tfdist.dl2.bidding import BiddingActor
+from tfdist.dl2.bidding import prospects
 from tfdist.dl2.config import POLICY
 from tfdist.dl2.decisions.actor import Teacher, TraceActor
 from tfdist.dl2.decisions.folded_policy import fold
-from tfdist.dl2.methods import network_of
-from tfdist.dl2.simulator.speeds import speed_table
+from tfdist.dl2.network import network_of
 from tfdist.errors import UserError
 
 LONG_JOBS = [job(1, epochs=1e6), job(2, "wlm", epochs=1e6)]
@@ -112,15 +110,15 @@ def test_a_slot_leaves_no_reference_behind():
 
 def test_a_bidder_learns_from_probed_allocations_and_their_neighbours():
     settings = tiny(bidding=True, probe_rate=1.0, max_num_workers=3, inputs_gate=("TYPE", "WORKERS", "PS"))
-    actor, seen = BiddingActor(settings, LONG_JOBS[:1], rng(), settings), set()
+    actor, seen = TraceActor(settings, LONG_JOBS[:1], rng(), settings), set()
     for _ in range(60):
         actor.simulation.open_slot()
         actor.schedule(constant_policy(settings))
         actor.simulation.close_slot()
-        [columns], [allowed], [reward] = actor.prospects()
+        [columns], [allowed], [reward] = prospects(actor.simulation.cluster, actor.window).values()
         _, workers, ps = columns[0].astype(int)
         seen.add((workers, ps))
-        assert reward == pytest.approx(np.log1p(speed_table(settings)[6, ps, workers] * 1200 / 349))
+        assert reward == pytest.approx(np.log1p(settings.speed_table()[6, ps, workers] * 1200 / 349))
         assert allowed[:, -1].tolist() == [workers < 3, ps < 3, max(workers, ps) < 3]
         assert (columns[1:] - columns[0])[allowed[:, -1]].tolist() == np.array([[0, 1, 0], [0, 0, 1], [0, 1, 1]])[
             allowed[:, -1]
@@ -198,10 +196,10 @@ def test_schedules():
         fix_entropy_weight=False,
         num_agents=4,
     )
-    rates = [schedules.learning_rates(settings, "RL", step) for step in (4, 5, 10, 20)]
+    rates = [settings.learning_rates("RL", step) for step in (4, 5, 10, 20)]
     assert rates == [(0, 1e-4), (1e-4, 1e-4), (5e-5, 5e-5), (2.5e-5, 2.5e-5)]
-    weights = [schedules.entropy_weight(settings, step) for step in (0, 500, 10**9)]
+    weights = [settings.entropy_weight_at(step) for step in (0, 500, 10**9)]
     assert weights == pytest.approx([10, 20 / (1 + np.e), 0.1])
-    assert schedules.epsilon(settings, 500, agent=2) == pytest.approx(1.5 * 2 / (1 + np.e))
+    assert settings.epsilon_at(500, agent=2) == pytest.approx(1.5 * 2 / (1 + np.e))
     changing = tiny(changing_job_types=True)
-    assert [schedules.num_models(changing, step) for step in (999, 1000, 2000, 9000)] == [4, 6, 8, 8]
+    assert [changing.num_models_at(step) for step in (999, 1000, 2000, 9000)] == [4, 6, 8, 8]

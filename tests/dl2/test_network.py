@@ -1,5 +1,6 @@
 """Networks, losses and checkpoints: by hand, against each other, and against the original."""
 
+import functools
 import math
 
 import numpy as np
@@ -15,8 +16,9 @@ from tfdist.cluster.replica import Replica
 from tfdist.dl2 import losses
 from tfdist.dl2.bidding import BidQLearning, bidding_loss
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
+from tfdist.dl2.decisions.actor import TraceActor
 from tfdist.dl2.decisions.folded_policy import fold
-from tfdist.dl2.methods import method_of, network_of
+from tfdist.dl2.network import network_of
 from tfdist.dl2.simulator.traces import generate_traces
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
@@ -39,7 +41,7 @@ def test_the_compiled_policy_computes_what_tensorflow_does(values):
     settings = tiny(**values)
     architecture = network_of(settings, POLICY)
     weights = random_weights(architecture)
-    actor = method_of(settings).actor(settings, generate_traces(settings, 1, 1)[0], rng(), record=True)
+    actor = TraceActor(settings, generate_traces(settings, 1, 1)[0], rng(), record=True)
     policy, states, drawn_from = fold(architecture, weights), [], []
     while len(states) < 30 and not actor.simulation.done:
         actor.simulation.open_slot()
@@ -147,10 +149,17 @@ def test_an_old_checkpoint_tells_its_own_architecture(tmp_path, values, scope):
 
 def test_flags_that_contradict_a_checkpoint_are_refused(tmp_path):
     prefix = save_with_tf1(tmp_path / "old.ckpt", random_weights(network_of(tiny(), POLICY)))
-    with pytest.raises(UserError, match=r"Missing: policy_net/dense_net_1/W \[30, 16\].*Unused: .*\[24, 16\]"):
+    with pytest.raises(UserError, match=r"policy_net/dense_net_1/W is \[24, 16\], needed \[30, 16\]"):
         tfdist.load_model(prefix, sched_window_size=5)
     with pytest.raises(UserError, match=r"takes \[N, 6, 4\]"):
         tfdist.load_model(prefix).predict(np.zeros((6, 4)))
+
+
+def test_trained_batch_statistics_are_refused(tmp_path):
+    network = network_of(tiny(), POLICY)
+    moved = {name: array + 0.5 for name, array in network.constants().items()}
+    with pytest.raises(UserError, match="trained batch statistics"):
+        tfdist.load_model(save_with_tf1(tmp_path / "old.ckpt", random_weights(network) | moved))
 
 
 @pytest.mark.parametrize("folder", ["sl_small", "sl_large", "rl_large"])
@@ -170,9 +179,9 @@ def test_the_originals_outputs_losses_and_gradients(folder):
     batch = {name: tf.constant(array, tf.int32 if name == "actions" else tf.float32) for name, array in batch.items()}
     weights = {name: array for model in models for name, array in model.serving().weights.items()}
     config = models[0].config
-    _, objective = method_of(config).phases[mode]
+    objective = losses.imitation_objective if mode == "SL" else losses.actor_critic_objective
     network = network_of(config)
-    learner = Learner(objective(config, network).loss, Compiler(network), Replica(Group("both", weights)))
+    learner = Learner(functools.partial(objective, config, network), Compiler(network), Replica(Group("both", weights)))
     gradients, _, figures = learner.differentiate(batch | {"entropy_weight": 0.1})
     for name in {"policy_loss", "entropy", "value_loss"} & set(golden):
         np.testing.assert_allclose(figures[name], golden[name], rtol=1e-5)

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from tests.helpers import tfdist
-from tfdist.dl2.simulator.planners import PLANNERS
+from tfdist.dl2.simulator.baselines import PLANNERS
 from tfdist.dl2.simulator.settings import SimulatorSettings
 from tfdist.dl2.simulator.simulation import Simulation
-from tfdist.dl2.simulator.speeds import speed_table
 from tfdist.dl2.simulator.traces import generate_traces
 from tfdist.errors import UserError
 
@@ -39,10 +38,10 @@ def test_speeds_keep_to_the_measured_range(compare, ps, flags):
 
 def test_speeds_without_ps_tasks_are_interpolated(tmp_path):
     (tmp_path / "speeds.txt").write_text(speeds(0))
-    table = speed_table(SimulatorSettings.complete(speed_file=f"{tmp_path}/speeds.txt", ps_worker=False))
+    table = SimulatorSettings.complete(speed_file=f"{tmp_path}/speeds.txt", ps_worker=False).speed_table()
     assert table[1].diagonal()[1:6] == pytest.approx([10, 20, 30, 40, 40])
     with pytest.raises(UserError, match="Add --ps_worker=false"):
-        speed_table(SimulatorSettings.complete(speed_file=f"{tmp_path}/speeds.txt"))
+        SimulatorSettings.complete(speed_file=f"{tmp_path}/speeds.txt").speed_table()
 
 
 def test_true_srtf_lets_a_short_job_pass(compare):

@@ -12,7 +12,6 @@ from tfdist.dl2.decisions.exploration import NO_ACTION, begin_slot, choose, new_
 from tfdist.dl2.simulator.baselines import BASELINES
 from tfdist.dl2.simulator.settings import SimulatorSettings
 from tfdist.dl2.simulator.simulation import Simulation
-from tfdist.dl2.simulator.speeds import speed_table
 from tfdist.dl2.simulator.traces import generate_traces
 from tfdist.dl2.simulator.window import CONTINUED, INVALID, act, new_window, observe, open_window
 
@@ -34,9 +33,9 @@ def test_traces_and_baselines(number, speed_file):
 
 
 def test_interpolated_speeds(speed_file):
-    table = speed_table(
-        SimulatorSettings.complete(**original_flags(SimulatorSettings, "dl2_compare"), speed_file=speed_file)
-    )
+    table = SimulatorSettings.complete(
+        **original_flags(SimulatorSettings, "dl2_compare"), speed_file=speed_file
+    ).speed_table()
     np.testing.assert_allclose([table[0, 16, 16], table[1, 16, 16], table[7, 2, 2]], [39.206769, 12.932487, 216.781988])
 
 

@@ -9,7 +9,6 @@ from tests.dl2.support import TINY, job, rng, tiny
 from tfdist.dl2.simulator.baselines import BASELINES
 from tfdist.dl2.simulator.settings import WindowSettings
 from tfdist.dl2.simulator.simulation import Simulation, shortest_jcts
-from tfdist.dl2.simulator.speeds import speed_table
 from tfdist.dl2.simulator.traces import generate_traces
 from tfdist.errors import UserError
 
@@ -111,7 +110,7 @@ def test_a_failed_measurement_stalls_a_job_unless_corrected(tmp_path):
     with pytest.raises(UserError, match=r"FIFO never finishes job 1 .* 2 workers and 2 ps"):
         run("FIFO", [job(1)], speed_file=speeds, max_num_workers=2, corrected=False)
     corrected = tiny(speed_file=speeds, max_num_workers=2)
-    assert speed_table(corrected)[6, 2, 2] == pytest.approx(70)
+    assert corrected.speed_table()[6, 2, 2] == pytest.approx(70)
     with pytest.raises(UserError, match=r"job 1 \(wlm\) has no speed"):
         run("FIFO", [job(1, "wlm")], speed_file=speeds)
 

@@ -26,7 +26,7 @@ def ends(name, gpus, *jobs, **values):
 def test_the_figures_of_a_preemption():
     # The first runs 60-120, resumes at 180 with 170 s left, and pays a second restart.
     outcome = simulate(pool(2), workload((10, 2, 200), (100, 1, 20)), "srtf")
-    jobs = {name: column.tolist() for name, column in outcome.jobs.items()}
+    jobs = {name: list(column) for name, column in outcome.jobs.items()}
     assert (jobs["end_time"], jobs["queueing_delay"], jobs["restarts"]) == ([380, 170], [50, 20], [1, 0])
     crowd = (370 + 70) / 370
     rhos = [370 / (30 + 200 * crowd), 70 / (30 + 20)]
@@ -45,7 +45,7 @@ def test_the_figures_of_a_preemption():
     )
     assert outcome.bin_edges.tolist() == [60, 120, 180, 240, 300, 360, 420]
     assert outcome.waiting.tolist() == [0, 1, 0, 0, 0, 0]
-    assert outcome.utilisation.tolist() == [1, 0.5, 1, 1, 1, 1]
+    assert outcome.utilisation["GPUs"].tolist() == [1, 0.5, 1, 1, 1, 1]
 
 
 def test_fifo_stops_at_a_job_that_does_not_fit_and_tiresias_skips_it():
@@ -137,7 +137,7 @@ def test_the_fast_rigid_schedulers_are_the_plain_ones(name, cluster, jobs):
     plain = simulate(cluster, jobs, name, CustomScheduler(name, PlainRigid(name), jobs))
     for column in fast.jobs:
         np.testing.assert_array_equal(fast.jobs[column], plain.jobs[column])
-    np.testing.assert_array_equal([fast.waiting, fast.utilisation], [plain.waiting, plain.utilisation])
+    np.testing.assert_array_equal([fast.waiting, fast.utilisation["GPUs"]], [plain.waiting, plain.utilisation["GPUs"]])
 
 
 @pytest.mark.parametrize("name", RIGID)
@@ -179,7 +179,7 @@ def test_the_timeline_of_a_long_run_keeps_its_totals():
     seconds = np.diff(outcome.bin_edges)
     assert len(seconds) <= 512
     assert outcome.waiting @ seconds == pytest.approx(100_020)
-    assert 2 * outcome.utilisation @ seconds == pytest.approx(2 * 100_020 + 60_000 + 60)
+    assert 2 * outcome.utilisation["GPUs"] @ seconds == pytest.approx(2 * 100_020 + 60_000 + 60)
 
 
 def test_what_would_take_too_long_is_refused_at_once():

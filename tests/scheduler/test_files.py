@@ -6,10 +6,10 @@ import pytest
 
 from tfdist.errors import UserError
 from tfdist.scheduler.config import WorkloadSettings
-from tfdist.scheduler.workloads import workload_file
+from tfdist.scheduler.workloads import files
 from tfdist.scheduler.workloads.columns import Columns
-from tfdist.scheduler.workloads.sources import load_workloads
-from tfdist.scheduler.workloads.throughput_file import read_throughputs
+from tfdist.scheduler.workloads.files import read_throughputs
+from tfdist.scheduler.workloads.workload import load_workloads
 
 # Submit times, GPUs and seconds.
 JOBS = [[0, 90_000], [2, 1], [93_600, 1200]]
@@ -89,7 +89,7 @@ def lasting(name, first, second):
 def read(tmp_path):
     def read(text, *columns, throughputs=None):
         (tmp_path / "jobs").write_text(text, encoding="utf-8", newline="")
-        return workload_file.read_workload(tmp_path / "jobs", Columns(columns), throughputs or {}, 8)
+        return files.read_workload(tmp_path / "jobs", Columns(columns), throughputs or {}, 8)
 
     return read
 
@@ -188,7 +188,7 @@ def test_the_report_accounts_for_every_row_and_column(read):
         (FIXED_WIDTH.replace("gpu:a100:2", "billing=8+"), "row 3, column AllocGRES: .* --parsable2"),
         (FIXED_WIDTH.replace("501.exte+", "50123456+"), "row 4, column JobID: .* --parsable2"),
         (SWF + "504 1 2\n", "line 6 has 3 fields"),
-        (CLEAN.replace(",2,", ",0,").replace(",1,", ",0,"), "no job can be simulated. Skipped 2 with no GPUs"),
+        (CLEAN.replace(",2,", ",0,").replace(",1,", ",0,"), "no jobs. Skipped 2 with no GPUs"),
         (SACCT.replace("2025-03-0", "day "), "row 2, column Submit"),
         ("[" * 100_000, "nested too deeply"),
         ("// mine\n" + json.dumps(PHILLY), "not valid JSON"),
@@ -224,7 +224,7 @@ def test_a_file_without_a_header_needs_its_columns_too(read, case):
 
 
 def test_a_workload_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(workload_file, "MAX_JOBS", 1)
+    monkeypatch.setattr(files, "MAX_JOBS", 1)
     with pytest.raises(UserError, match="more than 1 jobs, which is the limit"):
         read(CLEAN)
 
