@@ -28,6 +28,7 @@ def assert_same_change(run_dir, reference):
 
 def test_two_workers_pool_batch_norm_and_the_value_loss(tmp_path, monkeypatch):
     flags = [*SMALL, "--use_bn", "--batch_size=7", "--max_agent_steps=1800", "--num_threads=2", "--learners=all"]
+    flags += ["--decay_steps=6"]  # So that the order of the rates matters too.
     shared = tfdist(*flags, f"--run_dir={tmp_path}/all")
     monkeypatch.setattr(data_parallel, "inter_op_threads", lambda: 1)  # The two would wait for each other for ever.
     alone = tfdist(*flags, f"--run_dir={tmp_path}/alone")
