@@ -12,10 +12,12 @@ import numpy as np
 from tfdist.dl2.config import LearningSettings
 from tfdist.dl2.decisions.actor import Decisions, Teacher, TraceActor
 from tfdist.dl2.decisions.folded_policy import FoldedPolicy
+from tfdist.dl2.simulator.cluster import BUNDLE, PS, WORKER, NodeCluster, below_cap, dominant_share
 from tfdist.dl2.simulator.simulation import TraceOutcome
 from tfdist.dl2.simulator.traces import Trace, generate_trace
-from tfdist.dl2.simulator.window import EMPTY
+from tfdist.dl2.simulator.window import EMPTY, Window, describe_job
 from tfdist.errors import UserError
+from tfdist.jit import compiled
 from tfdist.rl.losses import discounted_returns
 
 # Arrays by name, with one sample to a row.
@@ -280,3 +282,46 @@ class Explorer(DL2Agent):
         elif not self.settings.ts_reward_plus_job_reward:
             rewards = np.full(len(rewards), slot_reward)
         return rewards.astype(np.float32)
+
+
+class Bidder(Explorer):
+    """The agent of a bidding policy. It remembers how fast each job ran with what it got."""
+
+    def _samples(self, decisions: Decisions, reward: float) -> dict[str, np.ndarray]:
+        return prospects(self._episode.simulation.cluster, self._episode.window)
+
+    def _credit(self, rewards: np.ndarray, slot_reward: float) -> np.ndarray:
+        return rewards
+
+
+def prospects(cluster: NodeCluster, window: Window) -> dict[str, np.ndarray]:
+    """What a bidding network learns from the slot that has just closed.
+
+    Returns:
+        states: [jobs, 1 + kinds, rows] each job's column as it ran, then as it would be after each kind of request;
+        allowed: [jobs, kinds, kinds + 1] the requests allowed after each request, and whether that one is itself;
+        rewards: [jobs] the logarithm of the speed at which it ran.
+    """
+    present, kinds = cluster.present[: cluster.now["present"]], window.options.actions_per_job
+    columns = np.zeros((len(present), 1 + kinds, len(window.state)), np.float32)
+    allowed = np.zeros((len(present), kinds, kinds + 1), bool)
+    _look_ahead(cluster, window, columns, allowed)
+    return {"states": columns, "allowed": allowed, "rewards": np.log1p(cluster.jobs["pace"][present], dtype=np.float32)}
+
+
+@compiled
+def _look_ahead(cluster: NodeCluster, window: Window, columns: np.ndarray, allowed: np.ndarray) -> None:
+    rules, kinds = cluster.rules, window.options.actions_per_job
+    for row in range(len(columns)):
+        index = cluster.present[row]
+        job = cluster.jobs[index]
+        workers, ps = job.workers, job.ps
+        for kind in range(-1, kinds):
+            if kind < 0 or below_cap(rules, job, kind):
+                job.workers += kind in (WORKER, BUNDLE)
+                job.ps += kind in (PS, BUNDLE)
+                window.shares[index] = dominant_share(cluster, job)
+                describe_job(cluster, window, index, columns[row, 1 + kind])
+                for following in range(kinds + 1 if kind >= 0 else 0):
+                    allowed[row, kind, following] = following == kinds or below_cap(rules, job, following)
+                job.workers, job.ps = workers, ps

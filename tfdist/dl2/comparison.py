@@ -3,7 +3,7 @@
 import numpy as np
 
 from tfdist.dl2.config import TraceComparisonConfig
-from tfdist.dl2.simulator.baselines import PLANNERS, Choices
+from tfdist.dl2.simulator.baselines import PLANNERS, Planner
 from tfdist.dl2.simulator.cluster import WORKER, new_cluster
 from tfdist.dl2.simulator.models import MODEL_NAMES, MODELS
 from tfdist.dl2.simulator.settings import HEURISTICS, MAX_JOBS, MAX_SLOTS, SimulatorSettings
@@ -90,15 +90,15 @@ def finish_time_fairness(settings: SimulatorSettings, trace: Trace, jcts: np.nda
     during its life. If no allocation is that small, the job runs on the smallest for part of the time.
     """
     cluster = new_cluster(settings, trace)
-    choices, jobs = Choices(cluster), cluster.jobs
+    planner, jobs = Planner(cluster), cluster.jobs
     shares = 1 / mean_contention(jobs["arrival"], jobs["arrival"] + jcts)
     slots = np.zeros(len(trace))
     for model in np.unique(jobs["model"]):
-        needs = choices.shapes[1:].sum(axis=1) / choices.max_tasks
+        needs = planner.shapes[1:].sum(axis=1) / planner.max_tasks
         if MODELS[model].worker_gpus:
-            needs = np.maximum(needs, choices.shapes[1:, WORKER] / choices.max_gpu_workers)
+            needs = np.maximum(needs, planner.shapes[1:, WORKER] / planner.max_gpu_workers)
         order, own = np.argsort(needs, kind="stable"), jobs["model"] == model
-        best = np.maximum.accumulate(choices.speeds[model, 1:][order])
+        best = np.maximum.accumulate(planner.speeds[model, 1:][order])
         fitting = np.searchsorted(needs[order], shares[own] * (1 + 1e-9), side="right")
         speeds = np.where(fitting > 0, best[fitting - 1], best[0] * shares[own] / needs.min())
         slots[own] = jobs["real_epochs"][own] * MODELS[model].epoch_size / (speeds * settings.ts_duration)

@@ -9,12 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster.worker import Worker, WorkerContext
-from tfdist.dl2.agents import DL2Agent, Explorer, Imitator, OutOfTracesError
-from tfdist.dl2.bidding import Bidder, BidQLearning
+from tfdist.dl2.agents import Bidder, DL2Agent, Explorer, Imitator, OutOfTracesError
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
 from tfdist.dl2.decisions.folded_policy import fold
 from tfdist.dl2.legacy import describe_episode
-from tfdist.dl2.losses import actor_critic_objective, imitation_objective
+from tfdist.dl2.losses import BidQLearning, actor_critic_objective, imitation_objective
 from tfdist.dl2.network import network_of
 from tfdist.dl2.simulator.traces import generate_traces
 from tfdist.dl2.validation import validate_trace

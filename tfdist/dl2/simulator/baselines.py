@@ -179,8 +179,8 @@ _EPOCH_SIZES = np.array([model.epoch_size for model in MODELS])
 _WORK_POWER = 0.15
 
 
-class Choices:
-    """The allocations that a job can have on one trace's cluster.
+class Planner:
+    """A `Scheduler` for one trace's cluster, which chooses among all the allocations that a job can have there.
 
     Attributes:
         shapes: [shape, WORKER or PS] every pair of task counts, fewest tasks first. Shape 0 is no task.
@@ -201,10 +201,6 @@ class Choices:
         else:
             self.speeds = np.nan_to_num(cluster.speeds[:, ps if rules.ps_worker else workers, workers])
 
-
-class _Planner(Choices):
-    """A `Scheduler` for the cluster that it was made with."""
-
     def __call__(self, cluster: NodeCluster, rng: np.random.Generator) -> None:
         present = cluster.present[: cluster.now["present"]]
         models = cluster.jobs["model"][present]
@@ -218,7 +214,7 @@ class _Planner(Choices):
         raise NotImplementedError
 
 
-class TrueSRTF(_Planner):
+class TrueSRTF(Planner):
     """The job that could end soonest comes first, and gets the fastest shape that still fits."""
 
     def plan(self, models: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -242,7 +238,7 @@ class TrueSRTF(_Planner):
         return plan
 
 
-class SpeedAware(_Planner):
+class SpeedAware(Planner):
     """Gives tasks to the jobs where they add most to speed / work^0.15, as the general cluster's `elastic_known` does.
 
     The cost of a shape is its number of tasks. If GPUs run out first, workers on GPUs cost more until the plan fits.
