@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from tests.dl2.support import job, rng, tiny
-from tfdist.dl2.agents import Explorer, Memory, PrioritisedMemory
-from tfdist.dl2.bidding import prospects
+from tfdist.dl2.agents import Explorer, Memory, PrioritisedMemory, prospects
 from tfdist.dl2.config import POLICY
 from tfdist.dl2.decisions.actor import Teacher, TraceActor
 from tfdist.dl2.decisions.folded_policy import fold

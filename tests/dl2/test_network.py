@@ -14,10 +14,10 @@ from tests.legacy import legacy, original_flags
 from tfdist.cluster.groups import Group
 from tfdist.cluster.replica import Replica
 from tfdist.dl2 import losses
-from tfdist.dl2.bidding import BidQLearning, bidding_loss
 from tfdist.dl2.config import POLICY, VALUE, DL2Config
 from tfdist.dl2.decisions.actor import TraceActor
 from tfdist.dl2.decisions.folded_policy import fold
+from tfdist.dl2.losses import BidQLearning, bidding_loss
 from tfdist.dl2.network import network_of
 from tfdist.dl2.simulator.traces import generate_traces
 from tfdist.errors import UserError
