@@ -32,7 +32,7 @@ def compare(sources: Sources[TraceComparisonConfig]) -> SchedulerComparison:
     config = sources.resolve()
     settings = sources.fill(config, max_ts_len=MAX_SLOTS).resolved(sources)
     if config.trace is not None:
-        from tfdist.dl2.simulator.files import read_trace  # Only a file needs pandas.
+        from tfdist.dl2.simulator.trace_file import read_trace  # Only a file needs pandas.
 
         traces = {config.trace: read_trace(config.trace)}
     elif config.val_dataset * settings.tot_num_jobs > _MAX_GENERATED_JOBS:

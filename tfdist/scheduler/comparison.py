@@ -12,7 +12,8 @@ from tfdist.scheduler.config import ELASTIC, LEARNED, RIGID, WorkloadComparisonC
 from tfdist.scheduler.simulator.cluster import new_cluster
 from tfdist.scheduler.simulator.custom import CustomScheduler
 from tfdist.scheduler.simulator.simulation import jcts_alone, simulate, summarise, too_slow_by_rounds
-from tfdist.scheduler.workloads.workload import Workload, load_workloads
+from tfdist.scheduler.workloads.sources import load_workloads
+from tfdist.scheduler.workloads.workload import Workload
 
 _MANY_JOBS = 50_000
 # Each metric's heading and format.

@@ -19,7 +19,8 @@ from tfdist.rl.model import Model, PredictSignature, Trial
 from tfdist.scheduler.config import LEARNED, SchedulerConfig, WorkloadComparisonConfig
 from tfdist.scheduler.policy import JobNetwork
 from tfdist.scheduler.simulator.simulation import Scheduler, simulate, summarise, too_slow_by_rounds
-from tfdist.scheduler.workloads.workload import Workload, load_workloads
+from tfdist.scheduler.workloads.sources import load_workloads
+from tfdist.scheduler.workloads.workload import Workload
 from tfdist.settings.fields import shell_flags
 
 _CLUSTER = ("nodes", "gpus_per_node", "round_seconds", "restart_seconds")

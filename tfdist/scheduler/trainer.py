@@ -23,7 +23,8 @@ from tfdist.scheduler.policy import POLICY, JobNetwork
 from tfdist.scheduler.simulator.cluster import new_cluster
 from tfdist.scheduler.simulator.simulation import simulate, summarise, too_slow_by_rounds
 from tfdist.scheduler.worker import Episode, SchedulerWorker, as_episode, noise, search_gradient
-from tfdist.scheduler.workloads.workload import Workload, load_workloads
+from tfdist.scheduler.workloads.sources import load_workloads
+from tfdist.scheduler.workloads.workload import Workload
 from tfdist.settings import Sources
 from tfdist.settings.fields import shell_flags
 from tfdist.training.hooks import Hook, passed

@@ -30,7 +30,7 @@ class ClusterSchedulingEnv(gymnasium.Env):
         self._settings = WindowSettings.complete(**settings)
         self._trace = None
         if trace is not None:
-            from tfdist.dl2.simulator.files import read_trace  # Only a file needs pandas.
+            from tfdist.dl2.simulator.trace_file import read_trace  # Only a file needs pandas.
 
             self._trace = read_trace(trace)
         self.observation_space = gymnasium.spaces.Box(-np.inf, np.inf, self._settings.state_shape, np.float32)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tfdist.tables.text import letters
+
 # Every task needs two CPUs. Only workers need GPUs, and only for some models.
 TASK_CPUS = 2
 
@@ -48,6 +50,18 @@ MODELS = (
     JobModel("wlm", 4, 0.23, 165, 0.154, 19.2, 10.375, 22.875),
 )
 MODEL_NAMES = tuple(model.name for model in MODELS)
+_POSITIONS = {letters(name): position for position, name in enumerate(MODEL_NAMES)}
+
+
+def find_model(name: str) -> int:
+    """The position in `MODELS` of a model's name, in any letter case and with any punctuation."""
+    if letters(name) not in _POSITIONS:
+        raise ValueError(
+            f"unknown model {name!r}; the original's simulator has {', '.join(MODEL_NAMES)}. For models of your own, "
+            "use --workload with --throughputs."
+        )
+    return _POSITIONS[letters(name)]
+
 
 # For each model: the workers beyond which traffic stops growing, then the five terms of a step's milliseconds.
 _FORMULAS = (

@@ -116,7 +116,7 @@ class SimulatorSettings(Settings):
             settings = sources.fill(self, **_SMALL)
         if not self.speed_file or self.measurements:  # A run stores the rows, so its file need not exist any more.
             return settings
-        from tfdist.dl2.simulator.files import read_speed_file  # Only a file needs pandas.
+        from tfdist.dl2.simulator.speed_file import read_speed_file  # Only a file needs pandas.
 
         return settings.replace(measurements=read_speed_file(self.speed_file))
 

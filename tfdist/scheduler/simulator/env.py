@@ -9,7 +9,8 @@ import numpy as np
 from tfdist.scheduler.config import WorkloadSettings
 from tfdist.scheduler.simulator.cluster import active_jobs, done, new_cluster, over, rate_table, step
 from tfdist.scheduler.simulator.simulation import result_of, summarise
-from tfdist.scheduler.workloads.workload import generate_workload, load_workloads
+from tfdist.scheduler.workloads.sources import load_workloads
+from tfdist.scheduler.workloads.workload import generate_workload
 
 _FEATURES = ("present", "requested", "held", "fastest", "speedup", "age", "service", "work_left")
 

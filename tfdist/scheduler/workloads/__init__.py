@@ -1,1 +1,1 @@
-"""The jobs that the general cluster runs. `workload` leads from the flags to users' files or to generated jobs."""
+"""The jobs that the general cluster runs. `sources` leads from the flags to users' files or to generated jobs."""
