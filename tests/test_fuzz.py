@@ -18,11 +18,12 @@ from tfdist.checkpoint import paths, writer
 from tfdist.checkpoint.format import parse_header
 from tfdist.cluster import spec
 from tfdist.dl2.config import DL2Config
-from tfdist.dl2.simulator.files import read_speed_file, read_trace
+from tfdist.dl2.simulator.speed_file import read_speed_file
+from tfdist.dl2.simulator.trace_file import read_trace
 from tfdist.ppo.config import PPOConfig
 from tfdist.scheduler.config import WorkloadSettings
 from tfdist.scheduler.workloads.files import read_throughputs
-from tfdist.scheduler.workloads.workload import load_workloads
+from tfdist.scheduler.workloads.sources import load_workloads
 from tfdist.settings import Sources, arguments, constants
 from tfdist.training.rewind import rewind_metrics
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.legacy import original_flags
 from tfdist.dl2.config import LearningSettings
-from tfdist.dl2.simulator.files import find_model
+from tfdist.dl2.simulator.models import find_model
 from tfdist.dl2.simulator.traces import TraceJob
 
 TINY = {"large_scale": False, "cluster_num_nodes": 8, "tot_num_jobs": 6, "max_num_epochs": 2000, "sched_window_size": 4}

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from tests.dl2.support import job
-from tfdist.dl2.simulator.files import read_speed_file, read_trace
 from tfdist.dl2.simulator.settings import MAX_JOBS
+from tfdist.dl2.simulator.speed_file import read_speed_file
+from tfdist.dl2.simulator.trace_file import read_trace
 from tfdist.errors import UserError
 
 HEADER = "id,model,arrv_time,num_epochs,real_num_epochs\n"

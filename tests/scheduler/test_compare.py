@@ -11,7 +11,7 @@ from tests.helpers import tfdist
 from tests.scheduler.support import reference
 from tfdist.scheduler.config import ELASTIC, RIGID, WorkloadSettings
 from tfdist.scheduler.simulator.simulation import simulate, summarise
-from tfdist.scheduler.workloads.workload import load_workloads
+from tfdist.scheduler.workloads.sources import load_workloads
 
 JOBS = "id,submit_time,gpus,model,duration\n=1+1,10,4,$\\frac$,200\nb,100,1,@x,20\n"
 SCHEDULERS = """

@@ -9,7 +9,7 @@ from tfdist.scheduler.config import WorkloadSettings
 from tfdist.scheduler.workloads import files
 from tfdist.scheduler.workloads.columns import Columns
 from tfdist.scheduler.workloads.files import read_throughputs
-from tfdist.scheduler.workloads.workload import load_workloads
+from tfdist.scheduler.workloads.sources import load_workloads
 
 # Submit times, GPUs and seconds.
 JOBS = [[0, 90_000], [2, 1], [93_600, 1200]]

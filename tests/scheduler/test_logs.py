@@ -4,7 +4,7 @@ import pytest
 
 from tests.scheduler.test_files import FIXED_WIDTH
 from tfdist.scheduler.config import WorkloadSettings
-from tfdist.scheduler.workloads.workload import load_workloads
+from tfdist.scheduler.workloads.sources import load_workloads
 
 
 @pytest.fixture
