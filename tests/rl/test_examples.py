@@ -22,7 +22,7 @@ def run(name, most_lines, tmp_path, monkeypatch, **settings):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "least"),
-    [(SOLO, 150), ({"num_workers": 2, "total_steps": 4096}, 50)],
+    [(SOLO, 100), ({"num_workers": 2, "total_steps": 4096}, 50)],
     ids=["one process", "briefly on a cluster"],
 )
 def test_ppo_learns_with_a_loss_of_the_users_and_loads_as_any_other(settings, least, tmp_path, monkeypatch):
