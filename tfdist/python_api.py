@@ -67,7 +67,7 @@ def learn(
     sources = sources.giving(**{flag: "" for name, flag in SCHEDULES.items() if name in settings and stored.get(flag)})
     handed_over = {flag: value for flag, value in settings.items() if _names_in(value)}
     with _new_folder(command.name, config) as place:
-        if cluster := spec.resolve(config):
+        if cluster := spec.resolve(config, sources):
             objects = _from_this_process(config) | _objects(settings)
             interpreter.run(functools.partial(command.train, sources.giving(**place)), [*hooks, witness], objects)
             if cluster.me and not cluster.leads:

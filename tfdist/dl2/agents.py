@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from tfdist.dl2 import schedules
 from tfdist.dl2.config import LearningSettings
 from tfdist.dl2.decisions.actor import Decisions, Teacher, TraceActor
 from tfdist.dl2.decisions.folded_policy import FoldedPolicy
+from tfdist.dl2.simulator.cluster import BUNDLE, PS, WORKER, NodeCluster, below_cap, dominant_share
 from tfdist.dl2.simulator.simulation import TraceOutcome
 from tfdist.dl2.simulator.traces import Trace, generate_trace
-from tfdist.dl2.simulator.window import EMPTY
+from tfdist.dl2.simulator.window import EMPTY, Window, describe_job
 from tfdist.errors import UserError
+from tfdist.jit import compiled
 from tfdist.rl.losses import discounted_returns
 
 # Arrays by name, with one sample to a row.
@@ -39,7 +40,12 @@ class Memory:
 
     def store(self, samples: Samples) -> None:
         """Adds samples in place of the oldest."""
-        self._write(self._next_rows(len(samples["states"])), samples)
+        rows = self._make_room(samples)
+        for name, array in samples.items():
+            if name not in self._arrays:
+                self._arrays[name] = np.zeros((self.capacity, *array.shape[1:]), array.dtype)
+            self._arrays[name][rows] = array
+        self._stored += len(rows)
 
     def sample(self, count: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Draws rows of a full memory, and returns them with their samples and importance `weights`."""
@@ -56,15 +62,8 @@ class Memory:
     def _draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         return self._rng.choice(self.capacity, count, replace=False), np.ones(count, np.float32)
 
-    def _next_rows(self, count: int) -> np.ndarray:
-        return np.arange(self._stored, self._stored + count) % self.capacity
-
-    def _write(self, rows: np.ndarray, samples: Samples) -> None:
-        for name, array in samples.items():
-            if name not in self._arrays:
-                self._arrays[name] = np.zeros((self.capacity, *array.shape[1:]), array.dtype)
-            self._arrays[name][rows] = array
-        self._stored += len(rows)
+    def _make_room(self, samples: Samples) -> np.ndarray:
+        return np.arange(self._stored, self._stored + len(samples["states"])) % self.capacity
 
 
 class PrioritisedMemory(Memory):
@@ -87,15 +86,15 @@ class PrioritisedMemory(Memory):
         self._recent_rewards = np.zeros(0)
         self.priorities = np.zeros(self.capacity)
 
-    def store(self, samples: Samples) -> None:
+    def _make_room(self, samples: Samples) -> np.ndarray:
         priorities = self._new_priorities(samples["rewards"])
-        rows = self._next_rows(len(priorities))
+        rows = super()._make_room(samples)
         in_turn = max(self.capacity - self._stored, 0) if self._evicts_lowest else len(rows)
         self.priorities[rows[:in_turn]] = priorities[:in_turn]
         for i in range(in_turn, len(rows)):
             rows[i] = self.priorities.argmin()
             self.priorities[rows[i]] = priorities[i]
-        self._write(rows, samples)
+        return rows
 
     def reprioritise(self, rows: np.ndarray, errors: np.ndarray) -> None:
         self.priorities[rows] = np.minimum(np.abs(errors) + 0.01, self._cap) ** 0.9
@@ -140,6 +139,7 @@ class DL2Agent(abc.ABC):
     Attributes:
         decisions: How many it has made, or watched its teacher make.
         finished: The number and outcome of each episode that has ended. The caller empties it.
+        rows: Where in its memory the latest batch came from.
         policy: What it acts with. The caller renews it.
         output: The policy's latest probabilities, if it has acted.
     """
@@ -156,7 +156,7 @@ class DL2Agent(abc.ABC):
         self.finished: list[tuple[int, TraceOutcome]] = []
         self.memory = Memory(settings.replay_memory_size, rng)
         self._seed = seed
-        self._rows = np.zeros(0, int)
+        self.rows = np.zeros(0, int)
         self._episode: Any = None
 
     def next_batch(self, step: int) -> dict[str, np.ndarray]:
@@ -180,19 +180,15 @@ class DL2Agent(abc.ABC):
                     self.finished.append((self.episodes, self._episode.simulation.outcome()))
                 self.episodes += 1
                 self._episode = None
-        self._rows, batch = self.memory.sample(self.settings.batch_size)
+        self.rows, batch = self.memory.sample(self.settings.batch_size)
         return batch
-
-    def reprioritise(self, errors: np.ndarray) -> None:
-        """Takes the critic's errors on the latest batch."""
-        self.memory.reprioritise(self._rows, errors)
 
     def _next_trace(self, step: int) -> Trace:
         epoch, index = divmod(self.episodes, self.settings.train_epoch_size)
         if epoch >= self.settings.tot_train_epochs:
             raise OutOfTracesError
         rng = np.random.RandomState([_TRAINING_TRACES, self._seed % 2**32, self.number, index])
-        return generate_trace(self.settings, rng, schedules.num_models(self.settings, step))
+        return generate_trace(self.settings, rng, self.settings.num_models_at(step))
 
     @abc.abstractmethod
     def _begin(self, trace: Trace) -> TraceActor | Teacher: ...
@@ -240,16 +236,14 @@ class Explorer(DL2Agent):
 
     def _begin(self, trace: Trace) -> TraceActor:
         self._kept.clear()
-        actor = self._new_actor(trace)
+        # A bidding network learns from the allocations that a slot ends with, and needs no record of its decisions.
+        actor = TraceActor(self.settings, trace, self.rng, self.settings, record=not self.settings.bidding)
         self.output = actor.output
         return actor
 
-    def _new_actor(self, trace: Trace) -> TraceActor:
-        return TraceActor(self.settings, trace, self.rng, self.settings, record=True)
-
     def _play_slot(self, step: int) -> bool:
         settings, actor = self.settings, self._episode
-        actor.chooser.rules["epsilon"] = schedules.epsilon(settings, step, self.number)
+        actor.chooser.rules["epsilon"] = settings.epsilon_at(step, self.number)
         actor.simulation.open_slot()
         decisions = actor.schedule(self.policy)
         reward = settings.reward_sign * actor.simulation.close_slot()
@@ -288,3 +282,46 @@ class Explorer(DL2Agent):
         elif not self.settings.ts_reward_plus_job_reward:
             rewards = np.full(len(rewards), slot_reward)
         return rewards.astype(np.float32)
+
+
+class Bidder(Explorer):
+    """The agent of a bidding policy. It remembers how fast each job ran with what it got."""
+
+    def _samples(self, decisions: Decisions, reward: float) -> dict[str, np.ndarray]:
+        return prospects(self._episode.simulation.cluster, self._episode.window)
+
+    def _credit(self, rewards: np.ndarray, slot_reward: float) -> np.ndarray:
+        return rewards
+
+
+def prospects(cluster: NodeCluster, window: Window) -> dict[str, np.ndarray]:
+    """What a bidding network learns from the slot that has just closed.
+
+    Returns:
+        states: [jobs, 1 + kinds, rows] each job's column as it ran, then as it would be after each kind of request;
+        allowed: [jobs, kinds, kinds + 1] the requests allowed after each request, and whether that one is itself;
+        rewards: [jobs] the logarithm of the speed at which it ran.
+    """
+    present, kinds = cluster.present[: cluster.now["present"]], window.options.actions_per_job
+    columns = np.zeros((len(present), 1 + kinds, len(window.state)), np.float32)
+    allowed = np.zeros((len(present), kinds, kinds + 1), bool)
+    _look_ahead(cluster, window, columns, allowed)
+    return {"states": columns, "allowed": allowed, "rewards": np.log1p(cluster.jobs["pace"][present], dtype=np.float32)}
+
+
+@compiled
+def _look_ahead(cluster: NodeCluster, window: Window, columns: np.ndarray, allowed: np.ndarray) -> None:
+    rules, kinds = cluster.rules, window.options.actions_per_job
+    for row in range(len(columns)):
+        index = cluster.present[row]
+        job = cluster.jobs[index]
+        workers, ps = job.workers, job.ps
+        for kind in range(-1, kinds):
+            if kind < 0 or below_cap(rules, job, kind):
+                job.workers += kind in (WORKER, BUNDLE)
+                job.ps += kind in (PS, BUNDLE)
+                window.shares[index] = dominant_share(cluster, job)
+                describe_job(cluster, window, index, columns[row, 1 + kind])
+                for following in range(kinds + 1 if kind >= 0 else 0):
+                    allowed[row, kind, following] = following == kinds or below_cap(rules, job, following)
+                job.workers, job.ps = workers, ps

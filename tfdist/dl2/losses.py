@@ -1,21 +1,18 @@
 """DL2's losses, and the objective that each phase of training builds from them.
 
-Probabilities and logits are [batch, actions], and everything else is [batch].
+Probabilities and logits are [batch, actions], and everything else is [batch]. An objective, once it has its settings
+and its policy, is the loss of a `Learner`.
 """
-
-import abc
 
 import tensorflow as tf
 
 from tfdist.cluster.replica import Replica
 from tfdist.dl2.config import LearningSettings
-from tfdist.dl2.network import PolicyNetwork, ValueNetwork
-from tfdist.nn.layout import Params
+from tfdist.dl2.network import NEVER, BiddingNetwork, PolicyNetwork, ValueNetwork
+from tfdist.nn.layout import Layout, Params
 from tfdist.nn.torso import SideEffects
 from tfdist.rl.losses import clipped_surrogate, squared_error
 
-# A logit that gives no probability, and is finite so that gradients stay so.
-NEVER = -1e9
 _CLIP_RANGE = 0.2
 
 
@@ -64,47 +61,96 @@ def policy_loss(
     return tf.reduce_mean(losses) + entropy_weight * entropy, entropy
 
 
-class Objective(abc.ABC):
-    """What one phase of training minimises."""
-
-    def __init__(self, settings: LearningSettings, policy: PolicyNetwork) -> None:
-        self.settings, self.policy = settings, policy
-
-    def before_step(self, policy: Replica, run_steps: int) -> None:  # noqa: B027
-        """Called outside the compiled update. The run advances by `run_steps` while this agent takes one."""
-
-    @abc.abstractmethod
-    def loss(self, params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
-        """A `Learner`'s loss. It reports `policy_loss`, and may add `entropy`, `value_loss` and per-sample `errors`."""
-
-
-class Imitation(Objective):
+def imitation_objective(
+    settings: LearningSettings, policy: PolicyNetwork | BiddingNetwork, params: Params, batch: Params, _: SideEffects
+) -> tuple[tf.Tensor, Params]:
     """Supervised learning (SL) of the teacher's actions."""
+    probs = tf.nn.softmax(policy.logits(params, batch["states"]))
+    loss = imitation_loss(probs, batch["actions"], settings.sl_loss_function)
+    # Bids are divided by the temperature, which magnifies the gradients. Unless the loss is scaled back, Adam remembers
+    # their size far into RL, and takes steps there that are too small.
+    scale = settings.bid_temperature if settings.bidding else 1.0
+    return scale * loss, {"policy_loss": loss, "entropy": negative_entropy(probs, settings.entropy_eps)}
 
-    def loss(self, params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
-        probs = tf.nn.softmax(self.policy.logits(params, batch["states"]))
-        loss = imitation_loss(probs, batch["actions"], self.settings.sl_loss_function)
-        return loss, {"policy_loss": loss, "entropy": negative_entropy(probs, self.settings.entropy_eps)}
 
-
-class ActorCriticObjective(Objective):
+def actor_critic_objective(
+    settings: LearningSettings, policy: PolicyNetwork, params: Params, batch: Params, _: SideEffects
+) -> tuple[tf.Tensor, Params]:
     """The original's RL. The critic predicts a decision's own reward, with no bootstrapping."""
+    figures = {}
+    if settings.has_critic:
+        baselines = ValueNetwork(settings).values(params, batch["states"])
+        figures["value_loss"] = tf.reduce_mean(squared_error(baselines, batch["rewards"]))
+    else:
+        baselines = batch["baselines"]
+    figures["errors"] = batch["rewards"] - baselines
+    figures["policy_loss"], figures["entropy"] = policy_loss(
+        policy.logits(params, batch["states"]),
+        batch["probs"],
+        batch["actions"],
+        figures["errors"] * batch["weights"],
+        batch["entropy_weight"],
+        settings.entropy_eps,
+        settings.corrected,
+    )
+    return figures["policy_loss"] + figures.get("value_loss", 0.0), figures
+
+
+# An error of more than about 5% in speed counts linearly, so that one failed measurement does not distort the estimates
+# for similar allocations.
+_HUBER_DELTA = 0.05
+
+
+class BidQLearning:
+    """Q-learning, with targets from a copy of the weights that is renewed every `target_period` steps of the run.
+
+    Each renewal lets a value take account of allocations that are one task further away. The steps of all agents
+    count, since one of many agents takes too few of its own to learn of a fast allocation that needs many tasks.
+    """
+
+    def __init__(self, settings: LearningSettings, policy: BiddingNetwork) -> None:
+        self.settings, self.policy = settings, policy
+        self._layout = Layout(policy.blank_weights())
+        self._target = tf.Variable(tf.zeros(policy.size), trainable=False)
+        self._age = settings.target_period
+
+    def before_step(self, policy: Replica, run_steps: int) -> None:
+        """Called outside the compiled update. The run advances by `run_steps` while this agent takes one."""
+        if self._age >= self.settings.target_period:
+            self._target.assign(policy.weights)
+            self._age = 0
+        self._age += run_steps
 
     def loss(self, params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
-        settings, figures = self.settings, {}
-        if settings.has_critic:
-            baselines = ValueNetwork(settings).values(params, batch["states"])
-            figures["value_loss"] = tf.reduce_mean(squared_error(baselines, batch["rewards"]))
-        else:
-            baselines = batch["baselines"]
-        figures["errors"] = batch["rewards"] - baselines
-        figures["policy_loss"], figures["entropy"] = policy_loss(
-            self.policy.logits(params, batch["states"]),
-            batch["probs"],
-            batch["actions"],
-            figures["errors"] * batch["weights"],
-            batch["entropy_weight"],
-            settings.entropy_eps,
-            settings.corrected,
-        )
-        return figures["policy_loss"] + figures.get("value_loss", 0.0), figures
+        columns, kinds = batch["states"], self.settings.actions_per_job
+        values = self.policy.job_values(params, columns[:, 0])
+        following = self.policy.job_values(self._layout.unpack(self._target.read_value()), columns[:, 1:])
+        next_values = tf.reshape(following, [-1, kinds, kinds + 1])
+        costs = self.settings.task_cost * tf.constant([1.0, 1.0, 2.0][:kinds])
+        loss, errors = bidding_loss(values, next_values, batch["allowed"], batch["rewards"], costs)
+        return loss, {"policy_loss": loss, "errors": errors}
+
+
+def bidding_loss(
+    values: tf.Tensor, next_values: tf.Tensor, allowed: tf.Tensor, rewards: tf.Tensor, costs: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Q-learning on one job's choice between another task and running as it is.
+
+    Q(s, run) -> reward
+    Q(s, request) -> max over a of Q(s + request, a) - cost(request)
+
+    Args:
+        values: [batch, kinds + 1] Q of each kind of request and, last, of running.
+        next_values: [batch, kinds, kinds + 1] Q after each request.
+        allowed: [batch, kinds, kinds + 1] what the cap on tasks allows after each request; nothing if it forbids that.
+        rewards: The log speeds at which the jobs ran.
+        costs: [kinds] the price of each request.
+
+    Returns:
+        The Huber loss, and each sample's error in log speed.
+    """
+    best = tf.reduce_max(tf.where(allowed, next_values, NEVER), axis=2) - costs
+    errors = tf.stop_gradient(tf.concat([best, rewards[:, None]], axis=1)) - values
+    errors = tf.where(tf.pad(allowed[:, :, -1], [[0, 0], [0, 1]], constant_values=True), errors, 0.0)
+    inner = tf.minimum(tf.abs(errors), _HUBER_DELTA)
+    return tf.reduce_mean(inner * (tf.abs(errors) - inner / 2)) / _HUBER_DELTA, errors[:, -1]
