@@ -1,7 +1,6 @@
 """Microseconds for one call of `model.act` on fresh weights, beside the export's signature and a batch."""
 
 import functools
-import statistics
 import tempfile
 import timeit
 from collections.abc import Callable
@@ -22,13 +21,13 @@ CASES = {
     "async_q": ("async_q", "CartPole-v1", {}),
 }
 BATCH = 64
-CALLS = 200
+CALLS, TURNS = 50, 41
 
 
-def microseconds(call: Callable[[], object]) -> float:
-    """The median of 9 means."""
-    call()
-    return round(1e6 * statistics.median(timeit.repeat(call, number=CALLS, repeat=9)) / CALLS, 1)
+def microseconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    """Each call's median over the turns that they take. Taking turns spreads a slow spell of the machine over all."""
+    turns = [[timeit.timeit(call, number=CALLS) for call in calls.values()] for _ in range(TURNS)]
+    return dict(zip(calls, np.round(1e6 * np.median(turns, axis=0) / CALLS, 1).tolist(), strict=True))
 
 
 def time_case(command: str, env_name: str, settings: dict[str, int]) -> dict[str, float]:
@@ -42,12 +41,13 @@ def time_case(command: str, env_name: str, settings: dict[str, int]) -> dict[str
     acting = model.acting()
     signature = tf.function(functools.partial(acting.function, model.serving().weights))
     inputs, _ = acting.checked_inputs(observation, state, mask, 0.0)
-    return {
-        "one": microseconds(lambda: model.act(observation, state, mask)),
-        "sampled": microseconds(lambda: model.act(observation, state, mask, greedy=False)),
-        f"batch_of_{BATCH}": microseconds(lambda: model.act(*batch)),
-        "tensorflow": microseconds(lambda: signature(inputs)["action"].numpy()),
+    calls: dict[str, Callable[[], object]] = {
+        "one": lambda: model.act(observation, state, mask),
+        "sampled": lambda: model.act(observation, state, mask, greedy=False),
+        f"batch_of_{BATCH}": lambda: model.act(*batch),
+        "tensorflow": lambda: signature(inputs)["action"].numpy(),
     }
+    return microseconds(calls)
 
 
 def main() -> None:

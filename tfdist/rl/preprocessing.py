@@ -41,7 +41,7 @@ def preprocess(preprocessing: Preprocessing, raw: Sequence[Any], state: Any = No
     pairs, frame_steps = list(zip(preprocessing.parts, raw, strict=True)), preprocessing.frame_steps
     images = [_through(frame_steps, _read_images(part, x)) for part, x in pairs if part.image]
     pieces = [piece for part, x in pairs if not part.image for piece in _read_numbers(part, x)]
-    numbers = ops.concat(pieces, axis=1) if pieces else None
+    numbers = ops.concat(pieces, axis=1) if len(pieces) > 1 else next(iter(pieces), None)
     frames = ops.concat(images, axis=3) if images else _through(frame_steps, numbers)
     next_state: list[Any] = []
     if preprocessing.stack_length > 1:

@@ -112,7 +112,7 @@ class ActorCriticModel(Model[Any]):
         preprocessing, network = Preprocessing.from_settings(config), self._network
         policy = ActSignature(
             network,
-            network.policy_step if network.has_towers else network.step,
+            network.policy_step,
             functools.partial(self._act, preprocessing),
             network.distribution,
             preprocessing.parts,
@@ -138,12 +138,10 @@ class ActorCriticModel(Model[Any]):
     ) -> tuple[Any, list[Any]]:
         images, numbers, stack = preprocess(preprocessing, raw, given.get(STATE))
         inputs = [x for x in (images, numbers) if x is not None]
-        if self._network.has_towers:
+        if not self.config.lstm_size:
             return choose(step(*inputs)), stack
-        if self.config.lstm_size:
-            inputs.append(given[STATE][:, -2 * self.config.lstm_size :])
-        head, _, *memory = step(*inputs)
-        return choose(head), stack + memory
+        head, memory = step(*inputs, given[STATE][:, -2 * self.config.lstm_size :])
+        return choose(head), [*stack, memory]
 
 
 def _facts(checkpoint: Checkpoint, config: ActorCriticConfig, parameters: int) -> dict[str, Any]:
