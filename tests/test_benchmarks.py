@@ -122,6 +122,14 @@ def test_scaling_records_and_draws_its_parts(benchmarks):
     assert (benchmarks.folder.parent / "docs" / "images" / "scaling.png").exists()
 
 
+def test_a_slow_simulator_and_act_are_timed(benchmarks):
+    benchmarks.skip_timing()
+    benchmarks.main("slow_simulator", "--cases", "threads", "neither")
+    assert [case["of_ideal"] for case in benchmarks.results("slow_simulator").values()] == [0.172] * 2
+    benchmarks.patch(benchmarks.act_speed, "CALLS", 1)
+    assert min(benchmarks.act_speed.time_case(*benchmarks.act_speed.CASES["ppo, mask"]).values()) > 0
+
+
 def test_two_revisions_take_turns(benchmarks):
     script = benchmarks.against_revision
     for argv in script.CASES.values():

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tfdist.checkpoint import Checkpoint, load, names
+from tfdist.cluster import host
 from tfdist.console import log
 from tfdist.envs.settings import EnvSettings
 from tfdist.envs.user_code import live
@@ -68,7 +69,8 @@ def build(
     """The model, with the given settings over the stored ones."""
     with refusing_misfits(checkpoint):
         built = model.load(checkpoint, Sources(model.config_class, given, defaults=defaults or {}))
-    log.info(f"Loaded {checkpoint.path}.")
+    if not host.is_at_work():  # An environment that loads its opponents would fill the run's log.
+        log.info(f"Loaded {checkpoint.path}.")
     return built
 
 

@@ -102,9 +102,13 @@ class ActorCritic(Network):
         return self(params, dict(zip(self.inputs, inputs, strict=True)))[: 3 if self._lstm else 2]
 
     def policy_step(self, params: Params, *inputs: Any) -> Any:
-        """The head alone, of a network that `has_towers`: its policy and its value share no layer."""
+        """`step` without the values: the head alone, or with an LSTM the head and the states."""
         named = dict(zip(self.inputs, inputs, strict=True))
-        return self._head(params, named, self._features(params, named, None))
+        features = self._features(params, named, None)
+        if not self._lstm:
+            return self._head(params, named, features)
+        features, states = self._remember(self._lstm, params, features, named, 1)
+        return self._head(params, named, features), states
 
     def _head(self, params: Params, inputs: Params, features: Any) -> Any:
         head = chain(self._policy, params, features)
