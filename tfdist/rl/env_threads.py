@@ -15,8 +15,9 @@ from tfdist.console import muted
 from tfdist.errors import UserError
 from tfdist.process import watchdog
 from tfdist.process.helper_thread import HelperThread, close_all, results
-from tfdist.rl.environments import EnvList, Episode, IndependentEnvs, StepResult, TrackedEnv, WorkerEnvs
+from tfdist.rl.environments import EnvList, Episode, StepResult, TrackedEnv, WorkerEnvs
 from tfdist.rl.evaluation import DEFAULT_EPISODES
+from tfdist.rl.independent_rows import IndependentEnvs
 from tfdist.rl.model import Trial
 
 T = TypeVar("T")
@@ -44,9 +45,9 @@ class ThreadedEnvs(EnvList, WorkerEnvs, IndependentEnvs):
     def step(self, actions: np.ndarray, rows: np.ndarray) -> StepResult:
         step = super().step
         each = results([self.submit(row, step, actions[n : n + 1], rows[n : n + 1]) for n, row in enumerate(rows)])
-        if len(each) == 1:
+        if len(each) == 1:  # This is how a collector steps them, so it is kept quick.
             return each[0]
-        return StepResult(*(np.concatenate(column) for column in zip(*each, strict=True) if column[0] is not None))
+        return StepResult(*map(np.concatenate, zip(*(result[:4] for result in each), strict=True)))
 
     def reset(self, rows: np.ndarray) -> list[Episode]:
         return [game for game in results([self.submit(row, self[row].restart) for row in rows.tolist()]) if game]

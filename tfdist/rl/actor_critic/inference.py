@@ -19,11 +19,11 @@ from tfdist.rl.actor_critic import environment, moments
 from tfdist.rl.actor_critic.config import ActorCriticConfig
 from tfdist.rl.actor_critic.environment import IMAGES, NUMBERS
 from tfdist.rl.actor_critic.network import STATES, ActorCritic
-from tfdist.rl.collector import Decision, PolicyInput
 from tfdist.rl.distributions import restrict
 from tfdist.rl.env_threads import play_on_threads
 from tfdist.rl.model import STATE, ActSignature, Model, PredictSignature, Trial, not_included
 from tfdist.rl.preprocessing import preprocess, state_size
+from tfdist.rl.trajectory import Decision, PolicyInput
 
 
 class ActorCriticModel(Model[Any]):
