@@ -76,8 +76,8 @@ def main() -> None:
 def random_scores(config: object, count: int) -> np.ndarray:
     """The scores of uniformly random actions."""
     from tfdist.rl import evaluation
-    from tfdist.rl.collector import Decision
     from tfdist.rl.model import Trial
+    from tfdist.rl.trajectory import Decision
     from tfdist.unreal.environment import make_environment
 
     rng, env = np.random.default_rng(0), make_environment(config)

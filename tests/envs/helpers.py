@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from tfdist.rl.collector import Collector, Decision
+from tfdist.rl.collector import Collector
 from tfdist.rl.environments import EnvList
+from tfdist.rl.trajectory import Decision
 
 
 def always(action):

@@ -9,8 +9,8 @@ from tests.legacy import legacy, original
 from tfdist.cluster.replica import Replica
 from tfdist.nn.layers import BatchNorm
 from tfdist.rl import distributions
-from tfdist.rl.collector import Trajectory
 from tfdist.rl.losses import clipped_surrogate
+from tfdist.rl.trajectory import Trajectory
 from tfdist.thought_sc2 import input_scale
 from tfdist.thought_sc2.config import ThoughtGameConfig
 from tfdist.thought_sc2.network import CONTROLLER, OLD_POLICY, POLICY, initial_weights, make_network

@@ -11,7 +11,8 @@ from tests.legacy import legacy
 from tfdist.envs.thought_game import rules
 from tfdist.envs.thought_game.games import Games
 from tfdist.errors import UserError
-from tfdist.rl.collector import Collector, Decision
+from tfdist.rl.collector import Collector
+from tfdist.rl.trajectory import Decision
 from tfdist.thought_sc2.rollouts import GameBatch
 
 ID = "tfdist:tfdist/ThoughtGame-v0"

@@ -21,9 +21,10 @@ from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.torso import SideEffects
 from tfdist.rl import gaps
-from tfdist.rl.collector import Collector, Decision, PolicyInput, Trajectory
+from tfdist.rl.collector import Collector
 from tfdist.rl.distributions import epsilon_greedy, greedy, sample
 from tfdist.rl.learner import Learner, shuffled_batches
+from tfdist.rl.trajectory import Decision, PolicyInput, Trajectory
 from tfdist.rl.worker_envs import make_worker_envs
 
 ONLINE, TARGET, UNTRAINED = "online", "target", "untrained"

@@ -12,7 +12,8 @@ from typing import Any
 _PUBLIC = {
     "tfdist.envs.factory": ["make_env"],
     "tfdist.rl.environments": ["BatchedEnv", "EnvList", "Episode", "StepResult"],
-    "tfdist.rl.collector": ["Collector", "Decision", "PolicyInput", "Trajectory"],
+    "tfdist.rl.collector": ["Collector"],
+    "tfdist.rl.trajectory": ["Decision", "PolicyInput", "Trajectory"],
     "tfdist.rl.replay": ["Replay"],
     "tfdist.rl.learner": ["Learner"],
     "tfdist.rl.evaluation": ["evaluate"],

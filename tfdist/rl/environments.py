@@ -5,7 +5,6 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple, Self
 
 import gymnasium
@@ -97,14 +96,6 @@ class BatchedEnv(abc.ABC):
     def call(self, name: str, *arguments: Any, **keywords: Any) -> list[Any]:
         """Calls a method of each simulator, and returns the results. As in Gymnasium, any other attribute is read."""
         return [found(*arguments, **keywords) if callable(found) else found for found in self.get_attr(name)]
-
-
-class IndependentEnvs(BatchedEnv):
-    """A batched environment whose rows can be stepped at the same time, so that none has to wait for another."""
-
-    @abc.abstractmethod
-    def submit(self, row: int, job: Callable[..., Any], *arguments: Any) -> Future[Any]:
-        """Starts a job, which may step, observe and reset that one row."""
 
 
 class WorkerEnvs(BatchedEnv):

@@ -17,10 +17,11 @@ from tfdist.envs.wrappers import normalisation
 from tfdist.envs.wrappers.game_rules import SAME_GAME
 from tfdist.errors import UserError
 from tfdist.rl import episodes
-from tfdist.rl.collector import Collector, Policy
+from tfdist.rl.collector import Collector
 from tfdist.rl.environments import EnvList, Episode, StepResult
 from tfdist.rl.lockstep import Make, WrappedRows, other_rows
 from tfdist.rl.model import Trial
+from tfdist.rl.trajectory import Policy
 
 # Evaluations in training have seeds of their own, so that the best checkpoint is not chosen on the very episodes that
 # `tfdist evaluate` then plays.

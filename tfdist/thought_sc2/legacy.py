@@ -11,7 +11,7 @@ from tfdist.console import log, show
 from tfdist.envs.starcraft.spaces import ACTION_NAMES
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
-from tfdist.rl.collector import Trajectory
+from tfdist.rl.trajectory import Trajectory
 from tfdist.settings import Sources
 from tfdist.thought_sc2.config import ORIGINAL_MODEL, TRAINED_SUMS, AgentConfig
 from tfdist.thought_sc2.network import CONTROLLER, POLICY, RESNET, VALUE_NET, old_name

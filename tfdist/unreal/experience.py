@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import cv2
 import numpy as np
 
-from tfdist.rl.collector import Trajectory
+from tfdist.rl.trajectory import Trajectory
 from tfdist.unreal.environment import FRAME_SHAPE, action_reward
 from tfdist.unreal.network import RP_FRAMES
 

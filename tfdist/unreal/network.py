@@ -14,8 +14,8 @@ from tfdist.nn.compiler import Predictor
 from tfdist.nn.layers import LSTM, Conv2D, Conv2DTranspose, Dense
 from tfdist.nn.layout import Params
 from tfdist.nn.network import Network
-from tfdist.rl.collector import Decision, PolicyInput
 from tfdist.rl.distributions import restrict, sample, softmax
+from tfdist.rl.trajectory import Decision, PolicyInput
 from tfdist.unreal.config import AgentSettings
 from tfdist.unreal.environment import FRAME_SHAPE, action_reward
 

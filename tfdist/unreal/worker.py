@@ -10,9 +10,10 @@ from tfdist.cluster.worker import Worker, WorkerContext
 from tfdist.envs.wrappers import normalisation
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
-from tfdist.rl.collector import Collector, Trajectory
+from tfdist.rl.collector import Collector
 from tfdist.rl.environments import Episode, stack_masks
 from tfdist.rl.learner import Gradients, Learner
+from tfdist.rl.trajectory import Trajectory
 from tfdist.rl.worker_envs import make_worker_envs
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import OBSERVATION, make_environment, make_hosted_environment

@@ -14,8 +14,8 @@ from tfdist.async_q.inference import AsyncQModel
 from tfdist.async_q.legacy import directories
 from tfdist.checkpoint import load
 from tfdist.console import log, show
-from tfdist.rl.collector import Trajectory
 from tfdist.rl.model import Trial
+from tfdist.rl.trajectory import Trajectory
 from tfdist.settings import Sources
 from tfdist.training.hooks import Hook, passed
 from tfdist.training.session import NotFiniteError, Session

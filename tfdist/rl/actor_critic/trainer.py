@@ -25,13 +25,14 @@ from tfdist.rl.actor_critic import environment, moments
 from tfdist.rl.actor_critic.config import ActorCriticConfig
 from tfdist.rl.actor_critic.environment import MASKS
 from tfdist.rl.actor_critic.network import STARTS, STATES, ActorCritic
-from tfdist.rl.collector import Collector, Decision, PolicyInput, Trajectory
+from tfdist.rl.collector import Collector
 from tfdist.rl.data_parallel import SampleMoments
 from tfdist.rl.distributions import restrict
 from tfdist.rl.environments import Episode
 from tfdist.rl.learner import Learner
 from tfdist.rl.losses import generalised_advantages
 from tfdist.rl.system import GymnasiumSystem
+from tfdist.rl.trajectory import Decision, PolicyInput, Trajectory
 from tfdist.rl.worker_envs import make_worker_envs
 from tfdist.settings import Sources
 
