@@ -13,7 +13,7 @@ from tfdist.a3c.config import A3CConfig
 from tfdist.a3c.trainer import A3C
 from tfdist.cluster.replica import Replica
 from tfdist.nn.torso import SideEffects
-from tfdist.rl.actor_critic import moments
+from tfdist.rl.agent import moments
 from tfdist.rl.data_parallel import SampleMoments
 
 

@@ -21,7 +21,7 @@ from tfdist.envs.preprocessing.parts import ImageLayout, find_images, main_image
 from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.ppo.config import PPOConfig
-from tfdist.rl.actor_critic import environment as ppo
+from tfdist.rl.agent import environment as ppo
 from tfdist.rl.environments import TrackedEnv
 from tfdist.unreal import environment as unreal
 from tfdist.unreal.config import UnrealConfig

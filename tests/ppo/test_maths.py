@@ -13,8 +13,8 @@ from tests.ppo.toys import collector, settings, toy
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.ppo.config import PPOConfig
-from tfdist.rl.actor_critic import moments
 from tfdist.rl.actor_critic.network import ActorCritic
+from tfdist.rl.agent import moments
 from tfdist.rl.data_parallel import SampleMoments
 
 

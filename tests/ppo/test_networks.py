@@ -14,8 +14,8 @@ from tests.ppo.toys import collector, settings, toy
 from tfdist import load_checkpoint, load_model
 from tfdist.errors import UserError
 from tfdist.ppo.trainer import sequence_batches
-from tfdist.rl.actor_critic import environment
 from tfdist.rl.actor_critic.network import ActorCritic
+from tfdist.rl.agent import environment
 
 QUICK = ["--num_envs=8", "--rollout_steps=16", "--epochs=4", "--learning_rate=0.01", "--hidden_sizes=16"]
 TOYS = "tests.ppo.toys"

@@ -8,7 +8,7 @@ import pytest
 from tests.ppo.toys import collector, settings, toy
 from tfdist.errors import UserError
 from tfdist.ppo.config import PPOConfig
-from tfdist.rl.actor_critic import environment
+from tfdist.rl.agent import environment
 
 
 def anything(**spaces):

@@ -19,7 +19,7 @@ from tfdist.envs.user_code import live
 from tfdist.errors import UserError
 from tfdist.ppo.config import PPOConfig
 from tfdist.rl import evaluation
-from tfdist.rl.actor_critic.environment import make_for_network
+from tfdist.rl.agent.environment import make_for_network
 from tfdist.rl.collector import Collector
 from tfdist.rl.environments import EnvList
 from tfdist.rl.lockstep import ArrayRows

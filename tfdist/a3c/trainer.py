@@ -13,9 +13,9 @@ from tfdist.envs.wrappers import normalisation
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.optimizers import RMSProp
 from tfdist.rl import episodes, gaps, losses
-from tfdist.rl.actor_critic import moments
-from tfdist.rl.actor_critic.inference import ActorCriticModel
-from tfdist.rl.actor_critic.trainer import WEIGHTS, ActorCriticSystem, ActorCriticWorker, Prediction
+from tfdist.rl.actor_critic.trainer import ActorCriticModel, ActorCriticSystem, ActorCriticWorker, Prediction
+from tfdist.rl.agent import moments
+from tfdist.rl.agent.system import WEIGHTS
 from tfdist.rl.data_parallel import SampleMoments
 from tfdist.training.budget import StepBudget
 from tfdist.training.session import Report, Session

@@ -21,10 +21,10 @@ from tfdist.nn.optimizers import Adam
 from tfdist.nn.torso import SideEffects
 from tfdist.ppo.config import PPOConfig, PPOModelConfig
 from tfdist.rl import data_parallel, episodes, gaps
-from tfdist.rl.actor_critic import moments
-from tfdist.rl.actor_critic.inference import ActorCriticModel
 from tfdist.rl.actor_critic.network import ActorCritic
-from tfdist.rl.actor_critic.trainer import WEIGHTS, ActorCriticSystem, ActorCriticWorker, Prediction
+from tfdist.rl.actor_critic.trainer import ActorCriticModel, ActorCriticSystem, ActorCriticWorker, Prediction
+from tfdist.rl.agent import moments
+from tfdist.rl.agent.system import WEIGHTS
 from tfdist.rl.learner import shuffled_batches
 from tfdist.rl.losses import clipped_surrogate, squared_error
 from tfdist.training.session import Session

@@ -1,46 +1,35 @@
-"""What `ppo` and `a3c` do alike: the chief declares the variables, and a worker turns trajectories into samples."""
+"""What `ppo` and `a3c` do alike: a worker turns trajectories into samples."""
 
 import abc
-import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
-from tfdist.checkpoint import Checkpoint
-from tfdist.cluster.groups import Group
 from tfdist.cluster.worker import Worker, WorkerContext
-from tfdist.console import log
-from tfdist.envs.factory import find_spec
-from tfdist.envs.preprocessing.wrapper import describe_reading
-from tfdist.envs.user_code.imports import find_callable
-from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.torso import SideEffects
 from tfdist.rl import gaps, schedules
-from tfdist.rl.actor_critic import environment, moments
 from tfdist.rl.actor_critic.config import ActorCriticConfig
-from tfdist.rl.actor_critic.environment import MASKS
-from tfdist.rl.actor_critic.network import STARTS, STATES, ActorCritic
+from tfdist.rl.actor_critic.network import STARTS, ActorCritic
+from tfdist.rl.agent import environment, moments
+from tfdist.rl.agent.environment import MASKS
+from tfdist.rl.agent.inference import AgentModel
+from tfdist.rl.agent.network import STATES
+from tfdist.rl.agent.system import MOMENTS, WEIGHTS, AgentSystem
 from tfdist.rl.collector import Collector
 from tfdist.rl.data_parallel import SampleMoments
 from tfdist.rl.distributions import restrict
 from tfdist.rl.environments import Episode
 from tfdist.rl.learner import Learner
 from tfdist.rl.losses import generalised_advantages
-from tfdist.rl.system import GymnasiumSystem
 from tfdist.rl.trajectory import Decision, PolicyInput, Trajectory
 from tfdist.rl.worker_envs import make_worker_envs
-from tfdist.settings import Sources
 
 C = TypeVar("C", bound=ActorCriticConfig)
-
-# The groups: what gradients train, and the rest, which is the running moments and a torso's own state.
-WEIGHTS, MOMENTS = "weights", "moments"
-_NO_ENVIRONMENT = "name an environment with --env_name, such as --env_name=CartPole-v1, or choose a --preset"
 
 
 class Prediction(NamedTuple):
@@ -59,20 +48,18 @@ class Prediction(NamedTuple):
     heads: tf.Tensor
 
 
-class ActorCriticSystem(GymnasiumSystem[C]):
-    """A subclass gives its classes, `trained_group`, `loss` and `step`. The global step counts environment steps.
+class ActorCriticModel(AgentModel):
+    """A checkpoint of an `ActorCriticSystem`."""
 
-    Attributes:
-        group_names: What a unit of work that learns has to train.
-    """
+    network_class = ActorCritic
+
+
+class ActorCriticSystem(AgentSystem[C]):
+    """A subclass gives its classes, `trained_group`, `loss` and `step`. The global step counts environment steps."""
 
     worker_class: ClassVar[type["ActorCriticWorker[Any]"]]
-
-    def __init__(self, config: C) -> None:
-        super().__init__(config)
-        self.network = ActorCritic(config)
-        has_others = moments.initial(config) or self.network.untrained
-        self.group_names = [WEIGHTS, MOMENTS] if has_others else [WEIGHTS]
+    network_class = ActorCritic
+    network: ActorCritic
 
     @abc.abstractmethod
     def loss(self, batch: Params, new: Prediction) -> tuple[tf.Tensor, Params]:
@@ -83,59 +70,6 @@ class ActorCriticSystem(GymnasiumSystem[C]):
         # The loss is traced once, so it must find a variable for each setting that follows a schedule.
         variables = {name: tf.Variable(float(getattr(config, name))) for name in schedules.named_in(config)}
         return cls.worker_class(config, context, cls(config.replace(**variables)))
-
-    @classmethod
-    @abc.abstractmethod
-    def trained_group(cls, config: C, weights: Arrays) -> Group:
-        """The group `WEIGHTS`, with its optimiser."""
-
-    @classmethod
-    def check(cls, config: C) -> None:
-        if config.env_name:
-            find_spec(config.env_name)
-        elif not config.run_dir:
-            raise UserError(_NO_ENVIRONMENT)
-        if config.network:
-            find_callable("network", config.network)
-
-    @classmethod
-    def derive(cls, config: C, checkpoint: Checkpoint | None, sources: Sources[C]) -> C:
-        if checkpoint is None or not config.init_from:
-            return config
-        trained = ActorCriticConfig.from_dict(checkpoint.settings)
-        return sources.fill(config, earlier_steps=trained.earlier_steps + checkpoint.step)
-
-    @classmethod
-    def configure(cls, config: C, checkpoint: Checkpoint | None) -> C:
-        if checkpoint is None and not config.env_name:
-            raise UserError(_NO_ENVIRONMENT)
-        if checkpoint is not None and checkpoint.command != cls.name:
-            raise UserError(f"{checkpoint.path} was not written by tfdist {cls.name}: choose another --run_dir")
-        with environment.make_environment(config) as env:
-            config = environment.with_spaces(config, env)
-            log.info(describe_reading(env) + (" Only those that its mask allows are taken." if config.masked else ""))
-        if checkpoint is not None:
-            trained = ActorCriticConfig.from_dict(checkpoint.settings)
-            environment.require_fit(config.continuing(checkpoint.settings), trained)
-        return config
-
-    @classmethod
-    def groups(cls, config: C) -> Sequence[Group]:
-        network = ActorCritic(config)
-        weights = network.initial_weights(config.seed)
-        others = moments.initial(config) | {name: weights.pop(name) for name in sorted(network.untrained)}
-        trained = dataclasses.replace(cls.trained_group(config, weights), constraints=network.constraints)
-        return [trained, Group(MOMENTS, others)] if others else [trained]
-
-    @property
-    def last_step(self) -> int:
-        return self.config.total_steps
-
-    def scheduled_rate(self, step: int, state: Mapping[str, Any]) -> float:
-        config = self.config
-        left = max(config.total_steps - step, 0)
-        rate = config.learning_rate * (left / max(config.total_steps, 1) if config.anneal else 1)
-        return self.scheduled(step).get("learning_rate", rate)
 
 
 class ActorCriticWorker(Worker[C]):

@@ -1,8 +1,8 @@
-"""A checkpoint of `tfdist ppo` or `tfdist a3c`."""
+"""A checkpoint of a trainer for any Gymnasium environment."""
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import numpy.typing as npt
@@ -15,23 +15,31 @@ from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
 from tfdist.rl import episodes, evaluation, torsos
-from tfdist.rl.actor_critic import environment, moments
-from tfdist.rl.actor_critic.config import ActorCriticConfig
-from tfdist.rl.actor_critic.environment import IMAGES, NUMBERS
-from tfdist.rl.actor_critic.network import STATES, ActorCritic
+from tfdist.rl.agent import environment, moments
+from tfdist.rl.agent.config import AgentConfig
+from tfdist.rl.agent.environment import IMAGES, NUMBERS
+from tfdist.rl.agent.network import STATES, AgentNetwork
 from tfdist.rl.distributions import restrict
 from tfdist.rl.env_threads import play_on_threads
 from tfdist.rl.model import STATE, ActSignature, Model, PredictSignature, Trial, not_included
 from tfdist.rl.preprocessing import preprocess, state_size
 from tfdist.rl.trajectory import Decision, PolicyInput
 
+_SCOPES = ("torso/", "lstm/", "policy/", "value/", "q/", "critic0/", "critic1/")  # Of a network that has a torso.
 
-class ActorCriticModel(Model[Any]):
-    """The policy with its stored moments. A subclass gives `system`, and a `config_class` with the flag `greedy`."""
 
-    def __init__(self, checkpoint: Checkpoint, config: ActorCriticConfig) -> None:
+class AgentModel(Model[Any]):
+    """The policy with its stored moments.
+
+    A subclass gives `system`, `network_class`, and a `config_class` with the flag `greedy`.
+    """
+
+    network_class: ClassVar[type[AgentNetwork]]
+
+    def __init__(self, checkpoint: Checkpoint, config: AgentConfig) -> None:
         super().__init__(checkpoint, config.continuing(checkpoint.settings))
-        self._network = ActorCritic(config)
+        self._network = self.network_class(config)
+        self._memory = self._network.inputs[STATES].shape[0] if STATES in self._network.inputs else 0
         self._weights = checkpoint.take(self._network.blank_weights() | moments.initial(config))
         # What `predict` calls the network's inputs.
         names = {"obs": IMAGES, "numbers": NUMBERS} if config.images else {"obs": NUMBERS}
@@ -48,7 +56,8 @@ class ActorCriticModel(Model[Any]):
             state: With an LSTM, the last `next_state`. None starts an episode in every row.
 
         Returns:
-            The most likely `actions` and the `values` [N], with `probs` if discrete and `mean` and `std` if not.
+            The best `actions`. An actor-critic adds the `values` [N], with `probs` if discrete and `mean` and `std` if
+            not. DQN adds `q`, and SAC the `mean` and `std` from before its tanh.
         """
         given = {"obs": obs, "numbers": numbers, "state": state}
         inputs: dict[str, np.ndarray] = {}
@@ -69,12 +78,10 @@ class ActorCriticModel(Model[Any]):
         return _facts(self.checkpoint, self.config, self._network.size)
 
     @classmethod
-    def outline(cls, checkpoint: Checkpoint, config: ActorCriticConfig) -> dict[str, Any]:
+    def outline(cls, checkpoint: Checkpoint, config: AgentConfig) -> dict[str, Any]:
         if not config.network:
             return super().outline(checkpoint, config)
-        return _facts(
-            checkpoint, config, torsos.stored_size(checkpoint.arrays, ("torso/", "lstm/", "policy/", "value/"))
-        )
+        return _facts(checkpoint, config, torsos.stored_size(checkpoint.arrays, _SCOPES))
 
     def evaluate(self, trial: Trial) -> dict[str, Any]:
         return evaluation.summarise(play_on_threads(self._play, trial, self.config.env_threads), self.config.env_name)
@@ -83,21 +90,21 @@ class ActorCriticModel(Model[Any]):
         config = self.config
         with closing_on_error(environment.make_environment(config, "rgb_array" if trial.record else None)) as env:
             config = environment.with_spaces(config, env)
-            environment.require_fit(config, ActorCriticConfig.from_dict(self.checkpoint.settings))
+            environment.require_fit(config, AgentConfig.from_dict(self.checkpoint.settings))
         network = self._network
         compiler = Compiler(network, config.kernels, np.random.default_rng([trial.seed, 2]))
-        predictor = compiler.predictor(network.step, lambda: self._weights)
+        predictor = compiler.predictor(network.policy_step, lambda: self._weights)
         rng = None if config.greedy else np.random.default_rng([trial.seed, 1])  # Apart from the environment's.
 
         def policy(seen: PolicyInput) -> Decision:
-            memory = [] if seen.state is None else [seen.state]
-            heads, _, *state = predictor(*environment.as_inputs(seen.observations, config).values(), *memory)
+            inputs = environment.as_inputs(seen.observations, config).values()
+            heads, state = (predictor(*inputs), None) if seen.state is None else predictor(*inputs, seen.state)
             actions = network.distribution.choose(restrict(heads, seen.masks), rng)
-            return Decision(network.distribution.for_env(actions), {}, *state)
+            return Decision(network.distribution.for_env(actions), {}, state)
 
         limit, env = evaluation.step_limit(env), environment.for_network(env, config)
         make = functools.partial(environment.make_for_network, config)
-        return evaluation.play_episodes(env, policy, trial, limit, self.statistics, 2 * config.lstm_size, make)
+        return evaluation.play_episodes(env, policy, trial, limit, self.statistics, self._memory, make)
 
     def serving(self) -> PredictSignature:
         types = {ours: self._network.inputs[name] for ours, name in self._names.items()}
@@ -116,17 +123,14 @@ class ActorCriticModel(Model[Any]):
             functools.partial(self._act, preprocessing),
             network.distribution,
             preprocessing.parts,
-            state_size=state_size(preprocessing, config.observation_shape) + 2 * config.lstm_size,
+            state_size=state_size(preprocessing, config.observation_shape) + self._memory,
             mask_sizes=[network.distribution.width] if config.masked else [],
             left_out=not_included(preprocessing.parts),
         )
         return self.as_trained(policy)
 
     def _serve(self, params: Params, **given: tf.Tensor) -> Params:
-        inputs = {self._names[name]: x for name, x in given.items()}
-        head, values, states = self._network(params, inputs)
-        outputs = {**self._network.distribution.serve(head), "values": values}
-        return outputs if states is None else outputs | {"next_state": states}
+        return self._network.serve(params, {self._names[name]: x for name, x in given.items()})
 
     def _act(
         self,
@@ -138,13 +142,13 @@ class ActorCriticModel(Model[Any]):
     ) -> tuple[Any, list[Any]]:
         images, numbers, stack = preprocess(preprocessing, raw, given.get(STATE))
         inputs = [x for x in (images, numbers) if x is not None]
-        if not self.config.lstm_size:
+        if not self._memory:
             return choose(step(*inputs)), stack
-        head, memory = step(*inputs, given[STATE][:, -2 * self.config.lstm_size :])
+        head, memory = step(*inputs, given[STATE][:, -self._memory :])
         return choose(head), [*stack, memory]
 
 
-def _facts(checkpoint: Checkpoint, config: ActorCriticConfig, parameters: int) -> dict[str, Any]:
+def _facts(checkpoint: Checkpoint, config: AgentConfig, parameters: int) -> dict[str, Any]:
     facts = {"env_name": config.env_name, **environment.describe_spaces(config)}
-    facts |= {name: value for name in ("network", "lstm_size", "masked") if (value := getattr(config, name))}
+    facts |= {name: value for name in ("network", "lstm_size", "masked") if (value := getattr(config, name, None))}
     return facts | {"parameters": parameters} | episodes.progress(checkpoint.state)

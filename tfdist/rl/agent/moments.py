@@ -7,25 +7,19 @@ from typing import Any
 import numpy as np
 
 from tfdist.nn.layout import Arrays
-from tfdist.rl.actor_critic.config import ActorCriticConfig
-from tfdist.rl.actor_critic.environment import NUMBERS
+from tfdist.rl.agent.config import OBSERVATIONS, RETURNS, AgentConfig
+from tfdist.rl.agent.environment import NUMBERS
 from tfdist.rl.data_parallel import SampleMoments
 
-OBSERVATIONS, RETURNS = "observations", "returns"
 _EPSILON = 1e-8
 _SMALLEST_VARIANCE = 1e-24
 
 
-def initial(config: ActorCriticConfig) -> dict[str, np.ndarray]:
+def initial(config: AgentConfig) -> dict[str, np.ndarray]:
     """Moments that change nothing, for whatever these settings normalise."""
-    shapes: dict[str, tuple[int, ...]] = {}
-    if config.normalize_observations and config.num_numbers:
-        shapes[OBSERVATIONS] = (config.num_numbers,)
-    if config.normalize_returns:
-        shapes[RETURNS] = ()
     return {
         f"{name}/{moment}": np.full(shape, value, np.float32)
-        for name, shape in shapes.items()
+        for name, shape in config.moment_shapes.items()
         for moment, value in (("mean", 0), ("variance", 1))
     }
 
@@ -41,7 +35,7 @@ def for_acting(arrays: Arrays) -> Arrays:
 
 def measured(samples: Arrays) -> dict[str, np.ndarray]:
     """The arrays among a rollout's samples whose moments are kept, under the moments' names."""
-    arrays = {RETURNS: samples["returns"]}
+    arrays = {RETURNS: samples["returns"]} if "returns" in samples else {}
     if (numbers := samples.get(NUMBERS)) is not None:
         arrays[OBSERVATIONS] = numbers.reshape(-1, math.prod(numbers.shape[1:]))
     return arrays
