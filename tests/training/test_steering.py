@@ -17,6 +17,7 @@ from tests.training import levels
 from tests.training.levels import Levels
 from tfdist import rl
 from tfdist.envs import last_infos
+from tfdist.envs.attributes import EnvAttributes
 from tfdist.training.hooks import best
 
 NAME = "tests.training.levels:Levels"
@@ -127,6 +128,18 @@ def test_new_rows_and_rebuilt_workers_begin_with_what_was_set_and_a_warm_start_d
     play(tmp_path / "run")
     play(tmp_path / "warm", init_from=tmp_path / "run")
     assert [metrics(tmp_path / name)[-1]["episode/return"] for name in ("run", "warm")] == [2, 0]
+
+
+def test_a_worker_ignores_late_changes_and_is_rebuilt_when_the_run_goes_back_to_before_one():
+    envs, values = rl.EnvList([Levels()], [0]), EnvAttributes()
+    values.update([(2, "level", '{"level": 2}')])
+    values.update([(1, "level", '{"level": 1}')])
+    values.apply(lambda: [envs], is_new=False)
+    assert envs.get_attr("level") == [2]
+    assert values.start_from({"level": '{"level": 1}'})
+    values.apply(lambda: [envs], is_new=False)
+    assert envs.get_attr("level") == [1]
+    assert not values.start_from({})
 
 
 def test_a_path_that_a_strangers_run_has_set_needs_trust(tmp_path, monkeypatch):

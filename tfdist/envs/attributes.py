@@ -65,7 +65,8 @@ class EnvAttributes:
             try:
                 with watchdog.timed(_REQUEST):
                     for batch in batches():
-                        batch.get_attr(name)  # Setting a name that is not there would create it.
+                        if not is_a_hooks:  # Setting a missing name would create it. The chief has checked a hook's.
+                            batch.get_attr(name)
                         batch.set_attr(name, self._value(name))
             except _REFUSALS as error:
                 problem = f"the environment refuses {self._texts.pop(name)[:200]} ({type(error).__name__}: {error})"
@@ -99,17 +100,16 @@ def answer(batches: Sequence[Any], request: str, name: str, arguments: str) -> d
     """
     if not batches:
         return {"problem": "this system's workers have no batched environment among their attributes"}
-    results, given = [], keywords.from_text(arguments)
-    with watchdog.timed(_REQUEST):
-        try:
-            results = [value for batch in batches for value in batch.get_attr(name)]
-        except AttributeError as error:
-            return {"problem": f"the environment has no attribute {name!r} ({error})"}
-        try:
-            if request == "call":
-                results = [value for batch in batches for value in batch.call(name, *given["args"], **given["kwargs"])]
-        except _REFUSALS as error:
-            return {"problem": f"the environment raised {type(error).__name__}: {error}"}
+    given, results = keywords.from_text(arguments), []
+    try:
+        with watchdog.timed(_REQUEST):
+            for batch in batches:
+                is_call = request == "call"
+                results += batch.call(name, *given["args"], **given["kwargs"]) if is_call else batch.get_attr(name)
+    except _REFUSALS as error:
+        if isinstance(error, AttributeError) and f"no attribute {name!r}" in str(error):
+            return {"problem": f"the environment and its wrappers have no attribute {name!r}"}
+        return {"problem": f"the environment raised {type(error).__name__}: {error}"}
     try:
         return {"results": keywords.to_text({"results": [] if request == "check" else results})}
     except keywords.NotDataError as error:

@@ -15,6 +15,7 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 SIMULATING, ACTING, LEARNING, WAITING = "simulating", "acting", "learning", "waiting"
+EVALUATING = "evaluating"
 PLAYING = "simulating and acting"  # For a compiled loop that does both, inside which no clock can be read.
 
 
@@ -78,7 +79,7 @@ def phase(name: str) -> Iterator[None]:
 
 
 def as_acting(policy: Callable[[S], T]) -> Callable[[S], T]:
-    """`phase(ACTING)(policy)` at a fraction of the cost, since a policy is called at every step."""
+    """Counts each call of the policy as acting. It costs a tenth of what `phase` does, since it runs at every step."""
 
     def timed(seen: S) -> T:
         began = perf_counter()

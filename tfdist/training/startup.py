@@ -133,6 +133,8 @@ def restore(
         _refuse_or_warn(config, path, {name: changes[name] for name in sources.changes(stored) if name in changes})
         changes = {}
     log.info(f"Resuming from {found.path} at step {start.step:,}." if own else f"Starting from {found.path} in {path}.")
+    if attributes := start.state.get(session_envs.KEY):
+        log.info(f"The training environments keep what hooks have set: {', '.join(attributes)}.")
     if len(stored_slots) < len(slots):
         log.info(f"The optimiser starts afresh{' for some variables' if stored_slots else ''}.")
     if changes:

@@ -5,9 +5,8 @@ import multiprocessing
 from collections.abc import Mapping
 from typing import Any
 
-from tfdist.process.stopwatch import ACTING, LEARNING, PLAYING, SIMULATING, WAITING
+from tfdist.process.stopwatch import ACTING, EVALUATING, LEARNING, PLAYING, SIMULATING, WAITING
 
-EVALUATING = "evaluating"  # A lone worker in one process takes turns with the evaluations.
 _WORKING = "working"
 _PHASES = (SIMULATING, ACTING, PLAYING, LEARNING, EVALUATING, WAITING)
 
@@ -27,13 +26,17 @@ class TimeShares:
         self._evaluated = 0.0
 
     def note_evaluation(self, seconds: float) -> None:
-        """So much of the worker's present wait was an evaluation."""
+        """Says that a lone worker, which takes turns with the evaluations, has just waited that long for one."""
         self._evaluated += seconds
 
     def add(self, seconds: dict[str, Any], is_start_up: bool) -> None:
         """Takes the times of one unit."""
         if evaluated := min(self._evaluated, seconds.get(WAITING, 0.0)):
-            seconds = {**seconds, EVALUATING: evaluated, WAITING: seconds[WAITING] - evaluated}
+            seconds = {
+                **seconds,
+                EVALUATING: seconds.get(EVALUATING, 0.0) + evaluated,
+                WAITING: seconds[WAITING] - evaluated,
+            }
         self._evaluated = 0.0
         (self._start_up if is_start_up else self._recent).update(seconds)
 
