@@ -19,6 +19,7 @@ from tfdist.dl2.simulator.traces import generate_traces
 from tfdist.dl2.validation import validate_trace
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
+from tfdist.process import stopwatch
 from tfdist.rl.learner import Learner
 
 
@@ -47,6 +48,7 @@ class DL2Worker(Worker[DL2Config]):
         first = step - self.config.phase_start(mode)
         return self._phases[mode].learn(range(first, first + steps), share, episodes, wants_gradients)
 
+    @stopwatch.phase(stopwatch.EVALUATING)
     def validate(self, mode: str, number: int) -> dict[str, Any]:
         """Plays one validation trace."""
         weights = self.context.replicas[POLICY].arrays()
@@ -88,7 +90,8 @@ class _Phase:
         taken = 0
         for step in steps:
             try:
-                batch = agent.next_batch(step)
+                with stopwatch.phase(stopwatch.PLAYING):
+                    batch = agent.next_batch(step)
             except OutOfTracesError:
                 break
             if self._q_learning:

@@ -17,6 +17,7 @@ from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
 from tfdist.nn.ops import require_rank
 from tfdist.nn.torso import SideEffects
+from tfdist.process import stopwatch
 from tfdist.rl.learner import Learner
 from tfdist.rl.losses import squared_error
 from tfdist.scheduler import policy
@@ -50,12 +51,13 @@ class SchedulerWorker(Worker[SchedulerConfig]):
     def imitate(self, episodes: Sequence[Episode], seed: int, rates: Sequence[float]) -> dict[str, Any]:
         """Watches the heuristic, and takes a step at each of the learning `rates` on minibatches of its bids."""
         known, features, bids = not self.config.blind, [], []
-        for cluster in map(self._start, episodes):
-            while not over(cluster):
-                works = work_left(cluster, known)
-                features.append(policy.observe(cluster, works, known))
-                bids.append(heuristic_bids(works, known))
-                step_to_event(cluster, allocate_bids(cluster, works, bids[-1]))
+        with stopwatch.phase(stopwatch.PLAYING):
+            for cluster in map(self._start, episodes):
+                while not over(cluster):
+                    works = work_left(cluster, known)
+                    features.append(policy.observe(cluster, works, known))
+                    bids.append(heuristic_bids(works, known))
+                    step_to_event(cluster, allocate_bids(cluster, works, bids[-1]))
         inputs, targets = np.concatenate(features), np.log(np.concatenate(bids))
         # Only the ratios of the jobs' weights matter, so they are scaled until a job of one GPU-hour has the weight 1.
         targets[:, 0] -= np.log(heuristic_bids(np.array([3600.0]), known)[0, 0])
@@ -66,6 +68,7 @@ class SchedulerWorker(Worker[SchedulerConfig]):
         ]
         return {"loss": float(np.mean(losses)), "rounds": len(features)}
 
+    @stopwatch.phase(stopwatch.PLAYING)
     def explore(self, episodes: Sequence[Episode], seeds: Sequence[int]) -> np.ndarray:
         """Plays each episode with its seed's noise added to the weights, and with it subtracted.
 

@@ -11,6 +11,7 @@ from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.ops import batch_moments, require_rank
 from tfdist.nn.torso import SideEffects
+from tfdist.process import stopwatch
 from tfdist.rl.distributions import entropy, log_prob
 from tfdist.rl.learner import Learner
 from tfdist.rl.losses import clipped_surrogate, squared_error
@@ -106,7 +107,8 @@ class AgentWorker(Worker[C], abc.ABC):
 
     def collect(self, shares: list[dict[str, Any]], difficulty: int) -> list[dict[str, Any]]:
         """Plays each share's `games` from its `seed`."""
-        config, batches = self.config, self._play([Series(**share) for share in shares], difficulty)
+        with stopwatch.phase(stopwatch.SIMULATING):  # That includes the wait for games on other threads.
+            config, batches = self.config, self._play([Series(**share) for share in shares], difficulty)
         if config.debug_mode or config.show_details:
             for played in batches:
                 show_decisions(played)
