@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster import collectives, firewall, rpc, tensorflow_setup
-from tfdist.cluster.executor import Executor, Names, Rows, Unit
+from tfdist.cluster.executor import Executor, Names, Route, Rows, Unit
 from tfdist.cluster.groups import Group
 from tfdist.cluster.membership import Silences
 from tfdist.cluster.network import Task
@@ -36,8 +36,8 @@ class ClusterExecutor(Executor):
         self.tasks = tasks
         self._leader = cluster.leader
         self._silences = silences
-        self._workers = {task: device for task, device in _devices(tasks).items() if task.job == "worker"}
-        self.workers = len(self._workers)
+        self._workers = {task.index: device for task, device in _devices(tasks).items() if task.job == "worker"}
+        self.indices = list(self._workers)
         resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
             _prepare_to_connect(chief, tasks), task_type="chief", task_id=0, rpc_layer="grpc"
         )
@@ -57,10 +57,10 @@ class ClusterExecutor(Executor):
 
     def greet(self, greeting: dict[str, Any]) -> list[Future[Any]]:
         asking, firsts = ThreadPoolExecutor(self.workers, "activity"), []
-        for task, device in self._workers.items():
-            ask = functools.partial(asking.submit, self._ask, task.index, device)
+        for index, device in self._workers.items():
+            ask = functools.partial(asking.submit, self._ask, index, device)
             firsts.append(ask())
-            self._watch(task.index, itertools.chain(firsts[-1:], iter(ask, None)).__next__)
+            self._watch(index, itertools.chain(firsts[-1:], iter(ask, None)).__next__)
         # Hear from every worker before it is built. Its constructor may hold its Python's lock for long, and only a
         # worker that has answered once may be silent for that long (see `Silences`).
         for first in firsts:
@@ -77,12 +77,24 @@ class ClusterExecutor(Executor):
     def _on_silence(self, index: int, seconds: float) -> None:
         self._silences.report_silence(index, seconds)
 
-    def _compile(self, reads: Names, trains: Names, rows: Rows) -> Any:
-        def unit(rows: Rows, message: tf.Tensor) -> tf.Tensor:
+    def _compile(self, reads: Names, trains: Names, route: Route, rows: Rows) -> Any:
+        def work(rows: Rows, message: tf.Tensor, replies: int) -> list[tf.Tensor]:
             pulled = self._pull(reads, trains, rows)
-            reply, *changes = rpc.call(message, tf.nest.flatten(pulled), self._pushed(trains))
-            self._push(trains, changes, pulled, rows)
-            return reply
+            outputs = rpc.call(message, tf.nest.flatten(pulled), self._pushed(trains), replies)
+            self._push(trains, outputs[replies:], pulled, rows)
+            return outputs[:replies]
+
+        def unit(rows: Rows, message: tf.Tensor) -> tf.Tensor:
+            if not route:
+                return work(rows, message, replies=1)[0]
+            # TensorFlow carries a tensor straight to the task that needs it, so the chief never sees what is sent.
+            sender, recipient = (self._workers[index] for index in route)
+            with tf.device(sender):
+                reply, sent = work(rows, message, replies=2)
+            with tf.device(recipient):
+                receipt = rpc.call(tf.constant(rpc.encode(["inbox", None])), [sent])
+            with tf.control_dependencies(receipt):  # Once the chief has the reply, it may count on the delivery.
+                return tf.identity(reply)
 
         return tf.function(unit, autograph=False).get_concrete_function(rows, _MESSAGE)
 
@@ -93,17 +105,19 @@ class ClusterExecutor(Executor):
             value = self._coordinator.schedule(function, args=(rows, tf.constant(message)))
         return self._pool.submit(_await, value.get)
 
-    def _start_each(self, unit: Unit, by_rank: Sequence[np.ndarray]) -> list[Future[Any]]:
-        """`schedule` cannot choose a worker, but a function runs on the device under which it is called."""
-        function, rows = unit
+    def _start_on(self, worker: int, unit: Unit, message: np.ndarray, route: Route = None) -> Future[Any]:
+        """`schedule` cannot choose a worker, but a function runs on the device under which it is called.
 
-        def call(device: str, message: np.ndarray) -> Any:
-            with tf.device(device):
+        A function with a route names its workers itself, and is called on the chief, which alone knows them all.
+        """
+        (function, rows), device = unit, self._workers[worker]
+
+        def call() -> Any:
+            with tf.device(None if route else device):
                 return _await(lambda: function(rows, tf.constant(message)))
 
-        rpc.require_fit(by_rank[0].nbytes, "the arguments of a unit")
-        pairs = zip(self._callers.items(), by_rank, strict=True)
-        return [caller.submit(call, device, message) for (device, caller), message in pairs]
+        rpc.require_fit(message.nbytes, "the arguments of a unit")
+        return self._callers[device].submit(call)
 
     def _start_rounds(self) -> None:
         if tensorflow_setup.inter_op_threads() < _WAITING_CALLS:

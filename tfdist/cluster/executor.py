@@ -22,6 +22,7 @@ from tfdist.nn.layout import Arrays
 
 Names = tuple[str, ...]
 Rows = dict[str, Any]  # For each sparse group of a unit, the ids that it names, or their sorted distinct rows.
+Route = tuple[int, int] | None  # For a unit that sends a message, the indices of its worker and of the recipient.
 Unit = tuple[Any, Rows]  # What `_compile` made, and the rows to call it with.
 Pulled = list[list[tf.Tensor]]  # The vectors of each group that a unit reads, then of each that it trains.
 STALL_SECONDS = 30.0
@@ -32,22 +33,27 @@ class Executor(abc.ABC):
     """Holds the shared variables and runs units. A unit is one pull, one call of a worker's method, and one push.
 
     Attributes:
-        workers: How many units can run at once.
+        indices: The task index of each worker that is present.
         tasks: The ps and worker tasks in use; none on threads.
         notice: What the session tells the worker's host with each unit. See `WorkerHost.run`.
     """
 
-    workers: int
+    indices: Sequence[int]
     tasks: Sequence[Task] = ()
     _strategy: tf.distribute.Strategy
 
     def __init__(self) -> None:
         self.groups: dict[str, SharedGroup] = {}
         self.notice: dict[str, Any] = {}
-        self._units: dict[tuple[Names, Names], Any] = {}
+        self._units: dict[tuple[Names, Names, Route], Any] = {}
         self._closed = threading.Event()
         self._token = uuid.uuid4().hex  # Tells this coordinator's rounds from those of one that it replaces.
         self._has_rounds = False
+
+    @property
+    def workers(self) -> int:
+        """How many units can run at once."""
+        return len(self.indices)
 
     def create(self, groups: Sequence[Group], values: Arrays) -> None:
         """Creates the shared variables, from `values` by checkpoint name."""
@@ -64,26 +70,44 @@ class Executor(abc.ABC):
         unit, request = self._request(method, arguments, reads, trains, ids)
         return self._start(unit, rpc.encode(["unit", request]))
 
+    def submit_to(
+        self,
+        worker: int,
+        method: str,
+        arguments: dict[str, Any],
+        reads: Names,
+        trains: Names,
+        ids: Rows,
+        to: int | None,
+    ) -> Future[Any]:
+        """Sends a unit to the worker of that index. With `to`, its result's "message" goes to that worker's inbox."""
+        route = None if to is None else (worker, to)
+        unit, request = self._request(method, arguments, reads, trains, ids, route)
+        return self._start_on(worker, unit, rpc.encode(["unit", {**request, "sends": bool(route)}]), route)
+
     def submit_each(
         self, method: str, arguments: dict[str, Any], reads: Names, trains: Names, ids: Rows, with_peers: bool
     ) -> list[Future[Any]]:
         """Sends a unit to every worker."""
         unit, request = self._request(method, arguments, reads, trains, ids)
         if not with_peers:
-            return self._start_each(unit, [rpc.encode(["unit", request])] * self.workers)
+            message = rpc.encode(["unit", request])
+            return [self._start_on(worker, unit, message) for worker in self.indices]
         if self.workers > 1 and not self._has_rounds:
             self._has_rounds = True
             self._start_rounds()
-        places = [(rank, self.workers, self._token) for rank in range(self.workers)]
-        units = self._start_each(unit, [rpc.encode(["unit", {**request, "place": place}]) for place in places])
+        units = [
+            self._start_on(worker, unit, rpc.encode(["unit", {**request, "place": (rank, self.workers, self._token)}]))
+            for rank, worker in enumerate(self.indices)
+        ]
         for started in units:  # The others would wait for ever for a worker that has failed.
             started.add_done_callback(lambda done: done.exception() and self._end_rounds())
         return units
 
     def _request(
-        self, method: str, arguments: dict[str, Any], reads: Names, trains: Names, ids: Rows
+        self, method: str, arguments: dict[str, Any], reads: Names, trains: Names, ids: Rows, route: Route = None
     ) -> tuple[Unit, Any]:
-        key = (tuple(name for name in reads if name not in trains), trains)
+        key = (tuple(name for name in reads if name not in trains), trains, route)
         if key not in self._units:
             self._units[key] = self._compile(*key, dict.fromkeys(ids, ROWS))
         rows = {name: tf.constant(np.unique(named)) for name, named in ids.items()}
@@ -139,13 +163,13 @@ class Executor(abc.ABC):
         """Gives every task the run's settings. Each result is None, or what that task disagrees about."""
 
     @abc.abstractmethod
-    def _compile(self, reads: Names, trains: Names, rows: Rows) -> Any: ...
+    def _compile(self, reads: Names, trains: Names, route: Route, rows: Rows) -> Any: ...
 
     @abc.abstractmethod
     def _start(self, unit: Unit, message: np.ndarray) -> Future[Any]: ...
 
     @abc.abstractmethod
-    def _start_each(self, unit: Unit, by_rank: Sequence[np.ndarray]) -> list[Future[Any]]: ...
+    def _start_on(self, worker: int, unit: Unit, message: np.ndarray, route: Route = None) -> Future[Any]: ...
 
     @abc.abstractmethod
     def _start_rounds(self) -> None: ...

@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 _MISTAKES = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError, ValueError)
 _LIBRARIES = {"tfdist", "tensorflow", "numpy", "numba"}
+_NO_MESSAGE = np.zeros(0, np.uint8)
 _working = threading.local()
 
 
@@ -38,7 +39,7 @@ class WorkerHost:
     """Runs units on a `Worker`: loads its replicas, calls it, and hands back its changes.
 
     Call it from one thread, so that an environment is built, stepped and closed on the same one. Only `activity`,
-    `successor` and the rendezvous are for other threads.
+    `receive`, `successor` and the rendezvous are for other threads.
     """
 
     def __init__(self, system: Blueprint, index: int, rank: int | None = None) -> None:
@@ -86,7 +87,7 @@ class WorkerHost:
         return rpc.success(None)
 
     def run(self, request: dict[str, Any], vectors: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """Does one unit. Returns the reply, then the vectors to push.
+        """Does one unit. Returns the reply, then its message if the request `sends` one, then the vectors to push.
 
         The request's `notice` has the environments' new `attributes`, the keys of `log_info`, and `is_first_step`. The
         reply is the method's result, and beside it what the session keeps count of.
@@ -114,7 +115,15 @@ class WorkerHost:
             reply = rpc.failure(DisconnectedError(f"the workers cannot finish {request['method']} together"))
         except TfdistError as error:
             reply = rpc.failure(error)
-        return [reply, *(vector for name in request["trains"] for vector in no_changes(self._groups[name]))]
+        unchanged = [vector for name in request["trains"] for vector in no_changes(self._groups[name])]
+        return [reply, *([_NO_MESSAGE] if request.get("sends") else []), *unchanged]
+
+    def receive(self, message: np.ndarray) -> None:
+        """Puts what another unit has sent into the worker's inbox. A unit that has failed sends no bytes."""
+        if self._context is None:
+            raise RuntimeError("this worker has been restarted")  # As in `run`.
+        if message.size:
+            self._context.inbox.append(rpc.decode(message))
 
     def open_rendezvous(self, token: str) -> Rendezvous:
         """Makes the rendezvous for the coordinator with that token, and closes that of the one before."""
@@ -184,6 +193,7 @@ class WorkerHost:
         trains: list[str],
         ids: dict[str, np.ndarray],
         notice: dict[str, Any],
+        sends: bool = False,
     ) -> list[np.ndarray]:
         remaining = iter(vectors)
         pulled = {
@@ -201,8 +211,11 @@ class WorkerHost:
         ):
             result = getattr(worker, method)(**arguments)
         counts = {"worker": self._index, "version": self._attributes.version, "times": times, "infos": infos}
-        reply = rpc.success([result, counts])
-        return [reply, *(vector for name in trains for vector in self._replicas[name].changes(pulled[name][0]))]
+        sent = [rpc.encode(result.pop("message"))] if sends else []
+        for message in sent:
+            rpc.require_fit(message.nbytes, f"what {method} sends to another worker")
+        changes = [vector for name in trains for vector in self._replicas[name].changes(pulled[name][0])]
+        return [rpc.success([result, counts]), *sent, *changes]
 
     def _call_with_retries(self, method: str, work: Callable[[Worker[Any]], T]) -> T:
         """Calls `work` with the worker, which is built anew after an environment's failure while the budget lasts."""

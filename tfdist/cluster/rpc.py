@@ -26,9 +26,10 @@ _MAX_BYTES = 2**31 - 2**20  # A protocol buffer holds under 2 GiB, and TensorFlo
 _TRACE_LINES = ("Graph execution error", "Detected at node", "<stack traces", "File ", "{{function_node", "[[")
 
 
-def call(message: tf.Tensor, vectors: Sequence[tf.Tensor] = (), results: int = 0) -> list[tf.Tensor]:
-    """The op that reaches the dispatcher of the task it is placed on. Gives the reply, then `results` vectors."""
-    return tf.raw_ops.PyFunc(input=[message, *vectors], token=FIRST_PY_FUNC, Tout=[tf.uint8] + [tf.float32] * results)
+def call(message: tf.Tensor, vectors: Sequence[tf.Tensor] = (), results: int = 0, replies: int = 1) -> list[tf.Tensor]:
+    """The op that reaches the dispatcher of the task it is placed on. Gives the replies, then `results` vectors."""
+    types = [tf.uint8] * replies + [tf.float32] * results
+    return tf.raw_ops.PyFunc(input=[message, *vectors], token=FIRST_PY_FUNC, Tout=types)
 
 
 def call_unordered(inputs: Sequence[tf.Tensor], results: int) -> list[tf.Tensor]:

@@ -154,6 +154,9 @@ class _Server:
             except UserError as error:
                 reply = rpc.failure(error)
             return [reply, *changes]
+        if kind == "inbox":
+            self._host.receive(*vectors)
+            return [rpc.success(None)]
         if kind == "round":
             return collectives.serve(
                 self._host.rendezvous(content["token"]), content["number"], content["count"], vectors

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster import collectives, rpc, tensorflow_setup
-from tfdist.cluster.executor import Executor, Names, Rows, Unit
+from tfdist.cluster.executor import Executor, Names, Route, Rows, Unit
 from tfdist.cluster.groups import Group
 from tfdist.cluster.host import WorkerHost
 from tfdist.cluster.worker import Blueprint
@@ -35,7 +35,7 @@ class ThreadExecutor(Executor):
 
     def __init__(self, system: Blueprint, threads: int) -> None:
         super().__init__()
-        self.workers = threads
+        self.indices = range(threads)
         self._strategy = tf.distribute.get_strategy()
         self._hosts = [WorkerHost(system, index) for index in range(threads)]
         self._jobs: collections.deque[tuple[int | None, Job, Future[Any]]] = collections.deque()
@@ -124,7 +124,7 @@ class ThreadExecutor(Executor):
                 self._running[index] = job, future
                 rpc.fulfil(future, functools.partial(job, host))
 
-    def _compile(self, reads: Names, trains: Names, rows: Rows) -> Callable[[Rows, np.ndarray, WorkerHost], Any]:
+    def _compile(self, reads: Names, trains: Names, route: Route, rows: Rows) -> Any:
         pull = tf.function(functools.partial(self._pull, reads, trains), autograph=False).get_concrete_function(rows)
         push = tf.function(functools.partial(self._push, trains), autograph=False).get_concrete_function(
             [tf.TensorSpec([None])] * self._pushed(trains),
@@ -135,6 +135,8 @@ class ThreadExecutor(Executor):
         def unit(rows: Rows, message: np.ndarray, host: WorkerHost) -> Any:
             pulled = pull(rows)
             reply, *changes = host.run(rpc.decode(message)[1], list(map(np.asarray, tf.nest.flatten(pulled))))
+            if route:
+                self._hosts[route[1]].receive(changes.pop(0))
             if changes:
                 push([tf.constant(vector) for vector in changes], pulled, rows)
             return rpc.result_of(reply)
@@ -144,8 +146,8 @@ class ThreadExecutor(Executor):
     def _start(self, unit: Unit, message: np.ndarray) -> Future[Any]:
         return self._give(functools.partial(unit[0], unit[1], message))
 
-    def _start_each(self, unit: Unit, by_rank: Sequence[np.ndarray]) -> list[Future[Any]]:
-        return [self._give(functools.partial(unit[0], unit[1], message), rank) for rank, message in enumerate(by_rank)]
+    def _start_on(self, worker: int, unit: Unit, message: np.ndarray, route: Route = None) -> Future[Any]:
+        return self._give(functools.partial(unit[0], unit[1], message), worker)
 
     def _start_rounds(self) -> None:
         collectives.start_on_threads([host.open_rendezvous(self._token) for host in self._hosts])

@@ -1,5 +1,6 @@
 """The object that does a system's work in a worker's process."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -25,12 +26,16 @@ class WorkerContext:
         count: How many workers the cluster has when all are present.
         replicas: Its copy of each group, by name.
         rng: Seeded from `--seed`, the index and the step at which it joined.
+        inbox: What other workers' units have sent it, oldest first. More may arrive at any time.
+        kept: For what must outlive the worker, which is built anew when an environment fails.
     """
 
     index: int
     count: int
     replicas: Mapping[str, Replica]
     rng: np.random.Generator
+    inbox: collections.deque[Any] = dataclasses.field(default_factory=collections.deque, repr=False)
+    kept: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     _opened: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack, init=False, repr=False)
 
     def closing(self, resource: T) -> T:
