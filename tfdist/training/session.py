@@ -70,6 +70,7 @@ class Session:
         files: Knows which files are the run's own.
         summaries: Writes to TensorBoard, at the current step.
         workers: How many workers are taking units now.
+        worker_indices: The `context.index` of each of them.
     """
 
     def __init__(
@@ -90,6 +91,7 @@ class Session:
         self.env_steps = start.env_steps
         self.state: dict[str, Any] = copy.deepcopy(dict(start.state))
         self.workers = executor.workers
+        self.worker_indices = executor.indices
         self.tasks = executor.tasks
         self.resumed = resumed
         self.files = OwnFiles(self.run_dir, system.name, self.state, resumed)
@@ -154,6 +156,26 @@ class Session:
             **arguments: Dictionaries, lists, numbers, text and NumPy arrays.
         """
         return self._result_only(self._executor.submit(method, arguments, *self._prepare(reads, trains)))
+
+    def submit_to(
+        self,
+        worker: int,
+        method: str,
+        /,
+        *,
+        reads: Sequence[Use] = (),
+        trains: Sequence[Use] = (),
+        send_to: int | None = None,
+        **arguments: Any,
+    ) -> Future[Any]:
+        """Like `submit`, for one of `worker_indices`. If that worker is lost, the step is taken again without it.
+
+        With `send_to`, the method returns a dictionary. Its entry "message" goes straight to the `context.inbox` of
+        the worker with that index, and is there by the time that the rest of the result is here.
+        """
+        return self._result_only(
+            self._executor.submit_to(worker, method, arguments, *self._prepare(reads, trains), send_to)
+        )
 
     def submit_each(
         self,

@@ -53,6 +53,11 @@ class StopState:
         self.restart = restart and (self.restart or not self.interrupted)
         self._deadline = self._deadline or time.monotonic() + _GRACE_SECONDS
 
+    def extend_grace(self, seconds: float) -> None:
+        """Gives an interrupted run at least so much longer, for work that saving needs."""
+        if self._deadline is not None:
+            self._deadline = max(self._deadline, time.monotonic() + seconds)
+
     @property
     def interrupted(self) -> bool:
         return self._deadline is not None
