@@ -298,14 +298,14 @@ def _all_hooks(
 
 def _print_summary(named: RunDirectory, session: Session) -> None:
     run_dir = shlex.quote(str(named.path))
-    if session.step > session._first_step:
+    if has_stepped := session.step > session._first_step:
         session._info_reader.tell_of_missing()
     played = f"{session.env_steps:,} environment steps in " if session.env_steps or not session.step else ""
     show(
         f"{'Finished' if session.finished else 'Stopped'} at step {session.step:,}, after {played}"
         f"{session.seconds:,.1f} s. Saved in {run_dir}."
     )
-    if shares := session._times.describe():
+    if has_stepped and (shares := session._times.describe()):
         chosen = f", with {shell_flags(session._choices)}" if session._choices else ""
         show(f"  Workers' time:   {shares}{chosen}")
     show(f"  See the curves:  tensorboard --logdir {shlex.quote(str(named.events))}")
