@@ -3,10 +3,13 @@
 import atexit
 import gc
 import os
+import re
 import shutil
+import sys
 import tempfile
 
 import hypothesis
+import pytest
 
 from tests.tracing import skip_stack_traces
 
@@ -16,6 +19,9 @@ QUICK_XLA = (
     "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1 --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters"
 )
+# Grappler rewrites a graph before its first call, which takes an eighth of a short run. It stays on for these files,
+# which compare numbers, and in every process that a test starts.
+WITH_GRAPPLER = re.compile(r"/nn/|/release/|maths|losses|golden|reference|network|learner|internals")
 
 os.environ.setdefault("XLA_FLAGS", QUICK_XLA)
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # Or its idle threads spin in every new process.
@@ -32,12 +38,22 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """Files with slow tests go first, so that the last to be handed out are short and no core is left idle."""
+    """Files with slow tests go first, so that the last to be handed out are short and no core is left idle.
+
+    The release's runs lead. They fill numba's cache in one process, where a cluster's workers would each compile.
+    """
     slow = {item.path for item in items if item.get_closest_marker("slow")}
-    items.sort(key=lambda item: item.path not in slow)
+    items.sort(key=lambda item: (item.path not in slow, item.path.parent.name != "release"))
 
 
 def pytest_collection_finish():
     """Speeds up tracing, and keeps the garbage collector from walking through TensorFlow's modules again and again."""
     skip_stack_traces()
     gc.freeze()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def grappler(request):
+    if tf := sys.modules.get("tensorflow"):
+        is_on = WITH_GRAPPLER.search(request.node.nodeid)
+        tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": not is_on})
