@@ -1,6 +1,7 @@
 """Each benchmark still runs, in a copy of its folder and with its budgets cut. No test here judges a speed."""
 
 import ast
+import functools
 import importlib
 import json
 import os
@@ -8,6 +9,7 @@ import pkgutil
 import shutil
 import sys
 
+import psutil
 import pytest
 
 from tests.helpers import ROOT, tfdist
@@ -72,6 +74,9 @@ def benchmarks(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     copy = Benchmarks(folder, monkeypatch, capsys)
     copy.patch(copy.profiling, "use_one_core", lambda: None)  # It would hold for the rest of this process.
+    copy.patch(copy.measure, "yardstick", functools.partial(copy.measure.yardstick, frames=100))
+    product_speed = functools.partial(copy.profiling._multiply_adds_per_second, repeats=1)
+    copy.patch(copy.profiling, "_multiply_adds_per_second", product_speed)
     yield copy
     for script in SCRIPTS:
         sys.modules.pop(script.stem, None)
@@ -98,6 +103,8 @@ def test_a_profile_finds_the_simulator_the_policy_and_the_learner(benchmarks, sy
     benchmarks.patch(script, "PROFILED", 1)
     if system == "unreal":
         benchmarks.patch(script, "WORLDS", {"maze": script.WORLDS["maze"]})
+        worker, small = benchmarks.profiling.lone_worker, {"experience_history_size": 30, "exchange_period": 2}
+        benchmarks.patch(benchmarks.profiling, "lone_worker", lambda system, **flags: worker(system, **flags | small))
     lines = benchmarks.main(f"{system}_speed", "--all_shapes")
     (profile,) = [line for line in lines if "us_per_step" in line]
     assert all(spent > 0 for part, spent in profile["us_per_step"].items() if part != "the_rest"), profile
@@ -114,7 +121,6 @@ def test_speed_gathers_the_systems_scripts(benchmarks):
 
 def test_scaling_records_and_draws_its_parts(benchmarks):
     benchmarks.skip_timing()
-    benchmarks.patch(benchmarks.measure, "yardstick", lambda: 8000.0)
     benchmarks.cut_training()
     parts = ["atari", "overhead", "sleeping", "tower", "thought_game", "dl2_speed", "cartpole"]
     benchmarks.main("scaling", *parts, "--seeds=1", "--sb3_python=")
@@ -139,6 +145,8 @@ def test_two_revisions_take_turns(benchmarks):
 
 
 def test_chaos_times_the_recovery_from_a_kill(benchmarks):
+    start = psutil.Popen
+    benchmarks.patch(psutil, "Popen", lambda command, **options: start([*command, *FEW_GAMES], **options))
     benchmarks.main("chaos", "--seconds=1", "--every=1")
     results = benchmarks.results("chaos")
     assert results["kills"][0]["seconds_to_recover"] > 0

@@ -138,6 +138,8 @@ def test_the_flag_tables_are_current():
 @pytest.mark.slow
 def test_the_tutorial_runs_in_a_kernel(tmp_path):
     notebook = nbformat.read(ROOT / "docs" / "tutorial.ipynb", as_version=4)
+    (more_runs,) = (cell for cell in notebook.cells if cell.source.startswith('settings["num_workers"] = 0'))
+    more_runs.source = 'settings["total_steps"] = 2048\n' + more_runs.source  # Only the first run has to learn.
     nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     printed = "".join(output.get("text", "") for output in outputs)

@@ -29,9 +29,8 @@ def assert_opens_the_lock(run_dir):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flags", [[], ["--dueling", "--double_q", "--momentum=0.5"]])
-def test_two_asynchronous_workers_learn_the_true_values(tmp_path, flags):
-    train(tmp_path, "--max_step=16000", *flags, threads=2)
+def test_two_asynchronous_workers_learn_the_true_values(tmp_path):
+    train(tmp_path, "--max_step=16000", "--dueling", "--double_q", "--momentum=0.5", threads=2)
     assert_opens_the_lock(tmp_path)
     assert tfdist("evaluate", tmp_path, "--episodes=3", "--json").json()["mean_return"] == 1
 

@@ -41,6 +41,9 @@ int cuDeviceGetCount(int *count) {
 
 PROGRAM = """
 import ctypes, sys
+if __name__ != "__main__":  # A spawned task starts sooner without Keras.
+    from tfdist.tensorflow_internals import import_without_keras
+    import_without_keras()
 import tensorflow as tf
 import tfdist
 from tests.toy import Config, Toy

@@ -1,5 +1,7 @@
 """A user's torso computes in every trainer what it would in Keras."""
 
+import sys
+
 import gymnasium
 import keras
 import numpy as np
@@ -89,20 +91,29 @@ def bounded(space):
     return keras.Sequential([keras.Input(space.shape), first, layers.Dense(4, kernel_constraint="unit_norm")])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("trainer", "flags"),
-    [
-        ("ppo", PPO),
-        ("a3c", {"total_steps": 200, "exchange_period": 1, **SOLO}),
-        ("async_q", {"algorithm": "pqn", "max_step": 1024, "num_workers": 2}),
-    ],
-)
-def test_constraints_hold_wherever_the_optimiser_runs(trainer, flags):
-    arrays = tfdist.learn(trainer, "CartPole-v1", network=bounded, learning_rate=0.01, **flags).checkpoint.arrays
-    scope = "prediction/torso" if trainer == "async_q" else "torso"
+def assert_bounded(arrays, scope):
     assert arrays[f"{scope}/0_kernel"].min() >= 0  # They start within one step of that bound.
     assert np.linalg.norm(arrays[f"{scope}/2_kernel"], axis=0) == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trainer", "flags"), [("ppo", PPO), ("a3c", {"total_steps": 200, "exchange_period": 1, **SOLO})]
+)
+def test_constraints_hold_wherever_the_optimiser_runs(trainer, flags):
+    model = tfdist.learn(trainer, "CartPole-v1", network=bounded, learning_rate=0.01, **flags)
+    assert_bounded(model.checkpoint.arrays, "torso")
+
+
+@pytest.mark.slow
+def test_constraints_hold_when_a_ps_merges_the_workers_steps(tmp_path):
+    # The script imports Keras before the tasks are forked, so none of them has to.
+    (tmp_path / "command.py").write_text("import keras, sys, tfdist.cli; sys.exit(tfdist.cli.run(sys.argv[1:]))")
+    flags = ["--algorithm=pqn", "--env_name=CartPole-v1", f"--network={__name__}:bounded", "--learning_rate=0.01"]
+    argv = [sys.executable, "command.py", "async_q", *flags, "--max_step=1024", "--num_workers=2", "--run_dir=run"]
+    with helpers.Process(argv, "log.txt", fork=True) as process:
+        assert process.wait() == 0, process.output
+    assert_bounded(tfdist.load_checkpoint("run").arrays, "prediction/torso")
 
 
 @pytest.mark.slow

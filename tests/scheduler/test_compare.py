@@ -102,9 +102,8 @@ def test_the_general_clusters_flags_need_a_workload():
 
 
 def test_the_generated_workload_is_contended():
-    code = "import sys, tfdist.cli; tfdist.cli.run(sys.argv[1:])"
-    argv = [sys.executable, "-c", code, "dl2_compare", "--workload=generated", "--json"]
-    jcts = {name: row["mean_jct"] for name, row in json.loads(subprocess.check_output(argv)).items()}
+    rows = tfdist("dl2_compare", "--workload=generated", "--json").json()
+    jcts = {name: row["mean_jct"] for name, row in rows.items()}
     assert list(jcts) == [*RIGID, *ELASTIC, "bound_alone"]
     assert 1.3 * jcts["bound_alone"] < jcts["elastic_known"] < jcts["tiresias"] < jcts["fifo"]
 

@@ -23,7 +23,7 @@ from tfdist.scheduler.worker import search_gradient
 from tfdist.scheduler.workloads.workload import generate_workload
 
 ONE_PROCESS = ["--num_workers=0", "--num_threads=1"]
-SHORT = ["--sl_steps=10", "--tot_num_steps=16", "--perturbations=3", "--val_interval=4"]
+SHORT = ["--sl_steps=10", "--tot_num_steps=16", "--perturbations=3", "--val_interval=4", "--val_share=0.01"]
 
 
 def train(run_dir, *flags, status=0):
@@ -173,6 +173,7 @@ def test_a_cluster_that_loses_a_worker_trains_the_same_policy(tmp_path):
         "--tot_num_steps=80",
         "--perturbations=2",
         "--val_interval=15",
+        "--val_share=0.01",
     ]
     tfdist(*flags, *ONE_PROCESS, f"--run_dir={tmp_path}/alone")
     with Process.tfdist(*flags, "--num_workers=2", f"--run_dir={tmp_path}/cluster", log=tmp_path / "log") as process:

@@ -104,6 +104,9 @@ def test_a_models_flags_may_stand_anywhere(argv, monkeypatch):
 SCRIPT = """
 import json, sys
 
+from tfdist.tensorflow_internals import import_without_keras
+import_without_keras()  # A spawned task starts sooner.
+
 import tensorflow as tf
 from absl import app, flags, logging
 
