@@ -85,6 +85,7 @@ class Relay(pettingzoo.ParallelEnv):
 
     def __init__(self, render_mode=None, **arguments):
         self.render_mode, self.prize, self.steps_taken = render_mode, 1.0, 0
+        self._seeds = {}
         self._walks = {agent: Walk(**arguments) for agent in self.possible_agents}
 
     def observation_space(self, agent):

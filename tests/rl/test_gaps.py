@@ -28,7 +28,7 @@ def test_a_mean_has_the_gradient_of_the_real_steps_alone(valid):
 
 
 class Counted(Relay):
-    """The training games are the first that take a step."""
+    """Keeps every game that is built in the list `games`."""
 
     games = None
 

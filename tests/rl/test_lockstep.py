@@ -190,9 +190,11 @@ def test_each_agent_plays_as_a_row_of_the_plain_list_does(masks):
 
 
 def test_empty_rows_stay_out_of_the_normalisers_statistics():
-    with opened(Relay, env_wrappers=[wrappers.NormalizeReward]) as game:
+    with opened(Relay, env_wrappers=[wrappers.NormalizeReward, wrappers.NormalizeObservation]) as game:
         play(game)
-        assert game.findings()["statistics"]["NormalizeReward_0"]["new"]["count"] == sum(game.get_attr("steps_taken"))
+        found = game.findings()["statistics"]
+        assert found["NormalizeReward_0"]["new"]["count"] == sum(game.get_attr("steps_taken"))
+        assert "low" in found["NormalizeObservation_0"]["all"]  # Without that, `act` could not include the wrapper.
 
 
 def children():

@@ -241,7 +241,7 @@ class EnvList(BatchedEnv):
 
     def step(self, actions: np.ndarray, rows: np.ndarray) -> StepResult:
         commands, count = self.commands(actions), len(rows)
-        rewards, scores = np.zeros(count), np.zeros(count)
+        rewards, scores = [0.0] * count, [0.0] * count  # Writing one number into a list is quicker than into an array.
         terminated, truncated = np.zeros(count, bool), np.zeros(count, bool)
         for n, index in enumerate(rows.tolist()):
             if not (row := self._rows[index]).is_over:
@@ -249,7 +249,7 @@ class EnvList(BatchedEnv):
                 rewards[n], scores[n] = reward, row.info.get(SCORE, reward)
                 if ended or cut:
                     terminated[n], truncated[n] = ended, cut
-        return StepResult(rewards, scores, terminated, truncated)
+        return StepResult(np.array(rewards, float), np.array(scores, float), terminated, truncated)
 
     def reset(self, rows: np.ndarray) -> list[Episode]:
         return [episode for row in rows.tolist() if (episode := self._rows[row].restart())]

@@ -250,13 +250,11 @@ class LockstepEnvs(WorkerEnvs):
     def observe(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         if len(self._parts) == 1:
             return self._parts[0].observe(rows)
-        observations, masks = [], []
-        for index in rows.tolist():
-            part, row = divmod(index, self._fixed_size)
-            observation, mask = self._parts[part].observe(np.array([row]))
-            observations.append(observation)
-            masks.append(None if mask is None else mask[0])
-        return np.concatenate(observations), stack_masks(masks)
+        parts, own = np.divmod(rows, self._fixed_size)
+        starts = np.flatnonzero(np.diff(parts, prepend=-1))  # Neighbours that share a simulator are observed together.
+        seen = [self._parts[n].observe(run) for n, run in zip(parts[starts], np.split(own, starts[1:]), strict=True)]
+        masks = [mask for part, masks in seen for mask in ([None] * len(part) if masks is None else masks)]
+        return np.concatenate([part for part, _ in seen]), stack_masks(masks)
 
     def step(self, actions: np.ndarray, rows: np.ndarray) -> StepResult:
         if len(rows) != len(self):
