@@ -180,6 +180,16 @@ def test_small_tasks_are_trained_and_played(benchmarks):
     assert benchmarks.results("learning")["a3c_cartpole"]["runs"][0]["mean_return"] >= 8
 
 
+def test_batches_and_games_are_set_beside_their_rivals(benchmarks):
+    benchmarks.cut_training("--rollout_steps=2")
+    for name in ("GAMES", "EPISODES", "ATARI_ROWS"):
+        benchmarks.patch(benchmarks.batched, name, 1)
+    benchmarks.main("batched", "cartpole", "spread", "atari", "--seeds", "1")
+    cartpole, spread, atari = benchmarks.results("batched").values()
+    assert cartpole["times_the_list"] > 0 and spread["tfdist"]["steps"] == 48 and spread["random"]["mean_return"] < 0
+    assert atari["frames"] > 100 and atari["frames_that_differ"] == 0
+
+
 def test_the_mujoco_preset_is_trained_and_played(benchmarks):
     benchmarks.cut_training()
     flags = ["--num_envs=1", "--rollout_steps=200", "--epochs=1"]

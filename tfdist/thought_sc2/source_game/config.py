@@ -75,6 +75,8 @@ class SourceGameConfig(EnvSettings, AgentConfig, StarCraftSettings):
         super().check_combination()
         if self.env_threads:
             raise UserError("source_game has threads of its own: give --thread_num in place of --env_threads")
+        if self.vectorization_mode != "sync":
+            raise UserError("source_game steps each game by itself: give --thread_num in place of --vectorization_mode")
         if self.add_image and self.ob_space_add and self.weighted_sum_type in TRAINED_SUMS:
             raise UserError(f"--weighted_sum_type={self.weighted_sum_type} has no place for --add_image")
         if self.learners == "all" and self.exchange_period:
