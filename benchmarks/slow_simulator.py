@@ -6,11 +6,11 @@ import os
 import measure
 
 COPIES, WORKERS = 64, 2
-# Without threads or processes a default rollout would take 15 minutes, and the rate does not depend on its length.
+# In lockstep a default rollout takes up to 15 minutes. The rate there does not depend on its length, so it is cut.
 CASES = {
     "threads": [f"--env_threads={COPIES // WORKERS}"],
-    "processes": ["--vectorization_mode=async"],
-    "neither": ["--rollout_steps=4"],
+    "processes": ["--vectorization_mode=async", "--rollout_steps=32"],
+    "neither": ["--rollout_steps=2"],
 }
 
 

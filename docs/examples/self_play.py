@@ -58,4 +58,4 @@ class League(tfdist.Hook):
 
 
 settings = {"total_steps": 100_000, "learning_rate": 0.001, "eval_every": 20_000, "eval_episodes": 500}
-tfdist.learn("ppo", Noughts, hooks=[League()], run_dir="runs/noughts", **settings)
+tfdist.learn("ppo", Noughts, hooks=[League()], run_dir="runs/noughts", eval_clip=False, **settings)
