@@ -44,6 +44,8 @@ class Trainer:
                 from tfdist.ppo.config import PPOConfig as found
             case "a3c":
                 from tfdist.a3c.config import A3CConfig as found
+            case "impala":
+                from tfdist.impala.config import ImpalaConfig as found
             case "async_q":
                 from tfdist.async_q.config import AsyncQConfig as found
             case "unreal":
@@ -64,6 +66,8 @@ class Trainer:
                 from tfdist.ppo.trainer import PPO as found
             case "a3c":
                 from tfdist.a3c.trainer import A3C as found
+            case "impala":
+                from tfdist.impala.trainer import IMPALA as found
             case "async_q":
                 from tfdist.async_q.trainer import AsyncQ as found
             case "unreal":
@@ -119,6 +123,7 @@ _BUILT_IN = (
     Trainer("source_game", "Transfer that agent to StarCraft II, or to a stand-in for it."),
     Trainer("ppo", "Train PPO on any Gymnasium environment."),
     Trainer("a3c", "Train A3C on any Gymnasium environment."),
+    Trainer("impala", "Train IMPALA on any Gymnasium environment, with actors that never wait for each other."),
     Trainer(
         "async_q",
         "Train or play asynchronous Q-learning: one-step Q, Sarsa, n-step Q or PQN.",

@@ -10,6 +10,7 @@ short enough. That bounds a queue's lag, and holds a replay's ratio of updates t
 """
 
 import abc
+import collections
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
@@ -17,6 +18,7 @@ from concurrent.futures import Future
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import gymnasium
+import numpy as np
 
 from tfdist.cluster.worker import Worker
 from tfdist.envs.wrappers import normalisation
@@ -39,6 +41,25 @@ class Buffer(Protocol):
     """Where the learner files the actors' messages. Those of one actor come in order."""
 
     def add(self, message: dict[str, Any], /) -> None: ...
+
+
+class Queue:
+    """A buffer that gives out each row of its messages once, oldest first. `len` says how many rows it has."""
+
+    def __init__(self) -> None:
+        self._rows: collections.deque[dict[str, np.ndarray]] = collections.deque()
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def add(self, message: Mapping[str, np.ndarray]) -> None:
+        """Takes arrays that all have the same number of rows."""
+        self._rows.extend(dict(zip(message, row, strict=True)) for row in zip(*message.values(), strict=True))
+
+    def take(self, count: int) -> dict[str, np.ndarray]:
+        """Removes that many rows, and returns them as one batch."""
+        rows = [self._rows.popleft() for _ in range(count)]
+        return {name: np.array([row[name] for row in rows]) for name in rows[0]}
 
 
 class Pace(NamedTuple):
