@@ -171,6 +171,16 @@ def test_the_gpu_checks_pass_on_the_cpu(benchmarks):
     assert [check()["ok"] for check in (case.same, case.evaluate, case.export)] == [True] * 3
 
 
+def test_impalas_targets_are_trained_and_timed(benchmarks):
+    benchmarks.cut_training()
+    benchmarks.skip_timing()
+    for argv in benchmarks.impala_targets.LEARNING.values():
+        parse(argv)
+    benchmarks.main("impala_targets", "lag", "sleeping", "--seeds=1")
+    results = benchmarks.results("impala")
+    assert results["lag"]["runs"][0]["steps"] == 320 and results["sleeping"]["times"] == 1
+
+
 def test_small_tasks_are_trained_and_played(benchmarks):
     benchmarks.cut_training()
     for argv, _ in benchmarks.learning.CASES.values():

@@ -70,6 +70,7 @@ TRAINERS = {
     "source_game": ["--num_for_update=2", "--parallel=1", "--epochs=1"],
     "ppo": ["--noeval_clip", "--eval_episodes=1"],
     "a3c": [],
+    "impala": [],
     "async_q": ["--num_actors=2"],
     "unreal": ["--parallel_size=1", "--experience_history_size=30", "--max_time_step=20", "--max_seconds=60"],
     "dl2": ["--val_dataset=1", "--replay_memory_size=64", "--mini_batch_size=16"],

@@ -30,6 +30,7 @@ _PUBLIC = {
     "tfdist.cluster.groups": ["Group"],
     "tfdist.cluster.worker": ["Worker", "WorkerContext"],
     "tfdist.errors": ["TfdistError", "UserError"],
+    "tfdist.impala.trainer": ["IMPALA"],
     "tfdist.python_api": ["learn"],
     "tfdist.nn.optimizers": ["SGD", "Adagrad", "Adam", "Momentum", "RMSProp"],
     "tfdist.nn.layers": ["Dense"],

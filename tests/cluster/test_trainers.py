@@ -16,6 +16,7 @@ TRAINERS = {
     "source_game": ["--preset=stand_in", "--num_for_update=4", "--parallel=2", "--max_iters=100000"],
     "ppo": ["--preset=cartpole", "--total_steps=100000000", "--learners=all"],
     "a3c": ["--preset=cartpole", "--total_steps=100000000"],
+    "impala": ["--preset=cartpole", "--total_steps=100000000"],
     "async_q": ["--env_name=CartPole-v1"],
     "unreal": ["--parallel_size=2", "--experience_history_size=50", "--exchange_period=2"],
     "dl2": ["--preset=small", "--training_mode=SL+RL", "--num_agents=2", "--val_dataset=0", "--tot_num_steps=1000000"],

@@ -42,6 +42,30 @@ def generalised_advantages(r_t: Any, v_t: Any, v_tp1: Any, gamma: float, gae_lam
     return discounted_returns(errors, ops.where(ends, 0.0, gamma * gae_lambda), 0 * errors[-1])
 
 
+def truncated_ratios(log_ratios: tf.Tensor) -> tf.Tensor:
+    """min(1, pi / mu), from ln(pi / mu), as a constant. Here pi is the learner's policy, and mu the one that acted."""
+    return tf.stop_gradient(tf.exp(tf.minimum(log_ratios, 0.0)))
+
+
+def vtrace(
+    r_t: tf.Tensor, v_t: tf.Tensor, v_tp1: tf.Tensor, log_ratios_t: tf.Tensor, gamma: float, decay: float, ends: Any
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """V-trace (Espeholt et al. 2018, arXiv 1802.01561), with both of its ratios cut at 1.
+
+    The arguments are those of `generalised_advantages`, with `decay` for lambda, and those of `truncated_ratios`.
+
+    Returns:
+        The values' targets v_t + rho_t A_t, and the advantages A_t = r_t + gamma v_(t+1) - v_t + gamma lambda
+        rho_(t+1) A_(t+1). On policy these are the generalised advantages, and with a lambda of 1 the targets are the
+        n-step returns.
+    """
+    require_rank(2, r_t=r_t, v_t=v_t, v_tp1=v_tp1, log_ratios_t=log_ratios_t, ends=ends)
+    rho_t, errors = truncated_ratios(log_ratios_t), r_t + gamma * v_tp1 - v_t
+    rho_tp1 = tf.pad(rho_t[1:], [(0, 1), (0, 0)])
+    advantages = discounted_returns(errors, tf.where(ends, 0.0, gamma * decay * rho_tp1), 0 * errors[-1])
+    return v_t + rho_t * advantages, advantages
+
+
 def standardise(advantages: Any) -> Any:
     """An array, moved to mean 0 and std 1."""
     return (advantages - advantages.mean()) / (advantages.std() + 1e-10)

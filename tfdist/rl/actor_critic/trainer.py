@@ -107,10 +107,13 @@ class ActorCriticWorker(Worker[C]):
         self.envs.resize(envs)
         trajectory = self._collector.collect(steps, np.arange(envs))
         samples = self._samples(trajectory)
-        # Once no predictor holds the weights, an update can change them in place.
+        self.refresh_policy()
+        return samples, trajectory.episodes
+
+    def refresh_policy(self) -> None:
+        """Has the predictors let go of the weights. An update can then change them in place."""
         self._predictor.refresh()
         self._heads.refresh()
-        return samples, trajectory.episodes
 
     def new_learner(self, **minibatches: Any) -> Learner:
         """A learner of `objective`. The keywords are those of `Learner` for minibatches."""
@@ -124,8 +127,12 @@ class ActorCriticWorker(Worker[C]):
         return self.system.loss(*self.predict(params, batch, effects))
 
     def predict(self, params: Params, batch: Params, effects: SideEffects) -> tuple[Params, Prediction]:
-        """The arguments of the system's loss. Returns and values are divided by the returns' running deviation."""
+        """Runs the network, and gives the arguments of the system's loss."""
         heads, values, _ = self.network(params, batch, self.sequence_length, effects)
+        return self.prediction(params, batch, heads, values)
+
+    def prediction(self, params: Params, batch: Params, heads: Any, values: Any) -> tuple[Params, Prediction]:
+        """The same from the network's outputs. Returns and values are divided by the returns' running deviation."""
         batch, (heads, values) = gaps.closed(batch, (heads, values))
         _, std = moments.mean_and_std(params, moments.RETURNS)
         log_probs, entropies = self.distribution.log_prob(heads, batch["actions"]), self.distribution.entropy(heads)
