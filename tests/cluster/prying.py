@@ -3,11 +3,17 @@
 Its arguments are the port of a server on the machine's loopback, and how its tasks are to start: fork, spawn or open.
 """
 
+# ruff: noqa: E402
+
 import contextlib
 import os
 import socket
 import sys
 from pathlib import Path
+
+from tfdist.tensorflow_internals import import_without_keras
+
+import_without_keras()  # A spawned task starts sooner.
 
 import tensorflow as tf
 

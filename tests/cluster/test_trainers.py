@@ -2,6 +2,7 @@
 
 import re
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -61,10 +62,17 @@ def newest(run_dir):
     return max((int(path.stem.rpartition("-")[2]) for path in run_dir.glob("*-[0-9]*.index")), default=0)
 
 
+def torso(space):
+    """This module imports Keras before the tasks are forked, so none of them has to."""
+    return keras.Sequential(
+        [keras.Input(space.shape), keras.layers.BatchNormalization(), keras.layers.Dense(16, "tanh")]
+    )
+
+
 @pytest.mark.slow
 def test_a_keras_torso_on_two_ps_tasks_survives_a_kill_and_exports(tmp_path):
     run_dir = tmp_path / "run"
-    flags = ["--preset=cartpole", "--network=tests.ppo.toys:normalised_torso", "--num_ps=2", "--num_workers=2"]
+    flags = ["--preset=cartpole", f"--network={__name__}:torso", "--num_ps=2", "--num_workers=2"]
     with Process.tfdist("ppo", *flags, f"--run_dir={run_dir}", log=tmp_path / "log") as process:
         wait_until(lambda: metrics(run_dir), explain=lambda: process.output)
         child_named(process, "worker0").kill()
