@@ -38,7 +38,11 @@ class Counted(Relay):
 
 
 class StepsTaken(Hook):
+    def after_create_session(self, session):
+        session.envs.set_attr("prize", 0.0)
+
     def after_run(self, session, report):
+        assert set(session.envs.get_attr("prize")) == {0}
         self.counted, self.taken = session.step, sum(game.steps_taken for game in Counted.games)
 
 
@@ -54,8 +58,10 @@ TRAINERS = {
 def test_a_game_is_trained_on_and_evaluated(trainer, tmp_path, monkeypatch):
     monkeypatch.setattr(Counted, "games", [])
     hook, flags = StepsTaken(), {"env_kwargs": {"masks": "info"}, "run_dir": tmp_path, **HERE, **TRAINERS[trainer]}
-    model = learn(trainer, Counted, hooks=[hook], **flags)
+    model = learn(trainer, Counted, hooks=[hook], log_info=["clock"], **flags)
     assert hook.counted == hook.taken >= 200
+    last = [line for line in metrics(tmp_path) if "episode/clock" in line][-1]
+    assert last["episode/return"] == 0 and last["episode/clock"] == pytest.approx(last["episode/length"])
     assert model.act(np.zeros(2, np.float32), action_mask=[0, 0, 1])[0] == 2
     result = tfdist("evaluate", tmp_path, "--episodes=4", "--json", f"--video={tmp_path / 'game.mp4'}").json()
     assert 4 < result["episodes"] <= 12 and result["mean_length"] <= 5 and (tmp_path / "game.mp4").exists()

@@ -4,11 +4,9 @@ from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 
 from tfdist.envs.factory import closing_on_error, find_spec, is_atari, is_doom, make_env
 from tfdist.envs.games import doom, lab
-from tfdist.envs.hosting import HostedEnv
 from tfdist.envs.preprocessing import parts, steps
 from tfdist.envs.preprocessing.steps import Preprocessing
 from tfdist.envs.preprocessing.wrapper import preprocess
@@ -67,24 +65,16 @@ def rgb_frames(part: parts.Part) -> Preprocessing:
     return Preprocessing([part], [steps.NewestRgb(part.image.channels), steps.Resize(*FRAME_SHAPE[:2], "opencv")])
 
 
-def make_hosted_environment(settings: AgentSettings) -> gymnasium.Env:
-    """`make_environment` for workers that are threads. An Atari game holds the GIL, so it runs in a child process.
+def for_worker_threads(settings: AgentSettings) -> AgentSettings:
+    """The settings for workers that are threads. An Atari game holds the GIL, so each gets a process of its own.
 
     A program's own wrappers may not exist in another process, so a game that has any stays in this one.
     """
     name = env_id(settings)
-    is_plain_game = settings.env_type != "lab" and is_atari(name) and settings.vectorization_mode == "sync"
-    if not is_plain_game or settings.env_wrappers or find_spec(name).additional_wrappers:
-        return make_environment(settings)
-    agents = AgentSettings.from_dict(settings.as_dict())  # A trainer's may hold a schedule, which cannot be pickled.
-    return HostedEnv(name, f"{__name__}:_make_in_child", agents, find_spec(name))
-
-
-def _make_in_child(settings: AgentSettings, spec: EnvSpec) -> gymnasium.Env:
-    import ale_py  # noqa: F401 (it registers its ids first, so that the parent's spec replaces its own)
-
-    gymnasium.registry[spec.id] = spec
-    return make_environment(settings.replace(env_name=spec.id))
+    if settings.env_threads or settings.vectorization_mode != "sync" or settings.env_type == "lab":
+        return settings
+    is_plain_game = is_atari(name) and not (settings.env_wrappers or find_spec(name).additional_wrappers)
+    return settings.replace(vectorization_mode="async") if is_plain_game else settings
 
 
 def _open(settings: AgentSettings, name: str) -> gymnasium.Env:

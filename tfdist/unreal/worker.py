@@ -16,7 +16,7 @@ from tfdist.rl.learner import Gradients, Learner
 from tfdist.rl.trajectory import Trajectory
 from tfdist.rl.worker_envs import make_worker_envs
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.environment import OBSERVATION, make_environment, make_hosted_environment
+from tfdist.unreal.environment import OBSERVATION, for_worker_threads, make_environment
 from tfdist.unreal.experience import AuxiliaryReplay, Rollout, UnrealBatch
 from tfdist.unreal.losses import UnrealLoss
 from tfdist.unreal.network import STATE_SIZE, UNITS, UnrealPolicy, make_network
@@ -64,9 +64,9 @@ class UnrealWorker(Worker[UnrealConfig]):
         self._first_rows_steps = 0
         self._scheduled: dict[str, float] = {}  # The values of the user's schedules, which replace the built-in ones.
 
-        make = make_hosted_environment if config.num_workers == 0 and context.count > 1 else make_environment
+        settings = for_worker_threads(config) if config.num_workers == 0 and context.count > 1 else config
         seeds = [int(rng.integers(2**31)) for rng in self._rngs]
-        envs = make_worker_envs(config, functools.partial(make, config), share, seeds.__getitem__)
+        envs = make_worker_envs(settings, functools.partial(make_environment, settings), share, seeds.__getitem__)
         self._envs = context.closing(envs)
         self._rngs += context.rng.spawn(len(envs) - share)  # A simulator that fixes its rows may have more.
         self._turns, self._round_size = collections.deque(range(share)), min(len(envs), config.exchange_period)
