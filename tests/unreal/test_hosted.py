@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 
 import gymnasium
 import numpy as np
@@ -14,10 +15,16 @@ from tfdist.envs import hosting
 from tfdist.envs.factory import find_spec
 from tfdist.errors import UserError
 from tfdist.rl.environments import TrackedEnv
+from tfdist.rl.worker_envs import make_worker_envs
 from tfdist.unreal.config import UnrealConfig
-from tfdist.unreal.environment import make_environment, make_hosted_environment
+from tfdist.unreal.environment import for_worker_threads, make_environment
 
 BREAKOUT = UnrealConfig(env_type="gym", env_name="Breakout-v0")
+
+
+def hosted(config):
+    config = for_worker_threads(config)
+    return make_worker_envs(config, functools.partial(make_environment, config), 1, lambda _: 3)
 
 
 def games():
@@ -33,9 +40,10 @@ def test_a_programs_own_atari_id_plays_the_same_in_a_child(monkeypatch):
     spec = dataclasses.replace(find_spec("Breakout-v0"), id="ShortBreakout-v0", max_episode_steps=100)
     monkeypatch.setitem(gymnasium.registry, spec.id, spec)
     config = BREAKOUT.replace(env_name=spec.id, num_actions=6)
-    here, there = TrackedEnv(make_environment(config), 3), TrackedEnv(make_hosted_environment(config), 3)
-    scores = []
-    with contextlib.closing(there):
+    here, scores = TrackedEnv(make_environment(config), 3), []
+    with contextlib.closing(hosted(config)) as envs:
+        there = envs[0]
+        assert len(games()) == 1 and envs.get_attr("env_name") == [spec.id]
         assert there.env.action_space.n == 6
         for actions in np.random.default_rng(0).integers(6, size=(4, 25)).tolist():
             for action in actions:
@@ -62,12 +70,12 @@ def test_only_plain_atari_games_are_hosted(monkeypatch):
         gym_config("Beacon"),
         BREAKOUT.replace(env_name=wrapped.id),
     ]
-    assert not any(isinstance(make_hosted_environment(other), hosting.HostedEnv) for other in others)
+    assert all(for_worker_threads(other) == other for other in others)
 
 
 def test_a_mistake_in_the_child_reaches_the_user():
     with pytest.raises(UserError, match="5 actions"):
-        make_hosted_environment(BREAKOUT.replace(num_actions=5))
+        hosted(BREAKOUT.replace(num_actions=5))
     assert not games()
 
 
