@@ -71,6 +71,8 @@ TRAINERS = {
     "ppo": ["--noeval_clip", "--eval_episodes=1"],
     "a3c": [],
     "impala": [],
+    "dqn": [],
+    "sac": [],
     "async_q": ["--num_actors=2"],
     "unreal": ["--parallel_size=1", "--experience_history_size=30", "--max_time_step=20", "--max_seconds=60"],
     "dl2": ["--val_dataset=1", "--replay_memory_size=64", "--mini_batch_size=16"],

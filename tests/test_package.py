@@ -12,7 +12,7 @@ import sys
 from tests.helpers import ROOT
 from tfdist import jit
 
-SYSTEMS = {"async_q", "unreal", "ppo", "a3c", "impala", "thought_sc2", "dl2", "scheduler"}
+SYSTEMS = {"async_q", "unreal", "ppo", "a3c", "impala", "dqn", "sac", "thought_sc2", "dl2", "scheduler"}
 LAYERS = [
     {"console", "errors", "jit", "version"},
     {"limits", "plotting", "process", "tensorflow_internals", "json_values"},

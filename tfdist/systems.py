@@ -46,6 +46,10 @@ class Trainer:
                 from tfdist.a3c.config import A3CConfig as found
             case "impala":
                 from tfdist.impala.config import ImpalaConfig as found
+            case "dqn":
+                from tfdist.dqn.config import DQNConfig as found
+            case "sac":
+                from tfdist.sac.config import SACConfig as found
             case "async_q":
                 from tfdist.async_q.config import AsyncQConfig as found
             case "unreal":
@@ -68,6 +72,10 @@ class Trainer:
                 from tfdist.a3c.trainer import A3C as found
             case "impala":
                 from tfdist.impala.trainer import IMPALA as found
+            case "dqn":
+                from tfdist.dqn.trainer import DQN as found
+            case "sac":
+                from tfdist.sac.trainer import SAC as found
             case "async_q":
                 from tfdist.async_q.trainer import AsyncQ as found
             case "unreal":
@@ -124,6 +132,8 @@ _BUILT_IN = (
     Trainer("ppo", "Train PPO on any Gymnasium environment."),
     Trainer("a3c", "Train A3C on any Gymnasium environment."),
     Trainer("impala", "Train IMPALA on any Gymnasium environment, with actors that never wait for each other."),
+    Trainer("dqn", "Train DQN from a replay, on any Gymnasium environment with one discrete action."),
+    Trainer("sac", "Train SAC from a replay, on any Gymnasium environment with bounded continuous actions."),
     Trainer(
         "async_q",
         "Train or play asynchronous Q-learning: one-step Q, Sarsa, n-step Q or PQN.",

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tests.legacy import legacy
 from tfdist import checkpoint
-from tfdist.async_q import losses
+from tfdist.async_q import losses, worker
 from tfdist.async_q.config import AsyncQConfig
 from tfdist.async_q.network import BACKGROUND, as_target, make_network
 from tfdist.async_q.worker import QLearner
@@ -199,7 +199,7 @@ def test_the_activations_of_acting_cannot_be_used_for_other_observations():
 def test_editing_the_loss_changes_what_trains_on_a_cpu(monkeypatch):
     case = random_case(frame_shape=(20, 20))
     _, plain = loss_and_gradients(*case)
-    monkeypatch.setattr(losses, "q_loss", lambda *arguments, loss=losses.q_loss: -loss(*arguments))
+    monkeypatch.setattr(worker, "q_loss", lambda *arguments, loss=worker.q_loss: -loss(*arguments))
     compiled.cache_clear()
     _, negated = loss_and_gradients(*case)
     compiled.cache_clear()

@@ -6,7 +6,7 @@ import pytest
 
 from tfdist.rl.collector import Collector, Decision
 from tfdist.rl.environments import EnvList
-from tfdist.rl.replay import Replay, n_step_transitions
+from tfdist.rl.replay import Replay
 
 
 class Counter(gymnasium.Env):
@@ -33,6 +33,16 @@ def collector(*envs):
     return Collector(EnvList(envs, [0] * len(envs)), lambda seen: Decision(seen.observations[:, 0].astype(int) % 2))
 
 
+def every_transition(replay):
+    return np.unique(table(replay.sample(500, np.random.default_rng(0))), axis=0).tolist()
+
+
+def transitions(trajectory, n_step, discount):
+    replay = Replay(99, n_step, discount)
+    replay.add(trajectory)
+    return every_transition(replay)
+
+
 def table(transitions, names=("observations", "actions", "rewards", "discounts", "next_observations")):
     return np.column_stack([transitions[name] for name in names]).tolist()
 
@@ -46,7 +56,7 @@ def table(transitions, names=("observations", "actions", "rewards", "discounts",
     ],
 )
 def test_a_transition_stops_at_a_termination_a_time_limit_and_the_trajectorys_end(n_step, from_1, from_4, from_7):
-    assert table(n_step_transitions(collector(Counter()).collect(7), n_step, discount=0.5)) == [
+    assert transitions(collector(Counter()).collect(7), n_step, discount=0.5) == [
         [1, 1, *from_1],
         [2, 0, 3, 0, 0],
         [4, 0, *from_4],
@@ -59,7 +69,7 @@ def test_a_transition_stops_at_a_termination_a_time_limit_and_the_trajectorys_en
 
 def test_rows_do_not_mix_and_a_row_that_has_stopped_gives_no_more_and_no_nan():
     trajectory = collector(Counter(1, last=np.nan), Counter(3), Counter(10)).collect(3, until_end=True)
-    assert sorted(table(n_step_transitions(trajectory, 2, discount=1))) == [
+    assert transitions(trajectory, 2, discount=1) == [
         [2, 0, 3, 0, 0],
         [4, 0, 5 + 6, 1, 6],
         [5, 1, 6, 1, 6],

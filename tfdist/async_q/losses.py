@@ -1,4 +1,4 @@
-"""The targets and the loss of all four algorithms, as pure functions. Time is the first axis.
+"""The targets of all four algorithms, as one pure function. Time is the first axis.
 
 | Algorithm | q_t comes from | a_t | lambda |
 | One-step Q | The target network | The best action | 0 |
@@ -10,11 +10,9 @@ Double Q-learning (van Hasselt et al. 2016) lets the online network say which ac
 """
 
 import numpy as np
-import tensorflow as tf
 
 from tfdist.nn.ops import require_rank
-from tfdist.rl.distributions import pick
-from tfdist.rl.losses import discounted_returns, squared_error
+from tfdist.rl.losses import discounted_returns
 
 
 def lambda_targets(
@@ -37,9 +35,3 @@ def lambda_targets(
     v_t = np.take_along_axis(q_t, a_t[..., None], axis=2)[..., 0]
     lambda_t = np.where(ends_t, 0, q_lambda)
     return discounted_returns(r_t + discount_t * (1 - lambda_t) * v_t, discount_t * lambda_t, v_t[-1])
-
-
-def q_loss(q_tm1: tf.Tensor, a_tm1: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-    """The mean of (y - Q(state, action))^2."""
-    require_rank(2, q_tm1=q_tm1)
-    return tf.reduce_mean(squared_error(pick(q_tm1, a_tm1), targets))

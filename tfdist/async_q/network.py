@@ -85,7 +85,7 @@ class QNetwork(Network):
         else:
             features = chain(self._torso, params, states)
         outputs = chain(self._head, params, features)
-        return chain(self._value, params, features) + ops.centre(outputs) if self._value else outputs
+        return ops.dueling(chain(self._value, params, features), outputs) if self._value else outputs
 
     def _convolution(
         self, name: str, shape: tuple[int, ...], filters: int, size: int, stride: int

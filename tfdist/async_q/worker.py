@@ -24,6 +24,7 @@ from tfdist.rl import gaps
 from tfdist.rl.collector import Collector
 from tfdist.rl.distributions import epsilon_greedy, greedy, sample
 from tfdist.rl.learner import Learner, shuffled_batches
+from tfdist.rl.losses import q_loss
 from tfdist.rl.trajectory import Decision, PolicyInput, Trajectory
 from tfdist.rl.worker_envs import make_worker_envs
 
@@ -84,7 +85,7 @@ class QLearner:
 
         def loss(params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
             batch, q_tm1 = gaps.closed(batch, network(params, batch["observations"], effects))
-            error = losses.q_loss(q_tm1, batch["actions"], batch["targets"])
+            error = tf.reduce_mean(q_loss(q_tm1, batch["actions"], batch["targets"]))
             return error, {"loss": error + effects.penalty, "q": tf.reduce_mean(q_tm1)}
 
         self.acting_q = compiler.predictor(network, weights, keep=reuse)

@@ -85,9 +85,16 @@ def write_state_file(directory: Path, names: Sequence[str]) -> None:
 
 def write_text(path: Path, text: str) -> None:
     """Replaces a small file in one step."""
+    with replacing(path) as temporary:
+        temporary.write_text(text, encoding="utf-8")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a file to write, which then takes the place of `path` in one step."""
     temporary = path.with_name(f".{path.name}.new")
     try:
-        temporary.write_text(text, encoding="utf-8")
+        yield temporary
         _sync(temporary)
         temporary.replace(path)
     except OSError as error:

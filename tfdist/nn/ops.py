@@ -52,9 +52,10 @@ def rsqrt(x: Any) -> Any:
     return x**-0.5 if isinstance(x, np.ndarray) else tf.math.rsqrt(x)
 
 
-def centre(x: Any) -> Any:
-    """Subtracts the mean over the last axis."""
-    return x - (x.mean(-1, keepdims=True) if isinstance(x, np.ndarray) else tf.reduce_mean(x, -1, keepdims=True))
+def dueling(value: Any, advantages: Any) -> Any:
+    """Q = V + A - mean(A), with the actions on the last axis (Wang et al. 2016, arXiv 1511.06581)."""
+    mean = np.mean if isinstance(advantages, np.ndarray) else tf.reduce_mean
+    return value + (advantages - mean(advantages, -1, keepdims=True))
 
 
 def batch_moments(x: tf.Tensor, axes: list[int]) -> Moments:

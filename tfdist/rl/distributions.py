@@ -168,4 +168,31 @@ class Gaussian:
         return head[:, : self._size], head[:, self._size :]
 
 
+class SquashedGaussian(Gaussian):
+    """The tanh of independent normals, whose actions lie within their bounds. Each number must have both.
+
+    `log_prob` and `entropy` are those of the normals. The density of an action comes with it, from `draw`.
+    """
+
+    def choose(self, head: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
+        return np.tanh(super().choose(head, rng))
+
+    def draw(self, head: tf.Tensor, noise: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """The actions that standard normal `noise` gives, and their log densities. Gradients pass through both."""
+        mean, log_std = self._halves(head)
+        normal = mean + tf.exp(log_std) * noise
+        log_slope = 2 * (math.log(2) - normal - tf.nn.softplus(-2 * normal))  # ln(1 - tanh^2), even where tanh is 1.
+        return tf.tanh(normal), -tf.reduce_sum(0.5 * tf.square(noise) + log_std + _HALF_LOG_TAU + log_slope, axis=1)
+
+    def serve(self, head: tf.Tensor) -> dict[str, tf.Tensor]:
+        """The actions of the means in the environment's units, and the normals before the tanh."""
+        mean, log_std = self._halves(head)
+        actions = super().serve(tf.concat([tf.tanh(mean), log_std], axis=1))["actions"]
+        return {
+            "actions": actions,
+            "mean": tf.reshape(mean, self._shape),
+            "std": tf.reshape(tf.exp(log_std), self._shape),
+        }
+
+
 Distribution = Categorical | Gaussian

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tfdist.nn import ops
 from tfdist.nn.ops import require_rank
+from tfdist.rl.distributions import pick
 
 
 def discounted_returns(r_t: Any, discount_t: Any, bootstrap: Any) -> Any:
@@ -102,3 +103,35 @@ def clipped_surrogate(
     ratio = tf.exp(log_probs - old_log_probs)
     clipped = tf.clip_by_value(ratio, 1 - clip_range, 1 + clip_range)
     return -tf.minimum(advantages * ratio, advantages * clipped)
+
+
+def q_loss(q_tm1: tf.Tensor, a_tm1: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
+    """(target - Q(state, action))^2, from the values of all actions, [N, actions], and the other two of shape [N]."""
+    require_rank(2, q_tm1=q_tm1)
+    return squared_error(pick(q_tm1, a_tm1), targets)
+
+
+def double_q_targets(r_t: tf.Tensor, discount_t: tf.Tensor, q_t: tf.Tensor, selector_t: tf.Tensor) -> tf.Tensor:
+    """r + discount q_t(argmax selector_t) (van Hasselt et al. 2016, arXiv 1509.06461).
+
+    Both `q_t` and `selector_t` are [N, actions]. If they are the same values, this is the target of plain Q-learning.
+    """
+    require_rank(1, r_t=r_t, discount_t=discount_t)
+    require_rank(2, q_t=q_t, selector_t=selector_t)
+    return r_t + discount_t * pick(q_t, tf.argmax(selector_t, axis=1))
+
+
+def soft_values(q: tf.Tensor, log_probs: tf.Tensor, temperature: tf.Tensor | float) -> tf.Tensor:
+    """SAC's value of a state, min Q(a) - temperature ln pi(a), for one action drawn in it (arXiv 1812.05905).
+
+    The lowest of the critics' values, [critics, N], is taken because the policy seeks out their errors upwards.
+    """
+    require_rank(2, q=q)
+    require_rank(1, log_probs=log_probs)
+    return tf.reduce_min(q, axis=0) - temperature * log_probs
+
+
+def temperature_loss(log_temperature: tf.Tensor, log_probs: tf.Tensor, target_entropy: float) -> tf.Tensor:
+    """ln temperature (-ln pi(a) - target_entropy). It raises the temperature while the entropy is below the target."""
+    require_rank(1, log_probs=log_probs)
+    return log_temperature * tf.stop_gradient(-log_probs - target_entropy)

@@ -90,7 +90,7 @@ class UnrealNetwork(Network):
     def pixel_q(self, params: Params, h: Any) -> Any:
         """Pixel control's action values, [N, 20, 20, actions], from a dueling head."""
         maps = ops.reshape(self.pc_dense(params, h), [-1, *self.conv2.output_shape])
-        return self.pc_value(params, maps) + ops.centre(self.pc_advantage(params, maps))
+        return ops.dueling(self.pc_value(params, maps), self.pc_advantage(params, maps))
 
     def reward_logits(self, params: Params, features: Any) -> Any:
         """For a zero, a positive and a negative reward, [1, 3], from the features of three frames, oldest first."""

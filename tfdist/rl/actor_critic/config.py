@@ -1,15 +1,14 @@
 """The flags that the trainers of a policy and a state value share."""
 
 import dataclasses
-import math
 
-from tfdist.rl.agent.config import RETURNS, AgentConfig
+from tfdist.rl.agent.config import RETURNS, GymnasiumConfig
 from tfdist.rl.schedules import schedule_flag
 from tfdist.settings import flag, sticky
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ActorCriticConfig(AgentConfig):
+class ActorCriticConfig(GymnasiumConfig):
     """The memory, the two heads and their losses.
 
     Attributes:
@@ -23,6 +22,7 @@ class ActorCriticConfig(AgentConfig):
     normalize_returns: bool = flag(
         True, "Learn values in units of the returns' running deviation, whatever the rewards' scale.", sticky=True
     )
+    max_grad_norm: float = flag(0.5, "Longer gradients are scaled down to this length.", above=0)
     value_weight: float = flag(0.5, "Weight of the value loss.", minimum=0)
     entropy_weight_schedule: str = schedule_flag("the weight of the entropy bonus")
     gae_lambda: float = flag(0.95, "Lambda of generalised advantage estimation.", minimum=0, maximum=1)
@@ -32,8 +32,7 @@ class ActorCriticConfig(AgentConfig):
     @property
     def sample_bytes(self) -> int:
         """About the memory that one step of a rollout takes."""
-        pixels = math.prod(self.observation_shape) if self.images else 0
-        return pixels + 4 * self.num_numbers + 8 * self.lstm_size + 32
+        return self.observation_bytes + 8 * self.lstm_size + 32
 
     @property
     def moment_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -20,7 +20,7 @@ _FIXED_BY_WEIGHTS = (
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AgentConfig(EnvSettings, ScheduleSettings, TrainingConfig):
+class GymnasiumConfig(EnvSettings, ScheduleSettings, TrainingConfig):
     """The environment, the network and the update. The plain fields are read from the environment.
 
     Attributes:
@@ -67,7 +67,6 @@ class AgentConfig(EnvSettings, ScheduleSettings, TrainingConfig):
     total_steps: int = flag(1_000_000, "Environment steps in all, counting those before a resume.", minimum=0)
     learning_rate: float = flag(3e-4, "The optimiser's step size.", above=0)
     anneal: bool = flag(True, "Lower the learning rate linearly, to 0 at --total_steps.")
-    max_grad_norm: float = flag(0.5, "Longer gradients are scaled down to this length.", above=0)
     gamma: float = flag(0.99, "Discount.", minimum=0, maximum=1)
 
     observation_shape: tuple[int, ...] = ()
@@ -84,6 +83,11 @@ class AgentConfig(EnvSettings, ScheduleSettings, TrainingConfig):
     def num_numbers(self) -> int:
         """How many numbers the network takes that are not pixels."""
         return self.numbers_beside if self.images else math.prod(self.observation_shape)
+
+    @property
+    def observation_bytes(self) -> int:
+        """The memory that the network's inputs for one step take."""
+        return (math.prod(self.observation_shape) if self.images else 0) + 4 * self.num_numbers
 
     @property
     def moment_shapes(self) -> dict[str, tuple[int, ...]]:

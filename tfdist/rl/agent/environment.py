@@ -14,9 +14,9 @@ from tfdist.envs.preprocessing.wrapper import preprocess, with_preprocessing
 from tfdist.envs.structure import leaves
 from tfdist.envs.wrappers import masks
 from tfdist.errors import UserError
-from tfdist.rl.agent.config import AgentConfig
+from tfdist.rl.agent.config import GymnasiumConfig
 
-C = TypeVar("C", bound=AgentConfig)
+C = TypeVar("C", bound=GymnasiumConfig)
 
 # The network's inputs. Only a batch to learn from has MASKS.
 IMAGES, NUMBERS, MASKS = "images", "numbers", "masks"
@@ -24,7 +24,7 @@ _UNBOUNDED = 1e18  # Some environments write the largest float for "no bound".
 _ATARI_FRAMES = 4
 
 
-def make_environment(config: AgentConfig, render_mode: str | None = None) -> gymnasium.Env:
+def make_environment(config: GymnasiumConfig, render_mode: str | None = None) -> gymnasium.Env:
     """Observes square uint8 images [height, width, channels], an array of float32, or a pair of both."""
     name = config.env_name
     arguments = find_spec(name).kwargs | config.env_arguments()
@@ -60,7 +60,7 @@ def with_spaces(config: C, env: gymnasium.Env) -> C:
     )
 
 
-def input_types(config: AgentConfig) -> dict[str, np.dtype]:
+def input_types(config: GymnasiumConfig) -> dict[str, np.dtype]:
     """The type and shape of each of the network's inputs, for one step."""
     types = {}
     if config.images:
@@ -70,20 +70,26 @@ def input_types(config: AgentConfig) -> dict[str, np.dtype]:
     return types
 
 
-def for_network(env: gymnasium.Env, config: AgentConfig) -> gymnasium.Env:
+def observation_type(config: GymnasiumConfig) -> np.dtype:
+    """The type and shape of what `for_network` observes."""
+    types = input_types(config)
+    return np.dtype(list(types.items()), align=True) if config.numbers_beside else next(iter(types.values()))
+
+
+def for_network(env: gymnasium.Env, config: GymnasiumConfig) -> gymnasium.Env:
     """Declares a pair of images and numbers as one NumPy record, so that a batch of them is still one array."""
     if config.numbers_beside:
         env = gymnasium.Wrapper(env)
-        env.observation_space = gymnasium.Space((), np.dtype(list(input_types(config).items()), align=True))
+        env.observation_space = gymnasium.Space((), observation_type(config))
     return env
 
 
-def make_for_network(config: AgentConfig) -> gymnasium.Env:
+def make_for_network(config: GymnasiumConfig) -> gymnasium.Env:
     """One row of a batched environment."""
     return for_network(make_environment(config), config)
 
 
-def as_inputs(observations: Any, config: AgentConfig) -> dict[str, np.ndarray]:
+def as_inputs(observations: Any, config: GymnasiumConfig) -> dict[str, np.ndarray]:
     """A batch of observations as the network's inputs, by name."""
     observations = np.asarray(observations)
     if names := observations.dtype.names:
@@ -91,7 +97,7 @@ def as_inputs(observations: Any, config: AgentConfig) -> dict[str, np.ndarray]:
     return {IMAGES if config.images else NUMBERS: observations}
 
 
-def require_fit(config: AgentConfig, trained: AgentConfig) -> None:
+def require_fit(config: GymnasiumConfig, trained: GymnasiumConfig) -> None:
     """Raises `UserError` unless a network trained in one environment can act in the other."""
     ours, theirs = describe_spaces(config), describe_spaces(trained)
     if ours != theirs or config.action_bounds != trained.action_bounds:
@@ -101,7 +107,7 @@ def require_fit(config: AgentConfig, trained: AgentConfig) -> None:
         )
 
 
-def describe_spaces(config: AgentConfig) -> dict[str, str]:
+def describe_spaces(config: GymnasiumConfig) -> dict[str, str]:
     """The observations and the actions, in words."""
     ranges = ", ".join(
         f"{-np.inf if low is None else low:g} to {np.inf if high is None else high:g}"
@@ -115,7 +121,7 @@ def describe_spaces(config: AgentConfig) -> dict[str, str]:
     }
 
 
-def _choose_parts(env: gymnasium.Env, config: AgentConfig) -> list[parts.Part]:
+def _choose_parts(env: gymnasium.Env, config: GymnasiumConfig) -> list[parts.Part]:
     """Every array of numbers is read, except in ViZDoom, where only the screen is."""
     found, rule = dict(leaves(env.observation_space)), config.image_rule or "standard"
     if len(found) == 1 or is_doom(config.env_name):
@@ -133,7 +139,7 @@ def _choose_parts(env: gymnasium.Env, config: AgentConfig) -> list[parts.Part]:
     return [parts.Part.of(keys, space, layouts.get(keys)) for keys, space in usable.items()]
 
 
-def _make_atari(config: AgentConfig, arguments: dict[str, Any], render_mode: str | None) -> gymnasium.Env:
+def _make_atari(config: GymnasiumConfig, arguments: dict[str, Any], render_mode: str | None) -> gymnasium.Env:
     """Grey frames after a random start. Each is the brighter of an action's last two, since sprites flicker."""
     skip, size = arguments.get("frameskip", atari.FRAME_SKIP), (config.image_size, config.image_size)
     # A skip that the emulator draws at random cannot be taken over, so such an id has no two frames to pool.

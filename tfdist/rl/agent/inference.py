@@ -16,7 +16,7 @@ from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
 from tfdist.rl import episodes, evaluation, torsos
 from tfdist.rl.agent import environment, moments
-from tfdist.rl.agent.config import AgentConfig
+from tfdist.rl.agent.config import GymnasiumConfig
 from tfdist.rl.agent.environment import IMAGES, NUMBERS
 from tfdist.rl.agent.network import STATES, AgentNetwork
 from tfdist.rl.distributions import restrict
@@ -36,7 +36,7 @@ class AgentModel(Model[Any]):
 
     network_class: ClassVar[type[AgentNetwork]]
 
-    def __init__(self, checkpoint: Checkpoint, config: AgentConfig) -> None:
+    def __init__(self, checkpoint: Checkpoint, config: GymnasiumConfig) -> None:
         super().__init__(checkpoint, config.continuing(checkpoint.settings))
         self._network = self.network_class(config)
         self._memory = self._network.inputs[STATES].shape[0] if STATES in self._network.inputs else 0
@@ -78,7 +78,7 @@ class AgentModel(Model[Any]):
         return _facts(self.checkpoint, self.config, self._network.size)
 
     @classmethod
-    def outline(cls, checkpoint: Checkpoint, config: AgentConfig) -> dict[str, Any]:
+    def outline(cls, checkpoint: Checkpoint, config: GymnasiumConfig) -> dict[str, Any]:
         if not config.network:
             return super().outline(checkpoint, config)
         return _facts(checkpoint, config, torsos.stored_size(checkpoint.arrays, _SCOPES))
@@ -90,7 +90,7 @@ class AgentModel(Model[Any]):
         config = self.config
         with closing_on_error(environment.make_environment(config, "rgb_array" if trial.record else None)) as env:
             config = environment.with_spaces(config, env)
-            environment.require_fit(config, AgentConfig.from_dict(self.checkpoint.settings))
+            environment.require_fit(config, GymnasiumConfig.from_dict(self.checkpoint.settings))
         network = self._network
         compiler = Compiler(network, config.kernels, np.random.default_rng([trial.seed, 2]))
         predictor = compiler.predictor(network.policy_step, lambda: self._weights)
@@ -148,7 +148,7 @@ class AgentModel(Model[Any]):
         return choose(head), [*stack, memory]
 
 
-def _facts(checkpoint: Checkpoint, config: AgentConfig, parameters: int) -> dict[str, Any]:
+def _facts(checkpoint: Checkpoint, config: GymnasiumConfig, parameters: int) -> dict[str, Any]:
     facts = {"env_name": config.env_name, **environment.describe_spaces(config)}
     facts |= {name: value for name in ("network", "lstm_size", "masked") if (value := getattr(config, name, None))}
     return facts | {"parameters": parameters} | episodes.progress(checkpoint.state)

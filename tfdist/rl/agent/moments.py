@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tfdist.nn.layout import Arrays
-from tfdist.rl.agent.config import OBSERVATIONS, RETURNS, AgentConfig
+from tfdist.rl.agent.config import OBSERVATIONS, RETURNS, GymnasiumConfig
 from tfdist.rl.agent.environment import NUMBERS
 from tfdist.rl.data_parallel import SampleMoments
 
@@ -15,7 +15,7 @@ _EPSILON = 1e-8
 _SMALLEST_VARIANCE = 1e-24
 
 
-def initial(config: AgentConfig) -> dict[str, np.ndarray]:
+def initial(config: GymnasiumConfig) -> dict[str, np.ndarray]:
     """Moments that change nothing, for whatever these settings normalise."""
     return {
         f"{name}/{moment}": np.full(shape, value, np.float32)

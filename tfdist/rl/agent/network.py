@@ -20,7 +20,7 @@ from tfdist.nn.network import Layer, Network, chain
 from tfdist.nn.torso import SideEffects, Torso
 from tfdist.rl import torsos
 from tfdist.rl.agent import moments
-from tfdist.rl.agent.config import AgentConfig
+from tfdist.rl.agent.config import GymnasiumConfig
 from tfdist.rl.agent.environment import IMAGES, NUMBERS, input_types
 from tfdist.rl.distributions import Distribution
 
@@ -44,7 +44,7 @@ class AgentNetwork(Network, abc.ABC):
 
     distribution: Distribution
 
-    def __init__(self, config: AgentConfig, *, memory: bool = False, layer_norm: bool = False) -> None:
+    def __init__(self, config: GymnasiumConfig, *, memory: bool = False, layer_norm: bool = False) -> None:
         """With `memory` the heads are to share an LSTM, so that vectors too pass through one trunk."""
         super().__init__()
         if min(config.action_shape, default=1) < 1 or math.prod(config.action_shape) != len(config.action_bounds):
@@ -82,6 +82,13 @@ class AgentNetwork(Network, abc.ABC):
             return self.torso(params, torsos.split(self._parts, seen.get(IMAGES), seen.get(NUMBERS)), effects=effects)
         features = [chain(self._trunks.get(name, []), params, x) for name, x in seen.items()]
         return features[0] if len(features) == 1 else ops.concat(features, axis=1)
+
+    def head(self, name: str, sizes: list[int], outputs: int, gain: float) -> list[Layer]:
+        """Adds a `tower` and a linear layer on it, whose first weights have that scale. Returns all the layers."""
+        return [
+            *self.tower(name, sizes),
+            self.add(Dense(f"{name}/head", sizes[-1], outputs, kernel=init.orthogonal(gain))),
+        ]
 
     def tower(self, name: str, sizes: list[int]) -> list[Layer]:
         """Adds hidden dense layers from `sizes[0]` numbers to `sizes[-1]`, and returns them."""

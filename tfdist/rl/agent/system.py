@@ -14,12 +14,12 @@ from tfdist.envs.user_code.imports import find_callable
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.rl.agent import environment, moments
-from tfdist.rl.agent.config import AgentConfig
+from tfdist.rl.agent.config import GymnasiumConfig
 from tfdist.rl.agent.network import AgentNetwork
 from tfdist.rl.system import GymnasiumSystem
 from tfdist.settings import Sources
 
-C = TypeVar("C", bound=AgentConfig)
+C = TypeVar("C", bound=GymnasiumConfig)
 
 # The groups: what gradients train, and the rest, which is the running moments and a torso's own state.
 WEIGHTS, MOMENTS = "weights", "moments"
@@ -59,7 +59,7 @@ class AgentSystem(GymnasiumSystem[C]):
     def derive(cls, config: C, checkpoint: Checkpoint | None, sources: Sources[C]) -> C:
         if checkpoint is None or not config.init_from:
             return config
-        trained = AgentConfig.from_dict(checkpoint.settings)
+        trained = GymnasiumConfig.from_dict(checkpoint.settings)
         return sources.fill(config, earlier_steps=trained.earlier_steps + checkpoint.step)
 
     @classmethod
@@ -72,7 +72,7 @@ class AgentSystem(GymnasiumSystem[C]):
             config = environment.with_spaces(config, env)
             log.info(describe_reading(env) + (" Only those that its mask allows are taken." if config.masked else ""))
         if checkpoint is not None:
-            trained = AgentConfig.from_dict(checkpoint.settings)
+            trained = GymnasiumConfig.from_dict(checkpoint.settings)
             environment.require_fit(config.continuing(checkpoint.settings), trained)
         return config
 

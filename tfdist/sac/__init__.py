@@ -1,0 +1,1 @@
+"""`tfdist sac`: soft actor-critic, for any Gymnasium environment with bounded continuous actions."""
