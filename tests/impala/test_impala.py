@@ -22,7 +22,10 @@ def new_worker(env_name, **flags):
 
 
 def collect(worker):
-    message = worker.act(step=0, updates=0, statistics={}, scheduled={})["message"]
+    config = worker.config
+    message = worker.act(config.envs_per_worker, config.rollout_steps, step=0, updates=0, statistics={}, scheduled={})[
+        "message"
+    ]
     return {name: x.reshape(-1, *x.shape[2:]) for name, x in message.items()}
 
 

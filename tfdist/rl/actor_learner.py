@@ -11,9 +11,8 @@ short enough. That bounds a queue's lag, and holds a replay's ratio of updates t
 
 import abc
 import collections
-import dataclasses
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
@@ -124,20 +123,26 @@ class ActorLearnerWorker(Worker[C], abc.ABC):
         config, context = self.config, self.context
         count = config.envs_per_worker if context.index or config.learner_plays(context.count) else 1
         self.envs = context.closing(make_worker_envs(config, make, count, lambda _: int(context.rng.integers(2**31))))
-        self._new_collector = lambda: Collector(self.envs, policy, state_size)
-        self._collector = self._new_collector()
+        self._collector = Collector(self.envs, policy, state_size)
 
     def act(
-        self, step: int, updates: int, statistics: normalisation.Statistics, scheduled: dict[str, float]
+        self,
+        envs: int,
+        steps: int,
+        step: int,
+        updates: int,
+        statistics: normalisation.Statistics,
+        scheduled: dict[str, float],
     ) -> dict[str, Any]:
         """An actor's unit of work."""
         self.step, self.updates = step, updates
         self.follow_schedules(scheduled)
-        if len(self.envs) != self.envs.rows_for(self.config.envs_per_worker):
-            self.envs.resize(self.config.envs_per_worker)
-            self._collector = self._new_collector()
+        rows = self.envs.rows_for(envs)
+        if self.envs.in_lockstep and rows != len(self.envs):  # All episodes start afresh, and so must the memory.
+            self._collector.forget()
+        self.envs.resize(rows)
         self.envs.begin_unit(statistics)
-        trajectory = self._collector.collect(self.config.rollout_steps)
+        trajectory = self._collector.collect(steps, range(rows))
         return {
             "message": self.message(trajectory),
             "steps": int(trajectory.valid.sum()),
@@ -149,10 +154,10 @@ class ActorLearnerWorker(Worker[C], abc.ABC):
     def learn(
         self, step: int, updates: int, count: int, learning_rate: float, scheduled: dict[str, float]
     ) -> dict[str, Any]:
-        """The learner's unit of work."""
+        """The learner's unit of work. It returns scalars by tag."""
         self.step, self.updates = step, updates
         self.follow_schedules(scheduled)
-        return {"count": count, "scalars": {**self.update(count, learning_rate), "train/learning_rate": learning_rate}}
+        return {**self.update(count, learning_rate), "train/learning_rate": learning_rate}
 
     def claim_to_learn(self) -> tuple[bool, float, int]:
         """The worker with the highest claim learns: one with a GPU, else the one that did last, else the first."""
@@ -168,119 +173,128 @@ class ActorLearnerWorker(Worker[C], abc.ABC):
             kept.update(appointed=now, buffer=kept["buffer"] if "buffer" in kept else self.new_buffer())
 
 
-@dataclasses.dataclass
-class _Flow:
-    """What one coordinator knows of the work in progress.
+class Pacer:
+    """Hands out one coordinator's units of work to the actors and the learner.
 
-    Attributes:
-        backlog: It includes the steps that the learner is paying for now.
-        unit_steps: The steps of the last trajectory, which those in progress are expected to take too.
-        busy: The worker of each unit in flight.
-        acting: How many of those units are an actor's.
+    Args:
+        session: The run, whose system is a `GymnasiumSystem`.
+        pace: How the learner keeps up.
+        policy_groups: The groups that an actor pulls, if the system has them. The learner trains all groups.
+        envs: How many environments an actor steps.
+        steps: How often it steps them for one trajectory.
+        learner_acts: Whether the learner acts when it has nothing to learn.
     """
 
-    backlog: float
-    unit_steps: int
-    busy: dict[Future[Any], int] = dataclasses.field(default_factory=dict)
-    acting: int = 0
+    def __init__(
+        self, session: Session, pace: Pace, policy_groups: Sequence[str], envs: int, steps: int, learner_acts: bool
+    ) -> None:
+        self._session, self._system, self._pace = session, session.system, pace
+        self._trains = [group.name for group in self._system.groups(session.config)]
+        self._reads = [name for name in self._trains if name in policy_groups]
+        self._envs, self._steps, self._learner_acts = envs, steps, learner_acts
+        self._busy: dict[Future[Any], tuple[int, int]] = {}  # The job of each unit in flight. See `_next_job`.
+        self._backlog: float | None = None  # It includes the steps that the learner is paying for now.
+        self._taken = 0  # The steps that have been delivered since the session last counted.
+        self._expected = envs * steps  # Of a trajectory in progress. A simulator with gaps may give fewer.
+        claims = session.wait(session.submit_each("claim_to_learn"))
+        _, self._learner = max(zip(claims, session.worker_indices, strict=True))
+        session.wait(session.submit_each("take_role", learner=self._learner, now=time.time()))
+        session.state.setdefault(UPDATES, 0)
+
+    def ask_learner(self, method: str, /, **arguments: Any) -> Any:
+        """Calls a method of the learner between its units, even while a signal is ending the run."""
+        self._session._stop.extend_grace(_ANSWER_SECONDS)
+        return self._session.wait([self._session.submit_to(self._learner, method, **arguments)])[0]
+
+    def step(self, least_steps: int = 1) -> Report:
+        """Keeps the workers busy until so many steps have been delivered."""
+        session, ended, scalars, self._taken = self._session, [], {}, 0
+        if self._backlog is None:  # The learner may hold more or less than the last coordinator knew of.
+            self._backlog = self.ask_learner("backlog")
+        while session.in_flight or self._next_job():
+            result = session.stream(self._submit)
+            _, updates = self._busy.pop(next(unit for unit in self._busy if unit.done() and unit.result() is result))
+            if updates:
+                self._backlog -= updates * self._pace.steps_per_update
+                session.state[UPDATES] += updates
+                scalars = result
+                continue
+            self._backlog += result["delivered"]
+            self._taken, self._expected = self._taken + result["steps"], max(result["steps"], 1)
+            self._system.take_in(session, result["findings"])
+            ended += result["episodes"]
+            # The last step goes on until all work is done, so that the last checkpoint has learnt from everything.
+            if self._taken >= least_steps and not (session.should_stop or self._is_spent()):
+                break
+        scalars |= episodes.record(session.state, ended)
+        extras = {**episodes.progress(session.state), UPDATES: session.state[UPDATES]}
+        return Report(self._taken, self._taken, scalars, extras)
+
+    def _is_spent(self, coming: int = 0) -> bool:
+        """Whether the budget is used, once so many more steps have come."""
+        last_step = self._system.last_step
+        return last_step is not None and self._session.step + self._taken + coming >= last_step
+
+    def _next_job(self) -> tuple[int, int] | None:
+        """An idle worker that has something to do, and how many updates it is to take. With 0 it is to act."""
+        if self._session.should_stop:
+            return None
+        pace, learner, jobs = self._pace, self._learner, dict(self._busy.values())
+        idle = [worker for worker in self._session.worker_indices if worker not in jobs]
+        owed = int((self._backlog or 0) / pace.steps_per_update)
+        if learner in idle and owed >= (1 if self._is_spent() else pace.least):
+            return learner, min(owed, pace.most)
+        acting = sum(updates == 0 for updates in jobs.values())
+        if owed >= max(pace.slack, pace.least) or self._is_spent(acting * self._expected):
+            return None
+        actors = [worker for worker in idle if worker != learner] or (idle if self._learner_acts else [])
+        return (actors[0], 0) if actors else None
+
+    def _submit(self) -> Future[Any] | None:
+        if (job := self._next_job()) is None:
+            return None
+        (worker, updates), session, system = job, self._session, self._system
+        step = session.step + self._taken
+        if updates:
+            step = max(step - int(self._backlog or 0), 0)  # The learner's schedules follow what it has learnt from.
+            method, rate = "learn", system.scheduled_rate(step, session.state)
+            arguments = {"trains": self._trains, "count": updates, "learning_rate": rate}
+        else:
+            method, arguments = "act", {"reads": self._reads, "send_to": self._learner}
+            arguments |= {"envs": self._envs, "steps": self._steps, "statistics": system.statistics}
+        arguments |= {"step": step, "updates": session.state[UPDATES], "scheduled": system.scheduled(step)}
+        unit = session.submit_to(worker, method, **arguments)
+        self._busy[unit] = job
+        return unit
 
 
 class ActorLearnerSystem(GymnasiumSystem[C]):
-    """The chief's side. A step ends when a trajectory has been delivered, and the global step counts its steps.
+    """A system whose steps a `Pacer` takes. The global step counts the steps that have been delivered.
 
     Attributes:
-        policy_groups: The groups that an actor pulls, if the system has them. The learner trains all groups.
+        policy_groups: As `Pacer` takes them.
     """
 
     policy_groups: ClassVar[tuple[str, ...]]
     state_types: ClassVar[dict[str, Any]] = {**GymnasiumSystem.state_types, UPDATES: int}
 
-    _learner: int | None = None
-    _flow: _Flow | None = None
+    _pacer: Pacer | None = None
 
     @abc.abstractmethod
     def pace(self) -> Pace:
         """How many updates the steps earn, and how far the learner may fall behind."""
 
-    def learner(self, session: Session) -> int:
-        """The index of the worker that learns. Each coordinator chooses it once."""
-        if self._learner is None:
-            claims = session.wait(session.submit_each("claim_to_learn"))
-            _, learner = max(zip(claims, session.worker_indices, strict=True))
-            session.wait(session.submit_each("take_role", learner=learner, now=time.time()))
-            self._learner = learner
-        return self._learner
+    def step(self, session: Session) -> Report:
+        return self._pacer_of(session).step()
 
     def ask_learner(self, session: Session, method: str, /, **arguments: Any) -> Any:
-        """Calls a method of the learner between its units. A hook may do so, even while a signal is ending the run."""
-        session._stop.extend_grace(_ANSWER_SECONDS)
-        return session.wait([session.submit_to(self.learner(session), method, **arguments)])[0]
+        """`Pacer.ask_learner`, for any method of a hook."""
+        return self._pacer_of(session).ask_learner(method, **arguments)
 
-    def step(self, session: Session) -> Report:
-        flow = self._flow = self._flow or self._take_over(session)
-        ended: list[Any] = []
-        steps, scalars = 0, {}
-        while session.in_flight or self._next_job(session, flow, session.step + steps):
-            result = session.stream(lambda: self._submit(session, flow, session.step + steps))  # noqa: B023 (called at once)
-            del flow.busy[next(unit for unit in flow.busy if unit.done() and unit.result() is result)]
-            if "scalars" in result:
-                flow.backlog -= result["count"] * self.pace().steps_per_update
-                session.state[UPDATES] = session.state.get(UPDATES, 0) + result["count"]
-                scalars = result["scalars"]
-                continue
-            flow.acting, flow.unit_steps = flow.acting - 1, max(result["steps"], 1)
-            flow.backlog += result["delivered"]
-            self.take_in(session, result["findings"])
-            steps, ended = steps + result["steps"], ended + result["episodes"]
-            # The last step goes on until all work is done, so that the last checkpoint has learnt from everything.
-            if not (session.should_stop or self._is_spent(session.step + steps)):
-                break
-        scalars |= episodes.record(session.state, ended)
-        return Report(steps, steps, scalars, {**episodes.progress(session.state), UPDATES: session.state[UPDATES]})
-
-    def _take_over(self, session: Session) -> _Flow:
-        """A coordinator starts from what the learner holds, which may be more or less than its predecessor knew of."""
-        config = self.config
-        self._group_names = [group.name for group in self.groups(config)]
-        self._learner_acts = config.learner_plays(session.workers)
-        session.note_choice("learner_acts", str(self._learner_acts))
-        session.state.setdefault(UPDATES, 0)
-        return _Flow(self.ask_learner(session, "backlog"), config.envs_per_worker * config.rollout_steps)
-
-    def _is_spent(self, step: int) -> bool:
-        return self.last_step is not None and step >= self.last_step
-
-    def _next_job(self, session: Session, flow: _Flow, step: int) -> tuple[int, int] | None:
-        """An idle worker that has something to do, and how many updates it is to take. With 0 it is to act."""
-        if session.should_stop:
-            return None
-        pace, learner = self.pace(), self.learner(session)
-        idle = [worker for worker in session.worker_indices if worker not in flow.busy.values()]
-        owed = int(flow.backlog / pace.steps_per_update)
-        if learner in idle and owed >= (1 if self._is_spent(step) else pace.least):
-            return learner, min(owed, pace.most)
-        if owed >= max(pace.slack, pace.least) or self._is_spent(step + flow.acting * flow.unit_steps):
-            return None
-        actors = [worker for worker in idle if worker != learner] or (idle if self._learner_acts else [])
-        return (actors[0], 0) if actors else None
-
-    def _submit(self, session: Session, flow: _Flow, step: int) -> Future[Any] | None:
-        if (job := self._next_job(session, flow, step)) is None:
-            return None
-        worker, count = job
-        if count:
-            step = max(step - max(int(flow.backlog), 0), 0)  # Schedules follow the steps that have been learnt from.
-        progress: dict[str, Any] = {"step": step, "updates": session.state[UPDATES], "scheduled": self.scheduled(step)}
-        if count:
-            rate = self.scheduled_rate(step, session.state)
-            unit = session.submit_to(
-                worker, "learn", trains=self._group_names, count=count, learning_rate=rate, **progress
-            )
-        else:
-            reads = [name for name in self._group_names if name in self.policy_groups]
-            unit = session.submit_to(
-                worker, "act", reads=reads, send_to=self.learner(session), statistics=self.statistics, **progress
-            )
-            flow.acting += 1
-        flow.busy[unit] = worker
-        return unit
+    def _pacer_of(self, session: Session) -> Pacer:
+        if self._pacer is None:
+            config, acts = self.config, self.config.learner_plays(session.workers)
+            session.note_choice("learner_acts", str(acts))
+            envs, steps = config.envs_per_worker, config.rollout_steps
+            self._pacer = Pacer(session, self.pace(), self.policy_groups, envs, steps, acts)
+        return self._pacer
