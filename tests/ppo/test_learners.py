@@ -40,7 +40,10 @@ def test_all_workers_together_make_the_update_of_one_on_the_same_minibatches(tmp
 def test_a_learner_that_overlaps_the_collecting_learns(tmp_path):
     flags = ["--num_envs=4", "--rollout_steps=64", "--total_steps=5120", "--learning_rate=0.003", "--epochs=4"]
     train(tmp_path, f"--env_name={toy('Aim')}", "--learners=overlap", *flags)
-    assert ["loss/clip" in line for line in metrics(tmp_path)] == [False] + [True] * 19
+    lines = metrics(tmp_path)
+    assert [line["step"] for line in lines] == list(range(256, 5121, 256))
+    assert all(1 <= line["step"] / 256 - line["updates"] <= 3 for line in lines[:-1])
+    assert lines[-1]["updates"] == 20 and "loss/clip" in lines[-1]
     assert tfdist("evaluate", tmp_path, "--json").json()["mean_return"] > -7  # The best constant answer has -10.
 
 

@@ -1,11 +1,12 @@
 """PPO (Schulman et al. 2017, arXiv 1707.06347).
 
-In an iteration every worker collects a rollout, and then all of them learn from it together, or one does.
+In an iteration every worker collects a rollout, and then all of them learn from it together, or one does. With
+`--learners=overlap` there are no iterations, but actors and a learner, whose queue holds one rollout.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,12 @@ from tfdist.ppo.config import PPOConfig, PPOModelConfig
 from tfdist.rl import data_parallel, episodes, gaps
 from tfdist.rl.actor_critic.network import ActorCritic
 from tfdist.rl.actor_critic.trainer import ActorCriticModel, ActorCriticSystem, ActorCriticWorker, Prediction
+from tfdist.rl.actor_learner import ActorLearnerWorker, Pace, Pacer, Queue
 from tfdist.rl.agent import moments
 from tfdist.rl.agent.system import WEIGHTS
 from tfdist.rl.learner import shuffled_batches
 from tfdist.rl.losses import clipped_surrogate, squared_error
+from tfdist.rl.trajectory import Trajectory
 from tfdist.training.session import Session
 from tfdist.training.system import Report
 
@@ -46,7 +49,6 @@ class PPOWorker(ActorCriticWorker[PPOConfig]):
         self._batch_size = min(config.batch_size, samples) // length * length
         # The weights that collected the rollout, for a torso whose old policy has to be computed again.
         self._old = tf.Variable(context.replicas[WEIGHTS].weights) if torso and not torso.is_repeatable else None
-        self._waiting: Callable[..., Any] | None = None  # With overlap, the update from the last rollout.
         steps = min(_MOST_STEPS_PER_CALL, math.ceil(config.epochs * samples / self._batch_size))
         limit = None if config.target_kl is None else (_APPROX_KL, _KL_MARGIN * config.target_kl)
         learner = self.new_learner(
@@ -94,24 +96,17 @@ class PPOWorker(ActorCriticWorker[PPOConfig]):
         """Collects this worker's share of the rollout, and learns if it is among the `learners`."""
         self.envs.begin_unit(statistics)
         self.follow_schedules(scheduled)
-        idle = 1 if learners == "overlap" else 0
-        shares = np.array_split(range(self.config.num_envs), peers.count - idle)
-        envs = [0] * idle + [self.envs.rows_for(len(share)) for share in shares]
+        envs = [self.envs.rows_for(len(share)) for share in np.array_split(range(self.config.num_envs), peers.count)]
         samples, ended = self.collect(envs[peers.rank], steps) if envs[peers.rank] else (self.example(0), [])
         taken = gaps.count(samples)
         old_weights = None if self._old is None else self.context.replicas[WEIGHTS].weights.read_value()
         update = functools.partial(self._update, old_weights, envs, steps, steps_before)
-        waiting, self._waiting = self._waiting, None
-        scalars = waiting(learning_rate) if waiting and learners == "overlap" else {}
-
+        scalars = {}
         if learners == "all" or peers.count == 1:
             scalars = update(peers, samples, learning_rate)
         elif parts := peers.gather(samples):
             samples = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(samples)}
-            if learners == "overlap":
-                self._waiting = functools.partial(update, Peers(), samples)
-            else:
-                scalars = update(Peers(), samples, learning_rate)
+            scalars = update(Peers(), samples, learning_rate)
         data_parallel.push_once(peers, self.context)
         return {"steps": taken, "episodes": ended, "scalars": scalars, "findings": self.envs.findings()}
 
@@ -144,6 +139,36 @@ class PPOWorker(ActorCriticWorker[PPOConfig]):
         return scalars | self.learner.run(samples, batches, rates, learners, [steps * n for n in envs])
 
 
+class OverlapWorker(PPOWorker, ActorLearnerWorker[Any]):
+    """For `--learners=overlap`. The queue has a row for each environment's steps, and a rollout is `num_envs` rows."""
+
+    _earlier_weights: tf.Tensor | None = None
+
+    def message(self, trajectory: Trajectory) -> dict[str, Any]:
+        samples, (steps, rows) = self._samples(trajectory), trajectory.valid.shape
+        self.refresh_policy()
+        if self.config.lstm_size:  # Each environment's steps lie together already.
+            return {name: x.reshape(rows, steps, *x.shape[1:]) for name, x in samples.items()}
+        return {name: x.reshape(steps, rows, *x.shape[1:]).swapaxes(0, 1) for name, x in samples.items()}
+
+    def delivered_steps(self, trajectory: Trajectory) -> int:
+        return trajectory.valid.size
+
+    def new_buffer(self) -> Queue:
+        return Queue()
+
+    def backlog(self) -> int:
+        return len(self.buffer) * self.config.rollout_steps
+
+    def update(self, updates: int, learning_rate: float) -> dict[str, Any]:
+        envs, steps = self.config.num_envs, self.config.rollout_steps
+        samples = {name: x.reshape(-1, *x.shape[2:]) for name, x in self.buffer.take(envs).items()}
+        weights = self.context.replicas[WEIGHTS].weights.read_value()
+        old_weights = weights if self._earlier_weights is None else self._earlier_weights
+        self._earlier_weights = weights  # The actors are collecting the next rollout with these.
+        return self._update(old_weights, [envs], steps, self.step, Peers(), samples, learning_rate)
+
+
 class PPOModel(ActorCriticModel):
     """A checkpoint of `tfdist ppo`."""
 
@@ -163,6 +188,11 @@ class PPO(ActorCriticSystem[PPOConfig]):
     def __init__(self, config: PPOConfig) -> None:
         super().__init__(config)
         self._learners: str | None = None
+        self._pacer: Pacer | None = None
+
+    @classmethod
+    def worker_for(cls, config: PPOConfig) -> type[ActorCriticWorker[Any]]:
+        return OverlapWorker if config.learners == "overlap" else cls.worker_class
 
     @classmethod
     def trained_group(cls, config: PPOConfig, weights: Arrays) -> Group:
@@ -185,6 +215,8 @@ class PPO(ActorCriticSystem[PPOConfig]):
             if (config.learners, possible) == ("all", "one"):
                 log.info("The torso normalises over its batch, so one worker takes every minibatch whole.")
             self._learners = data_parallel.choose(session, possible)
+        if self._learners == "overlap":
+            return self._overlapping_step(session)
         units = session.submit_each(
             "iterate",
             trains=self.group_names,
@@ -203,6 +235,14 @@ class PPO(ActorCriticSystem[PPOConfig]):
         scalars = results[0]["scalars"] | episodes.record(session.state, ended)
         taken = sum(result["steps"] for result in results)
         return Report(taken, taken, scalars, episodes.progress(session.state))
+
+    def _overlapping_step(self, session: Session) -> Report:
+        """The actors wait once a whole rollout is ready beside the one that is being learnt from."""
+        config, rollout = self.config, self.config.num_envs * self.config.rollout_steps
+        if self._pacer is None:
+            pace, envs = Pace(rollout, least=1, most=1, slack=2), math.ceil(config.num_envs / (session.workers - 1))
+            self._pacer = Pacer(session, pace, self.group_names, envs, config.rollout_steps, learner_acts=False)
+        return self._pacer.step(rollout)
 
 
 def sequence_batches(

@@ -87,6 +87,10 @@ class Collector:
         """Begins a new episode with an empty memory in each row, and returns the games that this ends."""
         return self._reset(self._resolve(rows))
 
+    def forget(self) -> None:
+        """Drops the memory of all rows, for a caller that is about to replace them."""
+        self._state = self._state[:0]
+
     def _reset(self, rows: np.ndarray) -> list[Episode]:
         if self._state_size:
             self._state[rows] = 0

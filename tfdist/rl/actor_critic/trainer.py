@@ -69,7 +69,12 @@ class ActorCriticSystem(AgentSystem[C]):
     def new_worker(cls, config: C, context: WorkerContext) -> "ActorCriticWorker[C]":
         # The loss is traced once, so it must find a variable for each setting that follows a schedule.
         variables = {name: tf.Variable(float(getattr(config, name))) for name in schedules.named_in(config)}
-        return cls.worker_class(config, context, cls(config.replace(**variables)))
+        return cls.worker_for(config)(config, context, cls(config.replace(**variables)))
+
+    @classmethod
+    def worker_for(cls, config: C) -> type["ActorCriticWorker[Any]"]:
+        """The `worker_class`, unless the settings need another."""
+        return cls.worker_class
 
 
 class ActorCriticWorker(Worker[C]):
@@ -102,8 +107,7 @@ class ActorCriticWorker(Worker[C]):
     def collect(self, envs: int, steps: int) -> tuple[dict[str, np.ndarray], list[Episode]]:
         """Steps that many environments with the current weights. Returns the samples, and the games that ended."""
         if self.envs.in_lockstep and envs != len(self.envs):  # All episodes start afresh, and so must the memory.
-            self.envs.resize(envs)
-            self._collector = Collector(self.envs, self._policy, 2 * self.config.lstm_size)
+            self._collector.forget()
         self.envs.resize(envs)
         trajectory = self._collector.collect(steps, np.arange(envs))
         samples = self._samples(trajectory)
