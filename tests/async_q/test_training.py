@@ -76,6 +76,7 @@ def test_the_report_has_the_originals_tags_and_line(tmp_path):
     episodes = [f"episode.{name}" for name in ("max reward", "min reward", "avg reward", "num of game")]
     assert set(written.Tags()["scalars"]) == {
         "step/sec",
+        *(f"time/{phase}" for phase in ("simulating", "acting", "learning", "waiting")),
         "episode/return",
         "episode/length",
         *(prefix + tag for tag in averages + episodes),

@@ -135,6 +135,7 @@ def test_a_preset_names_its_environment(preset):
         pytest.importorskip("minigrid", reason="the minigrid extra is not installed")
     name = find_spec(arguments.parse(PPOConfig, [f"--preset={preset}"], "ppo").settings.env_name).name.lower()
     others = {"atari": "pongnoframeskip", "mujoco": "hopper", "minigrid": "minigrid-doorkey-5x5"}
+    others["simple_spread"] = "parallel_env"  # PettingZoo's games are named by their factory.
     assert name == others.get(preset, preset.split("_")[0])
 
 
