@@ -32,7 +32,7 @@ MULTIPLY_ADDS_PER_UPDATE = (
 def profile(settings: dict[str, str], units: int) -> dict[str, Any]:
     """CPU microseconds for each step of one worker with one actor, without a cluster."""
     profiling.use_one_core()
-    from tfdist.rl.environments import TrackedEnv
+    from tfdist.rl.environments.base import TrackedEnv
     from tfdist.rl.learner import Learner
     from tfdist.unreal.network import UnrealPolicy
     from tfdist.unreal.trainer import Unreal

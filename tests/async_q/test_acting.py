@@ -17,7 +17,7 @@ from tfdist.async_q.worker import exploration_at, learning_rate_at
 from tfdist.errors import UserError
 from tfdist.rl.collector import Collector
 from tfdist.rl.distributions import epsilon_greedy
-from tfdist.rl.environments import EnvList
+from tfdist.rl.environments.base import EnvList
 from tfdist.rl.trajectory import Decision
 from tfdist.settings import Sources
 from tfdist.training import startup

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tfdist.rl.collector import Collector
-from tfdist.rl.environments import EnvList
+from tfdist.rl.environments.base import EnvList
 from tfdist.rl.trajectory import Decision
 
 

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from tfdist.rl.environments import TrackedEnv
+from tfdist.rl.environments.base import TrackedEnv
 from tfdist.settings import arguments
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment

@@ -8,7 +8,7 @@ import pytest
 
 from tfdist.envs.games.lab import LabEnv
 from tfdist.errors import UserError
-from tfdist.rl.environments import TrackedEnv
+from tfdist.rl.environments.base import TrackedEnv
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment
 

@@ -16,7 +16,7 @@ from tfdist.envs.wrappers import masks
 from tfdist.envs.wrappers.game_rules import GameRules, numbered_actions
 from tfdist.rl.collector import Collector
 from tfdist.rl.distributions import epsilon_greedy
-from tfdist.rl.environments import EnvList, TrackedEnv
+from tfdist.rl.environments.base import EnvList, TrackedEnv
 from tfdist.rl.trajectory import Decision
 from tfdist.unreal import losses
 from tfdist.unreal.experience import Segment

@@ -20,7 +20,7 @@ from tfdist.envs.wrappers import normalisation
 from tfdist.envs.wrappers.checks import Checked
 from tfdist.envs.wrappers.game_rules import SCORE, with_own_score
 from tfdist.rl.collector import Collector
-from tfdist.rl.environments import EnvList
+from tfdist.rl.environments.base import EnvList
 
 OWN = "tests.envs.own"
 OBSERVATIONS = "tfdist/wrappers/NormalizeObservation_0"

@@ -22,7 +22,7 @@ from tfdist.envs.settings import EnvSettings
 from tfdist.errors import UserError
 from tfdist.ppo.config import PPOConfig
 from tfdist.rl.agent import environment as ppo
-from tfdist.rl.environments import TrackedEnv
+from tfdist.rl.environments.base import TrackedEnv
 from tfdist.unreal import environment as unreal
 from tfdist.unreal.config import UnrealConfig
 

@@ -17,8 +17,8 @@ from gymnasium import spaces
 from tests.helpers import tfdist
 from tfdist import UserError, load_checkpoint, load_model, rl
 from tfdist.process import watchdog
-from tfdist.rl.env_threads import ThreadedEnvs, play_on_threads
-from tfdist.rl.environments import OwnedEnvList
+from tfdist.rl.environments.base import OwnedEnvList
+from tfdist.rl.environments.threads import ThreadedEnvs, play_on_threads
 from tfdist.rl.model import Trial
 
 NAME = f"{__name__}:Uneven"

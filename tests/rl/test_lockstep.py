@@ -21,11 +21,11 @@ from tfdist.ppo.config import PPOConfig
 from tfdist.rl import evaluation
 from tfdist.rl.agent.environment import make_for_network
 from tfdist.rl.collector import Collector
-from tfdist.rl.environments import EnvList
-from tfdist.rl.lockstep import ArrayRows
+from tfdist.rl.environments.base import EnvList
+from tfdist.rl.environments.choice import make_worker_envs
+from tfdist.rl.environments.lockstep import ArrayRows
 from tfdist.rl.model import Trial
 from tfdist.rl.trajectory import Decision
-from tfdist.rl.worker_envs import make_worker_envs
 
 MODES = [mode.value for mode in AutoresetMode]
 SEED = 100

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tfdist.rl.collector import Collector, Decision
-from tfdist.rl.environments import EnvList
+from tfdist.rl.environments.base import EnvList
 from tfdist.rl.replay import Replay
 
 

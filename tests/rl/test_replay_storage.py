@@ -9,7 +9,7 @@ import pytest
 from tests.rl.test_replay import Counter, collector, every_transition, transitions
 from tfdist.envs.preprocessing.wrapper import FrameStack
 from tfdist.rl.collector import Collector
-from tfdist.rl.environments import EnvList
+from tfdist.rl.environments.base import EnvList
 from tfdist.rl.replay import Packer, Replay
 from tfdist.rl.trajectory import Decision
 

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from tests.async_q import tasks
 from tests.unreal.fixtures import gym_config
 from tfdist.errors import UserError
-from tfdist.rl.environments import TrackedEnv
+from tfdist.rl.environments.base import TrackedEnv
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import make_environment
 from tfdist.unreal.experience import pixel_change

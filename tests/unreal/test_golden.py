@@ -10,7 +10,7 @@ import tfdist
 from tests.legacy import legacy, original
 from tests.unreal.fixtures import make_learner
 from tfdist.envs.preprocessing.steps import NewestRgb, Resize
-from tfdist.rl.environments import TrackedEnv
+from tfdist.rl.environments.base import TrackedEnv
 from tfdist.rl.learner import GRADIENT_NORM
 from tfdist.rl.trajectory import PolicyInput
 from tfdist.settings import Sources

@@ -14,8 +14,8 @@ from tests.unreal.fixtures import gym_config
 from tfdist.envs import hosting
 from tfdist.envs.factory import find_spec
 from tfdist.errors import UserError
-from tfdist.rl.environments import TrackedEnv
-from tfdist.rl.worker_envs import make_worker_envs
+from tfdist.rl.environments.base import TrackedEnv
+from tfdist.rl.environments.choice import make_worker_envs
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import for_worker_threads, make_environment
 

@@ -22,7 +22,7 @@ from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Arrays, Params
 from tfdist.rl import evaluation, torsos
 from tfdist.rl.distributions import epsilon_greedy
-from tfdist.rl.env_threads import play_on_threads
+from tfdist.rl.environments.threads import play_on_threads
 from tfdist.rl.model import STATE, ActSignature, Model, PredictSignature, Trial, not_included, one_choice
 from tfdist.rl.preprocessing import preprocess, state_size
 from tfdist.rl.trajectory import Decision, PolicyInput

@@ -23,10 +23,10 @@ from tfdist.nn.torso import SideEffects
 from tfdist.rl import gaps
 from tfdist.rl.collector import Collector
 from tfdist.rl.distributions import epsilon_greedy, greedy, sample
+from tfdist.rl.environments.choice import make_worker_envs
 from tfdist.rl.learner import Learner, shuffled_batches
 from tfdist.rl.losses import q_loss
 from tfdist.rl.trajectory import Decision, PolicyInput, Trajectory
-from tfdist.rl.worker_envs import make_worker_envs
 
 ONLINE, TARGET, UNTRAINED = "online", "target", "untrained"
 _BACKGROUND_STEPS = 300

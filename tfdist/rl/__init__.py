@@ -11,7 +11,7 @@ from typing import Any
 
 _PUBLIC = {
     "tfdist.envs.factory": ["make_env"],
-    "tfdist.rl.environments": ["BatchedEnv", "EnvList", "Episode", "StepResult"],
+    "tfdist.rl.environments.base": ["BatchedEnv", "EnvList", "Episode", "StepResult"],
     "tfdist.rl.collector": ["Collector"],
     "tfdist.rl.trajectory": ["Decision", "PolicyInput", "Trajectory"],
     "tfdist.rl.replay": ["Replay"],

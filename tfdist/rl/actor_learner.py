@@ -25,9 +25,9 @@ from tfdist.nn.compiler import on_gpu
 from tfdist.rl import episodes
 from tfdist.rl.actor_learner_config import ActorLearnerSettings
 from tfdist.rl.collector import Collector
+from tfdist.rl.environments.choice import make_worker_envs
 from tfdist.rl.system import GymnasiumSystem
 from tfdist.rl.trajectory import Policy, Trajectory
-from tfdist.rl.worker_envs import make_worker_envs
 from tfdist.training.session import Report, Session
 
 C = TypeVar("C", bound=ActorLearnerSettings)

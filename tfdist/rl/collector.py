@@ -6,8 +6,8 @@ import numpy as np
 
 from tfdist.envs import last_infos
 from tfdist.process import stopwatch
-from tfdist.rl.environments import BatchedEnv, Episode, stack_masks
-from tfdist.rl.independent_rows import IndependentEnvs, collect_independently
+from tfdist.rl.environments.base import BatchedEnv, Episode, stack_masks
+from tfdist.rl.environments.independent_rows import IndependentEnvs, collect_independently
 from tfdist.rl.trajectory import Decision, Policy, PolicyInput, Trajectory, join_inputs
 
 Rows = Sequence[int] | np.ndarray | None  # Some rows of a batched environment. None stands for all of them.

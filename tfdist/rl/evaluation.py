@@ -18,8 +18,8 @@ from tfdist.envs.wrappers.game_rules import SAME_GAME
 from tfdist.errors import UserError
 from tfdist.rl import episodes
 from tfdist.rl.collector import Collector
-from tfdist.rl.environments import EnvList, Episode, StepResult
-from tfdist.rl.lockstep import Make, WrappedRows, other_rows
+from tfdist.rl.environments.base import EnvList, Episode, StepResult
+from tfdist.rl.environments.lockstep import Make, WrappedRows, other_rows
 from tfdist.rl.model import Trial
 from tfdist.rl.trajectory import Policy
 

@@ -29,7 +29,7 @@ from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.network import Network
 from tfdist.rl import act_arguments
 from tfdist.rl.distributions import Categorical, Distribution, restrict
-from tfdist.rl.environments import stack_masks
+from tfdist.rl.environments.base import stack_masks
 from tfdist.settings import Settings, Sources
 
 STATE, REWARD = "state", "reward"

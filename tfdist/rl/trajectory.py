@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tfdist.rl.environments import Episode, stack_masks
+from tfdist.rl.environments.base import Episode, stack_masks
 
 
 class PolicyInput(NamedTuple):

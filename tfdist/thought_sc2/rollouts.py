@@ -12,7 +12,7 @@ from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.rl.collector import Collector
 from tfdist.rl.distributions import sample
-from tfdist.rl.environments import BatchedEnv, Episode, StepResult
+from tfdist.rl.environments.base import BatchedEnv, Episode, StepResult
 from tfdist.rl.losses import discounted_returns, generalised_advantages, standardise
 from tfdist.rl.trajectory import Decision, PolicyInput, Trajectory
 from tfdist.thought_sc2.network import MASKS

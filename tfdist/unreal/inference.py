@@ -18,7 +18,7 @@ from tfdist.nn import ops
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Params
 from tfdist.rl import evaluation
-from tfdist.rl.env_threads import play_on_threads
+from tfdist.rl.environments.threads import play_on_threads
 from tfdist.rl.model import REWARD, STATE, ActSignature, Model, PredictSignature, Trial, not_included, one_choice
 from tfdist.rl.preprocessing import preprocess
 from tfdist.settings import Sources

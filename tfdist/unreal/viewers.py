@@ -23,7 +23,7 @@ from tfdist.envs.wrappers import normalisation
 from tfdist.errors import UserError
 from tfdist.rl.collector import Collector
 from tfdist.rl.distributions import softmax
-from tfdist.rl.environments import EnvList
+from tfdist.rl.environments.base import EnvList
 from tfdist.settings import Sources
 from tfdist.unreal import panels
 from tfdist.unreal.config import DisplayConfig, UnrealConfig, ViewerSettings, VisualizeConfig

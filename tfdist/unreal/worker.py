@@ -11,10 +11,10 @@ from tfdist.envs.wrappers import normalisation
 from tfdist.errors import UserError
 from tfdist.nn.compiler import Compiler
 from tfdist.rl.collector import Collector
-from tfdist.rl.environments import Episode, stack_masks
+from tfdist.rl.environments.base import Episode, stack_masks
+from tfdist.rl.environments.choice import make_worker_envs
 from tfdist.rl.learner import Gradients, Learner
 from tfdist.rl.trajectory import Trajectory
-from tfdist.rl.worker_envs import make_worker_envs
 from tfdist.unreal.config import UnrealConfig
 from tfdist.unreal.environment import OBSERVATION, for_worker_threads, make_environment
 from tfdist.unreal.experience import AuxiliaryReplay, Rollout, UnrealBatch

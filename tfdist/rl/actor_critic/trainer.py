@@ -23,11 +23,11 @@ from tfdist.rl.agent.system import MOMENTS, WEIGHTS, AgentSystem
 from tfdist.rl.collector import Collector
 from tfdist.rl.data_parallel import SampleMoments
 from tfdist.rl.distributions import restrict
-from tfdist.rl.environments import Episode
+from tfdist.rl.environments.base import Episode
+from tfdist.rl.environments.choice import make_worker_envs
 from tfdist.rl.learner import Learner
 from tfdist.rl.losses import generalised_advantages
 from tfdist.rl.trajectory import Decision, PolicyInput, Trajectory
-from tfdist.rl.worker_envs import make_worker_envs
 
 C = TypeVar("C", bound=ActorCriticConfig)
 

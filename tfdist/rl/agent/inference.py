@@ -20,7 +20,7 @@ from tfdist.rl.agent.config import GymnasiumConfig
 from tfdist.rl.agent.environment import IMAGES, NUMBERS
 from tfdist.rl.agent.network import STATES, AgentNetwork
 from tfdist.rl.distributions import restrict
-from tfdist.rl.env_threads import play_on_threads
+from tfdist.rl.environments.threads import play_on_threads
 from tfdist.rl.model import STATE, ActSignature, Model, PredictSignature, Trial, not_included
 from tfdist.rl.preprocessing import preprocess, state_size
 from tfdist.rl.trajectory import Decision, PolicyInput

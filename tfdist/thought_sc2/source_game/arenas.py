@@ -19,7 +19,7 @@ from tfdist.envs.wrappers.normalisation import Normalisers
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
 from tfdist.process import watchdog
-from tfdist.rl.environments import EnvList
+from tfdist.rl.environments.base import EnvList
 from tfdist.thought_sc2 import network
 from tfdist.thought_sc2.rollouts import OUTCOMES, Played, Predict, Series, play, play_batch
 from tfdist.thought_sc2.source_game.config import SourceGameConfig

@@ -19,7 +19,8 @@ from tfdist.envs.starcraft.settings import STARCRAFT, StarCraftSettings
 from tfdist.envs.wrappers.normalisation import Normalisers
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
-from tfdist.rl import data_parallel, environments
+from tfdist.rl import data_parallel
+from tfdist.rl.environments.base import findings
 from tfdist.rl.system import GymnasiumSystem
 from tfdist.settings import Sources, suggest
 from tfdist.thought_sc2 import input_scale, legacy, network
@@ -67,7 +68,7 @@ class SourceGameWorker(AgentWorker[SourceGameConfig]):
         """Each share also has the run's `statistics`, and the first result also has this worker's `findings`."""
         self._normalisers.load(shares[0]["statistics"])
         collected = super().collect([{name: share[name] for name in Series._fields} for share in shares], difficulty)
-        collected[0]["findings"] = environments.findings(self._normalisers, self._arena.mask_sizes)
+        collected[0]["findings"] = findings(self._normalisers, self._arena.mask_sizes)
         return collected
 
     def _play(self, series: list[Series], difficulty: int) -> list[Played]:

@@ -7,10 +7,10 @@ import gymnasium
 from tfdist.console import log
 from tfdist.envs.batches.rows import RowRequest, simulator_of
 from tfdist.envs.settings import EnvSettings
-from tfdist.rl.env_threads import ThreadedEnvs
-from tfdist.rl.environments import OwnedEnvList, WorkerEnvs
-from tfdist.rl.lockstep import LockstepEnvs
-from tfdist.rl.processes import ProcessEnvs
+from tfdist.rl.environments.base import OwnedEnvList, WorkerEnvs
+from tfdist.rl.environments.lockstep import LockstepEnvs
+from tfdist.rl.environments.processes import ProcessEnvs
+from tfdist.rl.environments.threads import ThreadedEnvs
 
 
 def make_worker_envs(

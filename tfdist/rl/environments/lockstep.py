@@ -20,7 +20,7 @@ from tfdist.envs.wrappers import normalisation
 from tfdist.envs.wrappers.game_rules import SAME_GAME
 from tfdist.envs.wrappers.masks import MASK, Reader
 from tfdist.errors import UserError
-from tfdist.rl.environments import BatchedEnv, EnvList, Episode, StepResult, WorkerEnvs, findings, stack_masks
+from tfdist.rl.environments.base import BatchedEnv, EnvList, Episode, StepResult, WorkerEnvs, findings, stack_masks
 
 Make = Callable[[], gymnasium.Env]
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tfdist.process.helper_thread import first_done
-from tfdist.rl.environments import BatchedEnv, Episode, StepResult
+from tfdist.rl.environments.base import BatchedEnv, Episode, StepResult
 from tfdist.rl.trajectory import Decision, Policy, PolicyInput, Trajectory, join_inputs
 
 

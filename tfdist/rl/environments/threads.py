@@ -15,9 +15,9 @@ from tfdist.console import muted
 from tfdist.errors import UserError
 from tfdist.process import watchdog
 from tfdist.process.helper_thread import HelperThread, close_all, results
-from tfdist.rl.environments import EnvList, Episode, StepResult, TrackedEnv, WorkerEnvs
+from tfdist.rl.environments.base import EnvList, Episode, StepResult, TrackedEnv, WorkerEnvs
+from tfdist.rl.environments.independent_rows import IndependentEnvs
 from tfdist.rl.evaluation import DEFAULT_EPISODES
-from tfdist.rl.independent_rows import IndependentEnvs
 from tfdist.rl.model import Trial
 
 T = TypeVar("T")

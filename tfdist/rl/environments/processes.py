@@ -16,7 +16,7 @@ import numpy as np
 from tfdist.envs.hosting import HostedEnv
 from tfdist.envs.wrappers import normalisation
 from tfdist.errors import UserError
-from tfdist.rl.environments import OwnedEnvList, StepResult, findings
+from tfdist.rl.environments.base import OwnedEnvList, StepResult, findings
 
 
 class ProcessEnvs(OwnedEnvList):
