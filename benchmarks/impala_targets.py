@@ -1,12 +1,14 @@
 """What `tfdist impala` reaches: with many actors, under a forced lag, on a simulator that sleeps, and on Breakout.
 
     python benchmarks/impala_targets.py                        # All but Breakout.
-    python benchmarks/impala_targets.py breakout --seeds=1
+    python benchmarks/impala_targets.py breakout --seeds=6
 
-Other flags go to the command. Each case replaces its own entry in results/impala.json.
+Other flags go to the command. Each case replaces its own entry in results/impala.json. Seeds 1 to 5, and those
+above 100, went into choosing the preset.
 """
 
 import argparse
+import dataclasses
 import os
 from typing import Any
 
@@ -23,14 +25,23 @@ LEARNING = {
     "breakout": ["impala", "--preset=atari", "--total_steps=2000000"],
 }
 SLEEPING = {"sleeping": [], "sleeping_one_env": ["--envs_per_worker=1"]}
-_SECONDS, _WARM_UP = 25, 5
+_SECONDS = 43
 
 
 def sleeping(flags: list[str]) -> dict[str, Any]:
     """The steps per second of 16 actors and of one, each time beside a learner that does not act."""
     command = ["impala", "--env_name=sleeping:Sleeping-v0", "--nolearner_acts", *flags]
-    one, many = (measure.run([*command, f"--num_workers={n + 1}"], _SECONDS, warmup=_WARM_UP) for n in (1, 16))
+    one, many = (_steady(measure.run([*command, f"--num_workers={n + 1}"], _SECONDS, warmup=5)) for n in (1, 16))
     return {"command": command, "1": one.summary(), "16": many.summary(), "times": round(many.rate / one.rate, 1)}
+
+
+def _steady(run: measure.Measurement) -> measure.Measurement:
+    """Leaves out the last line of metrics. It counts the trajectories that were in progress, and so is too high."""
+    if len(run.metrics) < 3:
+        return run
+    first, last = run.metrics[0], run.metrics[-2]
+    rate = (last["env_steps"] - first["env_steps"]) / (last["seconds"] - first["seconds"])
+    return dataclasses.replace(run, rate=rate)
 
 
 def main() -> None:
@@ -39,7 +50,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
     parser.add_argument("cases", nargs="*", help=", ".join([*LEARNING, *SLEEPING]))
-    parser.add_argument("--seeds", default="1,2,3,4,5")
+    parser.add_argument("--seeds", default="6,7,8,9,10")
     options, flags = parser.parse_known_args()
     os.environ["PYTHONPATH"] = os.pathsep.join([str(measure.HERE.parent), str(measure.HERE)])  # For the simulator.
     for case in options.cases or [case for case in [*LEARNING, *SLEEPING] if case != "breakout"]:

@@ -25,7 +25,7 @@ class ImpalaConfig(ActorCriticConfig, ActorLearnerSettings):
     clip_range_schedule: str = schedule_flag("the clip range")
     entropy_weight: float = flag(0.01, "Weight of the entropy bonus.", minimum=0)
     gae_lambda: float = flag(0.95, "The decay of V-trace's traces. The paper has 1.", minimum=0, maximum=1)
-    learning_rate: float = flag(1e-3, "Adam's step size.", above=0)
+    learning_rate: float = flag(5e-4, "Adam's step size.", above=0)
     adam_epsilon: float = flag(1e-5, "Adam's epsilon.", above=0)
 
     @property
