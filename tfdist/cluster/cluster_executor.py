@@ -103,7 +103,7 @@ class ClusterExecutor(Executor):
         function, rows = unit
         with rpc.reaching_tasks():
             value = self._coordinator.schedule(function, args=(rows, tf.constant(message)))
-        return self._pool.submit(_await, value.get)
+        return self._pool.submit(await_scheduled, value)
 
     def _start_on(self, worker: int, unit: Unit, message: np.ndarray, route: Route = None) -> Future[Any]:
         """`schedule` cannot choose a worker, but a function runs on the device under which it is called.
@@ -185,3 +185,15 @@ def _tell(device: str, kind: str, content: Any) -> Any:
 def _await(reply: Callable[[], tf.Tensor]) -> Any:
     with rpc.reaching_tasks():
         return rpc.result_of(reply().numpy())
+
+
+def await_scheduled(value: tf.distribute.coordinator.RemoteValue) -> Any:
+    """The result of a scheduled unit. If that fails while it is being fetched, `get` gives None and does not raise."""
+
+    def reply() -> tf.Tensor:
+        if (tensor := value.get()) is None:
+            value.get()  # Now it raises the cause, unless TensorFlow has scheduled the unit again.
+            raise tf.errors.UnavailableError(None, None, "a unit's result was lost")
+        return tensor
+
+    return _await(reply)
