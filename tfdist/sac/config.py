@@ -21,7 +21,7 @@ class SACConfig(OffPolicyConfig):
         minimum=1,
         sticky=True,
     )
-    learning_rate: float = flag(3e-4, "Adam's step size. Up to 50,000 steps the default is 0.001.", above=0)
+    learning_rate: float = flag(3e-4, "Adam's step size. Up to 50,000 steps the default is 0.003.", above=0)
     anneal: bool = flag(False, "Lower the learning rate linearly, to 0 at --total_steps.")
     initial_temperature: float = flag(0.1, "The first weight of the entropy. It is then tuned.", above=0)
     target_entropy: float = flag(

@@ -34,6 +34,7 @@ class SACNetwork(AgentNetwork):
     """A policy and two critics. Any convolutions or torso are shared, and only the critics train them."""
 
     distribution: SquashedGaussian
+    tower_weights = staticmethod(init.orthogonal(3**-0.5))  # As small as in PyTorch, where SAC's settings were tuned.
 
     def __init__(self, config: SACConfig) -> None:
         super().__init__(config, layer_norm=config.layer_norm)
@@ -101,7 +102,7 @@ class SAC(OffPolicySystem[SACConfig]):
                 f"finite bounds. Use tfdist {other} --env_name={config.env_name}"
             )
         is_short = config.total_steps <= _SHORT_RUN
-        return sources.fill(config, hidden_sizes=(64, 64), learning_rate=1e-3) if is_short else config
+        return sources.fill(config, hidden_sizes=(64, 64), learning_rate=3e-3) if is_short else config
 
     def loss(self, params: Params, target: Params, batch: Params, effects: SideEffects) -> ReplayLoss:
         network, draw, following = self.network, self.network.distribution.draw, next_inputs(batch)

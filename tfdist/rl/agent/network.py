@@ -40,9 +40,11 @@ class AgentNetwork(Network, abc.ABC):
         torso: The user's, if there is one.
         has_towers: Whether `features` has no layers, so that each head needs hidden layers of its own.
         num_features: The width of what `features` gives.
+        tower_weights: How the weights of a tower's layers start.
     """
 
     distribution: Distribution
+    tower_weights = staticmethod(_HIDDEN)
 
     def __init__(self, config: GymnasiumConfig, *, memory: bool = False, layer_norm: bool = False) -> None:
         """With `memory` the heads are to share an LSTM, so that vectors too pass through one trunk."""
@@ -95,7 +97,7 @@ class AgentNetwork(Network, abc.ABC):
         layers: list[Layer] = []
         activation = None if self._layer_norm else self._config.activation
         for i, (inputs, outputs) in enumerate(itertools.pairwise(sizes)):
-            layers.append(self.add(Dense(f"{name}/dense{i}", inputs, outputs, activation, kernel=_HIDDEN)))
+            layers.append(self.add(Dense(f"{name}/dense{i}", inputs, outputs, activation, kernel=self.tower_weights)))
             if self._layer_norm:
                 layers.append(self.add(LayerNormReLU(f"{name}/norm{i}", (outputs,))))
         return layers
