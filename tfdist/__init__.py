@@ -1,4 +1,4 @@
-"""Four TensorFlow 1 distributed reinforcement-learning systems on one parameter-server runtime.
+"""Distributed reinforcement learning, with four TensorFlow 1 systems, on one parameter-server runtime.
 
 The public interface is the names in `__all__`, those of `tfdist.rl` and `tfdist.nn`, and the Gymnasium ids
 `tfdist/...`. All else is internal. A name is imported on first use, so `import tfdist` does not import TensorFlow.

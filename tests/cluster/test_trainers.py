@@ -18,6 +18,7 @@ TRAINERS = {
     "ppo": ["--preset=cartpole", "--total_steps=100000000", "--learners=all"],
     "a3c": ["--preset=cartpole", "--total_steps=100000000"],
     "impala": ["--preset=cartpole", "--total_steps=100000000"],
+    "dqn": ["--preset=cartpole", "--total_steps=100000000", "--replay_size=10000", "--learning_starts=500"],
     "async_q": ["--env_name=CartPole-v1"],
     "unreal": ["--parallel_size=2", "--experience_history_size=50", "--exchange_period=2"],
     "dl2": ["--preset=small", "--training_mode=SL+RL", "--num_agents=2", "--val_dataset=0", "--tot_num_steps=1000000"],
