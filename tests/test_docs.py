@@ -54,7 +54,7 @@ def test_commands_parse_and_what_they_name_exists(page, tmp_path, monkeypatch):
     for script in re.findall(r"python ((?:benchmarks|docs)/\S+\.py)", text):
         assert (ROOT / script).is_file()
     for module in re.findall(r"`((?:\w+/)+\w+\.py)`", text) if page.name == "architecture.md" else ():
-        assert (ROOT / "tfdist" / module).is_file()
+        assert (ROOT / ("" if module.startswith("tests/") else "tfdist") / module).is_file(), module
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         linked = page.parent / target if target else page
         assert linked.exists(), target

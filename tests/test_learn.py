@@ -89,7 +89,7 @@ def test_objects_train_and_a_checkpoint_holds_only_their_names():
 def test_an_environment_goes_by_its_class_or_function():
     assert make_env(f"{__name__}:Coin", render_mode="rgb_array").unwrapped.prize == 1
     assert make_env(f"{__name__}:rich_coin").unwrapped.prize == 5
-    with pytest.raises(UserError, match="is for an id or a gymnasium"):
+    with pytest.raises(UserError, match="is for an id or an environment's class"):
         make_env(f"{__name__}:rich_coin", EnvSettings(env_kwargs='{"prize": 1}'))
 
 

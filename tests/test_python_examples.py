@@ -101,6 +101,12 @@ def ppo():
     assert names["torso"](gymnasium.spaces.Box(0, 1, (4,))).output_shape == (None, 64)
 
 
+def environments():
+    helpers.untrained("runs/spread", "ppo", "--preset=simple_spread", '--env_kwargs={"N": 2}')
+    names = yield {}
+    assert len(names["seen"]) == 2 and not names["game"].agents
+
+
 def environment():
     names = yield {}
     assert names["env"].observation_space.contains(names["env"].reset(seed=0)[0])
@@ -108,7 +114,7 @@ def environment():
 
 PAGE_TESTS = {
     page.__name__: page
-    for page in (readme, python, checkpoints, deploying, extending, monitoring, settings, unreal, ppo)
+    for page in (readme, python, checkpoints, deploying, extending, monitoring, settings, unreal, ppo, environments)
 }
 PAGE_TESTS |= dict.fromkeys(("dl2", "thought_game", "workloads"), environment)
 
