@@ -151,6 +151,9 @@ class FrameStack(gymnasium.ObservationWrapper):
         return self._length == 1 and not self._keep_stack
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
+        if self._length == 1:  # Nothing moves, and beside a cheap simulator the slices below are costly.
+            self._stack = observation.astype(self._stack.dtype)
+            return self._stack
         moved, depth = np.empty(self._stack.shape, self._stack.dtype), self._depth
         # The frames are interleaved in memory, so shifting the flat buffer by `depth` shifts them all in one copy.
         moved.reshape(-1)[:-depth] = self._stack.reshape(-1)[depth:]
