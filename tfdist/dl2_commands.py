@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from tfdist.console import show
@@ -17,7 +16,6 @@ from tfdist.scheduler.config import PolicySearchSettings, SchedulerConfig, Workl
 from tfdist.settings import Sources, flag
 
 if TYPE_CHECKING:
-    from tfdist.training.hooks import Hook
     from tfdist.training.system import System
 
 
@@ -33,13 +31,6 @@ class DL2CompareFlags(TraceComparisonConfig, WorkloadComparisonConfig):
     json: bool = flag(False, "Print JSON in place of the table.")
     plot: str | None = flag(None, "Draw the JCTs, the queue and the cluster's use into this image file.", place=True)
     jobs_out: str | None = flag(None, "Write each job's figures under each scheduler to this CSV file.", place=True)
-
-
-def train(sources: Sources[DL2Flags], hooks: Sequence[Hook] = ()) -> None:
-    """Trains, or serves as one task of a cluster that does."""
-    from tfdist.training.train import train as train_system
-
-    train_system(*choose(sources), hooks=hooks)
 
 
 def choose(sources: Sources[DL2Flags]) -> tuple[type[System[Any]], Sources[Any]]:

@@ -26,11 +26,13 @@ class Trainer:
     Attributes:
         summary: What `--help` says of it.
         landmarks: Variables by whose shapes an original's checkpoint is recognised although its names differ.
+        validates: Whether it scores itself on traces drawn from `--val_seed`, and so has no `--eval_every`.
     """
 
     name: str
     summary: str
     landmarks: Shapes = dataclasses.field(default_factory=dict)
+    validates: bool = False
 
     def settings(self) -> type[Settings]:
         """The class whose fields are its flags."""
@@ -92,20 +94,24 @@ class Trainer:
             return SchedulerModel
         return getattr(self.system(), "model_class", None)
 
+    def choose(self, sources: Sources[Any]) -> tuple[type[System[Any]], Sources[Any]]:
+        """The system that these flags train, and the flags as its settings. `dl2` has one for each simulator."""
+        if self == TRAINERS["dl2"]:
+            from tfdist import dl2_commands
+
+            return dl2_commands.choose(sources)
+        return self.system(), sources
+
     def train(self, sources: Sources[Any], hooks: Sequence[Hook] = ()) -> None:
-        """Trains, or serves as one task of a cluster that does. Two commands first choose what to run."""
+        """Trains, or serves as one task of a cluster that does. `async_q` may play instead, as its original did."""
         if self == TRAINERS["async_q"]:
             from tfdist.async_q.trainer import train_or_play
 
             train_or_play(sources, hooks)
-        elif self == TRAINERS["dl2"]:
-            from tfdist import dl2_commands
-
-            dl2_commands.train(sources, hooks)
         else:
             from tfdist.training.train import train
 
-            train(self.system(), sources, hooks=hooks)
+            train(*self.choose(sources), hooks=hooks)
 
 
 class CustomTrainer(Trainer):
@@ -144,6 +150,7 @@ _BUILT_IN = (
         "dl2",
         "Train the DL2 cluster scheduler.",
         {"value_net/value_output/W": (None, 1), "policy_net/dense_net_1/W": (None, None)},
+        validates=True,
     ),
 )
 TRAINERS = {trainer.name: trainer for trainer in _BUILT_IN}

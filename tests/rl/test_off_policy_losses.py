@@ -11,10 +11,10 @@ from tfdist.dqn.config import DQNConfig
 from tfdist.dqn.trainer import DQN, spread_epsilons
 from tfdist.nn.torso import SideEffects
 from tfdist.rl import losses
-from tfdist.rl.distributions import SquashedGaussian
+from tfdist.rl.distributions import LOG_TEMPERATURE, SquashedGaussian
 from tfdist.rl.replay import Replay
 from tfdist.sac.config import SACConfig
-from tfdist.sac.trainer import LOG_TEMPERATURE, SAC
+from tfdist.sac.trainer import SAC
 
 LINEAR = {"observation_shape": (1,), "hidden_sizes": (), "normalize_observations": False}
 

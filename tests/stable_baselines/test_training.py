@@ -8,8 +8,9 @@ from gymnasium.spaces import Box, Discrete
 from tests.helpers import tfdist, untrained
 from tests.stable_baselines.saving import Agent, moments, save_beside
 from tfdist import load_checkpoint, load_model
-from tfdist.rl.off_policy.trainer import TARGET_SCOPE
-from tfdist.sac.trainer import LOG_TEMPERATURE, SACNetwork
+from tfdist.checkpoint.names import TARGET_SCOPE
+from tfdist.rl.distributions import LOG_TEMPERATURE
+from tfdist.sac.trainer import SACNetwork
 
 PENDULUM, CARTPOLE = (Box(-8, 8, (3,)), Box(-2, 2, (1,))), (Box(-5, 5, (4,)), Discrete(2))
 PONG = (Box(0, 255, (84, 84, 4), np.uint8), Discrete(6))

@@ -8,6 +8,7 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from tfdist.async_q.config import CONVOLUTIONS, AsyncQConfig
+from tfdist.checkpoint.names import TARGET_SCOPE
 from tfdist.nn import init, ops
 from tfdist.nn.layers import Conv2D, Dense, LayerNormReLU
 from tfdist.nn.layout import Arrays, Params
@@ -16,7 +17,6 @@ from tfdist.nn.torso import SideEffects, Torso
 from tfdist.rl.torsos import own_torso
 
 SCOPE = "prediction"
-TARGET_SCOPE = "tfdist/target/"
 BACKGROUND = f"{SCOPE}/background"
 _ORIGINAL_STD = 0.02
 

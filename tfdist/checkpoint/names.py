@@ -15,6 +15,8 @@ Rename = str | Iterable[str] | Mapping[str, str]
 # None stands for any size.
 Shapes = Mapping[str, Sequence[int | None]]
 
+TARGET_SCOPE = "tfdist/target/"  # A target network's names are its online network's, after this.
+
 _OPTIMIZER_STATE = re.compile(
     r"(^|/)(Adam|RMSProp|RMSPropApplier|Momentum|Adagrad|Adadelta|Ftrl|beta[12]_power)(_\d+)?$|^tfdist/"
 )

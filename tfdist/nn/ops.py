@@ -47,6 +47,11 @@ def relu(x: Any) -> Any:
     return np.maximum(x, 0) if isinstance(x, np.ndarray) else tf.nn.relu(x)
 
 
+def tanh(x: Any) -> Any:
+    """The hyperbolic tangent."""
+    return np.tanh(x) if isinstance(x, np.ndarray) else tf.tanh(x)
+
+
 def rsqrt(x: Any) -> Any:
     """1 / sqrt(x)."""
     return x**-0.5 if isinstance(x, np.ndarray) else tf.math.rsqrt(x)

@@ -17,6 +17,7 @@ from tfdist.nn import ops
 from tfdist.nn.ops import require_rank
 
 Bounds = Sequence[tuple[float | None, float | None]]  # For each number of an action. None is no bound.
+LOG_TEMPERATURE = "policy/log_temperature"  # The weight with which a soft policy values its entropy.
 _FLOOR = 1e-10
 _HALF_LOG_TAU = 0.5 * math.log(math.tau)
 _FORBIDDEN = np.float32(-1e30)  # Its probability is exactly 0. Minus infinity would make gradients NaN.
@@ -173,6 +174,13 @@ class SquashedGaussian(Gaussian):
 
     `log_prob` and `entropy` are those of the normals. The density of an action comes with it, from `draw`.
     """
+
+    LOG_STD_RANGE = (-20.0, 2.0)
+
+    def bounded(self, outputs: Any) -> Any:
+        """The head, from a layer's outputs: the means as they are, and the logarithms of the stds in their range."""
+        mean, log_std = self._halves(outputs)
+        return ops.concat([mean, ops.clip(log_std, *self.LOG_STD_RANGE)], axis=1)
 
     def choose(self, head: np.ndarray, rng: np.random.Generator | None) -> np.ndarray:
         return np.tanh(super().choose(head, rng))

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.errors import UserError
-from tfdist.nn import init, ops
+from tfdist.nn import init
 from tfdist.nn.layout import Params
 from tfdist.nn.network import Weight, chain
 from tfdist.nn.torso import SideEffects
@@ -19,14 +19,12 @@ from tfdist.rl import losses
 from tfdist.rl.agent.environment import describe_spaces
 from tfdist.rl.agent.inference import AgentModel
 from tfdist.rl.agent.network import AgentNetwork
-from tfdist.rl.distributions import SquashedGaussian
+from tfdist.rl.distributions import LOG_TEMPERATURE, SquashedGaussian
 from tfdist.rl.off_policy.trainer import OffPolicySystem, OffPolicyWorker, ReplayLoss, next_inputs
 from tfdist.rl.trajectory import PolicyInput
 from tfdist.sac.config import SACConfig, SACModelConfig
 from tfdist.settings import Sources
 
-LOG_TEMPERATURE = "policy/log_temperature"
-_LOG_STD_RANGE = (-20.0, 2.0)
 # Up to so many steps, smaller layers at a higher rate learn sooner than the paper's, and take far less arithmetic.
 _SHORT_RUNS: dict[int, dict[str, Any]] = {
     10_000: {"hidden_sizes": (64, 64), "learning_rate": 3e-3},
@@ -43,15 +41,14 @@ class SACNetwork(AgentNetwork):
     def __init__(self, config: SACConfig) -> None:
         super().__init__(config, layer_norm=config.layer_norm)
         self.distribution = SquashedGaussian(config.action_shape, config.action_bounds)
-        self._size, hidden = len(config.action_bounds), config.hidden_sizes
-        self._policy = self.head("policy", [self.num_features, *hidden], 2 * self._size, gain=0.01)
-        self._critics = [self.head(f"critic{i}", [self.num_features + self._size, *hidden], 1, 1.0) for i in (0, 1)]
+        size, hidden = len(config.action_bounds), config.hidden_sizes
+        self._policy = self.head("policy", [self.num_features, *hidden], 2 * size, gain=0.01)
+        self._critics = [self.head(f"critic{i}", [self.num_features + size, *hidden], 1, 1.0) for i in (0, 1)]
         self.weights[LOG_TEMPERATURE] = Weight((), init.constant(math.log(config.initial_temperature)))
 
     def policy(self, params: Params, features: Any) -> Any:
         """The means, and then the logarithms of the stds, of the normals before the tanh."""
-        head = chain(self._policy, params, features)
-        return ops.concat([head[:, : self._size], ops.clip(head[:, self._size :], *_LOG_STD_RANGE)], axis=1)
+        return self.distribution.bounded(chain(self._policy, params, features))
 
     def critics(self, params: Params, features: tf.Tensor, actions: tf.Tensor) -> tf.Tensor:
         """Each critic's value of the actions, [2, N]."""

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tfdist import limits
 from tfdist.checkpoint import Checkpoint
+from tfdist.checkpoint.names import TARGET_SCOPE
 from tfdist.cluster.groups import Group
 from tfdist.cluster.worker import WorkerContext
 from tfdist.nn.compiler import Compiler, fused
@@ -36,7 +37,7 @@ from tfdist.training.hooks import Hook
 
 C = TypeVar("C", bound=OffPolicyConfig)
 
-TARGET, TARGET_SCOPE = "target", "tfdist/target/"  # The target network's group, and what its names begin with.
+TARGET = "target"  # The target network's group.
 _NEXT = "next_"
 _MOST_UPDATES_PER_CALL, _MOST_BYTES_PER_CALL = 32, 4 << 20
 
@@ -281,7 +282,10 @@ class OffPolicyWorker(ActorLearnerWorker[C]):
         )
 
 
+def replay_bytes(config: OffPolicyConfig) -> int:
+    """The memory of the full replay. One machine holds it all, however many the cluster has."""
+    return Replay.bytes_needed(config.capacity, config.observation_bytes, config.stack, 4 * len(config.action_bounds))
+
+
 def _require_room(config: OffPolicyConfig) -> None:
-    """One machine holds the whole replay, however many the cluster has."""
-    size = Replay.bytes_needed(config.capacity, config.observation_bytes, config.stack, 4 * len(config.action_bounds))
-    limits.require_memory(f"a replay of --replay_size={config.capacity} steps", size)
+    limits.require_memory(f"a replay of --replay_size={config.capacity} steps", replay_bytes(config))

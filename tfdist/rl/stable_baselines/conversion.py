@@ -10,20 +10,20 @@ import numpy as np
 from gymnasium import spaces
 
 from tfdist.checkpoint import Checkpoint
+from tfdist.checkpoint.names import TARGET_SCOPE
 from tfdist.console import log
 from tfdist.envs.wrappers.stable_baselines import TimeFeature
 from tfdist.errors import UserError
 from tfdist.rl.agent.config import OBSERVATIONS, RETURNS
 from tfdist.rl.agent.environment import action_bounds
+from tfdist.rl.distributions import LOG_TEMPERATURE
 from tfdist.rl.stable_baselines import files
 from tfdist.rl.stable_baselines.design import LSTM
 from tfdist.rl.stable_baselines.model import StableBaselinesConfig, StableBaselinesModel
-from tfdist.rl.stable_baselines.network import LOG_TEMPERATURE
 from tfdist.rl.stable_baselines.surroundings import number
 from tfdist.settings import Sources
 from tfdist.settings.fields import shell_flags
 
-_TARGET_SCOPE = "tfdist/target/"
 _CLIP, _EPSILON = 10.0, 1e-8  # Those of the trainers' normalisation.
 _REPLAY_FIRST = 20_000  # The most steps that are played before a replay is learnt from.
 # By algorithm, with the empty name for the actor-critics: the trainers, and a flag that only they have.
@@ -93,7 +93,7 @@ def _arrays(model: StableBaselinesModel) -> dict[str, np.ndarray]:
                 arrays[name] = arrays[name] * math.sqrt(variance)
         if LOG_TEMPERATURE in arrays:
             arrays[LOG_TEMPERATURE] = arrays[LOG_TEMPERATURE] + math.log(variance) / 2
-        arrays |= {_TARGET_SCOPE + name: x for name, x in arrays.items() if not name.startswith("policy/")}
+        arrays |= {TARGET_SCOPE + name: x for name, x in arrays.items() if not name.startswith("policy/")}
     elif around.returns:
         arrays |= {f"{RETURNS}/mean": 0, f"{RETURNS}/variance": variance}
     if moments := around.observations:

@@ -19,13 +19,12 @@ from tfdist.nn.layers import LSTM, Conv2D, Dense
 from tfdist.nn.layout import Params
 from tfdist.nn.network import Layer, Network, Weight, chain
 from tfdist.rl.agent.environment import action_bounds
-from tfdist.rl.distributions import Categorical, Distribution, Gaussian, SquashedGaussian
+from tfdist.rl.distributions import LOG_TEMPERATURE, Categorical, Distribution, Gaussian, SquashedGaussian
 from tfdist.rl.stable_baselines import design as designs
 from tfdist.rl.stable_baselines.design import Design
 from tfdist.rl.stable_baselines.files import SavedAgent
 
-LOG_STD, LOG_TEMPERATURE = "policy/log_std", "policy/log_temperature"
-_LOG_STD_RANGE = (-20.0, 2.0)
+LOG_STD = "policy/log_std"
 _CONVOLUTIONS, _FEATURES, _SMALLEST_SIDE = ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512, 36
 # What `linear`, `tf.layers.dense` and `tf.contrib.layers.fully_connected` call a kernel and a bias.
 _OWN, _LAYERS, _CONTRIB = ("w", "b"), ("kernel", "bias"), ("weights", "biases")
@@ -37,10 +36,6 @@ def _standardised(x: Any, epsilon: float) -> Any:
     return x * ops.rsqrt(mean(x * x, 1, keepdims=True) + epsilon)
 
 
-def _tanh(x: Any) -> Any:
-    return np.tanh(x) if isinstance(x, np.ndarray) else tf.tanh(x)
-
-
 class _ContribLayerNorm(Layer):
     """`tf.contrib.layers.layer_norm` and an activation. Its epsilon is smaller than that of `LayerNormReLU`."""
 
@@ -48,7 +43,7 @@ class _ContribLayerNorm(Layer):
 
     def __init__(self, name: str, size: int, activation: str) -> None:
         self.weights = {f"{name}/{leaf}": Weight((size,), init.zeros) for leaf in ("beta", "gamma")}
-        self._activation: Callable[[Any], Any] = ops.relu if activation == "relu" else _tanh
+        self._activation: Callable[[Any], Any] = ops.relu if activation == "relu" else ops.tanh
 
     def forward(self, x: Any, beta: Any, gamma: Any) -> Any:
         return self._activation(_standardised(x, 1e-12) * gamma + beta)
@@ -68,9 +63,9 @@ class _NormalisedLSTM(Layer):
         wx, wh, b, gx, bx, gh, bh, gc, bc = weights
         gates = _standardised(x[0] @ wx, 1e-5) * gx + bx + _standardised(h @ wh, 1e-5) * gh + bh + b
         i, f, o, g = (gates[:, k * self.units : (k + 1) * self.units] for k in range(4))
-        i, f, o = (0.5 + 0.5 * _tanh(gate / 2) for gate in (i, f, o))  # This is the sigmoid.
-        c = f * c + i * _tanh(g)
-        return c[None], (o * _tanh(_standardised(c, 1e-5) * gc + bc))[None]
+        i, f, o = (0.5 + 0.5 * ops.tanh(gate / 2) for gate in (i, f, o))  # This is the sigmoid.
+        c = f * c + i * ops.tanh(g)
+        return c[None], (o * ops.tanh(_standardised(c, 1e-5) * gc + bc))[None]
 
 
 class StableBaselinesNetwork(Network):
@@ -147,11 +142,10 @@ class StableBaselinesNetwork(Network):
         head, algorithm = chain(self._policy, params, features), self._design.algorithm
         if algorithm == "DQN" and self._value:
             return ops.dueling(chain(self._value, params, features), head)
-        if algorithm == "SAC":
-            size = self.distribution.width // 2
-            return ops.concat([head[:, :size], ops.clip(head[:, size:], *_LOG_STD_RANGE)], axis=1)
         if algorithm in ("TD3", "DDPG"):  # These are deterministic.
-            return ops.concat([head, ops.zeros_like(head) + _LOG_STD_RANGE[0]], axis=1)
+            return ops.concat([head, ops.zeros_like(head) + SquashedGaussian.LOG_STD_RANGE[0]], axis=1)
+        if isinstance(self.distribution, SquashedGaussian):
+            return self.distribution.bounded(head)
         return ops.concat([head, ops.zeros_like(head) + params[LOG_STD]], axis=1) if LOG_STD in self.arrays else head
 
     def _add_convolutions(self) -> int:

@@ -50,8 +50,10 @@ def likely(graph: MetaGraph, checkpoint: Checkpoint) -> dict[str, str]:
     for output in _outputs(graph)[:_MOST_TRIED]:
         nodes = graph.needed([output])
         stored = all(graph.stored_as(node.name)[0] in checkpoint.arrays for node in nodes if node.op in VARIABLES)
-        if stored and len(found) < _MOST_LISTED:
+        if stored:
             found[graph.describe(output)] = _flags(graph, output, nodes)
+        if len(found) == _MOST_LISTED:
+            break
     return found
 
 

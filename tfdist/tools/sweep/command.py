@@ -22,6 +22,7 @@ from tfdist.plotting import PlotFile
 from tfdist.process import children, signals
 from tfdist.settings import Sources
 from tfdist.settings.fields import shell_flags
+from tfdist.systems import TRAINERS
 from tfdist.tools import compare
 from tfdist.tools.experiments import FAILED, FINISHED, PRUNED, RunOutcome
 from tfdist.tools.sweep import runs
@@ -203,7 +204,8 @@ def _show_best(plan: Plan, best: SweepRun, rivals: int, ties: int) -> None:
             "seed": (plan.seed(plan.size - 1, 0) + MAX_SEEDS) % 2**31,
             "seeds": max(plan.flags.seeds, _FRESH_SEEDS),
         }
-        fresh |= {"val_seed": plan.fixed.get("val_seed", VAL_SEED) % 2**31 + 2} if plan.command == "dl2" else {}
+        if TRAINERS[plan.command].validates:
+            fresh["val_seed"] = plan.fixed.get("val_seed", VAL_SEED) % 2**31 + 2
         flags = shell_flags(same | fresh | tag | {"run_dir": f"{beside}_best"})
         show(f"Its score is optimistic, since it was picked from {rivals + 1} settings by that very score.")
         show(f"  Measure it afresh:     tfdist sweep {plan.command} {flags}")

@@ -121,13 +121,14 @@ def make_plan(command: str, sources: Sources[Any]) -> Plan:
             f"--{hosts[0]}: each run of a sweep stays on one machine. To use several, start the same sweep on each, "
             "with a --run_dir that they share."
         )
-    if command == "dl2" and values("val_seed") == (None,):  # Or each seed would be scored on traces of its own.
+    validates = TRAINERS[command].validates
+    if validates and values("val_seed") == (None,):  # Or each seed would be scored on traces of its own.
         fixed["val_seed"] = VAL_SEED
     evaluates = all(values("eval_every"))
-    tag = flags.tag or ("val_jct" if command == "dl2" else "eval/return" if evaluates else "episode/return")
+    tag = flags.tag or ("val_jct" if validates else "eval/return" if evaluates else "episode/return")
     if tag == "val_jct" and 0 in (*values("val_dataset"), *values("val_share")):
         raise UserError("without validation there is no val_jct to score the runs by. Validate, or choose a --tag.")
-    if flags.prune and not ((evaluates or command == "dl2") and VALIDATIONS.match(tag)):
+    if flags.prune and not ((evaluates or validates) and VALIDATIONS.match(tag)):
         raise UserError("--prune goes by evaluations: give --eval_every, and no --tag but one of theirs.")
     if flags.prune and (period := axes.keys() & {"eval_every", "val_interval"}):
         raise UserError(f"--prune compares runs at the same evaluation, so --{min(period)} cannot vary.")

@@ -16,14 +16,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tfdist import dl2_commands
 from tfdist.cluster import tensorflow_setup
 from tfdist.cluster.config import CORES_VARIABLE
 from tfdist.console import muted
 from tfdist.errors import TfdistError, UserError
 from tfdist.process import children, hangs, signals
 from tfdist.rl.off_policy.config import OffPolicyConfig
-from tfdist.rl.replay import Replay
+from tfdist.rl.off_policy.trainer import replay_bytes
 from tfdist.settings import Sources, arguments
 from tfdist.settings.fields import flag_text, shell_flags
 from tfdist.systems import TRAINERS
@@ -86,9 +85,7 @@ def _check(plan: Plan, needs: RunNeeds) -> int:
         for setting in plan.diagonal if plan.is_search else plan.grid:
             try:
                 sources, cores = _sized(plan.command, plan.run_flags(0, setting, 0) | {"run_dir": empty})
-                system = TRAINERS[plan.command].system()
-                if plan.command == "dl2":
-                    system, sources = dl2_commands.choose(sources)
+                system, sources = TRAINERS[plan.command].choose(sources)
                 system.check(startup.preview(system, sources, machines=1))
                 directory = RunDirectory(Path(empty), Path(empty))
                 config = startup.restore(system, sources, directory, None, recovering=False).system.config
@@ -102,7 +99,7 @@ def _memory(config: TrainingConfig) -> int:
     processes = config.num_workers + config.num_ps + 1 if config.num_workers else 1
     size = processes * _PROCESS_BYTES + sum(config.memory_needs().values())
     if isinstance(config, OffPolicyConfig):  # `memory_needs` has only what a cluster can spread over its machines.
-        size += Replay.bytes_needed(config.capacity, config.observation_bytes, config.stack, action_bytes=0)
+        size += replay_bytes(config)
     return size
 
 
