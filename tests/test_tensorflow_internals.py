@@ -1,6 +1,8 @@
 """The contract with each of TensorFlow's private names. Run these first on a new release of TensorFlow."""
 
+import gc
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -116,3 +118,25 @@ def test_a_missing_name_is_reported(monkeypatch):
     monkeypatch.delattr(sys.modules["tensorflow.python.eager.context"], "context_safe")
     with pytest.raises(UserError, match=r"unsupported TensorFlow.*context_safe"):
         internals.has_started()
+
+
+def test_a_custom_gradient_lives_as_long_as_its_graph_and_no_longer():
+    class Tripled:
+        def __call__(self, gradient):
+            return 3 * gradient
+
+    def traced(backward):
+        function = tf.function(lambda x: internals.with_gradient(lambda x: (x + 0, backward), x), autograph=False)
+        return function.get_concrete_function(tf.TensorSpec([]))
+
+    backward, x = Tripled(), tf.constant(1.0)
+    function, alive = traced(backward), weakref.ref(backward)
+    del backward
+    gc.collect()
+    with tf.GradientTape() as tape:  # From outside a graph, TensorFlow finds the gradient by its name.
+        tape.watch(x)
+        y = function(x)
+    assert float(tape.gradient(y, x)) == 3
+    del function, tape, y
+    gc.collect()
+    assert alive() is None

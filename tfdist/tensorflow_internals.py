@@ -9,6 +9,7 @@ import importlib
 import pkgutil
 import re
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,8 +23,11 @@ GET_STATUS = "/tensorflow.WorkerService/GetStatus"
 REUSE_PORT = "TF_GRPC_REUSE_PORT"
 # The class of the hook that `SyncReplicasOptimizer.make_session_run_hook` returns.
 SYNC_REPLICAS_HOOK = "_SyncReplicasOptimizerHook"
+# The attributes of an op that differ between two tracings of the same code, and do not change what it computes.
+LABELS = ("_user_specified_name", "_gradient_op_type")
 
 _CONTEXT = "tensorflow.python.eager.context"
+_GRADIENTS = "tensorflow.python.framework.ops:_gradient_registry._registry"
 _KERAS_STATE, _KERAS_GENERATOR = "keras.src.backend.common.global_state", "global_seed_generator"
 _KERAS_IMPORT = "keras.src.optimizers"
 
@@ -59,6 +63,31 @@ def register_first_py_func(function: Callable[..., object]) -> object:
     if token != FIRST_PY_FUNC:
         raise TfdistError("a tf.numpy_function was traced before this task started; trace it in a Worker instead")
     return graph
+
+
+def with_gradient(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`tf.custom_gradient(function)(*arguments)`, but a graph's gradient function lives only as long as the graph.
+
+    TensorFlow would keep it in a global table for good, and with it the graph and all of its variables.
+    """
+    import tensorflow as tf
+
+    results = tf.custom_gradient(function)(*arguments)
+    if not tf.executing_eagerly():
+        op = tf.nest.flatten(results)[0].op
+        entry = _find(_GRADIENTS)[op.get_attr("_gradient_op_type").decode()]
+        op.graph.add_to_collection("tfdist_gradients", entry["type"])
+        entry["type"] = weakref.proxy(entry["type"])
+    return results
+
+
+def release_captures(function: Any) -> None:
+    """Makes a concrete function let go of its variables. It can be called again after `set_external_captures`."""
+    captures = _attribute(function.graph, "function_captures")
+    captures.clear()
+    _attribute(captures, "by_val_capture_tuples")  # This is a cached copy, which is renewed when it is read.
+    function.set_external_captures([])
+    function.set_variables([])
 
 
 def replace_eager_servers(replacement: Callable[..., object]) -> None:

@@ -20,10 +20,9 @@ import tensorflow as tf
 
 from tfdist.nn.layout import Arrays, aligned_empty
 from tfdist.nn.network import Layer, Network, with_substitutes
+from tfdist.nn.xla import Fused
 
 Activations = dict[int, list[np.ndarray]]  # By the index of a layer, its output in each call.
-
-fused = tf.function(jit_compile=True, autograph=False)  # Compiles code that calls no layer, always with XLA.
 
 
 def on_gpu() -> bool:
@@ -157,7 +156,7 @@ class Compiler:
 
     def function(self, function: Callable[..., Any]) -> Any:
         """A `tf.function` of `function`, which may take gradients through the network."""
-        return fused(function) if self.xla else self.graph(function)
+        return Fused(function) if self.xla else self.graph(function)
 
     def graph(self, function: Callable[..., Any], signature: Sequence[Any] | None = None) -> Any:
         """A `tf.function` without XLA, for batches of many sizes, each of which XLA would compile again."""

@@ -24,6 +24,7 @@ from tfdist.nn.layers import BatchNorm, Conv2D
 from tfdist.nn.layout import Arrays, Layout, Params
 from tfdist.nn.network import Network
 from tfdist.process import stopwatch
+from tfdist.tensorflow_internals import with_gradient
 from tfdist.training.session import Session
 
 # From a minibatch to a nest of float32 tensors, each a mean over its rows: the gradients, and what is worth reporting.
@@ -185,7 +186,7 @@ class AllReduceStep:
 
         own = tf.cast(mean, tf.float64)  # In float32 the square of a large mean would swallow the variance.
         moments = tf.stack([own, tf.cast(variance, tf.float64) + own**2])
-        whole, square = tf.unstack(tf.custom_gradient(lambda x: (average(x), average))(moments))
+        whole, square = tf.unstack(with_gradient(lambda x: (average(x), average), moments))
         variance = tf.cast(tf.maximum(square - whole**2, 0), tf.float32)
         return tf.cast(whole, tf.float32), variance, tf.math.divide_no_nan(count, weight)
 

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.nn.layout import Arrays, Params
+from tfdist.tensorflow_internals import with_gradient
 
 VALID = "valid"
 
@@ -46,6 +47,6 @@ def closed(batch: Params, outputs: Any) -> tuple[Params, Any]:
         def backward(gradient: tf.Tensor) -> tf.Tensor:
             return tf.math.unsorted_segment_sum(tf.convert_to_tensor(gradient) * scale, sources, size)
 
-        return tf.custom_gradient(lambda x: (tf.gather(x, sources), backward))(output)
+        return with_gradient(lambda x: (tf.gather(x, sources), backward), output)
 
     return {name: tf.gather(x, sources) for name, x in batch.items()}, tf.nest.map_structure(moved, outputs)

@@ -10,10 +10,11 @@ import tensorflow as tf
 
 from tfdist.cluster.collectives import Peers
 from tfdist.cluster.replica import Replica
-from tfdist.nn.compiler import Activations, Compiler, Predictor, fused
+from tfdist.nn.compiler import Activations, Compiler, Predictor
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.optimizers import clip_by_norm
 from tfdist.nn.torso import SideEffects
+from tfdist.nn.xla import Fused
 from tfdist.rl.data_parallel import AllReduceStep
 
 # From all the weights, a batch, and a record of the pass's side effects, to the loss and the scalars to report.
@@ -79,6 +80,8 @@ class Learner:
         self._max_norm, self._clip_each, self._report_gradient = max_norm, clip_each, report_gradient
         self._example, self._batch_size, self._steps_per_call = example or {}, batch_size, steps_per_call
         self._limit = limit
+        # A step calls no layer, so XLA can fuse its passes over the weights even where it is not used for the network.
+        self._fused_step = Fused(self._clip_each_and_step if clip_each else self._clip_and_step)
         self._compiled_update = compiler.on_arrays(self._update_reusing)
         self._compiled_gradients = compiler.on_arrays(self._packed_gradients)
         self._compiled_apply = compiler.on_arrays(self._apply)
@@ -208,15 +211,13 @@ class Learner:
             is_over = report[self._limit[0]] > self._limit[1]
             report[MINIBATCHES] = 1 - tf.cast(is_over, tf.float32)
         if self._clip_each:
-            self._clip_each_and_step(layout.unpack(gradient) if tf.is_tensor(gradient) else gradient, rate, is_over)
+            self._fused_step(layout.unpack(gradient) if tf.is_tensor(gradient) else gradient, rate, is_over)
         else:
-            report |= self._clip_and_step(gradient if tf.is_tensor(gradient) else layout.pack(gradient), rate, is_over)
+            report |= self._fused_step(gradient if tf.is_tensor(gradient) else layout.pack(gradient), rate, is_over)
         if self._untrained and step.updates:
             self._untrained.assign({**self._untrained.params(), **step.updates})
         return report
 
-    # These two call no layer, so XLA can fuse their passes over the weights even where it is not used for the network.
-    @fused
     def _clip_and_step(self, gradient: tf.Tensor, rate: tf.Tensor, is_over: tf.Tensor | None) -> Params:
         report = {"gradient": gradient} if self._report_gradient else {}
         if self._max_norm is not None:
@@ -224,7 +225,6 @@ class Learner:
         self._step(gradient, rate, is_over)
         return report
 
-    @fused
     def _clip_each_and_step(self, gradients: Params, rate: tf.Tensor, is_over: tf.Tensor | None) -> None:
         self._step({name: tf.clip_by_norm(x, self._max_norm) for name, x in gradients.items()}, rate, is_over)
 
@@ -260,7 +260,7 @@ class Learner:
             return tf.while_loop(goes_on, body, start, parallel_iterations=1)[1]
 
         specs = self._specs(self._chunk, self._batch_size), tf.TensorSpec([self._chunk]), tf.TensorSpec([], tf.int64)
-        return fused(loop).get_concrete_function(*specs)
+        return Fused(loop).get_concrete_function(*specs)
 
     def _specs(self, *leading: int | None) -> dict[str, tf.TensorSpec]:
         return {name: tf.TensorSpec([*leading, *x.shape[1:]], x.dtype) for name, x in self._example.items()}

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tfdist.nn.compiler import fused
 from tfdist.nn.layout import Params
 from tfdist.nn.torso import SideEffects
+from tfdist.nn.xla import Fused
 from tfdist.rl import distributions
 from tfdist.rl.distributions import restrict
 from tfdist.rl.losses import actor_critic, discounted_returns, squared_error
@@ -26,6 +26,7 @@ class UnrealLoss:
     def __init__(self, network: UnrealNetwork, pc_gamma: float, pc_weight: float, *, corrected: bool) -> None:
         """Pixel control has a discount and a weight of its own."""
         self._network, self._pc_gamma, self._pc_weight, self._corrected = network, pc_gamma, pc_weight, corrected
+        self._fused_terms = Fused(self._terms)  # They are many small ops, which XLA runs as one.
 
     @staticmethod
     def inputs(batch: UnrealBatch, gamma: float, entropy_beta: float) -> tuple[Any, ...]:
@@ -34,10 +35,10 @@ class UnrealLoss:
 
     def __call__(self, params: Params, inputs: tuple[Any, ...], _: SideEffects) -> tuple[tf.Tensor, Params]:
         frames, batch, gamma, entropy_beta = inputs
-        terms = self._terms(heads(self._network, params, frames, batch, self._corrected), batch, gamma, entropy_beta)
+        outputs = heads(self._network, params, frames, batch, self._corrected)
+        terms = self._fused_terms(outputs, batch, gamma, entropy_beta)
         return tf.add_n(list(terms.values())), terms
 
-    @fused  # The terms are many small ops, which XLA runs as one.
     def _terms(self, outputs: Params, batch: UnrealBatch, gamma: float, entropy_beta: float) -> Params:
         terms = {}
         terms["policy"], terms["value"] = a3c(outputs["policy"], outputs["value"], batch.rollout, gamma, entropy_beta)

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
+from tfdist.tensorflow_internals import with_gradient
+
 
 class Kernel(abc.ABC):
     """A layer's arithmetic on NumPy arrays, with its gradient written out.
@@ -48,7 +50,6 @@ class Kernel(abc.ABC):
         definition = tf.function(self.layer.forward, autograph=False).get_concrete_function(*arguments)
         constant_input = getattr(self.layer, "pixels", False)
 
-        @tf.custom_gradient
         def layer(*arguments: tf.Tensor) -> tuple[Any, Callable[..., Any]]:
             results = _call(self.forward, arguments, self.outputs + self.residuals) if known is None else [known]
             _set_shapes(results, tf.nest.flatten(definition.structured_outputs))
@@ -60,7 +61,7 @@ class Kernel(abc.ABC):
 
             return tf.nest.pack_sequence_as(definition.structured_outputs, results[: self.outputs]), gradient
 
-        return layer(*arguments)
+        return with_gradient(layer, *arguments)
 
 
 def _call(function: Callable[..., Any], tensors: Sequence[tf.Tensor], results: int) -> list[tf.Tensor]:

@@ -16,10 +16,11 @@ from tfdist.checkpoint import Checkpoint
 from tfdist.checkpoint.names import TARGET_SCOPE
 from tfdist.cluster.groups import Group
 from tfdist.cluster.worker import WorkerContext
-from tfdist.nn.compiler import Compiler, fused
+from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.optimizers import Adam
 from tfdist.nn.torso import SideEffects
+from tfdist.nn.xla import Fused
 from tfdist.rl.actor_learner import ActorLearnerSystem, ActorLearnerWorker, Pace
 from tfdist.rl.agent import environment, moments
 from tfdist.rl.agent.config import OBSERVATIONS
@@ -256,7 +257,7 @@ class OffPolicyWorker(ActorLearnerWorker[C]):
     def _new_learner(self, example: Arrays) -> Learner:
         config, replicas = self.config, self.context.replicas
 
-        @fused
+        @Fused
         def move_target() -> None:
             online, target = replicas[WEIGHTS].params(), replicas[TARGET].params()
             gaps = {name: online[name.removeprefix(TARGET_SCOPE)] - x for name, x in target.items()}
