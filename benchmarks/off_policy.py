@@ -1,7 +1,7 @@
 """What `tfdist dqn` and `tfdist sac` reach, how fast SAC is, and what a replay costs.
 
     python benchmarks/off_policy.py cartpole lunar_lander pendulum
-    python benchmarks/off_policy.py pong half_cheetah
+    python benchmarks/off_policy.py pong half_cheetah half_cheetah_long
     python benchmarks/off_policy.py speed --sb3_python=PATH/bin/python
     python benchmarks/off_policy.py slow slow_killed --env_name=my_arm:Arm --seeds=1
     python benchmarks/off_policy.py replay
@@ -13,7 +13,6 @@ seeds above 100.
 
 import argparse
 import collections
-import itertools
 import json
 import statistics
 import sys
@@ -33,8 +32,9 @@ SCORES = {
     "lunar_lander": (["dqn", "--preset=lunar_lander"], 200, 5),
     "pong": (["dqn", "--preset=atari"], 18, 1),
     "pendulum": (["sac", "--preset=pendulum"], -200, 5),
+    "half_cheetah": (["sac", "--preset=mujoco", "--total_steps=100000"], 5500, 3),
+    "half_cheetah_long": (["sac", "--preset=mujoco", "--total_steps=300000"], 8600, 3),
 }
-HALF_CHEETAH, HALF_CHEETAH_SEEDS = ["sac", "--preset=mujoco"], 3
 SLOW = ["sac", "--env_threads=16", "--num_workers=2"]
 SLOW_STEPS, SLOW_EPISODES, REPLAY_STEPS, SPEED_WARM_UP = 20_000, 100, 100_000, 1000
 
@@ -49,20 +49,6 @@ def scores(case: str, seeds: list[int], flags: list[str]) -> dict[str, Any]:
     returns = [run["mean_return"] for run in runs]
     solved = sum(score >= target for score in returns)
     return {"target": target, "solved": solved, "median": statistics.median(returns), "runs": runs}
-
-
-def half_cheetah(seeds: list[int], budgets: list[int], flags: list[str]) -> dict[str, Any]:
-    """Each seed's run is scored at each budget, and then resumed. Its `seconds` are those since the budget before."""
-    runs: dict[int, list[dict[str, Any]]] = {steps: [] for steps in budgets}
-    with tempfile.TemporaryDirectory() as scratch:
-        for steps, seed in itertools.product(runs, seeds[:HALF_CHEETAH_SEEDS]):
-            argv = [*HALF_CHEETAH, f"--total_steps={steps}", *flags]
-            runs[steps].append(learning.learn(argv, seed, Path(scratch, str(seed))))
-            measure.emit("half_cheetah", " ".join(flags), runs[steps][-1])
-    return {
-        str(steps): {"median": statistics.median(run["mean_return"] for run in each), "runs": each}
-        for steps, each in runs.items()
-    }
 
 
 def slow(seed: int, kill: bool, flags: list[str]) -> dict[str, Any]:
@@ -140,9 +126,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False
     )
-    parser.add_argument("cases", nargs="+", choices=[*SCORES, "half_cheetah", "slow", "slow_killed", "speed", "replay"])
+    parser.add_argument("cases", nargs="+", choices=[*SCORES, "slow", "slow_killed", "speed", "replay"])
     parser.add_argument("--seeds", default="1,2,3,4,5")
-    parser.add_argument("--budgets", default="100000,300000", help="the steps at which half_cheetah is scored")
     parser.add_argument("--sb3_python", help="has stable-baselines3, mujoco, absl-py and psutil")
     parser.add_argument("--seconds", type=float, default=30, help="of each timing")
     parser.add_argument("--turns", type=int, default=3, help="how often each is timed")
@@ -151,8 +136,6 @@ def main() -> None:
     for case in options.cases:
         if case in SCORES:
             entry = scores(case, seeds, flags)
-        elif case == "half_cheetah":
-            entry = half_cheetah(seeds, list(map(int, options.budgets.split(","))), flags)
         elif case.startswith("slow"):
             entry = {"runs": [slow(seed, case == "slow_killed", flags) for seed in seeds]}
         else:
