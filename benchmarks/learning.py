@@ -43,13 +43,13 @@ def without_velocities(env: gymnasium.Env) -> gymnasium.Env:
     return gymnasium.wrappers.TransformObservation(env, lambda observation: observation[[0, 2]], space)
 
 
-def learn(argv: list[str], seed: int, kept_in: Path | None = None) -> dict[str, Any]:
+def learn(argv: list[str], seed: int) -> dict[str, Any]:
     """One run. `seconds` include its start-up; `mean_return` is of the last weights' greedy actions."""
     import tfdist
     from tfdist.rl.model import Trial
 
-    with tempfile.TemporaryDirectory() as scratch:
-        run_dir, began = kept_in or scratch, time.monotonic()
+    with tempfile.TemporaryDirectory() as run_dir:
+        began = time.monotonic()
         measure.tfdist(*argv, f"--seed={seed}", f"--run_dir={run_dir}")
         seconds = round(time.monotonic() - began)
         model = tfdist.load_model(run_dir)

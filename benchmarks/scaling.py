@@ -211,7 +211,23 @@ def dl2_speed(options: Options) -> Figures:
     return figures | {"without_validation": unvalidated.beside(ORIGINAL_RATE), "met": figures["scaled"] >= 60}
 
 
-TIMED = (atari, ceiling, overhead, sleeping, delay, kills, tower, thought_game, dl2_speed)
+def dl2_validation(options: Options) -> Figures:
+    """The share of plain `tfdist dl2`'s CPU time that validation takes, with the baselines that it is set beside."""
+
+    def cpu_seconds(*flags: str) -> float:
+        with tempfile.TemporaryDirectory() as run_dir:
+            before = os.times()
+            measure.tfdist("dl2", f"--run_dir={run_dir}", *flags, *options.flags)
+            after = os.times()
+        return round(after.children_user + after.children_system - before.children_user - before.children_system, 1)
+
+    cpu_seconds("--tot_num_steps=10")  # Compiles the simulator.
+    whole, without = cpu_seconds(), cpu_seconds("--val_dataset=0")
+    share = round(1 - without / whole, 2)
+    return {"cpu_seconds": whole, "without_validation": without, "share": share, "met": share < 0.2}
+
+
+TIMED = (atari, ceiling, overhead, sleeping, delay, kills, tower, thought_game, dl2_speed, dl2_validation)
 PARTS = {part.__name__: part for part in (*TIMED, cartpole, maze, dl2_agents)}
 
 

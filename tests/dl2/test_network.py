@@ -54,6 +54,25 @@ def test_the_compiled_policy_computes_what_tensorflow_does(values):
     np.testing.assert_allclose(drawn_from, masked / masked.sum(axis=1, keepdims=True), atol=2e-5)
 
 
+@pytest.mark.parametrize("values", [{}, {"job_order_shuffle": True}, {"sched_window_size": 2}, {"ps_worker": False}])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_greedy_bidder_decides_the_same_without_computing_probabilities(values, seed):
+    settings = tiny(**BIDDING, select_action_max_prob=True, **values)
+    network = network_of(settings, POLICY)
+    weights = {name: rng(seed).normal(size=x.shape).astype(np.float32) for name, x in random_weights(network).items()}
+
+    def allocations(record):
+        actor = TraceActor(settings, generate_traces(settings, 1, 1)[0], rng(), record=record)
+        policy = fold(network, weights)
+        for _ in range(8):
+            actor.simulation.open_slot()
+            actor.schedule(policy)
+            yield actor.decisions, actor.simulation.allocation()
+            actor.simulation.close_slot()
+
+    assert list(allocations(record=False)) == list(allocations(record=True))
+
+
 def test_the_network_by_hand():
     settings = tiny(sched_window_size=1, inputs_gate=("TYPE", "STAY"), num_fcn_layers=1, num_neurons_per_fcn=2)
     weights = {

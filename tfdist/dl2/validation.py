@@ -44,14 +44,15 @@ def validate_trace(config: DL2Config, weights: Arrays, trace: Trace, number: int
     allocations: list[list] = []
     examples: list[tuple[int, int, str]] = []
     policy = fold(network_of(config), weights)
-    actor = TraceActor(config, trace, np.random.default_rng([config.validation_seed, number]), record=number == 0)
+    rng, shows_examples = np.random.default_rng([config.validation_seed, number]), config.log_mode == "DEBUG"
+    actor = TraceActor(config, trace, rng, record=number == 0 and shows_examples)
 
     def schedule(*_: object) -> None:
         counted, decisions = actor.decisions, actor.schedule(policy)
         if number > 0:
             return
         allocations.append(actor.simulation.allocation())
-        if config.log_mode == "DEBUG":
+        if shows_examples:
             for row in range(-(counted + 1) % _DECISIONS_PER_EXAMPLE, len(decisions.actions), _DECISIONS_PER_EXAMPLE):
                 state, probs, action, _job = (array[row] for array in decisions)
                 output = tf.nn.softmax(network_of(config).logits(weights, state[None]))[0]

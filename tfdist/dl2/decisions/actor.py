@@ -9,7 +9,7 @@ import numpy as np
 from tfdist.cluster.config import usable_cores
 from tfdist.dl2.config import LearningSettings, PolicySettings
 from tfdist.dl2.decisions.exploration import NO_ACTION, Chooser, begin_slot, choose, new_chooser, probe
-from tfdist.dl2.decisions.folded_policy import FoldedPolicy, fold, forget, predict
+from tfdist.dl2.decisions.folded_policy import FoldedPolicy, fold, forget, highest_bid, predict
 from tfdist.dl2.network import network_of
 from tfdist.dl2.simulator.baselines import BASELINES
 from tfdist.dl2.simulator.cluster import BUNDLE, PS, WORKER, NodeCluster, dominant_share
@@ -20,6 +20,7 @@ from tfdist.dl2.simulator.window import (
     INVALID,
     Window,
     act,
+    has_choice,
     job_of,
     line_up,
     new_window,
@@ -53,7 +54,7 @@ class TraceActor:
         record: Whether to keep each slot's decisions.
 
     Attributes:
-        output: The network's latest probabilities, before masking.
+        output: The network's latest probabilities, before masking. A greedy bidder has them only with `record`.
         decisions: How many it has made.
     """
 
@@ -122,8 +123,11 @@ def _schedule(
     made, result = 0, CONTINUED
     while result == CONTINUED:
         observe(cluster, window, rng)
-        predict(policy, window, output)
-        action = choose(cluster, window, chooser, output, rng)
+        if policy.bidding and chooser.rules.greedy and not len(record.actions):  # Nobody needs the probabilities.
+            action = highest_bid(policy, window) if has_choice(window) else NO_ACTION
+        else:
+            predict(policy, window, output)
+            action = choose(cluster, window, chooser, output, rng)
         if action != NO_ACTION and made < len(record.actions):
             _copy_state(window, record.states[made])
             for i in range(len(output)):

@@ -12,7 +12,7 @@ import numpy as np
 
 from tfdist.dl2.network import NORM_SCALE, BiddingNetwork, Norm, PolicyNetwork
 from tfdist.dl2.simulator.window import EMPTY, Window
-from tfdist.jit import inner_vectorised
+from tfdist.jit import inner, inner_vectorised
 from tfdist.nn.layers import Dense
 from tfdist.nn.layout import Arrays, aligned_empty
 
@@ -146,6 +146,18 @@ def predict(policy: FoldedPolicy, window: Window, probs: np.ndarray) -> None:
                 _set_input(policy, row * columns + column, window.state[row, column])
         _propagate(policy)
     _softmax(policy.bids if policy.bidding else policy.outputs, probs)
+
+
+@inner
+def highest_bid(policy: FoldedPolicy, window: Window) -> int:
+    """A bidding policy's likeliest action. It stands in for `predict`, and needs only the columns that hold jobs."""
+    _renew_bids(policy, window)
+    bids, best = policy.bids, 0
+    columns = len(window.columns) if window.options.shuffle else min(window.cursor.waiting, len(window.columns))
+    for action in range(window.options.actions_per_job * columns):
+        if bids[action] > bids[best]:
+            best = action
+    return best if bids[best] >= bids[-1] else len(bids) - 1
 
 
 @inner_vectorised
