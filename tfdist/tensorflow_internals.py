@@ -28,6 +28,7 @@ LABELS = ("_user_specified_name", "_gradient_op_type")
 
 _CONTEXT = "tensorflow.python.eager.context"
 _GRADIENTS = "tensorflow.python.framework.ops:_gradient_registry._registry"
+_OWN_GRADIENTS = "tfdist_gradients"  # The collection of a graph that keeps its gradient functions alive.
 _KERAS_STATE, _KERAS_GENERATOR = "keras.src.backend.common.global_state", "global_seed_generator"
 _KERAS_IMPORT = "keras.src.optimizers"
 
@@ -76,7 +77,7 @@ def with_gradient(function: Callable[..., Any], *arguments: Any) -> Any:
     if not tf.executing_eagerly():
         op = tf.nest.flatten(results)[0].op
         entry = _find(_GRADIENTS)[op.get_attr("_gradient_op_type").decode()]
-        op.graph.add_to_collection("tfdist_gradients", entry["type"])
+        op.graph.add_to_collection(_OWN_GRADIENTS, entry["type"])
         entry["type"] = weakref.proxy(entry["type"])
     return results
 
@@ -88,6 +89,7 @@ def release_captures(function: Any) -> None:
     _attribute(captures, "by_val_capture_tuples")  # This is a cached copy, which is renewed when it is read.
     function.set_external_captures([])
     function.set_variables([])
+    function.graph.clear_collection(_OWN_GRADIENTS)  # It has a copy of that of the graph in which it was traced.
 
 
 def replace_eager_servers(replacement: Callable[..., object]) -> None:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import tfdist
 from tfdist.nn import xla
-from tfdist.nn.layers import Conv2D
+from tfdist.nn.layers import Conv2D, Dense
 from tfdist.nn.xla import Fused
 
 
@@ -60,10 +60,15 @@ def test_a_program_outlives_the_variables_that_it_was_first_traced_with():
     ],
 )
 def test_a_second_call_of_learn_compiles_nothing_and_leaves_no_network_behind(trainer, settings, tmp_path):
-    def left_behind(seed):
-        tfdist.learn(trainer, num_workers=0, num_threads=2, seed=seed, run_dir=tmp_path / str(seed), **settings)
+    def layers():
         gc.collect()
         gc.collect()  # A graph's Python functions go only after the graph has.
-        return len(xla._programs), sum(type(thing) is Conv2D for thing in gc.get_objects())
+        return sum(type(thing) in (Conv2D, Dense) for thing in gc.get_objects())
 
-    assert left_behind(1) == left_behind(2)
+    def programs_after_learning(seed):
+        tfdist.learn(trainer, num_workers=0, num_threads=2, seed=seed, run_dir=tmp_path / str(seed), **settings)
+        return len(xla._programs)
+
+    before = layers()
+    assert programs_after_learning(1) == programs_after_learning(2)
+    assert layers() <= before

@@ -155,7 +155,7 @@ class Compiler:
             self._kernels = importlib.import_module("tfdist.nn.cpu").kernels_for(network)
 
     def function(self, function: Callable[..., Any]) -> Any:
-        """A `tf.function` of `function`, which may take gradients through the network."""
+        """`function`, compiled. It may take gradients through the network."""
         return Fused(function) if self.xla else self.graph(function)
 
     def graph(self, function: Callable[..., Any], signature: Sequence[Any] | None = None) -> Any:

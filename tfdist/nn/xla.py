@@ -75,10 +75,8 @@ def _fingerprint(function: Any, library: Mapping[str, Any]) -> str:
         return op.op, op.device, inputs, after, attributes(op.attr)
 
     parts = (
-        [
-            (each.type, each.handle_data, attributes(function.arg_attr[i].attr))
-            for i, each in enumerate(signature.input_arg)
-        ],
+        [(each.type, each.handle_data) for each in signature.input_arg],
+        [(number, attributes(each.attr)) for number, each in sorted(function.arg_attr.items())],
         [node(op) for op in function.node_def],
         [tensor(function.ret[each.name]) for each in signature.output_arg],
         sorted(numbers[name] for name in function.control_ret.values()),
