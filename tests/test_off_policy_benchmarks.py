@@ -19,10 +19,9 @@ def test_scores_speed_and_the_replay_are_measured(script):
         parse(argv)
     script.patch(script.learning, "EPISODES", 1)
     script.patch(script.off_policy, "REPLAY_STEPS", 256)
-    script.patch(script.off_policy, "HALF_CHEETAH", ["sac", "--preset=pendulum"])
-    script.main("off_policy", "cartpole", "half_cheetah", "speed", "replay", "--seeds=1", "--budgets=64")
+    script.main("off_policy", "cartpole", "pendulum", "speed", "replay", "--seeds=1")
     results = script.results("off_policy")
-    assert results["cartpole"]["median"] >= 8 and results["half_cheetah"]["64"]["median"] < 0
+    assert results["cartpole"]["median"] >= 8 and results["pendulum"]["median"] < 0
     assert min(results["speed"]["tfdist"]) > 0 and results["replay"]["steps"] == 256
 
 
