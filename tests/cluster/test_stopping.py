@@ -10,8 +10,8 @@ import time
 import psutil
 import pytest
 
-from tests.cluster.running import assert_gone, assert_saved_all, host_flags, next_line, run_at, start_toy
-from tests.helpers import ROOT, metrics, wait_until
+from tests.cluster.running import assert_gone, assert_saved_all, child_named, host_flags, next_line, run_at, start_toy
+from tests.helpers import ROOT, Process, metrics, wait_until
 
 ONLY_FINAL_SAVES = ["--pause=0.02", "--recovery_secs=1000"]
 UNRULY = """
@@ -141,3 +141,31 @@ def test_a_hung_worker_is_named_and_a_result_that_cannot_be_sent_is_refused(tmp_
         assert process.wait() == 2, process.output
     assert "the result of collect would be" in process.output
     assert_saved_all(tmp_path / "run")
+
+
+# TensorFlow's tasks forget a coordinator after ten minutes without a call. Here they do after two seconds.
+FORGETFUL = """
+import os, tfdist
+from tensorflow.python.eager.context import Context
+from tests.toy import Toy
+
+class Learner(Toy):
+    def step(self, session):
+        session.wait([session.submit_to(0, "update", trains=["count"], step=session.step)])
+        return tfdist.Report(extras={"chief": os.getpid()})
+
+Context.set_server_def.__defaults__ = (2,)
+tfdist.main(Learner)
+"""
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_after_a_suspension_so_long_that_its_tasks_forget_the_coordinator(tmp_path):
+    (tmp_path / "forgetful.py").write_text(FORGETFUL)
+    flags = [f"--run_dir={tmp_path}/run", f"--control={tmp_path}", "--num_workers=1"]
+    with Process([sys.executable, tmp_path / "forgetful.py", *flags], tmp_path / "log.txt", fork=True) as process:
+        before, chief = next_line(tmp_path, process), child_named(process, "chief")
+        suspend = f"import signal; os.kill({chief.pid}, signal.SIGSTOP); time.sleep(5); "
+        run_at(tmp_path, "updating", f"{suspend}os.kill({chief.pid}, signal.SIGCONT); time.sleep(1)")
+        next_line(tmp_path, process, lambda now: now["chief"] != before["chief"])
+    assert "The coordinator lost the cluster" in process.output

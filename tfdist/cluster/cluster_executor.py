@@ -5,6 +5,8 @@ import dataclasses
 import functools
 import itertools
 import os
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -19,13 +21,14 @@ from tfdist.cluster.membership import Silences
 from tfdist.cluster.network import Task
 from tfdist.cluster.spec import Cluster, addresses
 from tfdist.cluster.tensorflow_setup import THREADS_VARIABLE
-from tfdist.errors import UserError
+from tfdist.errors import DisconnectedError, UserError
 from tfdist.nn.layout import Arrays
 from tfdist.process import watchdog
 
 _MESSAGE = tf.TensorSpec([None], tf.uint8)
 # Each op that waits in a task's Python holds a thread there. A task sizes that pool from the chief's configuration.
 _WAITING_CALLS = 2 * collectives.STARTED_AHEAD + 8
+_PING_SECONDS = 3.0
 
 
 class ClusterExecutor(Executor):
@@ -67,6 +70,22 @@ class ClusterExecutor(Executor):
             first.result()
         signed = {**greeting, "leader": dataclasses.astuple(self._leader), "token": self._token}
         return [self._pool.submit(_tell, device, "greet", signed) for device in _devices(self.tasks).values()]
+
+    def when_forgotten(self, react: Callable[[], object]) -> None:
+        """Calls `react` on another thread once a task no longer knows this coordinator.
+
+        A task forgets one that it has not heard from for ten minutes, as after Ctrl-Z or a laptop's sleep. New calls to
+        it then fail, but a unit that was in progress may never return.
+        """
+
+        def watch() -> None:
+            with contextlib.suppress(DisconnectedError):
+                for device in itertools.cycle(devices := _devices(self.tasks).values()):
+                    time.sleep(_PING_SECONDS / len(devices))
+                    _tell(device, "ping", None)
+            react()
+
+        threading.Thread(target=watch, daemon=True).start()
 
     def _ask(self, index: int, device: str) -> Any:
         activity, history = _tell(device, "activity", watchdog.history())

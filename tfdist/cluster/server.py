@@ -164,6 +164,8 @@ class _Server:
         if kind == "end_rounds":
             self._host.rendezvous(content).close()
             return [rpc.success(None)]
+        if kind == "ping":
+            return [rpc.success(None)]
         if kind == "activity":
             watchdog.learn(content)  # What took another worker long may take this one as long.
             return [rpc.success([self._host.activity(), watchdog.history()])]
