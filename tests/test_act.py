@@ -25,7 +25,7 @@ ACTIONS = {"one": spaces.Discrete(5, start=1), "several": spaces.MultiDiscrete([
 RUNS = {
     "ppo": ("numbers", "box", ["ppo"]),
     "ppo_tuple": ("tuple", "several", ["ppo", "--lstm_size=4"]),
-    "a3c_parts": ("parts", "one", ["a3c", "--lstm_size=4"]),
+    "a3c_parts": ("parts", "one", ["a3c", "--lstm_size=4", "--subtract_background"]),
     "q_history": ("numbers", "one", ["async_q", "--history_length=3"]),
     "q_image": ("image", "one", ["async_q"]),
     "unreal": ("image", "one", ["unreal", "--env_type=gym", "--preset=a3c"]),
@@ -39,6 +39,9 @@ class Spaces(gymnasium.Env):
 
     def reset(self, *, seed=None, options=None):
         return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), 0.0, False, False, {}
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ from tfdist.nn.layers import Conv2D, Dense, LayerNormReLU
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.network import Layer, Network, Weight, chain
 from tfdist.nn.torso import SideEffects, Torso
+from tfdist.rl.background import distance
 from tfdist.rl.torsos import own_torso
 
 SCOPE = "prediction"
@@ -77,7 +78,7 @@ class QNetwork(Network):
     def __call__(self, params: Params, states: Any, effects: SideEffects | None = None) -> Any:
         """The Q values, [N, actions]. With `effects`, a user's torso runs in training mode."""
         if BACKGROUND in self.weights:
-            states = _distance(states, params[BACKGROUND])
+            states = distance(states, params[BACKGROUND])
         if self._own_torso:
             states = tf.cast(states, tf.float32)
             states = states if len(states.shape) == 4 else tf.reshape(states, [-1, math.prod(states.shape[1:])])
@@ -129,16 +130,6 @@ def _own_torso(config: AsyncQConfig) -> Torso:
     shape = config.state_shape
     space = spaces.Box(0, 255, shape) if config.images else spaces.Box(-np.inf, np.inf, (math.prod(shape),))
     return own_torso(f"{SCOPE}/torso", config.network, space, config.seed, config.keras_weight_order)
-
-
-def _distance(images: Any, background: Any) -> Any:
-    """|images - background|, computed in bytes to move a quarter of the memory. The background gets no gradient."""
-    if isinstance(images, np.ndarray):
-        background = np.asarray(background, np.uint8)
-        return np.maximum(images, background) - np.minimum(images, background)
-    row = tf.reshape(tf.cast(background, tf.uint8), [-1])  # TensorFlow is slow to broadcast over more axes.
-    rows = tf.reshape(images, [-1, row.shape[0]])
-    return tf.reshape(tf.maximum(rows, row) - tf.minimum(rows, row), [-1, *background.shape])
 
 
 def as_target(online: Arrays) -> dict[str, np.ndarray]:

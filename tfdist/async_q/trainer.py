@@ -117,8 +117,6 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
     def groups(cls, config: AsyncQConfig) -> Sequence[Group]:
         network = make_network(config)
         online = network.initial_weights(config.seed)
-        if BACKGROUND in online:
-            online[BACKGROUND] = measure_background(config)
         optimizer: Optimizer = RMSProp(config.decay, config.momentum, config.epsilon)
         if config.optimizer == "adam":
             optimizer = Adam(config.momentum, config.decay, config.epsilon)
@@ -137,6 +135,11 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
             UNTRAINED: {name: online[name] for name in sorted(network.untrained)},
         }
         return [trained, *(Group(name, weights) for name, weights in others.items() if weights)]
+
+    def measured_weights(self) -> Arrays:
+        config = self.config
+        online = {BACKGROUND: measure_background(config)} if BACKGROUND in make_network(config).weights else {}
+        return online | (as_target(online) if config.has_target else {})
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
         """The original's checkpoints and PQN's have no target network, which then starts as a copy."""

@@ -1,6 +1,5 @@
 """A worker of the Q family: it collects a rollout, computes its targets, and updates its copy of the weights."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +19,7 @@ from tfdist.envs.wrappers import normalisation
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.layout import Arrays, Params
 from tfdist.nn.torso import SideEffects
-from tfdist.rl import gaps
+from tfdist.rl import background, gaps
 from tfdist.rl.collector import Collector
 from tfdist.rl.distributions import epsilon_greedy, greedy, sample
 from tfdist.rl.environments.choice import make_worker_envs
@@ -29,7 +28,6 @@ from tfdist.rl.losses import q_loss
 from tfdist.rl.trajectory import Decision, PolicyInput, Trajectory
 
 ONLINE, TARGET, UNTRAINED = "online", "target", "untrained"
-_BACKGROUND_STEPS = 300
 
 
 def exploration_at(step: int, start: float, floors: np.ndarray, delay: int, duration: int) -> np.ndarray:
@@ -47,7 +45,7 @@ def learning_rate_at(step: int, start: float, last_step: int) -> float:
 
 
 def measure_background(config: AsyncQConfig) -> np.ndarray:
-    """The median state under random play, which shows what seldom changes (Bellemare et al. 2013, arXiv 1207.4708)."""
+    """The median state under random play."""
     rng, actions = np.random.default_rng(config.seed), config.num_actions or 1
 
     def at_random(seen: PolicyInput) -> Decision:
@@ -57,9 +55,7 @@ def measure_background(config: AsyncQConfig) -> np.ndarray:
         )
 
     make = functools.partial(make_environment, config, training=False)
-    with contextlib.closing(make_worker_envs(config, make, 1, lambda _: config.seed)) as envs:
-        trajectory = Collector(envs, at_random).collect(_BACKGROUND_STEPS)
-    return np.median(trajectory.observations[::5, 0], axis=0).round().astype(np.float32)
+    return background.median(background.glimpses(config, make, at_random, config.seed))
 
 
 class QLearner:

@@ -120,6 +120,7 @@ def restore(
     weights, slots = initial_values(groups)
     if found is None:
         log.info(f"Starting from fresh weights in {path}.")
+        weights.update(system.measured_weights())
         return Restored(system, groups, Checkpoint(path, weights | slots), False, sources)
 
     start = fitted(system, weights, slots, found if own else _at_zero(found), resuming=own is not None)

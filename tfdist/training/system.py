@@ -111,6 +111,10 @@ class System(abc.ABC, Generic[C]):
         Every worker calls this too, to lay out its replicas, so names and shapes must follow from `config` alone.
         """
 
+    def measured_weights(self) -> Arrays:
+        """Initial values that take play or data to find, in place of those in `groups`. Only a fresh run asks."""
+        return {}
+
     @classmethod
     def new_worker(cls, config: C, context: WorkerContext) -> Worker[Any]:
         """Builds a `worker_class`, in the worker's process. Override it to give the worker more arguments."""

@@ -15,7 +15,7 @@ from tfdist.training.config import Places, TrainingConfig, default_folder
 OBSERVATIONS, RETURNS = "observations", "returns"  # What may have running moments.
 _FIXED_BY_WEIGHTS = (
     *("hidden_sizes", "activation", "image_size", "convolutions", "lstm_size"),
-    *("normalize_observations", "normalize_returns", "layer_norm", "dueling"),
+    *("normalize_observations", "normalize_returns", "layer_norm", "dueling", "subtract_background"),
 )
 
 
@@ -61,6 +61,9 @@ class GymnasiumConfig(EnvSettings, ScheduleSettings, TrainingConfig):
         "For images: DQN's three convolutions and 512 features, or A3C's two and 256.",
         choices=("large", "small"),
         sticky=True,
+    )
+    subtract_background: bool = flag(
+        False, "For images: the network sees how far each pixel is from its median under random play.", sticky=True
     )
     normalize_observations: bool = flag(
         True, "For vectors: standardise them by their running mean and variance.", sticky=True

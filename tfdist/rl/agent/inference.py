@@ -18,14 +18,15 @@ from tfdist.rl import episodes, evaluation, torsos
 from tfdist.rl.agent import environment, moments
 from tfdist.rl.agent.config import GymnasiumConfig
 from tfdist.rl.agent.environment import IMAGES, NUMBERS
-from tfdist.rl.agent.network import STATES, AgentNetwork
+from tfdist.rl.agent.network import BACKGROUND, STATES, AgentNetwork
 from tfdist.rl.distributions import restrict
 from tfdist.rl.environments.threads import play_on_threads
 from tfdist.rl.model import STATE, ActSignature, Model, PredictSignature, Trial, not_included
 from tfdist.rl.preprocessing import preprocess, state_size
 from tfdist.rl.trajectory import Decision, PolicyInput
 
-_SCOPES = ("torso/", "lstm/", "policy/", "value/", "q/", "critic0/", "critic1/")  # Of a network that has a torso.
+# What the weights' names begin with, in a network that has a torso.
+_SCOPES = (BACKGROUND, "torso/", "lstm/", "policy/", "value/", "q/", "critic0/", "critic1/")
 
 
 class AgentModel(Model[Any]):

@@ -16,14 +16,15 @@ from tfdist.envs.preprocessing import parts
 from tfdist.nn import init, ops
 from tfdist.nn.layers import Conv2D, Dense, LayerNormReLU
 from tfdist.nn.layout import Params
-from tfdist.nn.network import Layer, Network, chain
+from tfdist.nn.network import Layer, Network, Weight, chain
 from tfdist.nn.torso import SideEffects, Torso
-from tfdist.rl import torsos
+from tfdist.rl import background, torsos
 from tfdist.rl.agent import moments
 from tfdist.rl.agent.config import GymnasiumConfig
 from tfdist.rl.agent.environment import IMAGES, NUMBERS, input_types
 from tfdist.rl.distributions import Distribution
 
+BACKGROUND = "background"
 STATES = "states"  # The LSTM's c and h before each step, side by side.
 # Each convolution's filters, size and stride, and then the features: of Mnih et al. 2015, and of Mnih et al. 2016.
 _TRUNKS = {"large": (((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512), "small": (((16, 8, 4), (32, 4, 2)), 256)}
@@ -55,11 +56,17 @@ class AgentNetwork(Network, abc.ABC):
         self.inputs = input_types(config)
         self._trunks: dict[str, list[Layer]] = {}
         self.torso: Torso | None = None
+        if config.subtract_background and config.images:
+            self.weights[BACKGROUND] = Weight(config.observation_shape, init.zeros)
         self.has_towers = not (config.network or config.images or memory)
         if self.has_towers:
             self.num_features = config.num_numbers
         else:
             self.num_features = self._add_torso() if config.network else self._add_trunks()
+
+    @property
+    def untrained(self) -> set[str]:
+        return super().untrained | (self.weights.keys() & {BACKGROUND})
 
     @abc.abstractmethod
     def policy_step(self, params: Params, *inputs: Any) -> Any:
@@ -72,6 +79,8 @@ class AgentNetwork(Network, abc.ABC):
     def features(self, params: Params, inputs: Params, effects: SideEffects | None = None) -> Any:
         """[N, num_features] from the inputs by name. With `effects`, a user's torso runs in training mode."""
         config, seen = self._config, {name: inputs[name] for name in (IMAGES, NUMBERS) if name in inputs}
+        if BACKGROUND in self.weights:
+            seen[IMAGES] = background.distance(seen[IMAGES], params[BACKGROUND])
         if NUMBERS in seen:
             seen[NUMBERS] = ops.reshape(seen[NUMBERS], [-1, config.num_numbers])
         if moments.has(params, moments.OBSERVATIONS):

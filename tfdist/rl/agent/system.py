@@ -2,8 +2,11 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
+
+import numpy as np
 
 from tfdist.checkpoint import Checkpoint
 from tfdist.cluster.groups import Group
@@ -13,16 +16,19 @@ from tfdist.envs.preprocessing.wrapper import describe_reading
 from tfdist.envs.user_code.imports import find_callable
 from tfdist.errors import UserError
 from tfdist.nn.layout import Arrays
+from tfdist.rl import background
 from tfdist.rl.agent import environment, moments
 from tfdist.rl.agent.config import GymnasiumConfig
-from tfdist.rl.agent.network import AgentNetwork
+from tfdist.rl.agent.network import BACKGROUND, AgentNetwork
+from tfdist.rl.distributions import restrict
 from tfdist.rl.stable_baselines import conversion, files
 from tfdist.rl.system import GymnasiumSystem
+from tfdist.rl.trajectory import Decision, PolicyInput
 from tfdist.settings import Sources
 
 C = TypeVar("C", bound=GymnasiumConfig)
 
-# The groups: what gradients train, and the rest, which is the running moments and a torso's own state.
+# The groups: what gradients train, and the rest, which is the running moments, a background and a torso's state.
 WEIGHTS, MOMENTS = "weights", "moments"
 _NO_ENVIRONMENT = "name an environment with --env_name, such as --env_name=CartPole-v1, or choose a --preset"
 
@@ -93,6 +99,19 @@ class AgentSystem(GymnasiumSystem[C]):
         others = moments.initial(config) | {name: weights.pop(name) for name in sorted(network.untrained)}
         trained = dataclasses.replace(cls.trained_group(config, weights), constraints=network.constraints)
         return [trained, Group(MOMENTS, others)] if others else [trained]
+
+    def measured_weights(self) -> Arrays:
+        if BACKGROUND not in self.network.weights:
+            return {}
+        config, distribution = self.config, self.network.distribution
+        rng, make = np.random.default_rng(config.seed), functools.partial(environment.make_for_network, config)
+
+        def at_random(seen: PolicyInput) -> Decision:
+            heads = restrict(np.zeros((len(seen.rows), distribution.width), np.float32), seen.masks)
+            return Decision(distribution.for_env(distribution.choose(heads, rng)))
+
+        observed = environment.as_inputs(background.glimpses(config, make, at_random, config.seed), config)
+        return {BACKGROUND: background.median(observed[environment.IMAGES])}
 
     @property
     def last_step(self) -> int:
