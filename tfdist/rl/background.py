@@ -33,10 +33,10 @@ def median(images: np.ndarray) -> np.ndarray:
 
 
 def distance(images: Any, background: Any) -> Any:
-    """|images - background|, computed in bytes to move a quarter of the memory. The background gets no gradient."""
+    """|images - background|, in the images' type, since bytes move a quarter of the memory. Bytes give no gradient."""
     if isinstance(images, np.ndarray):
         background = np.asarray(background, np.uint8)
         return np.maximum(images, background) - np.minimum(images, background)
-    row = tf.reshape(tf.cast(background, tf.uint8), [-1])  # TensorFlow is slow to broadcast over more axes.
+    row = tf.reshape(tf.cast(background, images.dtype), [-1])  # TensorFlow is slow to broadcast over more axes.
     rows = tf.reshape(images, [-1, row.shape[0]])
     return tf.reshape(tf.maximum(rows, row) - tf.minimum(rows, row), [-1, *background.shape])
