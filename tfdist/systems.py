@@ -88,30 +88,42 @@ class Trainer:
 
     def model(self, stored: Mapping[str, Any]) -> type[Model[Any]] | None:
         """What plays a checkpoint with these settings. A user's own system may have nothing that does."""
-        if self.name == "dl2" and stored.get("general_cluster"):
-            from tfdist.scheduler.inference import SchedulerModel
-
-            return SchedulerModel
         return getattr(self.system(), "model_class", None)
 
     def choose(self, sources: Sources[Any]) -> tuple[type[System[Any]], Sources[Any]]:
-        """The system that these flags train, and the flags as its settings. `dl2` has one for each simulator."""
-        if self == TRAINERS["dl2"]:
-            from tfdist import dl2_commands
-
-            return dl2_commands.choose(sources)
+        """The system that these flags train, and the flags as its settings."""
         return self.system(), sources
 
     def train(self, sources: Sources[Any], hooks: Sequence[Hook] = ()) -> None:
-        """Trains, or serves as one task of a cluster that does. `async_q` may play instead, as its original did."""
-        if self == TRAINERS["async_q"]:
-            from tfdist.async_q.trainer import train_or_play
+        """Trains, or serves as one task of a cluster that does."""
+        from tfdist.training.train import train
 
-            train_or_play(sources, hooks)
-        else:
-            from tfdist.training.train import train
+        train(*self.choose(sources), hooks=hooks)
 
-            train(*self.choose(sources), hooks=hooks)
+
+class _AsyncQTrainer(Trainer):
+    """It may play instead of training, as its original did."""
+
+    def train(self, sources: Sources[Any], hooks: Sequence[Hook] = ()) -> None:
+        from tfdist.async_q.trainer import train_or_play
+
+        train_or_play(sources, hooks)
+
+
+class _DL2Trainer(Trainer):
+    """It has a system and a model for each of its two simulators."""
+
+    def model(self, stored: Mapping[str, Any]) -> type[Model[Any]] | None:
+        if stored.get("general_cluster"):
+            from tfdist.scheduler.inference import SchedulerModel
+
+            return SchedulerModel
+        return super().model(stored)
+
+    def choose(self, sources: Sources[Any]) -> tuple[type[System[Any]], Sources[Any]]:
+        from tfdist import dl2_commands
+
+        return dl2_commands.choose(sources)
 
 
 class CustomTrainer(Trainer):
@@ -140,13 +152,13 @@ _BUILT_IN = (
     Trainer("impala", "Train IMPALA on any Gymnasium environment, with actors that never wait for each other."),
     Trainer("dqn", "Train DQN from a replay, on any Gymnasium environment with one discrete action."),
     Trainer("sac", "Train SAC from a replay, on any Gymnasium environment with bounded continuous actions."),
-    Trainer(
+    _AsyncQTrainer(
         "async_q",
         "Train or play asynchronous Q-learning: one-step Q, Sarsa, n-step Q or PQN.",
         {"prediction/l1/w": (8, 8, None, 16)},
     ),
     Trainer("unreal", "Train UNREAL: A3C with auxiliary tasks.", {"net_-1/base_conv/W_base_conv1": (8, 8, 3, 16)}),
-    Trainer(
+    _DL2Trainer(
         "dl2",
         "Train the DL2 cluster scheduler.",
         {"value_net/value_output/W": (None, 1), "policy_net/dense_net_1/W": (None, None)},

@@ -6,7 +6,6 @@ import functools
 import itertools
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -71,18 +70,19 @@ class ClusterExecutor(Executor):
         signed = {**greeting, "leader": dataclasses.astuple(self._leader), "token": self._token}
         return [self._pool.submit(_tell, device, "greet", signed) for device in _devices(self.tasks).values()]
 
-    def when_forgotten(self, react: Callable[[], object]) -> None:
-        """Calls `react` on another thread once a task no longer knows this coordinator.
+    def when_disconnected(self, react: Callable[[], object]) -> None:
+        """Calls `react` on another thread once a task is lost, or no longer knows this coordinator.
 
         A task forgets one that it has not heard from for ten minutes, as after Ctrl-Z or a laptop's sleep. New calls to
         it then fail, but a unit that was in progress may never return.
         """
+        ps = [device for task, device in _devices(self.tasks).items() if task.job == "ps"]
 
         def watch() -> None:
             with contextlib.suppress(DisconnectedError):
-                for device in itertools.cycle(devices := _devices(self.tasks).values()):
-                    time.sleep(_PING_SECONDS / len(devices))
-                    _tell(device, "ping", None)
+                while not self._disconnected.wait(_PING_SECONDS):  # `_watch` asks the workers.
+                    for device in ps:
+                        _tell(device, "ping", None)
             react()
 
         threading.Thread(target=watch, daemon=True).start()

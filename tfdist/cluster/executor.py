@@ -46,7 +46,7 @@ class Executor(abc.ABC):
         self.groups: dict[str, SharedGroup] = {}
         self.notice: dict[str, Any] = {}
         self._units: dict[tuple[Names, Names, Route], Any] = {}
-        self._closed = threading.Event()
+        self._closed, self._disconnected = threading.Event(), threading.Event()
         self._token = uuid.uuid4().hex  # Tells this coordinator's rounds from those of one that it replaces.
         self._has_rounds = False
 
@@ -128,6 +128,7 @@ class Executor(abc.ABC):
                     now, where = "silent", "and its Python does not answer"
                     self._on_silence(index, STALL_SECONDS / _LOOKS)
                 except DisconnectedError:
+                    self._disconnected.set()
                     return
                 mark, looks = now, looks + 1 if now == mark else 0
                 if mark is not None and looks and looks % _LOOKS == 0:

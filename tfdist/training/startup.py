@@ -66,7 +66,7 @@ def preview(system_class: type[System[C]], sources: Sources[C], machines: int) -
     sources = sources.over(stored, same_run=True)
     require_all_trusted((config := sources.resolve()).as_dict())
     with sources.blaming_stored():
-        _require_room(config, machines)
+        _require_room(config.memory_needs(), machines)
     return config
 
 
@@ -113,7 +113,8 @@ def restore(
     sources = system_class.with_preset(sources.over(stored, same_run=own is not None), found)
     config = settle(system_class, sources, found, cluster)
     with sources.blaming_stored():
-        _require_room(config, cluster.machines if cluster else 1)
+        _require_room(config.memory_needs(), cluster.machines if cluster else 1)
+        _require_room(system_class.undivided_memory(config), machines=1)
     system = system_class(config)
     groups = system_class.groups(system.config)
     remember_trust(system.config.as_dict())
@@ -186,8 +187,8 @@ def _at_zero(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint.replace(step=0, env_steps=0, seconds=0.0, state={})
 
 
-def _require_room(config: TrainingConfig, machines: int) -> None:
-    for what, size in config.memory_needs().items():
+def _require_room(needs: Mapping[str, int], machines: int) -> None:
+    for what, size in needs.items():
         limits.require_memory(what, size, machines)
 
 

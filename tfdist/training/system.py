@@ -111,6 +111,11 @@ class System(abc.ABC, Generic[C]):
         Every worker calls this too, to lay out its replicas, so names and shapes must follow from `config` alone.
         """
 
+    @classmethod
+    def undivided_memory(cls, config: C) -> dict[str, int]:
+        """Like the settings' `memory_needs`, for what one machine must hold whole, however many there are."""
+        return {}
+
     def measured_weights(self) -> Arrays:
         """Initial values that take play or data to find, in place of those in `groups`. Only a fresh run asks."""
         return {}

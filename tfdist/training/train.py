@@ -117,7 +117,7 @@ def _coordinate(
 
     def connect(*_: object) -> ClusterExecutor:
         executor = ClusterExecutor(chief, tasks, cluster, silences, warn=not launch.has_trained)
-        executor.when_forgotten(functools.partial(stop.interrupt, restart=True))
+        executor.when_disconnected(functools.partial(stop.interrupt, restart=True))
         _kept.append(executor)
         return executor
 

@@ -86,11 +86,12 @@ class OffPolicySystem(ActorLearnerSystem[C], AgentSystem[C]):
     @classmethod
     def derive(cls, config: C, checkpoint: Checkpoint | None, sources: Sources[C]) -> C:
         config = super().configure(super().derive(config, checkpoint, sources), checkpoint)
-        config = cls.suit(
-            sources.fill(config, envs_per_worker=max(config.envs_per_worker, config.env_threads)), sources
-        )
-        _require_room(config)
-        return config
+        config = sources.fill(config, envs_per_worker=max(config.envs_per_worker, config.env_threads))
+        return cls.suit(config, sources)
+
+    @classmethod
+    def undivided_memory(cls, config: C) -> dict[str, int]:
+        return dict([_replay_need(config)])
 
     @classmethod
     def configure(cls, config: C, checkpoint: Checkpoint | None) -> C:
@@ -131,7 +132,7 @@ class ReplayBuffer:
     """
 
     def __init__(self, config: OffPolicyConfig) -> None:
-        _require_room(config)  # The learner's machine may be smaller than the chief's.
+        limits.require_memory(*_replay_need(config))  # The learner's machine may be smaller than the chief's.
         self.replay = Replay(
             config.capacity,
             config.n_step,
@@ -283,10 +284,6 @@ class OffPolicyWorker(ActorLearnerWorker[C]):
         )
 
 
-def replay_bytes(config: OffPolicyConfig) -> int:
-    """The memory of the full replay. One machine holds it all, however many the cluster has."""
-    return Replay.bytes_needed(config.capacity, config.observation_bytes, config.stack, 4 * len(config.action_bounds))
-
-
-def _require_room(config: OffPolicyConfig) -> None:
-    limits.require_memory(f"a replay of --replay_size={config.capacity} steps", replay_bytes(config))
+def _replay_need(config: OffPolicyConfig) -> tuple[str, int]:
+    size = Replay.bytes_needed(config.capacity, config.observation_bytes, config.stack, 4 * len(config.action_bounds))
+    return f"a replay of --replay_size={config.capacity} steps", size

@@ -21,8 +21,6 @@ from tfdist.cluster.config import CORES_VARIABLE
 from tfdist.console import muted
 from tfdist.errors import TfdistError, UserError
 from tfdist.process import children, hangs, signals
-from tfdist.rl.off_policy.config import OffPolicyConfig
-from tfdist.rl.off_policy.trainer import replay_bytes
 from tfdist.settings import Sources, arguments
 from tfdist.settings.fields import flag_text, shell_flags
 from tfdist.systems import TRAINERS
@@ -31,8 +29,8 @@ from tfdist.tools.experiments import FINISHED, RunOutcome
 from tfdist.tools.sweep.plan import Plan
 from tfdist.tools.sweep.study import SweepRun
 from tfdist.training import startup
-from tfdist.training.config import TrainingConfig
 from tfdist.training.run_directory import RunDirectory
+from tfdist.training.system import System
 
 LOG = "log.txt"
 _PROCESS_BYTES = 600_000_000  # About what a task takes, beside the things that its settings' `memory_needs` lists.
@@ -88,19 +86,17 @@ def _check(plan: Plan, needs: RunNeeds) -> int:
                 system, sources = TRAINERS[plan.command].choose(sources)
                 system.check(startup.preview(system, sources, machines=1))
                 directory = RunDirectory(Path(empty), Path(empty))
-                config = startup.restore(system, sources, directory, None, recovering=False).system.config
+                restored = startup.restore(system, sources, directory, None, recovering=False)
             except UserError as error:
                 raise UserError(f"with {shell_flags(setting)}: {error}" if setting else str(error)) from None
-            needs.cores, needs.memory = max(needs.cores, cores), max(needs.memory, _memory(config))
+            needs.cores, needs.memory = max(needs.cores, cores), max(needs.memory, _memory(restored.system))
     return 0
 
 
-def _memory(config: TrainingConfig) -> int:
+def _memory(system: System[Any]) -> int:
+    config = system.config
     processes = config.num_workers + config.num_ps + 1 if config.num_workers else 1
-    size = processes * _PROCESS_BYTES + sum(config.memory_needs().values())
-    if isinstance(config, OffPolicyConfig):  # `memory_needs` has only what a cluster can spread over its machines.
-        size += replay_bytes(config)
-    return size
+    return processes * _PROCESS_BYTES + sum((config.memory_needs() | system.undivided_memory(config)).values())
 
 
 def _sized(command: str, flags: Mapping[str, Any]) -> tuple[Sources[Any], int]:
