@@ -1,6 +1,7 @@
 """Units that run on each worker, and what the workers send each other in them."""
 
 import functools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import tfdist
 from tests import toy
 from tests.cluster.running import assert_gone, next_line, run_at, start_toy
-from tfdist.cluster import collectives
+from tfdist.cluster import collectives, shared_memory
 
 
 def together(count, work):
@@ -35,6 +36,28 @@ def test_sums_and_messages_of_any_size_arrive_whole(monkeypatch, count, shape):
         np.testing.assert_array_equal(total, functools.reduce(np.add, arrays))
     np.testing.assert_array_equal([part["x"] for part in results[0][1]], arrays)
     assert [gathered for _, gathered in results[1:]] == [None] * (count - 1)
+
+
+@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.parametrize("is_one_remote", [False, True])
+def test_large_sums_go_through_shared_memory_only_if_all_workers_can_reach_it(monkeypatch, count, is_one_remote):
+    sizes, sent = [20_000, 300_001, 3, 300_001, 20_000, 20_000], []
+    arrays = [np.random.default_rng(size + n).normal(size=(count, size)).astype("f") for n, size in enumerate(sizes)]
+    all_to_all, real_map, refusals = collectives.Rendezvous.all_to_all, shared_memory._map, [None] * is_one_remote
+    monkeypatch.setattr(shared_memory, "_map", lambda *address: refusals.pop() if refusals else real_map(*address))
+    monkeypatch.setattr(collectives.Rendezvous, "all_to_all", lambda us, x: sent.extend(x) or all_to_all(us, x))
+
+    for totals in together(count, lambda us: [us.sum(each[us.rank]) for each in arrays]):
+        for total, each in zip(totals, arrays, strict=True):  # No later sum has overwritten an earlier one.
+            np.testing.assert_array_equal(total, functools.reduce(np.add, each))
+    assert (max(map(len, sent)) > 1000) == is_one_remote
+
+
+def test_a_worker_maps_no_file_but_the_one_that_its_peer_made(tmp_path):
+    (tmp_path / "secret").write_text("words")
+    with (tmp_path / "secret").open() as file:
+        assert shared_memory._map(os.getpid(), file.fileno(), "tfdist-0") is None
+    assert shared_memory._map(2**22 + 1, 3, "tfdist-0") is None
 
 
 def test_every_worker_gets_the_unit_once(tmp_path):

@@ -5,7 +5,8 @@ others. A worker holds no connection: it leaves its shards at its `Rendezvous` a
 
 On a cluster a round is one TensorFlow function that spans all the workers. TensorFlow sends a tensor straight from the
 task that makes it to the task that needs it, so no shard passes through the chief or a ps. The chief keeps the next
-few rounds started, so that the workers never wait for it. In one process, a thread hands the shards over.
+few rounds started, so that the workers never wait for it. In one process, a thread hands the shards over. If all
+the workers are on one machine, the large shards of an all-reduce go through `shared_memory` instead.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster import rpc
+from tfdist.cluster.shared_memory import SharedShards
 from tfdist.errors import Abandoned
 from tfdist.nn.layout import aligned_empty
 from tfdist.process import stopwatch, watchdog
@@ -29,6 +31,7 @@ Shards = Sequence[np.ndarray]
 STARTED_AHEAD = 4  # The rounds that the chief keeps started.
 _SHARD_BYTES = 1 << 26  # Anything longer takes several rounds, so no size is too large for a message.
 _DIRECT_BYTES = 1 << 20  # Up to this much in all, sending whole vectors costs less than a second round.
+_SHARED_BYTES = 1 << 16  # A smaller vector costs a round next to nothing.
 _NOTHING = np.zeros(0, np.uint8)
 # Shards and receipts are vectors, so a matrix can say that the rounds have ended. Raising in the op instead could
 # cancel the ops with which the chief saves.
@@ -49,6 +52,8 @@ class Rendezvous:
         self._changed = threading.Condition()
         self._closed = False
         self.is_waiting = False  # Whether its worker is waiting for the others.
+        self.shared: SharedShards | None = None
+        self.may_share = True  # Until the workers have tried it and failed.
 
     def all_to_all(self, shards: Shards) -> Shards:
         """Takes part in the next round: gives a shard for each rank, and gets one from each."""
@@ -105,7 +110,7 @@ class Peers:
         if self.count == 1:
             return array
         parts = np.array_split(np.ravel(array), max(1, math.ceil(array.nbytes / _SHARD_BYTES)))
-        return _joined([piece for part in parts for piece in self._all_reduce(part)]).reshape(array.shape)
+        return _joined([self._all_reduce(part) for part in parts]).reshape(array.shape)
 
     def exchange(self, values: Sequence[Any]) -> list[Any]:
         """Sends `values[rank]` to each rank, and returns what each has sent here. Values are as a unit's results."""
@@ -126,23 +131,38 @@ class Peers:
         values = self.exchange([value if rank == 0 else None for rank in range(self.count)])
         return values if self.rank == 0 else None
 
-    def _all_reduce(self, vector: np.ndarray) -> Shards:
-        """The sum, in shards.
+    def _all_reduce(self, vector: np.ndarray) -> np.ndarray:
+        """The sum, in an array of its own.
 
         A large vector takes a reduce-scatter, in which each worker adds up one shard, and then an all-gather. So a
         worker's traffic does not grow with the number of workers.
         """
+        all_to_all = functools.partial(self._all_to_all, shared=self._shared_for(vector))
         if self.count == 2 or vector.nbytes * self.count <= _DIRECT_BYTES:
-            return [_added(self._all_to_all([vector] * self.count))]
-        return self._all_to_all([_added(self._all_to_all(np.array_split(vector, self.count)))] * self.count)
+            return _added(all_to_all([vector] * self.count))
+        return _joined(all_to_all([_added(all_to_all(np.array_split(vector, self.count)))] * self.count))
 
-    def _all_to_all(self, vectors: Shards) -> Shards:
+    def _shared_for(self, vector: np.ndarray) -> SharedShards | None:
+        """The shared memory for that vector, if it pays and can be had. All workers come to the same answer."""
+        rendezvous = self._rendezvous
+        if vector.nbytes < _SHARED_BYTES or not rendezvous.may_share:
+            return None
+        if rendezvous.shared is None or rendezvous.shared.size < vector.nbytes:
+            rendezvous.shared = SharedShards.connect(vector.nbytes, self.rank, self._tell_all)
+            rendezvous.may_share = rendezvous.shared is not None
+        return rendezvous.shared
+
+    def _tell_all(self, value: Any) -> list[Any]:
+        return self.exchange([value] * self.count)
+
+    def _all_to_all(self, vectors: Shards, shared: SharedShards | None = None) -> Shards:
         """One round. The vector for this worker itself stays here."""
         self.has_sent, own = True, vectors[self.rank]
-        shards = [_NOTHING if rank == self.rank else vector.view(np.uint8) for rank, vector in enumerate(vectors)]
+        shards = [_NOTHING if rank == self.rank else vector for rank, vector in enumerate(vectors)]
+        received = self._rendezvous.all_to_all(shared.write(shards) if shared else [x.view(np.uint8) for x in shards])
         return [
-            own if rank == self.rank else x.view(own.dtype)
-            for rank, x in enumerate(self._rendezvous.all_to_all(shards))
+            own if rank == self.rank else (shared.read(rank, x) if shared else x).view(own.dtype)
+            for rank, x in enumerate(received)
         ]
 
 
