@@ -203,7 +203,7 @@ def _tell(device: str, kind: str, content: Any) -> Any:
 
 def _await(reply: Callable[[], tf.Tensor]) -> Any:
     with rpc.reaching_tasks():
-        return rpc.result_of(reply().numpy())
+        return rpc.result_of(rpc.fetch(reply()))
 
 
 def await_scheduled(value: tf.distribute.coordinator.RemoteValue) -> Any:

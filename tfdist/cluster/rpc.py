@@ -21,6 +21,7 @@ from tfdist.tensorflow_internals import FIRST_PY_FUNC
 _ERRORS = (UserError, DisconnectedError, TfdistError)
 _ARRAY = "__array__"
 _ALIGNMENT = 16
+_CHIEF = "/job:chief/task:0/device:CPU:0"
 _MAX_BYTES = 2**31 - 2**20  # A protocol buffer holds under 2 GiB, and TensorFlow needs some of that for itself.
 # TensorFlow surrounds the cause of an error with lines that begin like this.
 _TRACE_LINES = ("Graph execution error", "Detected at node", "<stack traces", "File ", "{{function_node", "[[")
@@ -35,6 +36,18 @@ def call(message: tf.Tensor, vectors: Sequence[tf.Tensor] = (), results: int = 0
 def call_unordered(inputs: Sequence[tf.Tensor], results: int) -> list[tf.Tensor]:
     """Like `call`, for bytes alone. A graph runs its `call`s in order, but each of these as soon as it has inputs."""
     return tf.raw_ops.PyFuncStateless(input=inputs, token=FIRST_PY_FUNC, Tout=[tf.uint8] * results)
+
+
+def fetch(tensor: tf.Tensor) -> np.ndarray:
+    """A tensor's value, from whichever task holds it.
+
+    `numpy()` alone would have that task build a new op to send it, whose 3 kB TensorFlow caches for ever. An op on the
+    chief gets its input through a function, which is built once.
+    """
+    if tensor.device.startswith(("/job:ps/", "/job:worker/")):
+        with tf.device(_CHIEF):
+            tensor = tf.identity(tensor)
+    return tensor.numpy()
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tfdist.cluster import merge
 from tfdist.cluster.groups import Group, parts_of
-from tfdist.cluster.rpc import reaching_tasks
+from tfdist.cluster.rpc import fetch, reaching_tasks
 from tfdist.nn.layout import Arrays, Layout, Params
 from tfdist.nn.optimizers import Optimizer, OptimizerState
 
@@ -74,12 +74,12 @@ class SharedGroup:
     @reaching_tasks()
     def read(self) -> dict[str, np.ndarray]:
         """The weights, by name."""
-        return self.layout.unpack_arrays(self._read_weights().numpy())
+        return self.layout.unpack_arrays(fetch(self._read_weights()))
 
     @reaching_tasks()
     def read_all(self) -> dict[str, np.ndarray]:
         """The weights and the optimiser's state, under their checkpoint names."""
-        weights, *slots, powers = (vector.numpy() for vector in self._read_all())
+        weights, *slots, powers = map(fetch, self._read_all())
         arrays = self.layout.unpack_arrays(weights)
         for slot, vector in zip(self.slots, slots, strict=True):
             pieces = self.layout.unpack_arrays(vector)
