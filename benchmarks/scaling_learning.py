@@ -30,7 +30,7 @@ def cartpole(options: argparse.Namespace) -> Figures:
 
     returns = _over_seeds(["async_q", "--preset=cartpole"], (2, 8, 16), judge, options)
     shares = _relative(returns)
-    return {"returns": returns, "of_two_workers": shares, "met": min(shares.values()) >= 0.8}
+    return {"returns": returns, "of_two_workers": shares, "met": shares[8] >= 0.9 and shares[16] >= 0.8}
 
 
 def maze(options: argparse.Namespace) -> Figures:

@@ -3,6 +3,7 @@
 import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -51,6 +52,11 @@ def test_large_sums_go_through_shared_memory_only_if_all_workers_can_reach_it(mo
         for total, each in zip(totals, arrays, strict=True):  # No later sum has overwritten an earlier one.
             np.testing.assert_array_equal(total, functools.reduce(np.add, each))
     assert (max(map(len, sent)) > 1000) == is_one_remote
+
+
+def test_a_sum_needs_no_shared_memory(monkeypatch):
+    monkeypatch.setattr(os, "memfd_create", mock.Mock(side_effect=PermissionError), raising=False)
+    assert [set(total) for total in together(2, lambda us: us.sum(np.ones(20_000)))] == [{2}, {2}]
 
 
 def test_a_worker_maps_no_file_but_the_one_that_its_peer_made(tmp_path):

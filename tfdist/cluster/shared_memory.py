@@ -5,6 +5,8 @@ worker copies its shards once, into memory that the others have mapped, and the 
 memory is a file without a name, so nothing is left of it however the workers end.
 """
 
+import contextlib
+import math
 import mmap
 import os
 import secrets
@@ -29,18 +31,19 @@ class SharedShards:
     @classmethod
     def connect(cls, size: int, rank: int, tell_all: Callable[[Any], list[Any]]) -> Self | None:
         """None unless every worker can map every other's buffer. `tell_all` gives each worker's argument to all."""
-        if not hasattr(os, "memfd_create"):  # Only Linux has it.
-            tell_all(None)
-            tell_all(False)
-            return None
-        name, length = f"tfdist-{secrets.token_hex(16)}", 2 * -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-        with os.fdopen(os.memfd_create(name), "r+b") as file:
-            file.truncate(length)
-            own = np.frombuffer(mmap.mmap(file.fileno(), length), np.uint8)
-            addresses = tell_all([os.getpid(), file.fileno(), name])
-            mapped = [address and _map(*address) for address in addresses]
-            buffers = [own if other == rank else buffer for other, buffer in enumerate(mapped) if buffer is not None]
-            return cls(buffers, rank) if all(tell_all(len(buffers) == len(addresses))) else None
+        name, address = f"tfdist-{secrets.token_hex(16)}", None
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(AttributeError, OSError):  # Only Linux has such files, and it may limit them.
+                file = stack.enter_context(os.fdopen(os.memfd_create(name), "r+b"))
+                file.truncate(2 * math.ceil(size / mmap.PAGESIZE) * mmap.PAGESIZE)
+                own = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+                address = [os.getpid(), file.fileno(), name]
+            addresses = tell_all(address)
+            buffers = [buffer for each in addresses if each and (buffer := _map(*each)) is not None]
+            if not all(tell_all(len(buffers) == len(addresses))):
+                return None
+        buffers[rank] = own  # The other mappings are read-only.
+        return cls(buffers, rank)
 
     def write(self, shards: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Stores a round's shards, and gives the place of each. A shard that goes to many is stored once."""
