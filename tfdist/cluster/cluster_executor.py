@@ -46,6 +46,8 @@ class ClusterExecutor(Executor):
         with rpc.reaching_tasks():
             connect = functools.partial(tf.distribute.ParameterServerStrategy, resolver)
             self._strategy = firewall.start_server(chief, cluster, connect, warn=warn)
+            # Later, a worker that takes no calls would hold up the others' first answers, and they would seem silent.
+            rpc.to_chief(tf.constant(0, tf.uint8))
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self._strategy)
         # `RemoteValue.get` blocks and has no timeout, so each result is awaited on a thread.
         self._pool = ThreadPoolExecutor(max(64, 4 * len(tasks)), "result")

@@ -44,10 +44,13 @@ def fetch(tensor: tf.Tensor) -> np.ndarray:
     `numpy()` alone would have that task build a new op to send it, whose 3 kB TensorFlow caches for ever. An op on the
     chief gets its input through a function, which is built once.
     """
-    if tensor.device.startswith(("/job:ps/", "/job:worker/")):
-        with tf.device(_CHIEF):
-            tensor = tf.identity(tensor)
-    return tensor.numpy()
+    return (to_chief(tensor) if tensor.device.startswith(("/job:ps/", "/job:worker/")) else tensor).numpy()
+
+
+def to_chief(tensor: tf.Tensor) -> tf.Tensor:
+    """A copy on the chief. The first call registers a function with every task, and waits for all of them."""
+    with tf.device(_CHIEF):
+        return tf.identity(tensor)
 
 
 @contextlib.contextmanager

@@ -132,6 +132,10 @@ class Sources(Generic[S]):
         """What the command line asks to change in a stored run, as name -> (new, old)."""
         return {name: pair for name, pair in self.resolve().differences(stored).items() if name in self.given}
 
+    def passed_on(self) -> dict[str, Any]:
+        """The given values, for a command that hands them to others, which then choose their own defaults."""
+        return dict(self.given)
+
     def command_line(self) -> list[str]:
         """The given flags that all tasks share, in a form that is equal for equal command lines."""
         flags = self.settings_class.flags()

@@ -105,7 +105,7 @@ class Plan:
 def make_plan(command: str, sources: Sources[Any]) -> Plan:
     """The plan of a command line that holds the flags of a sweep and of the trainer `command`."""
     flags, trainer_flags = sources.for_class(SweepFlags).resolve(), TRAINERS[command].settings()
-    fixed = dict(sources.for_class(trainer_flags).given)
+    fixed = sources.for_class(trainer_flags).passed_on()
     if not (folder := fixed.pop("run_dir", "")):
         raise UserError(f"name the study's folder, such as --run_dir=runs/{command}_sweep")
     first_seed = fixed.pop("seed", 1)
