@@ -44,7 +44,10 @@ def fetch(tensor: tf.Tensor) -> np.ndarray:
     `numpy()` alone would have that task build a new op to send it, whose 3 kB TensorFlow caches for ever. An op on the
     chief gets its input through a function, which is built once.
     """
-    return (to_chief(tensor) if tensor.device.startswith(("/job:ps/", "/job:worker/")) else tensor).numpy()
+    with contextlib.suppress(ValueError):  # A failed op's result has no device, and `numpy()` raises the cause.
+        if tensor.device.startswith(("/job:ps/", "/job:worker/")):
+            tensor = to_chief(tensor)
+    return tensor.numpy()
 
 
 def to_chief(tensor: tf.Tensor) -> tf.Tensor:
