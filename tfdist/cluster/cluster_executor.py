@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -48,6 +49,7 @@ class ClusterExecutor(Executor):
             self._strategy = firewall.start_server(chief, cluster, connect, warn=warn)
             # Later, a worker that takes no calls would hold up the others' first answers, and they would seem silent.
             rpc.to_chief(tf.constant(0, tf.uint8))
+        sys.unraisablehook = functools.partial(_unless_op_error, sys.unraisablehook)
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self._strategy)
         # `RemoteValue.get` blocks and has no timeout, so each result is awaited on a thread.
         self._pool = ThreadPoolExecutor(max(64, 4 * len(tasks)), "result")
@@ -189,6 +191,12 @@ def _prepare_to_connect(chief: Task, tasks: Sequence[Task]) -> tf.train.ClusterS
     # Without it, connecting would also put off the start of the server until the firewall has stopped looking for it.
     tf.constant(0)
     return tf.train.ClusterSpec(addresses([chief, *tasks]))
+
+
+def _unless_op_error(report: Callable[[Any], object], unraisable: Any) -> None:
+    """`ClusterCoordinator` drops a lost worker's queue of ops, whose destructor would print the loss as a traceback."""
+    if not isinstance(unraisable.exc_value, tf.errors.OpError):
+        report(unraisable)
 
 
 def _devices(tasks: Sequence[Task]) -> dict[Task, str]:
