@@ -16,7 +16,7 @@ from tfdist.nn.torso import SideEffects
 
 
 def new_worker(env_name, **flags):
-    config = IMPALA.configure(ImpalaConfig.of(env_name=env_name, normalize_returns=False, **flags), None)
+    config = IMPALA.configure(ImpalaConfig.of(env_name=env_name, **{"normalize_returns": False, **flags}), None)
     replicas = {group.name: Replica(group) for group in IMPALA.groups(config)}
     return IMPALA.new_worker(config, tfdist.WorkerContext(0, 1, replicas, np.random.default_rng(0)))
 
@@ -108,3 +108,15 @@ def test_a_lagging_run_on_a_batched_simulator_with_a_schedule_and_a_hook(tmp_pat
     log = helpers.events(tmp_path)
     assert 22 <= log.Scalars("train/policy_lag")[-1].value <= 39  # The mean includes the 30 updates in which it grows.
     assert 0 < log.Scalars("train/entropy_weight")[-1].value < 0.1
+
+
+def test_the_first_reward_of_a_sparse_task_is_not_divided_by_a_deviation_of_nothing():
+    worker = new_worker(toy("Clock"), normalize_returns=True, envs_per_worker=4, rollout_steps=4, batch_size=16)
+    worker.take_role(learner=0, now=1.0)
+    losses = []
+    for reward in (0, 0, 1, 0):
+        message = worker.act(4, 4, step=0, updates=0, statistics={}, scheduled={})["message"]
+        worker.buffer.add(message | {"rewards": reward * message["rewards"]})
+        losses.append(worker.update(1, 1e-3)["loss/value"])
+        worker.updates += 1
+    assert 0.01 < losses[2] < 100

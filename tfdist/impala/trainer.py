@@ -37,7 +37,7 @@ class ImpalaWorker(ActorCriticWorker[ImpalaConfig], ActorLearnerWorker[ImpalaCon
         self.start_playing(functools.partial(environment.make_for_network, config), self._policy, 2 * config.lstm_size)
         self.sequence_length = config.rollout_steps + 1
         self.learner = context.closing(self.new_learner())
-        self._targets: np.ndarray | None = None  # The last update's.
+        self._targets: np.ndarray | None = None  # The last update's, once there has been a reward.
 
     def message(self, trajectory: Trajectory) -> dict[str, Any]:
         final_values = np.zeros(trajectory.ends.shape, np.float32)
@@ -77,16 +77,18 @@ class ImpalaWorker(ActorCriticWorker[ImpalaConfig], ActorLearnerWorker[ImpalaCon
             sequences = self.buffer.take(config.batch_sequences)
             lags.append(max(update - sequences.pop("versions")[:, 0].mean(), 0))  # A lost ps sets the count back.
             batch = {name: x.reshape(-1, *x.shape[2:]) for name, x in sequences.items()}
-            # Only an update reveals its targets, so their moments are one update late. The first are of rewards alone.
-            if self._targets is None:
+            # Only an update reveals its targets, so their moments are one update late. Up to the first reward they are
+            # of rewards alone, since that reward would otherwise be divided by a deviation of 0.
+            if (targets := self._targets) is None:
                 discounts = np.where(batch["ends"] | ~batch[gaps.VALID], 0, config.gamma)
-                self._targets = losses.discounted_returns(batch["rewards"], discounts, np.zeros(()))[batch[gaps.VALID]]
+                targets = losses.discounted_returns(batch["rewards"], discounts, np.zeros(()))[batch[gaps.VALID]]
             numbers = {name: batch[name] for name in batch.keys() & {environment.NUMBERS}}
-            measured = moments.measured({**gaps.real_rows(numbers, batch), "returns": self._targets})
+            measured = moments.measured({**gaps.real_rows(numbers, batch), "returns": targets})
             rollout = {name: SampleMoments.of(array) for name, array in measured.items()}
             self.follow_moments(rollout, seen=update * config.batch_steps)
             scalars = self.learner.update(batch, learning_rate)
-            self._targets = scalars.pop("targets")[batch[gaps.VALID]]
+            revealed = scalars.pop("targets")[batch[gaps.VALID]]
+            self._targets = revealed if targets.any() else None
         return {**scalars, "train/policy_lag": np.mean(lags)}
 
     def objective(self, params: Params, batch: Params, effects: SideEffects) -> tuple[tf.Tensor, Params]:
