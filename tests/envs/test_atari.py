@@ -3,6 +3,7 @@
 import gymnasium
 import numpy as np
 import pytest
+import threadpoolctl
 
 from tests.envs.helpers import always, collect
 from tests.helpers import metrics, tfdist
@@ -180,6 +181,21 @@ def test_a_game_that_goes_on_at_no_lives_ends_when_the_emulator_ends_it(game):
         return next(evaluation.play_episodes(env, always(1), Trial(1, 0), 9999))[:3]
 
     assert first_game(episodic_life=True) == first_game(episodic_life=False)
+
+
+def test_an_evaluation_plays_on_one_blas_thread_and_then_gives_the_others_back():
+    def threads():
+        return {pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"}
+
+    def policy(seen):
+        in_play.update(threads())
+        return always(1)(seen)
+
+    in_play, env = set(), make_env(gymnasium.envs.registration.EnvSpec("Scripted-v0", Scripted))
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = threads()
+        list(evaluation.play_episodes(env, policy, Trial(1, 0), 2))
+        assert in_play == {1} and threads() == before != {1}
 
 
 def test_an_evaluation_scores_a_game_that_ends_during_a_random_start():

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 from tqdm import tqdm
 
+from tfdist.cluster.tensorflow_setup import one_blas_thread
 from tfdist.console import log, shows_progress
 from tfdist.envs import last_infos, video
 from tfdist.envs.batches.rows import simulator_of
@@ -53,7 +54,7 @@ def play_episodes(
         state_size: The size of the policy's memory.
         make: What has made `env`. If that is the first row of a batch, this makes the others.
     """
-    with env:
+    with env, one_blas_thread():  # Its other threads would spin between two steps.
         if trial.difficulty is not None:
             raise UserError("""--difficulty is for Thought-SC2's runs; here write --env_kwargs='{"difficulty": 2}'""")
         log.info(describe_reading(env))
