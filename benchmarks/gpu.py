@@ -31,6 +31,7 @@ from tfdist.cluster.tensorflow_setup import quiet_tensorflow
 RESULTS = Path(__file__).resolve().parent / "results" / "gpu.json"
 _THOUGHT = "--num_for_update=4 --parallel=2 --epochs=1"
 _PPO = "--num_envs=2 --rollout_steps=32 --batch_size=32 --epochs=1 --total_steps=128"
+_REPLAY = "--envs_per_worker=2 --rollout_steps=16 --learning_starts=128 --total_steps=192"
 CASES = {
     "ppo_discrete": f"ppo --env_name=CartPole-v1 {_PPO}",
     "ppo_continuous": f"ppo --env_name=Pendulum-v1 {_PPO}",
@@ -38,6 +39,10 @@ CASES = {
     "ppo_atari_shared": f"ppo --env_name=ALE/Pong-v5 --learners=all {_PPO}",
     "ppo_lstm": f"ppo --env_name=CartPole-v1 --lstm_size=16 {_PPO}",
     "a3c_atari": "a3c --env_name=ALE/Pong-v5 --envs_per_worker=2 --total_steps=160",
+    "impala_atari": "impala --env_name=ALE/Pong-v5 --envs_per_worker=2 --total_steps=640",
+    "impala_lstm": "impala --env_name=Pendulum-v1 --lstm_size=8 --envs_per_worker=2 --rollout_steps=5 --total_steps=80",
+    "dqn_atari": f"dqn --preset=atari --replay_size=1000 {_REPLAY}",
+    "sac": f"sac --env_name=Pendulum-v1 --updates_per_step=0.125 {_REPLAY}",
     "pqn_atari": "async_q --preset=pong --num_actors=2 --max_step=256",
     "async_q_vectors": "async_q --preset=cartpole --max_step=512",
     "async_q_atari": "async_q --env_name=Breakout-v0 --dueling --double_q --learning_rate=0.01 --max_step=128",
