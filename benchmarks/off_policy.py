@@ -30,7 +30,7 @@ import psutil
 SCORES = {
     "cartpole": (["dqn", "--preset=cartpole"], 475, 5),
     "lunar_lander": (["dqn", "--preset=lunar_lander"], 200, 5),
-    "pong": (["dqn", "--preset=atari", "--total_steps=500000"], 18, 1),
+    "pong": (["dqn", "--preset=atari"], 18, 3),
     "pendulum": (["sac", "--preset=pendulum"], -200, 5),
     "half_cheetah": (["sac", "--preset=mujoco", "--total_steps=100000"], 5500, 3),
     "half_cheetah_long": (["sac", "--preset=mujoco", "--total_steps=300000"], 8600, 3),
