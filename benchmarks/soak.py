@@ -2,18 +2,19 @@
 
     python benchmarks/soak.py thought_game --train_iters=100000
 
-The figure is anonymous memory, which unlike the proportional set size does not move with other programs.
+The figure is anonymous memory, which unlike the proportional set size does not move with other programs. A task's heap
+grows between two trims, by as much as the machine's load makes it, so a leak shows best in the lowest samples.
 """
 
 import argparse
 import contextlib
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 from measure import keep, read_metrics
 
@@ -25,7 +26,7 @@ def anonymous_mb(process: psutil.Process) -> float:
 
 
 def main() -> None:
-    """Records each task's median MB in each quarter of the run; the first quarter is the warm-up."""
+    """Records each task's median and lowest MB in each quarter of the run; the first quarter is the warm-up."""
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--run_dir", help="to keep the run")
@@ -40,15 +41,15 @@ def main() -> None:
                 for process in [run, *run.children()]:
                     name = "launcher" if process is run else process.name().removeprefix("tfdist-")
                     samples.setdefault(name, []).append(anonymous_mb(process))
-            time.sleep(min(5, options.minutes * 3))
+            time.sleep(min(1, options.minutes * 3))
         last = read_metrics(Path(run_dir))[-1]
-    quarters = {
-        name: [round(statistics.median(values[len(values) * i // 4 : len(values) * (i + 1) // 4])) for i in range(4)]
-        for name, values in samples.items()
-        if len(values) >= 4
+    quarters = {name: np.array_split(values, 4) for name, values in samples.items() if len(values) >= 4}
+    memory = {
+        key: {name: [round(float(summary(part))) for part in parts] for name, parts in quarters.items()}
+        for key, summary in (("mb_by_quarter", np.median), ("lowest_mb_by_quarter", np.min))
     }
     progress = {key: last[key] for key in ("step", "env_steps", "seconds")}
-    keep("soak", " ".join(argv), {"status": run.returncode, **progress, "mb_by_quarter": quarters})
+    keep("soak", " ".join(argv), {"status": run.returncode, **progress, **memory})
 
 
 if __name__ == "__main__":
