@@ -1,22 +1,29 @@
 """Units that run on each worker, and what the workers send each other in them."""
 
 import functools
+import gc
 import os
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 
 import tfdist
 from tests import toy
 from tests.cluster.running import assert_gone, next_line, run_at, start_toy
-from tfdist.cluster import collectives, shared_memory
+from tfdist.cluster import collectives
+from tfdist.cluster.shared_memory import SharedShards
 
 
-def together(count, work):
+def together(count, work, may_share=False):
     ends = [collectives.Rendezvous() for _ in range(count)]
     collectives.start_on_threads(ends)
+    for rendezvous in ends:
+        rendezvous.may_share = may_share
     with ThreadPoolExecutor(count) as pool:
         try:
             everyone = [collectives.Peers(rank, count, rendezvous) for rank, rendezvous in enumerate(ends)]
@@ -41,14 +48,16 @@ def test_sums_and_messages_of_any_size_arrive_whole(monkeypatch, count, shape):
 
 @pytest.mark.parametrize("count", [2, 5])
 @pytest.mark.parametrize("is_one_remote", [False, True])
-def test_large_sums_go_through_shared_memory_only_if_all_workers_can_reach_it(monkeypatch, count, is_one_remote):
+def test_sums_go_through_shared_memory_only_if_all_workers_can_reach_it(monkeypatch, count, is_one_remote):
     sizes, sent = [20_000, 300_001, 3, 300_001, 20_000, 20_000], []
     arrays = [np.random.default_rng(size + n).normal(size=(count, size)).astype("f") for n, size in enumerate(sizes)]
-    all_to_all, real_map, refusals = collectives.Rendezvous.all_to_all, shared_memory._map, [None] * is_one_remote
-    monkeypatch.setattr(shared_memory, "_map", lambda *address: refusals.pop() if refusals else real_map(*address))
+    all_to_all, reach, is_remote = collectives.Rendezvous.all_to_all, SharedShards._reach, iter([is_one_remote])
+    monkeypatch.setattr(
+        SharedShards, "_reach", lambda *given: reach(*given[:-1], -1 if next(is_remote, 0) else given[-1])
+    )
     monkeypatch.setattr(collectives.Rendezvous, "all_to_all", lambda us, x: sent.extend(x) or all_to_all(us, x))
 
-    for totals in together(count, lambda us: [us.sum(each[us.rank]) for each in arrays]):
+    for totals in together(count, lambda us: [us.sum(each[us.rank]) for each in arrays], may_share=True):
         for total, each in zip(totals, arrays, strict=True):  # No later sum has overwritten an earlier one.
             np.testing.assert_array_equal(total, functools.reduce(np.add, each))
     assert (max(map(len, sent)) > 1000) == is_one_remote
@@ -56,14 +65,52 @@ def test_large_sums_go_through_shared_memory_only_if_all_workers_can_reach_it(mo
 
 def test_a_sum_needs_no_shared_memory(monkeypatch):
     monkeypatch.setattr(os, "memfd_create", mock.Mock(side_effect=PermissionError), raising=False)
-    assert [set(total) for total in together(2, lambda us: us.sum(np.ones(20_000)))] == [{2}, {2}]
+    assert [set(total) for total in together(2, lambda us: us.sum(np.ones(20_000)), True)] == [{2}, {2}]
 
 
-def test_a_worker_maps_no_file_but_the_one_that_its_peer_made(tmp_path):
+def test_a_worker_opens_no_file_but_those_that_its_peer_made(tmp_path):
     (tmp_path / "secret").write_text("words")
+    shared = SharedShards(1)
+    pid, name, memory, (pipe,) = shared._offer(1)
+    shared._reach(pid, name, memory, pipe)
     with (tmp_path / "secret").open() as file:
-        assert shared_memory._map(os.getpid(), file.fileno(), "tfdist-0") is None
-    assert shared_memory._map(2**22 + 1, 3, "tfdist-0") is None
+        secret = file.fileno()
+        for address in [(pid, name, secret, pipe), (pid, name, memory, secret), (2**22 + 1, name, memory, pipe)]:
+            with pytest.raises(FileNotFoundError):
+                shared._reach(*address)
+
+
+@pytest.mark.parametrize("loss", ["its process ends", "the rounds end"])
+def test_a_worker_that_waits_at_shared_memory_notices_a_loss_and_leaves_nothing_open(loss):
+    def work(us):
+        ends[us.rank] = us._rendezvous
+        us.sum(np.ones(3))
+        if us.rank == 1:
+            while not ends[0].is_waiting or not first_is_done.is_set():
+                time.sleep(0.01)
+            return setattr(us._rendezvous, "shared", None) if loss == "its process ends" else ends[0].close()
+        first_is_done.set()
+        with pytest.raises(collectives.PeersLost):
+            us.sum(np.ones(3))
+        us._rendezvous.shared = None
+
+    ends, first_is_done, before = {}, threading.Event(), psutil.Process().num_fds()
+    together(2, work, may_share=True)
+    ends[1].shared = None
+    gc.collect()
+    assert psutil.Process().num_fds() <= before
+
+
+def test_a_worker_may_change_its_array_as_soon_as_it_has_the_sum(monkeypatch):
+    def work(us):
+        total = us.sum(own := np.ones(3))
+        own[:] = 100
+        changed.set()
+        return total.tolist()
+
+    changed, added, is_slow = threading.Event(), collectives._added, iter([True])
+    monkeypatch.setattr(collectives, "_added", lambda x: (next(is_slow, False) and changed.wait(10), added(x))[1])
+    assert together(2, work) == [[2, 2, 2]] * 2
 
 
 def test_every_worker_gets_the_unit_once(tmp_path):

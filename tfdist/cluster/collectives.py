@@ -5,8 +5,8 @@ others. A worker holds no connection: it leaves its shards at its `Rendezvous` a
 
 On a cluster a round is one TensorFlow function that spans all the workers. TensorFlow sends a tensor straight from the
 task that makes it to the task that needs it, so no shard passes through the chief or a ps. The chief keeps the next
-few rounds started, so that the workers never wait for it. In one process, a thread hands the shards over. If all
-the workers are on one machine, the large shards of an all-reduce go through `shared_memory` instead.
+few rounds started, so that the workers never wait for it. In one process, a thread hands the shards over. If
+the workers are processes of one machine, an all-reduce's rounds go through `shared_memory` instead.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ Shards = Sequence[np.ndarray]
 STARTED_AHEAD = 4  # The rounds that the chief keeps started.
 _SHARD_BYTES = 1 << 26  # Anything longer takes several rounds, so no size is too large for a message.
 _DIRECT_BYTES = 1 << 20  # Up to this much in all, sending whole vectors costs less than a second round.
-_SHARED_BYTES = 1 << 16  # A smaller vector costs a round next to nothing.
+_POLL_SECONDS = 0.1  # How soon a worker that waits at shared memory sees that the rounds have ended.
 _NOTHING = np.zeros(0, np.uint8)
 # Shards and receipts are vectors, so a matrix can say that the rounds have ended. Raising in the op instead could
 # cancel the ops with which the chief saves.
@@ -53,18 +53,28 @@ class Rendezvous:
         self._closed = False
         self.is_waiting = False  # Whether its worker is waiting for the others.
         self.shared: SharedShards | None = None
-        self.may_share = True  # Until the workers have tried it and failed.
+        self.may_share = True  # Unless the workers have tried it and failed, or are threads.
 
     def all_to_all(self, shards: Shards) -> Shards:
         """Takes part in the next round: gives a shard for each rank, and gets one from each."""
         number = next(self._rounds)
         self._put(self._outgoing, number, shards)
-        self.is_waiting = True
-        try:
-            with watchdog.timed(None), stopwatch.phase(stopwatch.WAITING):
-                return self._get(self._incoming, number)
-        finally:
-            self.is_waiting = False
+        with self._waiting():
+            return self._get(self._incoming, number)
+
+    def all_to_all_through(self, shared: SharedShards, shards: Shards) -> Shards:
+        """The same in shared memory. It takes no round of the chief's, but still ends when those do."""
+
+        def receive(rank: int) -> np.ndarray:
+            with contextlib.suppress(EOFError):
+                while not self._closed:
+                    if (shard := shared.receive(rank, _POLL_SECONDS)) is not None:
+                        return shard
+            raise PeersLost
+
+        shared.send(shards)
+        with self._waiting():
+            return [receive(rank) for rank in range(len(shards))]
 
     def take(self, number: int) -> Shards:
         """What the worker sends in that round."""
@@ -78,6 +88,15 @@ class Rendezvous:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self.is_waiting = True
+        try:
+            with watchdog.timed(None), stopwatch.phase(stopwatch.WAITING):
+                yield
+        finally:
+            self.is_waiting = False
 
     def _put(self, by_round: dict[int, Shards], number: int, shards: Shards) -> None:
         with self._changed:
@@ -137,18 +156,20 @@ class Peers:
         A large vector takes a reduce-scatter, in which each worker adds up one shard, and then an all-gather. So a
         worker's traffic does not grow with the number of workers.
         """
-        all_to_all = functools.partial(self._all_to_all, shared=self._shared_for(vector))
+        if (shared := self._shared_for(vector)) is None:
+            vector = vector.copy()  # Its caller may change it while a slower worker is still reading it.
+        all_to_all = functools.partial(self._all_to_all, shared=shared)
         if self.count == 2 or vector.nbytes * self.count <= _DIRECT_BYTES:
             return _added(all_to_all([vector] * self.count))
         return _joined(all_to_all([_added(all_to_all(np.array_split(vector, self.count)))] * self.count))
 
     def _shared_for(self, vector: np.ndarray) -> SharedShards | None:
-        """The shared memory for that vector, if it pays and can be had. All workers come to the same answer."""
+        """The shared memory for that vector, if it can be had. All workers come to the same answer."""
         rendezvous = self._rendezvous
-        if vector.nbytes < _SHARED_BYTES or not rendezvous.may_share:
+        if not rendezvous.may_share:
             return None
         if rendezvous.shared is None or rendezvous.shared.size < vector.nbytes:
-            rendezvous.shared = SharedShards.connect(vector.nbytes, self.rank, self._tell_all)
+            rendezvous.shared = SharedShards.connect(vector.nbytes, self.rank, self.count, self._tell_all)
             rendezvous.may_share = rendezvous.shared is not None
         return rendezvous.shared
 
@@ -159,11 +180,11 @@ class Peers:
         """One round. The vector for this worker itself stays here."""
         self.has_sent, own = True, vectors[self.rank]
         shards = [_NOTHING if rank == self.rank else vector for rank, vector in enumerate(vectors)]
-        received = self._rendezvous.all_to_all(shared.write(shards) if shared else [x.view(np.uint8) for x in shards])
-        return [
-            own if rank == self.rank else (shared.read(rank, x) if shared else x).view(own.dtype)
-            for rank, x in enumerate(received)
-        ]
+        if shared:
+            received = self._rendezvous.all_to_all_through(shared, shards)
+        else:
+            received = self._rendezvous.all_to_all([shard.view(np.uint8) for shard in shards])
+        return [own if rank == self.rank else shard.view(own.dtype) for rank, shard in enumerate(received)]
 
 
 def _added(vectors: Shards) -> np.ndarray:
@@ -220,6 +241,8 @@ def serve(rendezvous: Rendezvous, number: int, count: int, shards: Shards) -> li
 
 def start_on_threads(workers: Sequence[Rendezvous]) -> None:
     """Runs rounds among the workers of this process, until the rendezvous of one closes."""
+    for worker in workers:
+        worker.may_share = False
 
     def run() -> None:
         with contextlib.suppress(PeersLost):
