@@ -20,6 +20,7 @@ CASES = {
     "dense": (Dense("a", 400, 300, **DRAWN), [(3, 400)]),
     "dense relu on images": (Dense("a", 400, 300, "relu", **DRAWN), [(7, 5, 5, 16)]),
     "dense tanh on one row": (Dense("a", 400, 300, "tanh", **DRAWN), [(1, 400)]),
+    "dense on a worker's few rows": (Dense("a", 400, 304, "relu", **DRAWN), [(11, 400)]),
     "conv": (Conv2D("a", (11, 9, 5), 32, 3, 2, **DRAWN), [(4, 11, 9, 5)]),
     "conv relu, padded": (Conv2D("a", (8, 7, 3), 16, 3, 2, "relu", padding="SAME", **DRAWN), [(14, 8, 7, 3)]),
     "transposed conv": (Conv2DTranspose("a", (3, 5, 16), 3, 4, 2, "relu", **DRAWN), [(4, 3, 5, 16)]),
