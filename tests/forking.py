@@ -3,8 +3,10 @@
 The import takes longer than most tests do. Tests of what a program does to its own process start a fresh interpreter.
 """
 
+import contextlib
 import ctypes
-import multiprocessing
+import functools
+import multiprocessing.forkserver
 import os
 import runpy
 import signal
@@ -16,10 +18,18 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preloaded"])
 
 
+@functools.cache
+def _start_server():
+    """From the repository's root. Elsewhere it would import another `tests`, such as the one that tf2onnx installs."""
+    with contextlib.chdir(Path(__file__).parent.parent):
+        multiprocessing.forkserver.ensure_running()
+
+
 class Fork:
     """As much of `subprocess.Popen` as the tests use, for `python -m MODULE ...` and `python SCRIPT ...`."""
 
     def __init__(self, arguments, log, env, cwd, namespace):
+        _start_server()
         self._process = _CONTEXT.Process(target=_run, args=(arguments, log, env, cwd or Path.cwd(), namespace))
         self._process.start()
         self.pid, self.terminate, self.kill = self._process.pid, self._process.terminate, self._process.kill
