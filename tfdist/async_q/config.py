@@ -294,6 +294,11 @@ class AsyncQConfig(EnvSettings, ScheduleSettings, TrainingConfig):
         return len(self.frame_shape) == 2
 
     @property
+    def has_background(self) -> bool:
+        """Whether the network subtracts a background, which only images have."""
+        return self.subtract_background and self.images
+
+    @property
     def state_shape(self) -> tuple[int, ...]:
         """The network's input: frames along the last axis, oldest first."""
         return (*self.frame_shape, self.history_length * self.planes)

@@ -121,7 +121,7 @@ def make_network(config: AsyncQConfig) -> QNetwork:
         dueling=config.dueling,
         he=config.initializer == "he",
         layer_norm=config.layer_norm,
-        background=config.subtract_background and config.images,
+        background=config.has_background,
         torso=_own_torso(config) if config.network else None,
     )
 

@@ -138,7 +138,7 @@ class AsyncQ(GymnasiumSystem[AsyncQConfig]):
 
     def measured_weights(self) -> Arrays:
         config = self.config
-        online = {BACKGROUND: measure_background(config)} if config.subtract_background and config.images else {}
+        online = {BACKGROUND: measure_background(config)} if config.has_background else {}
         return online | (as_target(online) if config.has_target else {})
 
     def restore(self, checkpoint: Checkpoint, resuming: bool) -> Checkpoint:
