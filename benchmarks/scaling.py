@@ -91,7 +91,7 @@ def atari(options: Options) -> Figures:
     if {1, 2} <= by_cores.keys():
         figures["one_to_two"] = round(by_cores[2]["rate"] / by_cores[1]["rate"], 2)
         if options.sb3_python:
-            from tfdist.nn.cpu.convolutions import HAS_AVX512
+            from tfdist.nn.cpu.products import HAS_AVX512
 
             figures["met"] = figures["one_to_two"] >= 1.7 and by_cores[2]["times_sb3"] >= (2.5 if HAS_AVX512 else 1.8)
     return figures

@@ -12,8 +12,9 @@ from tfdist.nn import cpu, init
 from tfdist.nn.compiler import Compiler
 from tfdist.nn.cpu.layers import _tanh
 from tfdist.nn.layers import LSTM, Conv2D, Conv2DTranspose, Dense, LayerNormReLU
-from tfdist.nn.network import Network, Weight
+from tfdist.nn.network import Network, Sequential, Weight
 
+needs_bfloat16 = pytest.mark.skipif(not cpu.HAS_BFLOAT16, reason="the processor lacks AVX512-BF16")
 DRAWN = {"kernel": init.he(1), "bias": init.normal(0.3)}
 # Each is a layer and the shapes of its inputs.
 CASES = {
@@ -119,6 +120,11 @@ def test_what_a_kernel_cannot_take_is_left_to_tensorflow(layer):
     assert_same_as_tensorflow(network_of(layer), layer, draw((2, 6, 6, 3)), has_kernel=False)
 
 
+def rounded(array):
+    return tf.cast(tf.cast(array, tf.bfloat16), tf.float32).numpy()
+
+
+@pytest.mark.parametrize("bfloat16", [False, pytest.param(True, marks=needs_bfloat16)])
 @settings(max_examples=40)
 @given(
     count=st.integers(1, 14),
@@ -129,19 +135,67 @@ def test_what_a_kernel_cannot_take_is_left_to_tensorflow(layer):
     stride=st.integers(1, 4),
     padding=st.sampled_from(["VALID", "SAME"]),
 )
-def test_convolutions_of_any_shape(count, size, margins, channels, filters, stride, padding):
+def test_convolutions_of_any_shape(bfloat16, count, size, margins, channels, filters, stride, padding):
+    """In bfloat16 the products are those of the factors as TensorFlow rounds them, where channels can be paired."""
     shape = (size + margins[0], size + margins[1], channels)
     layer = Conv2D("a", shape, filters, size, stride, padding=padding, **DRAWN)
     *arguments, d_outputs = draw((count, *shape), *network_of(layer).shapes.values(), (count, *layer.output_shape))
-    tensors = list(map(tf.constant, arguments))
+    factor = rounded if bfloat16 and channels % 2 == 0 else np.asarray
+    tensors = list(map(tf.constant, [*map(factor, arguments[:2]), arguments[2]]))
     with tf.GradientTape() as tape:
         tape.watch(tensors)
         outputs = layer.forward(*tensors)
-    kernel = cpu.Conv2DKernel(layer)
+    expected = [outputs, *tape.gradient(outputs, tensors[:2], tf.constant(factor(d_outputs))), d_outputs.sum((0, 1, 2))]
+    kernel = cpu.Conv2DKernel(layer, bfloat16)
     actual = kernel.forward(*arguments)
     actual += kernel.backward(*arguments, *actual, d_outputs)
-    for ours, theirs in zip(actual, [outputs, *tape.gradient(outputs, tensors, tf.constant(d_outputs))], strict=True):
+    for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+def image_network():
+    """It has no ReLU, at which a rounding could switch a unit's whole gradient on or off."""
+    first = Conv2D("first", (20, 24, 4), 16, 8, 4, pixels=True, **DRAWN)
+    wider = Conv2DTranspose("wider", first.output_shape, 6, 4, 2, **DRAWN)
+    head = Dense("head", math.prod(wider.output_shape), 160, **DRAWN)
+    return Sequential(first, wider, head), np.random.default_rng(0).integers(256, size=(33, 20, 24, 4), dtype=np.uint8)
+
+
+@needs_bfloat16
+def test_bfloat16_learns_from_nearly_the_same_gradients():
+    network, images = image_network()
+    rough, exact = (outputs_and_gradients(network, network, [images], kernels)[0] for kernels in ("bfloat16", "auto"))
+    for ours, theirs in zip(rough, exact, strict=True):
+        assert 1e-4 < np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) < 3e-2
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("case", ["conv", "dense"])
+def test_bfloat16_passes_a_nan_on(case):
+    layer = Conv2D("a", (5, 5, 16), 16, 5, 1, **DRAWN) if case == "conv" else Dense("a", 400, 300, **DRAWN)
+    (images,) = draw((32, 5, 5, 16))
+    images[1, 2, 3, 4] = np.nan
+    outputs = outputs_and_gradients(network_of(layer), layer, [images], "bfloat16")[0][0].numpy()
+    assert np.isnan(outputs[1]).all() and np.isfinite(np.delete(outputs, 1, axis=0)).all()
+
+
+@pytest.mark.parametrize("through_a_graph", [False, True])
+def test_a_policy_acts_in_float32_whatever_it_learns_in(through_a_graph):
+    network, images = image_network()
+    if through_a_graph:
+        network.add(type("WithoutKernel", (Dense,), {})("last", 160, 3, **DRAWN))
+    weights = network.initial_weights(1)
+    acted = [Compiler(network, kernels).predictor(network, lambda: weights)(images) for kernels in ("bfloat16", "auto")]
+    np.testing.assert_array_equal(*acted)
+
+
+def test_a_processor_without_bfloat16_learns_in_float32_and_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(cpu, "HAS_BFLOAT16", False)
+    network, images = image_network()
+    asked, exact = (outputs_and_gradients(network, network, [images], kernels)[0] for kernels in ("bfloat16", "auto"))
+    for ours, theirs in zip(asked, exact, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+    assert capsys.readouterr().err.count("lacks AVX512-BF16") == 1
 
 
 def test_images_that_would_be_read_out_of_bounds_are_refused():

@@ -124,6 +124,11 @@ class Peers:
         self.rank, self.count, self.has_sent = rank, count, False
         self._rendezvous = rendezvous or Rendezvous()
 
+    @property
+    def share_memory(self) -> bool:
+        """Whether their sums have been going through shared memory."""
+        return self._rendezvous.shared is not None
+
     def sum(self, array: np.ndarray) -> np.ndarray:
         """All-reduce: the sum of every worker's array, the same on all to the last bit."""
         if self.count == 1:

@@ -23,6 +23,8 @@ from tfdist.nn.network import Layer, Network, with_substitutes
 from tfdist.nn.xla import Fused
 
 Activations = dict[int, list[np.ndarray]]  # By the index of a layer, its output in each call.
+Kernels = Mapping[Layer, Any]
+_ONE_THREAD = "SINGLE_THREADED_EXECUTOR"
 
 
 def on_gpu() -> bool:
@@ -34,12 +36,11 @@ class ArrayFunction:
     """Calls a graph on nests of arrays, and gives arrays back. A list of arrays arrives concatenated.
 
     Passing an argument to a `tf.function` copies it and takes 100 us. So the graph has no arguments, and fetches all
-    the arrays in one op. On a CPU its ops then run in the caller's thread, which keeps their data in one core's cache.
+    the arrays in one op. On a CPU its ops then run on one thread, which keeps their data in one core's cache.
     """
 
-    def __init__(self, function: Callable[..., Any], gpu: bool) -> None:
-        self._function = function
-        self._executor = None if gpu else "SINGLE_THREADED_EXECUTOR"
+    def __init__(self, function: Callable[..., Any], executor: str | None) -> None:
+        self._function, self._executor = function, executor
         self._graph: Any = None
         self._arrays: list[np.ndarray] = []
 
@@ -65,6 +66,28 @@ class ArrayFunction:
             tf.ensure_shape(x, array.shape) for x, array in zip(tf.nest.flatten(tensors), self._arrays, strict=True)
         ]
         return self._function(*_map_leaves(tensors.__getitem__, places))
+
+
+class BatchFunction:
+    """Calls a graph on batches of any size. It does without XLA, which would compile again for each.
+
+    A worker with one core runs the ops on one thread, because more would take time from its neighbours' cores.
+    """
+
+    def __init__(self, function: Callable[..., Any], signature: Sequence[Any], executor: str | None) -> None:
+        self._function = tf.function(function, signature, autograph=False)
+        self._executor = executor if tf.config.threading.get_intra_op_parallelism_threads() == 1 else None
+
+    def __call__(self, *arguments: Any, at_once: bool = False) -> Any:
+        """With `at_once`, every op starts as soon as it has its inputs, on as many threads as that takes."""
+        graph = self._graph
+        with tf.experimental.function_executor_type(None if at_once else self._executor):
+            return graph(*arguments)
+
+    @functools.cached_property
+    def _graph(self) -> Any:
+        with tf.experimental.function_executor_type(self._executor):  # Only then do its loops suit both executors.
+            return self._function.get_concrete_function()
 
 
 def _map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
@@ -142,29 +165,35 @@ class Compiler:
     def __init__(self, network: Network, kernels: str = "auto", rng: np.random.Generator | None = None) -> None:
         """`kernels` is the flag: "auto" uses those of `nn.cpu` where they pay, and "tensorflow" never does.
 
-        Any noise in the network, such as dropout, follows from `rng`.
+        "bfloat16" is "auto", but learning may round the factors of its products. A predictor never does, so that a
+        policy acts alike on every machine. Any noise in the network, such as dropout, follows from `rng`.
         """
         if rng is not None:
             for layer in network.layers:
                 layer.seed_noise(rng)
         self._gpu = gpu = on_gpu()
         self.xla = all(layer.compilable and (gpu or not layer.convolves) for layer in network.layers)
-        self._layers = network.layers
-        self._kernels: Mapping[Layer, Any] = {}
-        if kernels == "auto" and not gpu and importlib.util.find_spec("tfdist.nn.cpu"):
-            self._kernels = importlib.import_module("tfdist.nn.cpu").kernels_for(network)
+        self._executor = None if gpu or any(layer.branches for layer in network.layers) else _ONE_THREAD
+        self._network, self._layers, self._rounds = network, network.layers, kernels == "bfloat16"
+        self._kernels: Kernels = {}
+        if kernels != "tensorflow" and not gpu and importlib.util.find_spec("tfdist.nn.cpu"):
+            self._cpu = importlib.import_module("tfdist.nn.cpu")
+            self._kernels = self._cpu.kernels_for(network)
 
     def function(self, function: Callable[..., Any]) -> Any:
         """`function`, compiled. It may take gradients through the network."""
-        return Fused(function) if self.xla else self.graph(function)
+        return self._compiled(function, self._learning_kernels)
 
-    def graph(self, function: Callable[..., Any], signature: Sequence[Any] | None = None) -> Any:
-        """A `tf.function` without XLA, for batches of many sizes, each of which XLA would compile again."""
-        return tf.function(function if self.xla else self._with_kernels(function), signature, autograph=False)
+    def on_batches(self, function: Callable[..., Any], signature: Sequence[Any]) -> BatchFunction:
+        """`function` as a function of tensors with any number of rows. See `BatchFunction`."""
+        graph = function if self.xla else _calling(self._learning_kernels, function)
+        return BatchFunction(graph, signature, self._executor)
 
     def on_arrays(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` as a function of arrays whose shapes never change. See `ArrayFunction`."""
-        return ArrayFunction(self.function(function) if self.xla else self._with_kernels(function), self._gpu)
+        if self.xla:
+            return ArrayFunction(Fused(function), None if self._gpu else _ONE_THREAD)
+        return ArrayFunction(_calling(self._learning_kernels, function), self._executor)
 
     def predictor(self, function: Callable[..., Any], weights: Callable[[], Arrays], keep: bool = False) -> Predictor:
         """`function(params, *inputs)` from arrays to arrays, with a snapshot of what `weights` returns.
@@ -174,7 +203,7 @@ class Compiler:
         others = [layer for layer in self._layers if layer not in self._kernels]
         if others and (keep or not self._kernels or not all(layer.takes_arrays for layer in others)):
             # The lambda hides any parameters with defaults, which a traced function would require.
-            compiled = self.function(lambda params, *inputs: function(params, *inputs))
+            compiled = self._compiled(lambda params, *inputs: function(params, *inputs), self._kernels)
             return GraphPredictor(compiled, weights, padded=self.xla, keep=keep)
         kept: Activations = collections.defaultdict(list)
 
@@ -192,9 +221,19 @@ class Compiler:
 
         The activations must be from a predictor that had the same weights, and the same inputs in the same order.
         """
-        known = {self._layers[index]: tensor for index, tensor in activations.items()}
-        substitutes = {layer: functools.partial(self._kernels[layer].in_graph, known=x) for layer, x in known.items()}
+        known, kernels = {self._layers[index]: x for index, x in activations.items()}, self._learning_kernels
+        substitutes = {layer: functools.partial(kernels[layer].in_graph, known=x) for layer, x in known.items()}
         return with_substitutes(substitutes, function) if substitutes else function
 
-    def _with_kernels(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return with_substitutes({layer: kernel.in_graph for layer, kernel in self._kernels.items()}, function)
+    def _compiled(self, function: Callable[..., Any], kernels: Kernels) -> Any:
+        return Fused(function) if self.xla else tf.function(_calling(kernels, function), autograph=False)
+
+    @functools.cached_property
+    def _learning_kernels(self) -> Kernels:
+        rounds = self._rounds and self._kernels and not self.xla
+        return self._cpu.kernels_for(self._network, bfloat16=True) if rounds else self._kernels
+
+
+def _calling(kernels: Kernels, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, but with those layers calling their kernels from the graph."""
+    return with_substitutes({layer: kernel.in_graph for layer, kernel in kernels.items()}, function)

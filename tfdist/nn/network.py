@@ -37,6 +37,7 @@ class Layer(abc.ABC):
         constraints: For some weights, a function that puts them back within their bounds after an update.
         convolves: Whether it has convolutions, on which XLA's CPU code is slow.
         compilable: Whether XLA can compile it at all.
+        branches: Whether it has loops or conditions of a user's, which only TensorFlow's usual executor is sure to run.
         takes_arrays: Whether its `forward` works on NumPy arrays too, so that acting needs no kernel for it.
     """
 
@@ -45,6 +46,7 @@ class Layer(abc.ABC):
     constraints: Constraints = types.MappingProxyType({})
     convolves = False
     compilable = True
+    branches = False
     takes_arrays = False
 
     @abc.abstractmethod

@@ -269,6 +269,7 @@ class Torso(Layer):
         self._draws = {training: any(map(_is_random, found)) for training, found in nodes.items()}
         self._has_op_state = any("seed2" in node.attr for found in nodes.values() for node in found)
         self.convolves = any("Conv" in node.op for node in nodes[True])
+        self.branches = any(re.fullmatch("(Stateless)?(While|If|Case)", node.op) for node in nodes[True])
         self.compilable = not self._has_op_state  # XLA ignores the seeds of such ops.
         try:
             learning.experimental_get_compiler_ir(*zeros)(stage="hlo")

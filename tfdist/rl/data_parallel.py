@@ -7,7 +7,7 @@ steps, so only gradients travel, and the new weights go to the ps once, when the
 import functools
 import math
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -133,8 +133,11 @@ class AllReduceStep:
     """`apply(differentiate(minibatch), rate)`, where every worker holds a shard of the minibatch.
 
     The largest gradient usually belongs to a late layer, and so is ready early. It is all-reduced on a second thread
-    while the backward pass goes on, which hides most of a slow link's delay. `ops.batch_moments` gives the moments of
-    the whole minibatch, which costs one more all-reduce for each call, and another for its gradient.
+    while the backward pass goes on, which hides most of a slow link's delay. In shared memory there is no delay to
+    hide, so that sum waits its turn.
+
+    `ops.batch_moments` gives the moments of the whole minibatch, which costs one more all-reduce for each call, and
+    another for its gradient.
     """
 
     def __init__(self, differentiate: Differentiate, apply: Apply, compiler: Compiler, example: Arrays) -> None:
@@ -142,7 +145,8 @@ class AllReduceStep:
         self._peers = Peers()
         self._example = example
         self._sender = ThreadPoolExecutor(1, "sum")
-        self._early: Future[np.ndarray] | None = None
+        self._early: Callable[[], np.ndarray] | None = None  # Gives the sum of the largest gradient.
+        self._overlaps = True
 
         def means(batch: Params, weight: tf.Tensor) -> tf.Tensor:
             with ops.pooling(functools.partial(self._pool, weight)):
@@ -160,7 +164,7 @@ class AllReduceStep:
             return apply(tf.nest.pack_sequence_as(self._nest, leaves), rate)
 
         specs = {name: tf.TensorSpec([None, *array.shape[1:]], array.dtype) for name, array in example.items()}
-        self._means = compiler.graph(means, [specs, tf.TensorSpec([])])
+        self._means = compiler.on_batches(means, [specs, tf.TensorSpec([])])
         self._apply = compiler.on_arrays(apply_sums)
 
     def __call__(self, peers: Peers, shard: Arrays, weight: float, rate: float) -> dict[str, np.ndarray]:
@@ -170,10 +174,10 @@ class AllReduceStep:
         """
         self._peers, shard = peers, shard if weight else self._example
         batch = {name: tf.constant(shard[name], array.dtype) for name, array in self._example.items()}
-        self._early = None
-        rest = self._means(batch, tf.constant(weight, tf.float32))
+        self._early, self._overlaps = None, not peers.share_memory
+        rest = self._means(batch, tf.constant(weight, tf.float32), at_once=self._overlaps)
         with stopwatch.phase(stopwatch.WAITING):
-            early = self._early and self._early.result()
+            early = self._early and self._early()
         return self._apply(early, self._peers.sum(np.asarray(rest)), np.float32(rate))
 
     def close(self) -> None:
@@ -191,4 +195,5 @@ class AllReduceStep:
         return tf.cast(whole, tf.float32), variance, tf.math.divide_no_nan(count, weight)
 
     def _start_sum(self, gradient: np.ndarray) -> None:
-        self._early = self._sender.submit(self._peers.sum, gradient)
+        total = functools.partial(self._peers.sum, gradient)
+        self._early = self._sender.submit(total).result if self._overlaps else total

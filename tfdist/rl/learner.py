@@ -85,7 +85,7 @@ class Learner:
         self._compiled_update = compiler.on_arrays(self._update_reusing)
         self._compiled_gradients = compiler.on_arrays(self._packed_gradients)
         self._compiled_apply = compiler.on_arrays(self._apply)
-        self._graph_update = compiler.graph(self._update, [self._specs(None), tf.TensorSpec([])])
+        self._graph_update = compiler.on_batches(self._update, [self._specs(None), tf.TensorSpec([])])
         self._all_reduce = AllReduceStep(self.differentiate, self._apply, compiler, self._example)
 
     def differentiate(self, batch: Any) -> Gradients:

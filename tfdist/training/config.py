@@ -52,8 +52,9 @@ class TrainingConfig(ClusterConfig, ReadingSettings):
     )
     kernels: str = flag(
         "auto",
-        "On a CPU, use tfdist's own kernels for the layers where they are faster, or only TensorFlow's.",
-        choices=("auto", "tensorflow"),
+        "On a CPU, use tfdist's own kernels for the layers where they are faster, or only TensorFlow's. bfloat16 is "
+        "like auto, but a network with convolutions learns faster, at a lower precision. It needs AVX512-BF16.",
+        choices=("auto", "tensorflow", "bfloat16"),
     )
     recovery_secs: float = flag(
         20.0, "Seconds between the checkpoints that a lost ps or chief goes back to.", above=0, per_task=True, kept=True

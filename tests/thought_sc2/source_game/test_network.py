@@ -58,7 +58,8 @@ def test_the_tower_equals_the_originals(tmp_path):
     cases = [("image_features", None, 1e-5), ("image_features_train", {}, 1e-4)]
     for kernels, (key, updates, tolerance) in itertools.product(["auto", "tensorflow"], cases):
         tower = functools.partial(network.tower, made, expected["obs_map"], updates)
-        np.testing.assert_allclose(Compiler(network, kernels).graph(lambda f=tower: f())(), expected[key], 0, tolerance)
+        actual = Compiler(network, kernels).on_batches(lambda f=tower: f(), [])()
+        np.testing.assert_allclose(actual, expected[key], 0, tolerance)
 
     rest = load_checkpoint(legacy("thought_game/made_add_source"))
     write(rest.replace(path=tmp_path / "mini", arrays={**rest.arrays, **made}, command="source_game"))

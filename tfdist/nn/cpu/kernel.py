@@ -16,13 +16,14 @@ class Kernel(abc.ABC):
     Attributes:
         outputs: How many results the layer has.
         residuals: How many more arrays `forward` returns, for `backward` alone.
+        bfloat16: Whether it may round the factors of its products to bfloat16.
     """
 
     outputs: ClassVar[int] = 1
     residuals: ClassVar[int] = 0
 
-    def __init__(self, layer: Any) -> None:
-        self.layer = layer
+    def __init__(self, layer: Any, bfloat16: bool = False) -> None:
+        self.layer, self.bfloat16 = layer, bfloat16
 
     def fits(self) -> bool:
         """Whether the kernel can compute this very layer."""

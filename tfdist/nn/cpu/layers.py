@@ -7,8 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.jit import compiled
-from tfdist.nn.cpu.convolutions import HAS_AVX512, LANES, accumulate
 from tfdist.nn.cpu.kernel import Kernel
+from tfdist.nn.cpu.products import HAS_AVX512, LANES, accumulate
+from tfdist.nn.layers import ACTIVATIONS
 from tfdist.nn.layout import aligned_empty
 
 # A matrix product repacks the whole matrix first. For this many rows or fewer, it is quicker to take them one by one.
@@ -17,6 +18,7 @@ _SMALL_MATRIX = 100_000  # Below this many weights, a call from a graph into Pyt
 # With AVX-512, TensorFlow's own product is at least as quick as BLAS for this many rows or more. Without AVX-512, BLAS
 # wins at any size, because TensorFlow spends most of the input's gradient on repacking the matrix.
 _MANY_ROWS = 32
+_ROWS_IN_PLACE = 32  # With AVX-512 and up to this many rows, a product is quicker if it does not repack the matrix.
 _HALF, _ONE = np.float32(0.5), np.float32(1)
 
 
@@ -29,6 +31,10 @@ class DenseKernel(Kernel):
     def in_graph(self, *arguments: tf.Tensor, known: tf.Tensor | None = None) -> Any:
         small = self.layer.inputs * self.layer.outputs < _SMALL_MATRIX
         many = HAS_AVX512 and known is None and (arguments[0].shape[0] or _MANY_ROWS) >= _MANY_ROWS
+        if self.bfloat16 and many and not small:
+            x, kernel, bias = arguments
+            rows = tf.cast(tf.reshape(x, [-1, self.layer.inputs]), tf.bfloat16)
+            return ACTIVATIONS[self.layer.activation](tf.cast(rows @ tf.cast(kernel, tf.bfloat16), tf.float32) + bias)
         return self.layer.forward(*arguments) if small or many else super().in_graph(*arguments, known=known)
 
     def forward(self, *arguments: np.ndarray) -> list[np.ndarray]:
@@ -54,7 +60,7 @@ class DenseKernel(Kernel):
 
 def product(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     """rows @ matrix."""
-    if 1 < len(rows) <= _MANY_ROWS and matrix.size >= _SMALL_MATRIX:
+    if 1 < len(rows) <= _ROWS_IN_PLACE and matrix.size >= _SMALL_MATRIX:
         if HAS_AVX512 and matrix.flags.c_contiguous and matrix.shape[1] % LANES == 0:
             return _without_repacking(rows, matrix)
         if len(rows) <= _FEW_ROWS:
@@ -67,7 +73,8 @@ def _without_repacking(rows: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     depth, width = matrix.shape
     numbers = np.array(rows, np.float32).reshape(len(rows) * depth)  # Compiled code checks no bounds, so this does.
     result = np.zeros((len(rows), width), np.float32)
-    accumulate(numbers, np.arange(len(rows)) * depth, np.arange(depth), np.asarray(matrix, np.float32), result)
+    each, matrix = np.arange(len(rows)), np.asarray(matrix, np.float32)
+    accumulate(numbers, each * depth, np.arange(depth), matrix, result.ravel(), each * width)
     return result
 
 
