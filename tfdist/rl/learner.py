@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tfdist.cluster.collectives import Peers
+from tfdist.cluster.config import usable_cores
 from tfdist.cluster.replica import Replica
 from tfdist.nn.compiler import Activations, Compiler, Predictor
 from tfdist.nn.layout import Arrays, Params
@@ -178,8 +179,9 @@ class Learner:
                 count = min(self._chunk, len(indices) - first)
                 yield count, self._loop(*inputs(padded), tf.constant(count, tf.int64))
         else:
+            at_once = usable_cores() > 1  # Workers that wait for a lone learner leave their cores to it.
             for k in range(len(indices)):
-                yield 1, self._graph_update(*inputs(k))
+                yield 1, self._graph_update(*inputs(k), at_once=at_once)
 
     def update_together(self, peers: Peers, shard: Arrays, weight: float, rate: float) -> Scalars:
         """One step of all the peers, in which this worker's `shard` is the fraction `weight` of the minibatch."""
